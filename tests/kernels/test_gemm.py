@@ -36,6 +36,10 @@ def check(backend, schemes, shape, device, dtype=torch.bfloat16, bias=False, pro
     bias = torch.randn(n, device=device).to(dtype) if bias else None
     with ottava.force(gemm=backend):
         got = gemm(a, b, dtype, bias, promote)
+        if device.type == "cuda" or m == 1:  # the interpreter is slow
+            whole = got.new_full((m + 8, n), torch.nan)
+            gemm(a, b, dtype, bias, promote, whole[8:], adds=False)
+            assert torch.equal(whole[8:], got) and whole[:8].isnan().all()
     assert got.dtype == dtype and got.is_contiguous()
     assert error(got, x @ y.T + (0 if bias is None else bias.double())) < LIMITS[dtype]
 

@@ -38,6 +38,16 @@ class _Problem(NamedTuple):
         return f"{a} x {b} -> {self.n} columns of {short(self.dtype)}{extras}"
 
 
+class _Target(NamedTuple):
+    """Where the product goes. The default is a new matrix."""
+
+    matrix: Any = None
+    adds: bool = False
+
+
+_NEW = _Target()
+
+
 def gemm(
     a: Matrix,
     b: Matrix,
@@ -45,9 +55,13 @@ def gemm(
     bias: Tensor | None = None,
     promote: bool = True,
     into: Tensor | None = None,
+    adds: bool = True,
 ) -> Tensor:
-    """`a @ b.T + bias`, accumulated in FP32 and rounded once. With `into`, the product is added to that matrix."""
-    return _gemm(a, b, dtype, bias, promote, into)
+    """`a @ b.T + bias`, accumulated in FP32 and rounded once.
+
+    With `into`, the product is added to that matrix, or with `adds=False` written over it, which must be contiguous.
+    """
+    return _gemm(a, b, dtype, bias, promote, _NEW if into is None else _Target(into, adds))
 
 
 def _data(matrix: Matrix) -> Tensor:
@@ -55,29 +69,32 @@ def _data(matrix: Matrix) -> Tensor:
 
 
 def _problem(
-    a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None
+    a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> tuple[_Problem, torch.device]:
     (m, k), n = _data(a).shape, _data(b).shape[0]
     kinds = [x.scheme if isinstance(x, Quantized) else x.dtype for x in (a, b)]
     swizzled = isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled
     bias_dtype = None if bias is None else bias.dtype
-    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into is not None, swizzled, m * n * k == 0, n)
+    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n)
     return problem, _data(a).device
 
 
-def _empty(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None) -> Tensor:
-    if into is not None:
-        return into
+def _empty(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
+    if into.matrix is not None:
+        return into.matrix
     return torch.empty(_data(a).shape[0], _data(b).shape[0], dtype=dtype, device=_data(a).device)
 
 
-def _torch(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None) -> Tensor:
+def _torch(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
+    out = into.matrix
     with torch._C._DisableAutocast():
-        if dtype == a.dtype:
-            return F.linear(a, b, bias) if into is None else into.addmm_(a, b.T)
-        if into is not None:
-            return torch.addmm(into, a, b.T, out_dtype=dtype, out=into)
-        return torch.mm(a, b.T, out_dtype=dtype)
+        if into.adds:
+            return out.addmm_(a, b.T) if dtype == a.dtype else torch.addmm(out, a, b.T, out_dtype=dtype, out=out)
+        if dtype != a.dtype:
+            return torch.mm(a, b.T, out_dtype=dtype, out=out)
+        if out is None:
+            return F.linear(a, b, bias)
+        return torch.mm(a, b.T, out=out) if bias is None else torch.addmm(bias, a, b.T, out=out)
 
 
 def _torch_declines(problem: _Problem, hardware: Hardware) -> str | None:
@@ -92,19 +109,19 @@ def _torch_declines(problem: _Problem, hardware: Hardware) -> str | None:
 
 
 def _cublaslt(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> Tensor:
-    if into is not None:  # torch cannot ask for beta = 1, yet a separate addition still beats our own kernel
-        return into.add_(_cublaslt(a, b, torch.float32, bias, promote, None))
+    if into.adds:  # torch cannot ask for beta = 1, yet a separate addition still beats our own kernel
+        return into.matrix.add_(_cublaslt(a, b, torch.float32, bias, promote, _NEW))
     if a.scheme.microscaled:
-        return _cublaslt_microscaled(a, b, dtype, bias)
+        return _cublaslt_microscaled(a, b, dtype, bias, into.matrix)
     if a.scheme.block[1] == 128:
-        return _cublaslt_blocks(a, b, dtype, bias)
+        return _cublaslt_blocks(a, b, dtype, bias, into.matrix)
     b_scale = b.scale if b.scheme.block == TENSOR else b.scale.T
-    return torch._scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not promote)
+    return torch._scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not promote, out=into.matrix)
 
 
-def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
+def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None) -> Tensor:
     """It wants rows in fours, as the scales are stored. The extra rows of the product are dropped."""
     rows, blocks, data = a.data.shape[0], a.width // 128, a.data
     if rows % 4:
@@ -114,18 +131,28 @@ def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tenso
         b_scale, b_kind = b.scale[:, :blocks], kinds.BlockWise1x128
     else:
         b_scale, b_kind = b.scale[: ceil_div(b.data.shape[0], 128)].T, kinds.BlockWise128x128
-    product = F.scaled_mm(data, b.data.T, a_scale, kinds.BlockWise1x128, b_scale, b_kind, bias=bias, output_dtype=dtype)
-    return product.resize_(rows, product.shape[1]) if rows % 4 else product
+    operands = data, b.data.T, [a_scale], [kinds.BlockWise1x128.value], [], [b_scale], [b_kind.value], []
+    if rows % 4 == 0:
+        return torch._scaled_mm_v2(*operands, bias, dtype, out=out)  # `F.scaled_mm` has no `out`
+    product = torch._scaled_mm_v2(*operands, bias, dtype).resize_(rows, b.data.shape[0])
+    return product if out is None else out.copy_(product)
 
 
-def _cublaslt_microscaled(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None) -> Tensor:
-    def scales(copy: Quantized) -> tuple[Any, Any]:
+def _cublaslt_microscaled(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    kinds, swizzle = F.ScalingType, [F.SwizzleType.SWIZZLE_32_4_4.value]
+
+    def scales(copy: Quantized) -> tuple[Any, Any, Any]:
         if copy.amax is None:
-            return copy.scale, F.ScalingType.BlockWise1x32
-        return [copy.scale, copy.amax / reference.NVFP4_MAX], [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+            return [copy.scale], [kinds.BlockWise1x32.value], swizzle
+        return (
+            [copy.scale, copy.amax / reference.NVFP4_MAX],
+            [kinds.BlockWise1x16.value, kinds.TensorWise.value],
+            swizzle,
+        )
 
-    swizzle = F.SwizzleType.SWIZZLE_32_4_4
-    return F.scaled_mm(a.data, b.data.T, *scales(a), *scales(b), swizzle, swizzle, bias=bias, output_dtype=dtype)
+    return torch._scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
 
 
 def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:
@@ -183,10 +210,10 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
 
 
 def _triton(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> Tensor:
     out = _empty(a, b, dtype, bias, promote, into)
-    kernels.gemm.gemm(_scaled(a, a.data), _scaled(b, b.data), out, bias, promote, into is not None)
+    kernels.gemm.gemm(_scaled(a, a.data), _scaled(b, b.data), out, bias, promote, into.adds)
     return out
 
 
@@ -199,7 +226,7 @@ def _triton_declines(problem: _Problem, hardware: Hardware) -> str | None:
 
 
 def _decoded(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> Tensor:
     """BF16 holds every code, and every code times its microscale, exactly."""
     x, y = (_scaled(copy, kernels.widen.widen(copy)) for copy in (a, b))
@@ -207,17 +234,17 @@ def _decoded(
     if unscaled and (dtype == torch.bfloat16 or (dtype == torch.float32 and bias is None)):
         return _torch(x.data, y.data, dtype, bias, promote, into)
     out = _empty(a, b, dtype, bias, promote, into)
-    kernels.gemm.gemm(x, y, out, bias, promote, into is not None)
+    kernels.gemm.gemm(x, y, out, bias, promote, into.adds)
     return out
 
 
-def _reference(
-    a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: Tensor | None
-) -> Tensor:
+def _reference(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
     x, y = (reference.dequantize(m) if isinstance(m, Quantized) else m.float() for m in (a, b))
     k = min(x.shape[1], y.shape[1])  # whatever lies beyond is padding
-    product = _torch(x[:, :k], y[:, :k], torch.float32, None if bias is None else bias.float(), promote, None)
-    return product.to(dtype) if into is None else into.add_(product)
+    product = _torch(x[:, :k], y[:, :k], torch.float32, None if bias is None else bias.float(), promote, _NEW)
+    if into.matrix is None:
+        return product.to(dtype)
+    return into.matrix.add_(product) if into.adds else into.matrix.copy_(product)
 
 
 _gemm = Op(

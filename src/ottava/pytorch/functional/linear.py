@@ -154,16 +154,18 @@ def transposed(copy: Quantized, columns: int) -> Quantized:
     return copy._replace(data=data.view(copy.data.dtype), scale=scale)
 
 
-def fprop(x: Matrix, weight: Matrix, bias: Tensor | None, plan: LinearPlan, dtype: torch.dtype) -> Tensor:
+def fprop(
+    x: Matrix, weight: Matrix, bias: Tensor | None, plan: LinearPlan, dtype: torch.dtype, out: Tensor | None = None
+) -> Tensor:
     if bias is not None:
         # Transformer Engine's numerics: a quantized GEMM with an FP32 output takes its bias in BF16.
         rounds = dtype == torch.float32 and isinstance(x, Quantized) and isinstance(weight, Quantized)
         bias = bias.to(torch.bfloat16 if rounds else dtype).contiguous()
-    return gemm(x, weight, dtype, bias, plan.promote.fprop)
+    return gemm(x, weight, dtype, bias, plan.promote.fprop, out, False)
 
 
-def dgrad(grad: Matrix, weight: Lazy, plan: LinearPlan, dtype: torch.dtype) -> Tensor:
-    return gemm(grad, ready(weight), dtype, None, plan.promote.dgrad)
+def dgrad(grad: Matrix, weight: Lazy, plan: LinearPlan, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    return gemm(grad, ready(weight), dtype, None, plan.promote.dgrad, out, False)
 
 
 def wgrad(grad: Lazy, x: Lazy, plan: LinearPlan, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
