@@ -18,14 +18,27 @@ JOBS = {
 
 @pytest.mark.parametrize("client", JOBS)
 def test_it_trains_in_fp8_on_our_kernels(device, client):
+    trained(device, client, JOBS[client])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["dense,delayed,bf16", "dense,blockwise,fp8"])
+def test_megatrons_graphs_train_as_it_does_without(device, job):
+    eager, graphed = trained(device, "megatron", [job, f"{job},transformer_engine"])
+    assert graphed == eager
+
+
+def trained(device, client, jobs):
+    """The losses of each job."""
     if importlib.util.find_spec(client) is None:
         pytest.skip(f"needs {client}; `make test-full` installs it")
-    done = ottava_run(PROGRAMS / f"with_{client}.py", *JOBS[client])
+    done = ottava_run(PROGRAMS / f"with_{client}.py", *jobs)
     results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"losses"')]
-    for job, result in zip(JOBS[client] or [""], results, strict=True):
+    for job, result in zip(jobs or [""], results, strict=True):
         losses, decisions = result["losses"], result["decisions"]
         print(f"{client} {job}: loss {losses[0]:.3f} to {losses[-1]:.3f}", *map(" | ".join, decisions), sep="\n  ")
         assert len(losses) == 20 and losses[-1] < losses[0] / 2
         for op in ("cast", "gemm", *["grouped_cast", "grouped_gemm"] * ("moe" in job)):
             backends = {backend for name, problem, backend in decisions if name == op and "e4m3" in problem}
             assert backends == {"reference"} if device.type == "cpu" else backends and "reference" not in backends
+    return [result["losses"] for result in results]

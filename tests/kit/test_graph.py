@@ -1,76 +1,219 @@
-"""`make_graphed_callables`. Without a GPU nothing is captured, and only what lies around the graphs is tested."""
+"""`make_graphed_callables`. Without a GPU, `support.graphs` stands in for the graphs, and no memory is shared."""
 
 import copy
 
 import pytest
 import torch
+from support import graphs
 from support.common import RECIPES, assert_identical, under
 
 import ottava.pytorch as te
 
+BF16 = torch.bfloat16
+
 
 @pytest.fixture
-def graphs(device, monkeypatch):
-    """On the CPU, torch's function warms up as it does on a GPU, and then leaves the modules to run eagerly."""
-
-    def warm_up(modules, samples, iterations, allow_unused, pool):
-        for module, args in [*zip(modules, samples)] * iterations:
-            y = module(*args)
-            leaves = [t for t in (*args, *module.parameters()) if t.requires_grad]
-            torch.autograd.grad(y, leaves, torch.randn_like(y), allow_unused=allow_unused)
-
-    def make(*args, **kwargs):
-        with monkeypatch.context() as patch:
-            if device.type == "cpu":
-                patch.setattr(torch.cuda, "make_graphed_callables", warm_up)
-                patch.setattr(te.graph, "_check_cuda", lambda: None)
-            return te.make_graphed_callables(*args, **kwargs)
-
-    return make
+def device(device, monkeypatch):
+    if device.type == "cpu":
+        graphs.install(monkeypatch)
+    return device
 
 
-@pytest.mark.parametrize("recipe", ["none", "delayed", "block"])
-@pytest.mark.parametrize("kind", ["dense", "experts"])
-@pytest.mark.parametrize("caching", [False, True])
-def test_steps_of_two_microbatches_match_eager(device, graphs, recipe, kind, caching):
-    options = {"params_dtype": torch.bfloat16, "device": device, "fuse_wgrad_accumulation": caching}
-    layer = te.LayerNormMLP(128, 128, **options) if kind == "dense" else te.GroupedLinear(2, 128, 128, **options)
-    eager, rest = copy.deepcopy(layer), () if kind == "dense" else (torch.tensor([20, 12], device=device),)
-    for weight in (*layer.parameters(), *eager.parameters()):
+def noise(device, *shape):
+    return torch.randn(shape or (32, 128), dtype=BF16, device=device, requires_grad=True)
+
+
+def with_twin(model):
+    twin = copy.deepcopy(model)
+    for weight in (*model.parameters(), *twin.parameters()):
         weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
-    noise = lambda: torch.randn(32, 128, dtype=torch.bfloat16, device=device, requires_grad=True)
+    return model, twin
+
+
+def compare_and_update(model, twin):
+    for ours, theirs in zip(model.parameters(), twin.parameters()):
+        assert_identical((ours.grad, ours.main_grad), (theirs.grad, theirs.main_grad))
+        for weight in (ours, theirs):
+            weight.data -= 1e-3 * (weight.main_grad if weight.grad is None else weight.grad)
+            weight.grad = None
+    assert_identical(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "caching"),
+    [
+        ("dense", "delayed", False),
+        ("experts", "delayed", True),
+        pytest.param("dense", "none", False, marks=pytest.mark.slow),
+        pytest.param("dense", "block", True, marks=pytest.mark.slow),
+        pytest.param("dense", "delayed", True, marks=pytest.mark.slow),
+        pytest.param("experts", "block", False, marks=pytest.mark.slow),
+    ],
+)
+def test_steps_of_two_microbatches_match_eager(device, kind, recipe, caching):
+    options = {"params_dtype": BF16, "device": device, "fuse_wgrad_accumulation": caching}
+    layer = te.LayerNormMLP(128, 128, **options) if kind == "dense" else te.GroupedLinear(2, 128, 128, **options)
+    (layer, eager), rest = with_twin(layer), () if kind == "dense" else (torch.tensor([20, 12], device=device),)
     settings = {"enabled": recipe != "none", "recipe": RECIPES[recipe](), "cache_quantized_params": caching}
-    assert graphs(layer, (100 * noise(), *rest), **settings) is layer
+    assert te.make_graphed_callables(layer, (100 * noise(device), *rest), 1, **settings) is layer
     assert not any(weight.main_grad.any() for weight in layer.parameters())
     for _ in range(3):
         for first in (True, False):
-            x, grad, keywords = noise(), noise().detach(), {"is_first_microbatch": first} if caching else {}
+            x, grad, keywords = noise(device), noise(device), {"is_first_microbatch": first} if caching else {}
+            twin = x.detach().requires_grad_()
             got = layer(x, *rest, **keywords)
             with under(recipe):
-                want = eager(x, *rest, **keywords)
+                want = eager(twin, *rest, **keywords)
             assert_identical(got, want)
             for y in (got, want):
                 y.backward(grad)
-        for ours, theirs in zip(layer.parameters(), eager.parameters()):
-            assert_identical((ours.grad, ours.main_grad), (theirs.grad, theirs.main_grad))
-            for weight in (ours, theirs):
-                weight.data -= 1e-3 * (weight.main_grad if weight.grad is None else weight.grad)
-                weight.grad = None
-    assert_identical(layer.state_dict(), eager.state_dict())
+            assert_identical(x.grad, twin.grad)
+        compare_and_update(layer, eager)
 
 
-def test_several_callables_keywords_and_evaluation(device, graphs):
-    layer, x = te.Linear(16, 16, device=device), torch.randn(16, 16, device=device, requires_grad=True)
+class KeepsItsFlag(torch.nn.Module):
+    """As Megatron-Core's layers do."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.linear, self.first = te.Linear(128, 128, params_dtype=BF16, device=device), True
+
+    def forward(self, x, mask=None):
+        y, self.first = self.linear(x, is_first_microbatch=self.first), False
+        return y.tanh()
+
+
+@pytest.mark.parametrize(("caching", "reusing"), [(True, True), (False, False)])
+def test_a_pipeline_matches_eager(device, caching, reusing):
+    model, eager = with_twin(torch.nn.ModuleList(KeepsItsFlag(device) for _ in range(3)))
+    order, chunks, events = [1, 1, 2, -2, 2, -1, -2, 1, -1, 2, -2, -1], [(0, 1), (2,)], []
+    slots = [(index, batch) for chunk in chunks for batch in range(3) for index in chunk]
+    graphed = te.make_graphed_callables(
+        tuple(model),
+        [(noise(device),)] * 9,
+        num_warmup_iters=1,
+        enabled=True,
+        recipe=RECIPES["current"](),
+        cache_quantized_params=caching,
+        _order=order,
+        _num_layers_per_chunk=[2, 1],
+        _reuse_graph_input_output_buffers=reusing,
+        pre_warmup_hook=lambda: events.append(model[0].first),
+        post_warmup_hook=lambda: events.append(model[0].first),
+    )
+    assert events == [True, False]
+    graphed = dict(zip(slots, graphed, strict=True))
+    for _ in range(2):
+        flight = {1: [], 2: []}
+        for module in eager:
+            module.first = True
+        for position, step in enumerate(order):
+            if step < 0:
+                inputs, outputs = flight[-step].pop(0)
+                assert_identical(*outputs)
+                torch.autograd.backward(outputs, [noise(device).detach()] * 2)
+                assert_identical(*(x.grad for x in inputs))
+                continue
+            batch, x = order[:position].count(step), noise(device)
+            ours, theirs = inputs = x, x.detach().requires_grad_()
+            for index in chunks[step - 1]:
+                ours = graphed[index, batch](ours, mask=None, is_first_microbatch=batch == 0)
+                with under("current"):
+                    theirs = eager[index](theirs)
+            flight[step].append((inputs, (ours, theirs)))
+        compare_and_update(model, eager)
+
+
+def test_functions_keywords_evaluation_and_reset(device):
+    layer, other, x = te.Linear(16, 16, device=device), te.Linear(16, 16, device=device), noise(device, 16, 16).float()
     with under("current"):
-        want = layer(x).detach()
-    scaled = lambda x, *, factor: x * factor
-    keywords = ({}, {"factor": 2.0})
-    layer, scaled = graphs((layer, scaled), ((x,), (x,)), sample_kwargs=keywords, fp8_enabled=(True, False))
-    assert_identical(scaled(layer(x), factor=2.0), 2 * want)
+        hidden = layer(x)
+    want = 2 * other(hidden)
+    grads = torch.autograd.grad(want.sum(), [layer.weight, other.weight])
+    scaled = lambda x, *, factor: (other(x) * factor, None, x.argmax())
+    options = {"sample_kwargs": ({}, {"factor": 2.0}), "fp8_enabled": (True, False)}
+    del hidden
+    want = want.detach()
+    layer, scaled = te.make_graphed_callables((layer, scaled), ((x,), (x,)), 1, **options)
+    got, nothing, index = scaled(layer(x), factor=2.0)
+    got.sum().backward()
+    assert_identical((got, layer.weight.grad, other.weight.grad), (want, *grads))
+    assert nothing is None and not index.requires_grad
     for call in (lambda: scaled(x, factor=3.0), lambda: layer(x[:1])):
         with pytest.raises(ValueError, match="but the graph was captured for"):
             call()
     assert layer.eval()(x[:1]).shape == (1, 16)
+    scaled.reset()
+    assert scaled(x[:1], factor=3.0)[0].shape == (1, 16)
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_overwritten_activations_are_an_error(device, retains):
+    x, overwritten = noise(device), pytest.raises(RuntimeError, match="another replay has overwritten")
+    graphed = te.make_graphed_callables(torch.sin, (x,), 1, retain_graph_in_backward=retains)
+    earlier, later = graphed(x).sum(), graphed(x).sum()
+    later.backward(retain_graph=True)
+    if retains:
+        later.backward()
+        assert_identical(x.grad, 2 * x.cos())
+    with overwritten:
+        (earlier if retains else later).backward()
+
+
+def test_calls_that_a_graph_cannot_serve(device):
+    layer, x = te.Linear(128, 128, params_dtype=BF16, device=device), noise(device).detach()
+    te.make_graphed_callables(layer, (x,), 1, enabled=True, cache_quantized_params=True)
+    with pytest.raises(ValueError, match="needs is_first_microbatch=True or False"):
+        layer(x)
+    with pytest.raises(RuntimeError, match="start each step with is_first_microbatch=True"):
+        layer(x, is_first_microbatch=False)
+    with pytest.raises(ValueError, match="needs gradients that the graph lacks"):
+        layer(noise(device), is_first_microbatch=True)
+    layer.weight.data = layer.weight.data.clone()
+    with pytest.raises(RuntimeError, match="memory has moved"):
+        layer(x, is_first_microbatch=True)
+
+
+def test_fused_gradients_raise_their_flag(device):
+    layer = with_twin(te.Linear(128, 128, params_dtype=BF16, device=device, fuse_wgrad_accumulation=True))[0]
+    layer.weight.grad_added_to_main_grad, x = False, noise(device)
+    te.make_graphed_callables(layer, (x,), 1)
+    layer.weight.grad_added_to_main_grad = False
+    layer(x).sum().backward()
+    assert layer.weight.grad_added_to_main_grad and layer.weight.grad is not None
+    torch.testing.assert_close(layer.weight.main_grad, x.detach().float().sum(0).expand(128, 128))
+
+
+@pytest.mark.gpu
+def test_a_tracked_stream_advances_as_in_eager(device):
+    tracker, x = te.CudaRNGStatesTracker(), noise(device)
+    tracker.add("model-parallel-rng", 7)
+
+    def dropout(x):
+        with tracker.fork():
+            return torch.nn.functional.dropout(x)
+
+    states, graphed = tracker.get_states(), te.make_graphed_callables(dropout, (x,))
+    results = []
+    for function in (graphed, dropout):
+        tracker.set_states(states)
+        results.append([function(x).clone() for _ in range(2)])
+    assert_identical(*results)
+    assert not torch.equal(*results[0])
+
+
+@pytest.mark.gpu
+def test_microbatches_share_their_memory(device):
+    def reserved(batches):
+        layer, x = torch.nn.Linear(2048, 2048, device=device), torch.ones(4096, 2048, device=device)
+        torch.cuda.empty_cache()
+        before, options = torch.cuda.memory_reserved(), {"_reuse_graph_input_output_buffers": True}
+        graphed = te.make_graphed_callables((layer,), [(x,)] * batches, 1, _order=[1, -1] * batches, **options)
+        torch.cuda.empty_cache()
+        return graphed, torch.cuda.memory_reserved() - before
+
+    (_, few), (_, many) = kept = reserved(2), reserved(12)
+    assert many < 1.5 * few, kept
 
 
 @pytest.mark.parametrize(
@@ -80,8 +223,21 @@ def test_several_callables_keywords_and_evaluation(device, graphs):
         ({"enabled": True, "fp8_enabled": True}, "pass only enabled"),
         ({"enabled": (True, True)}, "enabled has 2 entries"),
         ({"num_warmup_iters": 0}, "num_warmup_iters=0 must be at least 1"),
+        ({"_order": [1, 1, -1, -1]}, "sample_args has 1 entries; pass 2"),
+        ({"_order": [-1, 1]}, "backward pass of chunk 1 before its forward"),
+        ({"_order": [1, 1, -1]}, "the same number of forward and backward"),
+        ({"_order": [1, -1, -1.5]}, "must hold whole chunk numbers"),
+        ({"_order": [1, 2, -2, -1]}, "must divide 1 modules among 2 chunks"),
+        ({}, "no output depends on spare; pass allow_unused_input=True"),
     ],
 )
-def test_bad_input(device, graphs, options, message):
+def test_bad_input(device, options, message):
+    layer = te.Linear(4, 4, device=device)
+    layer.spare = torch.nn.Parameter(torch.ones(1))
     with pytest.raises(ValueError, match=message):
-        graphs(te.Linear(4, 4, device=device), (torch.ones(4, device=device),), **options)
+        te.make_graphed_callables((layer,), ((torch.ones(4, device=device),),), **options)
+
+
+def test_delayed_weight_gradients_are_refused(device):
+    with pytest.raises(NotImplementedError, match="delay_wgrad_compute=True"):
+        te.make_graphed_callables(te.Linear(4, 4, device=device, delay_wgrad_compute=True), (torch.ones(4).to(device),))

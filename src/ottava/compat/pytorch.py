@@ -3,7 +3,7 @@
 from typing import Any
 
 import ottava.pytorch as te
-from ottava.compat import state
+from ottava.compat import graph, state
 from ottava.compat.layers import TWINS
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 
@@ -42,9 +42,10 @@ _RECOMPUTE = _named(
 )
 _EXTRAS: dict[str, dict[str, Any]] = {
     "pytorch": _BUFFERS,
-    "distributed": _RECOMPUTE,
+    "distributed": _RECOMPUTE | _named(graph.get_all_rng_states),
     "float8_tensor": _ours("Float8Tensor"),
     "fp8": _QUANTIZATION | {name: getattr(te.quantization, name) for name in te.quantization.__all__},
+    "graph": _named(graph.save_fp8_tensors, graph.restore_fp8_tensors, graph.set_capture_start, graph.set_capture_end),
     "module": _ours(
         *("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"),
         *("Fp8Padding", "Fp8Unpadding"),
@@ -57,6 +58,7 @@ _EXTRAS: dict[str, dict[str, Any]] = {
     "tensor.mxfp8_tensor": _ours("MXFP8Quantizer", "MXFP8Tensor"),
     "tensor.nvfp4_tensor": _ours("NVFP4Quantizer", "NVFP4Tensor"),
     "transformer": _ours("TransformerLayer"),
+    "utils": _named(graph.make_weak_ref),
 }
 
 

@@ -78,6 +78,12 @@ def keep_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def borrowed(tensor: Tensor) -> Any:
+    """A storage over this tensor's memory that does not keep it alive."""
+    storage = tensor.untyped_storage()
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+
+
 def process_group(name: str) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 

@@ -29,6 +29,19 @@ _forward, _backward = _Direction(), _Direction()
 _watching = False  # whether the running backward pass will flush when it ends
 
 
+class Apart:
+    """A schedule of its own, while it is entered, so that a CUDA graph holds only its own layers' updates."""
+
+    def __init__(self) -> None:
+        self.directions = _Direction(), _Direction()
+
+    def __enter__(self, *error: object) -> None:
+        global _forward, _backward
+        (_forward, _backward), self.directions = self.directions, (_forward, _backward)
+
+    __exit__ = __enter__
+
+
 def reset() -> None:
     """Forget every layer and process group."""
     for direction in (_forward, _backward):

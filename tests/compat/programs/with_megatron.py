@@ -1,6 +1,8 @@
 """Megatron-Core's GPT from its Transformer Engine layer spec, with its own DDP, optimizer and checkpoints.
 
 ottava run with_megatron.py dense,delayed,bf16 moe,blockwise,fp8    # the model, the recipe, the parameters
+
+A fourth item, `transformer_engine`, is the `cuda_graph_impl`.
 """
 
 import sys
@@ -16,8 +18,10 @@ from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+from megatron.core.transformer.cuda_graphs import TECudaGraphHelper
 from megatron.core.transformer.transformer_config import TransformerConfig
 from transformer_engine.pytorch import QuantizedTensor
 from transformer_engine.pytorch.optimizers import FusedAdam
@@ -36,7 +40,7 @@ EXPERTS = {
 }
 
 
-def build(kind, recipe, storage):
+def build(kind, recipe, storage, graphs="none"):
     config = TransformerConfig(
         num_layers=2,
         hidden_size=128,
@@ -58,6 +62,7 @@ def build(kind, recipe, storage):
         apply_rope_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",
+        cuda_graph_impl=graphs,
         **(EXPERTS if kind == "moe" else {}),
     )
     spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, config.moe_grouped_gemm)
@@ -80,10 +85,10 @@ def train(model, optimizer, step):
     return loss.item()
 
 
-def run(kind, recipe, storage):
+def run(kind, recipe, storage, graphs="none"):
     torch.manual_seed(0)
-    model_parallel_cuda_manual_seed(0)
-    gpt, fp8_params = build(kind, recipe, storage), storage == "fp8"
+    model_parallel_cuda_manual_seed(0, te_rng_tracker=graphs != "none", force_reset_rng=True)
+    gpt, fp8_params = build(kind, recipe, storage, graphs), storage == "fp8"
     for layer in gpt.decoder.modules():  # the setting for this would make the output layer ask for Apex
         if hasattr(layer, "fuse_wgrad_accumulation"):
             layer.fuse_wgrad_accumulation = recipe == "delayed"
@@ -97,6 +102,9 @@ def run(kind, recipe, storage):
     assert isinstance(weight, QuantizedTensor) == fp8_params
     before = weight.detach().float()
     with ottava.explain() as report:
+        if graphs != "none":
+            TECudaGraphHelper([model], gpt.config, 32, 4, [optimizer]).create_cudagraphs()
+            assert all(layer.cuda_graphs for layer in gpt.decoder.layers)
         losses = [train(model, optimizer, step) for step in range(task.STEPS)]
     assert (weight.float() != before).float().mean() > 0.9
 
@@ -113,6 +121,9 @@ if __name__ == "__main__":
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
+    init_num_microbatches_calculator(0, None, 4, 4, 1)
+    if DEVICE == "cuda":  # as Megatron-LM does before it captures graphs
+        torch.cuda.set_stream(torch.cuda.Stream())
     for job in sys.argv[1:]:
         run(*job.split(","))
     torch.distributed.destroy_process_group()

@@ -1,0 +1,41 @@
+"""What Megatron-Core imports beside `make_graphed_callables`. It wants all of these names, or it captures nothing."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map
+
+from ottava.pytorch.graph import warmup
+from ottava.pytorch.graph.pool import unowned
+from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.parallel import rng
+
+
+def save_fp8_tensors(modules: Iterable[nn.Module], recipe: Any) -> warmup.Scalings:
+    """The layers know what state they have, so `recipe` is a hint."""
+    inner = (layer for module in modules for layer in module.modules())
+    return warmup.saved_scalings(layer for layer in inner if isinstance(layer, TransformerEngineBaseModule))
+
+
+def restore_fp8_tensors(modules: Iterable[nn.Module], fp8_tensors: warmup.Scalings) -> None:
+    inner = {layer for module in modules for layer in module.modules()}
+    warmup.restore_scalings([(layer, scaling) for layer, scaling in fp8_tensors if layer in inner])
+
+
+def set_capture_start() -> None:
+    """A hint: the layers run the same code whether or not they are being captured."""
+
+
+def set_capture_end() -> None:
+    """A hint, as `set_capture_start` is."""
+
+
+def make_weak_ref(x: Any) -> Any:
+    return tree_map(unowned, x)
+
+
+def get_all_rng_states() -> dict[str, torch.Generator]:
+    """The generators of the newest tracker."""
+    return next((tracker.states_ for tracker in reversed(list(rng.trackers.values()))), {})

@@ -1,0 +1,200 @@
+"""`make_graphed_callables`: the forward and backward passes of some modules as CUDA graphs, among eager code."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from ottava.common.recipe import Recipe
+from ottava.pytorch import quantization
+from ottava.pytorch.checks import either
+from ottava.pytorch.graph import order, warmup
+from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
+from ottava.pytorch.graph.pool import Pool
+from ottava.pytorch.module.weights import WeightCache
+
+__all__ = ["make_graphed_callables"]
+
+FIRST = "is_first_microbatch"
+Hook = Callable[[], object]
+Round = dict[order.Slot, tuple[bool | None, Passes]]  # each slot's graphs, after the value of FIRST that they serve
+
+
+def make_graphed_callables(
+    modules: Any,
+    sample_args: Any,
+    num_warmup_iters: int = 3,
+    allow_unused_input: bool = False,
+    sample_kwargs: Any = None,
+    fp8_enabled: bool | tuple[bool, ...] | None = None,
+    fp8_calibrating: bool | None = None,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    fp8_weight_caching: bool | None = None,
+    enabled: bool | tuple[bool, ...] | None = None,
+    calibrating: bool | None = None,
+    recipe: Recipe | None = None,
+    amax_reduction_group: Any = None,
+    cache_quantized_params: bool | None = None,
+    _order: Sequence[int] | None = None,
+    _num_layers_per_chunk: Sequence[int] | None = None,
+    pool: Any = None,
+    retain_graph_in_backward: bool = False,
+    _reuse_graph_input_output_buffers: bool = False,
+    clone_param_grads_on_return: bool = True,
+    pre_warmup_hook: Hook | None = None,
+    post_warmup_hook: Hook | None = None,
+) -> Any:
+    """Capture the forward and backward passes of a callable, or of each in a tuple, as CUDA graphs.
+
+    They run under the `autocast` that these arguments describe, or with none of them under any bound recipe. With
+    `cache_quantized_params`, calls must pass `is_first_microbatch`. Modules are returned, and now replay. With a
+    pipeline's `_order` they stay as they are, and samples and results go by chunk, then microbatch, then module.
+    """
+    if single := not isinstance(modules, tuple):
+        modules = (modules,)
+    if single and _order is None:
+        sample_args, sample_kwargs = (sample_args,), (sample_kwargs,)
+    if num_warmup_iters < 1:
+        raise ValueError(f"num_warmup_iters={num_warmup_iters} must be at least 1, since kernels compile on first use")
+    pipeline = order.parse((1, -1) if _order is None else _order, _num_layers_per_chunk, len(modules))
+    scopes = _scopes(
+        len(modules),
+        either("enabled", enabled, "fp8_enabled", fp8_enabled),
+        either("calibrating", calibrating, "fp8_calibrating", fp8_calibrating),
+        either("recipe", recipe, "fp8_recipe", fp8_recipe),
+        either("amax_reduction_group", amax_reduction_group, "fp8_group", fp8_group),
+    )
+    # A module that is made to replay keeps its hooks outside the graphs.
+    functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
+    samples = _samples(pipeline.slots, list(zip(modules, functions, scopes)), sample_args, sample_kwargs)
+    options = Options(
+        allow_unused_input, retain_graph_in_backward, _reuse_graph_input_output_buffers, clone_param_grads_on_return
+    )
+    caching = either("cache_quantized_params", cache_quantized_params, "fp8_weight_caching", fp8_weight_caching)
+    rounds = _rounds(samples, bool(caching), Pool(pool), options)
+    with warmup.undisturbed(modules):
+        _warm_up(rounds, num_warmup_iters, pre_warmup_hook, post_warmup_hook)
+        caches = _capture(rounds, pipeline)
+    graphed = [Graphed(slot, dict(each[slot] for each in rounds), caches) for slot in pipeline.slots]
+    if _order is not None:
+        return tuple(graphed)
+    results = tuple(each.installed() for each in graphed)
+    return results[0] if single else results
+
+
+def _scopes(count: int, enabled: Any, calibrating: bool | None, recipe: Recipe | None, group: Any) -> list[Any]:
+    if enabled is None and not calibrating:
+        if recipe is not None:
+            raise ValueError(f"recipe={type(recipe).__name__} would have no effect; pass enabled=True")
+        return [contextlib.nullcontext()] * count
+    flags = enabled if isinstance(enabled, tuple) else (enabled,) * count
+    if len(flags) != count:
+        raise ValueError(f"enabled has {len(flags)} entries; pass one for each of the {count} modules")
+    return [quantization.autocast(bool(flag), bool(calibrating), recipe, group) for flag in flags]
+
+
+def _samples(slots: list[order.Slot], callables: list[Any], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:
+    kwargs = kwargs or (None,) * len(slots)
+    for name, values in (("sample_args", args), ("sample_kwargs", kwargs)):
+        if len(values) != len(slots):
+            raise ValueError(f"{name} has {len(values)} entries; pass {len(slots)}, one for each module and microbatch")
+    samples = {}
+    for slot, positional, keywords in zip(slots, args, kwargs):
+        if not isinstance(positional, (tuple, list)):
+            raise TypeError(f"sample_args holds a {type(positional).__name__}; pass a tuple of arguments, as in (x,)")
+        module, function, scope = callables[slot.callable]
+        owner = module if isinstance(module, nn.Module) else None
+        samples[slot] = Sample(owner, function, tuple(positional), keywords or {}, scope)
+    return samples
+
+
+def _rounds(samples: dict[order.Slot, Sample], caching: bool, pool: Pool, options: Options) -> list[Round]:
+    """With caching, the first microbatch quantizes the weights. If it is the only one, it is captured again without."""
+
+    def passes(sample: Sample, first: bool | None) -> tuple[bool | None, Passes]:
+        if first is not None and _takes_flag(sample):
+            sample = sample._replace(kwargs={**sample.kwargs, FIRST: first})
+        return first, Passes(sample, pool, options)
+
+    if caching and not any(slot.microbatch for slot in samples):
+        return [{slot: passes(sample, first) for slot, sample in samples.items()} for first in (True, False)]
+    return [{slot: passes(sample, not slot.microbatch if caching else None) for slot, sample in samples.items()}]
+
+
+def _takes_flag(sample: Sample) -> bool:
+    """If not, its layers are taken to keep the flag themselves, as Megatron-Core's do."""
+    function = sample.function if sample.owner is None else sample.owner.forward
+    return FIRST in sample.kwargs or (
+        not inspect.isbuiltin(function) and FIRST in inspect.signature(function).parameters
+    )
+
+
+def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: Hook | None) -> None:
+    everything = [passes for each in rounds for _, passes in each.values()]
+    if before is not None:
+        before()
+    with everything[0].pool.warming():
+        for passes in everything * iterations:
+            passes.warm_up()
+    if after is not None:
+        after()
+
+
+def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
+    """Returns the cached weights, which now belong to the graphs. A layer with an empty cache quantizes afresh."""
+    layers = warmup.all_layers()
+    try:
+        for layer in layers:
+            layer._cache.clear()
+        for (first, passes), forward in ((each[slot], forward) for each in rounds for slot, forward in pipeline.steps):
+            if not forward:
+                passes.capture_backward()
+                continue
+            for layer in layers if first is None else ():
+                layer._cache.clear()
+            passes.capture_forward()
+        return [layer._cache for layer in layers]
+    finally:
+        for layer in layers:
+            layer._cache = WeightCache()
+
+
+class Graphed:
+    """A callable that replays. A module that is switched between training and evaluation runs eagerly."""
+
+    def __init__(self, slot: order.Slot, variants: dict[bool | None, Passes], caches: list[WeightCache]) -> None:
+        self.slot, self.variants, self.caches = slot, variants, caches
+        self.sample = next(iter(variants.values())).sample
+        self.training = self.sample.owner is not None and self.sample.owner.training
+        self.flagged = _takes_flag(self.sample)
+
+    def installed(self) -> Any:
+        if self.sample.owner is None:
+            return self
+        self.sample.owner.forward = self
+        return self.sample.owner
+
+    def reset(self) -> None:
+        """Free the graphs. Later calls run eagerly."""
+        self.variants, self.caches = {}, []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        first = kwargs.get(FIRST) if self.flagged else kwargs.pop(FIRST, None)
+        if not self.variants or (self.sample.owner is not None and self.sample.owner.training != self.training):
+            with self.sample.scope:
+                return self.sample.function(*args, **kwargs)
+        if None in self.variants:
+            return self.variants[None](args, kwargs)
+        if first not in self.variants:
+            wanted = " or ".join(map(str, self.variants))
+            raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
+        passes, weights = self.variants[first], ("weights", self.slot.callable)
+        if not first and weights not in passes.pool.intact:
+            raise RuntimeError(f"the quantized weights are not in the cache; start each step with {FIRST}=True")
+        result = passes(args, kwargs)
+        if first:
+            passes.pool.intact[weights] = range(passes.forward.position + 1, FOREVER)
+        return result

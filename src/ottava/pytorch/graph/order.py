@@ -1,0 +1,43 @@
+"""The order in which a pipeline runs its callables, and so the order of capture."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Slot(NamedTuple):
+    """A callable in one microbatch. It has samples and graphs of its own."""
+
+    callable: int
+    microbatch: int
+
+
+class Order(NamedTuple):
+    slots: list[Slot]  # by chunk, then microbatch, then callable, as the samples are
+    steps: list[tuple[Slot, bool]]  # and whether it is the forward pass
+
+
+def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callables: int) -> Order:
+    """`k` is the next forward pass of chunk `k`, from 1, and `-k` its next backward pass."""
+    if not order or not all(isinstance(step, int) and step for step in order):
+        raise ValueError(f"_order={order!r} must hold whole chunk numbers: k for a forward pass, and -k for a backward")
+    chunks = _chunks(max(map(abs, order)), layers_per_chunk, callables)
+    done: Counter[int] = Counter()
+    steps = []
+    for step in order:
+        members = chunks[abs(step) - 1][:: 1 if step > 0 else -1]
+        steps += [(Slot(member, done[step]), step > 0) for member in members]
+        done[step] += 1
+        if done[-abs(step)] > done[abs(step)]:
+            raise ValueError(f"_order={order!r} has a backward pass of chunk {-step} before its forward; swap them")
+    if len({done[sign * number] for number in range(1, len(chunks) + 1) for sign in (1, -1)}) > 1:
+        raise ValueError(f"_order={order!r} must give every chunk the same number of forward and backward passes")
+    return Order([Slot(member, batch) for chunk in chunks for batch in range(done[1]) for member in chunk], steps)
+
+
+def _chunks(count: int, sizes: Sequence[int] | None, callables: int) -> list[range]:
+    sizes = [callables // count] * count if sizes is None else sizes
+    if len(sizes) != count or sum(sizes) != callables:
+        raise ValueError(f"_num_layers_per_chunk={sizes!r} must divide {callables} modules among {count} chunks")
+    return list(itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0))))

@@ -1,0 +1,213 @@
+"""One call of a callable: its forward and backward graphs, and the autograd node that replays them."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ottava.pytorch import quantization, schedule
+from ottava.pytorch.graph import warmup
+from ottava.pytorch.graph.pool import Graph, Pool, unowned
+from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
+
+FOREVER = sys.maxsize
+_FUSED = "grad_added_to_main_grad"  # a layer sets this on a weight for which autograd gets only a dummy
+
+
+class Sample(NamedTuple):
+    """A callable, the arguments that it is captured for, and the `autocast` around it."""
+
+    owner: nn.Module | None
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    scope: Any
+
+
+class Options(NamedTuple):
+    allow_unused: bool
+    retains: bool  # backward may run twice
+    reuses: bool  # inputs and outputs last only until their backward
+    clones: bool  # the parameters' gradients
+
+
+class Passes:
+    """Each is a step of its own for delayed scaling, so the graphs hold the updates of the scales."""
+
+    def __init__(self, sample: Sample, pool: Pool, options: Options) -> None:
+        self.sample, self.pool, self.options = sample, pool, options
+        self.leaves, self.spec = _flatten(sample.args, sample.kwargs)
+        self.samples = _tensors(self.leaves)
+        self.differentiable = torch.is_grad_enabled()
+        self.schedule = schedule.Apart()
+        self.backward: Graph | None = None
+
+    def warm_up(self) -> None:
+        inputs = [tensor.detach().clone() for tensor in self.samples]
+        outputs = _tensors(tree_flatten(self._run(inputs))[0])
+        parameters = self._parameters(inputs, outputs)
+        self._gradients(outputs, [*inputs, *parameters], _like(outputs, torch.zeros_like))
+
+    def capture_forward(self) -> None:
+        with self.pool.capturing() as self.forward:
+            self.inputs = [torch.empty_like(tensor) for tensor in self.samples]
+            self.results, self.result_spec = tree_flatten(self._run(self.inputs))
+        self.outputs = _tensors(self.results)
+        self.results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in self.results]
+        self.parameters = self._parameters(self.inputs, self.outputs)
+        self.addresses = _addresses(self.parameters)
+
+    def capture_backward(self) -> None:
+        self.constant = [not output.requires_grad for output in self.outputs]
+        if not all(self.constant):
+            self._capture_gradients()
+        self.retained = self.outputs if self.options.retains else None  # keeps what forward saved
+        release = unowned if self.options.reuses and self.backward is not None else lambda tensor: tensor
+        self.inputs, self.outputs = ([release(t.detach()) for t in some] for some in (self.inputs, self.outputs))
+
+    def _capture_gradients(self) -> None:
+        leaves = [*self.inputs, *self.parameters]
+        flags = {p: getattr(p, _FUSED) for p in self.parameters if hasattr(p, _FUSED)}
+        _set_fused(dict.fromkeys(flags, False))
+        with self.pool.capturing() as self.backward:
+            incoming = _like(self.outputs, torch.empty_like)
+            grads = self._gradients(self.outputs, leaves, incoming)
+        self.fused = {p: True for p in flags if getattr(p, _FUSED)}
+        _set_fused(flags)
+        self.incoming = list(map(unowned, incoming))
+        self.grads = [self._delivery(*pair, index < len(self.inputs)) for index, pair in enumerate(zip(leaves, grads))]
+
+    def _delivery(self, leaf: Tensor, grad: Tensor | None, is_input: bool) -> Callable[[], Tensor | None]:
+        """What hands a gradient to autograd. Without a copy, `.grad` would alias what the next replay overwrites."""
+        if grad is None:
+            return lambda: None
+        if leaf in self.fused and not getattr(leaf, "zero_out_wgrad", False):
+            return functools.partial(torch.empty_like, unowned(grad))
+        return unowned(grad).clone if is_input or self.options.clones else grad.detach
+
+    def _run(self, inputs: list[Tensor]) -> Any:
+        given = (tensor.requires_grad_(sample.requires_grad) for tensor, sample in zip(inputs, self.samples))
+        args, kwargs = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.spec)
+        with self.schedule, quantization.restored(None), self.sample.scope:
+            return self.sample.function(*args, **kwargs)
+
+    def _parameters(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
+        """Whatever else takes a gradient. The autograd graph knows that even for a plain function."""
+        reached = _reached(outputs)
+        waiting = (p for layer in warmup.all_layers() if layer.delay_wgrad_compute for p in layer.parameters())
+        if any(id(parameter) in reached for parameter in waiting):
+            raise NotImplementedError("a graph cannot hold delay_wgrad_compute=True; build the layers without it")
+        named = {f"input {index}": tensor for index, tensor in enumerate(inputs)}
+        named |= {} if self.sample.owner is None else dict(self.sample.owner.named_parameters())
+        unused = [name for name, tensor in named.items() if tensor.requires_grad and id(tensor) not in reached]
+        if unused and reached and not self.options.allow_unused:
+            raise ValueError(f"no output depends on {unused[0]}; pass allow_unused_input=True")
+        return [tensor for tensor in reached.values() if not any(tensor is given for given in inputs)]
+
+    def _gradients(self, outputs: list[Tensor], leaves: list[Tensor], incoming: list[Any]) -> list[Any]:
+        roots = [(output, grad) for output, grad in zip(outputs, incoming) if grad is not None]
+        if not roots:
+            return []
+        (outputs, incoming), wanted = map(list, zip(*roots)), [leaf for leaf in leaves if leaf.requires_grad]
+        with self.schedule:
+            grads = iter(torch.autograd.grad(outputs, wanted, incoming, self.options.retains, allow_unused=True))
+        return [next(grads) if leaf.requires_grad else None for leaf in leaves]
+
+    def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        tensors = self._checked(args, kwargs)
+        outputs = iter(_Replay.apply(self, *tensors, *self.parameters))
+        return tree_unflatten([next(outputs) if leaf is Tensor else leaf for leaf in self.results], self.result_spec)
+
+    def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        leaves, spec = _flatten(args, {k: v for k, v in kwargs.items() if v is not None or k in self.sample.kwargs})
+        if spec != self.spec or any(_fixed(a) != _fixed(b) for a, b in zip(leaves, self.leaves)):
+            found, captured = (
+                tree_unflatten(list(map(_fixed, a)), b) for a, b in ((leaves, spec), (self.leaves, self.spec))
+            )
+            raise ValueError(f"the arguments are {found}, but the graph was captured for {captured}; capture another")
+        tensors = _tensors(leaves)
+        lost = any(given.requires_grad and not sample.requires_grad for given, sample in zip(tensors, self.samples))
+        if torch.is_grad_enabled() and (lost or not self.differentiable):
+            raise ValueError(
+                "this call needs gradients that the graph lacks; capture it outside no_grad, with samples that "
+                "require them as these arguments do"
+            )
+        if _addresses(self.parameters) != self.addresses:
+            raise RuntimeError("a parameter's memory has moved since the capture; update it in place, or capture again")
+        return tensors
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
+        _copy(passes.inputs, tensors)
+        passes.pool.replay(passes.forward)
+        ctx.passes, ctx.activations = passes, object()
+        if passes.backward is not None:
+            end = FOREVER if passes.options.retains else passes.backward.position
+            passes.pool.intact[ctx.activations] = range(passes.forward.position + 1, end)
+        outputs = tuple([output.detach() for output in passes.outputs])
+        ctx.mark_non_differentiable(*(output for output, constant in zip(outputs, passes.constant) if constant))
+        return outputs
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        passes = ctx.passes
+        if ctx.activations not in passes.pool.intact:
+            raise RuntimeError(
+                "another replay has overwritten what this backward pass needs; call graphed callables in the order of "
+                "their capture, give microbatches in flight an _order, or pass retain_graph_in_backward=True"
+            )
+        _copy(passes.incoming, incoming)
+        passes.pool.replay(passes.backward)
+        _set_fused(passes.fused)
+        return None, *(deliver() for deliver in passes.grads)
+
+
+def _flatten(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+    return tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+
+
+def _tensors(leaves: list[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _fixed(leaf: Any) -> Any:
+    """What a graph cannot vary."""
+    return (tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf
+
+
+def _like(outputs: list[Tensor], make: Callable[[Tensor], Tensor]) -> list[Tensor | None]:
+    return [make(output) if output.requires_grad else None for output in outputs]
+
+
+def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        if target is not None:
+            target.copy_(source)
+
+
+def _set_fused(flags: Mapping[Any, bool]) -> None:
+    for parameter, flag in flags.items():
+        setattr(parameter, _FUSED, flag)
+
+
+def _addresses(parameters: list[Tensor]) -> list[int]:
+    stored = (tensors_of(p.copies) if isinstance(p, QuantizedTensor) else (p,) for p in parameters)
+    return [tensor.data_ptr() for tensors in stored for tensor in tensors]
+
+
+def _reached(outputs: list[Tensor]) -> dict[int, Tensor]:
+    """The leaves that a backward pass from `outputs` would reach, by id."""
+    waiting = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs if output.requires_grad]
+    seen: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {id(node.variable): node.variable for node in seen if hasattr(node, "variable")}

@@ -1,0 +1,61 @@
+"""CUDA graphs that share their memory, and what each replay does to the others'."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava.pytorch import internals
+from ottava.pytorch.parallel import rng
+
+
+class Graph(NamedTuple):
+    recording: Any
+    position: int  # in the order of capture
+
+
+class Pool:
+    """What a graph leaves behind is safe only from the graphs that were captured while it was alive.
+
+    So each such result is listed with their positions, and the replay of any other graph strikes it off.
+    """
+
+    def __init__(self, handle: Any) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError("make_graphed_callables needs a CUDA device; without one, call the modules as they are")
+        self.handle, self.stream = handle or torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self.captured = 0
+        self.intact: dict[Hashable, range] = {}
+
+    @contextlib.contextmanager
+    def warming(self) -> Iterator[None]:
+        """On the stream of the captures, since libraries set themselves up for each stream."""
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            torch.cuda.synchronize()
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Graph]:
+        recording = torch.cuda.CUDAGraph()
+        for tracker in rng.trackers.values():
+            for generator in tracker.states_.values():
+                recording.register_generator_state(generator)
+        with torch.cuda.graph(recording, self.handle, self.stream):
+            yield Graph(recording, self.captured)
+        self.captured += 1
+
+    def replay(self, graph: Graph) -> None:
+        self.intact = {result: harmless for result, harmless in self.intact.items() if graph.position in harmless}
+        graph.recording.replay()
+
+
+def unowned(tensor: Any) -> Any:
+    """The same memory, which later captures are free to take. A pool keeps it mapped while any of its graphs lives."""
+    if type(tensor) is not Tensor:
+        return tensor
+    return tensor.new_empty(0).set_(internals.borrowed(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())
