@@ -80,6 +80,8 @@ def check_rank(rank, ranks, chosen, tokens, lopsided):
     whole, part = randomized(te.MoE(16, 8, 8, 2, **options)), te.MoE(16, 8, 8, 2, ep_group=dist.group.WORLD, **options)
     own = lambda name, x: x.chunk(ranks)[rank] if name.startswith("experts") else x
     part.load_state_dict({name: own(name, x) for name, x in whole.state_dict().items()})
+    part = copy.deepcopy(part)
+    assert part.ep_group is dist.group.WORLD
     x, grad = torch.randn(2, sum(tokens), 16)
     bias = 10.0 * (torch.arange(8) < 2) if lopsided else None
     want = step(whole, x, chosen, lambda x: whole(x, bias), grad)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.common import QUANTIZED, RECIPES, assert_identical, error, output_grad, step, under
 from support.hardware import GPUS
-from support.ranks import DEVICE, on_ranks
+from support.ranks import DEVICE, on_ranks, timeline
 
 import ottava
 import ottava.pytorch as te
@@ -19,7 +19,7 @@ from ottava.pytorch import ops, tape
 from ottava.pytorch.distributed import shard_tokens
 from ottava.pytorch.functional import linear
 from ottava.pytorch.functional.linear import Needs
-from ottava.pytorch.parallel import collectives, gather
+from ottava.pytorch.parallel import codes, collectives, gather, overlap
 
 QUIET = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
 
@@ -110,7 +110,7 @@ def gathered_operands(name, swizzled):
     """Whatever travels, the GEMMs get the values that one rank would have cast."""
     pick, plan, ranks = random.Random(0), unrounded(name).plan(), collectives.ranks_of("", dist.group.WORLD)
     hardware = {DEVICE: GPUS[100]._replace(kind="cpu")} if swizzled and DEVICE.type == "cpu" else {}
-    for rows, backend in ((128, "quantized"), (pick.randrange(1, 100, 2), "high precision")):
+    for rows, backend in ((128, "quantized"), (pick.randrange(1, 100, 2), "cast after")):
         columns = pick.randint(1, 200)
         x = randn(ranks.size * rows, columns) * randn(ranks.size, 1).mul(3).exp().repeat_interleave(rows, 0)
         slot = lambda scale: linear.Slot(x.new_full((1,), scale), x.new_zeros(1, 1), 0, 1)
@@ -119,12 +119,13 @@ def gathered_operands(name, swizzled):
                 want = linear.copies(x, plan.input, Needs(True, True), x.dtype, slot(2.0))
                 own = slot(2.0 + ranks.rank * (backend == "quantized"))
                 job = gather.Gathering(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
-                got = job.start()()
-                copies = got.rowwise, linear.ready(gather.arriving(got.columnwise)())
+                copies = [linear.ready(gather.arriving(copy)()) for copy in job.start()[:2]]
             assert report.backends("gather") == {backend}
             for copy, expected, width in zip(copies, want, (columns, len(x))):
                 assert copy.scale.stride() == expected.scale.stride() and copy.swizzled == expected.swizzled
                 assert_identical(*(linear.dequantize(c, width, x.dtype) for c in (copy, expected)))
+        runs = [linear.dequantize(run, columns, x.dtype) for run in codes.split(want.rowwise, 256)]
+        assert_identical(torch.cat(runs), linear.dequantize(want.rowwise, columns, x.dtype))
 
 
 @pytest.mark.parametrize(("name", "swizzled"), [*((name, False) for name in QUANTIZED), ("mxfp8", 1), ("nvfp4", 1)])
@@ -196,27 +197,43 @@ def test_a_call_that_recurs_still_communicates():
     on_ranks(2, repeated)
 
 
-def order_of_backward():
-    layer = te.Linear(32, 32, True, tp_group=dist.group.WORLD, parallel_mode="column")
-    y, events = layer(randn(4, 32).requires_grad_()), []
-
-    def logged(module, name):
-        function = getattr(module, name)
-
-        def run(*args):
-            result = events.append(name) or function(*args)
-            return (lambda: events.append(f"{name} ends") or result()) if callable(result) else result
-
-        return mock.patch.object(module, name, run)
-
-    with logged(collectives, "all_gather"), logged(collectives, "reduce_scatter"), logged(linear, "gemm"):
-        y.sum().backward()
-    return events
+def in_pieces(name, sequence):
+    """Whole, these GEMMs are too small to cut. The libraries may sum in another order for another shape."""
+    ranks = {"tp_group": dist.group.WORLD, "sequence_parallel": sequence, "set_parallel_mode": True}
+    layer, x = te.LayerNormMLP(400, 96, **ranks), randn(128, 400) * (1 + sequence * dist.get_rank())
+    torch.nn.init.normal_(layer.fc1_bias), torch.nn.init.normal_(layer.fc2_bias)
+    want = step(layer, x, unrounded(name))
+    with mock.patch.object(overlap, "WAVE", 1), mock.patch.object(linear, "gemm", wraps=linear.gemm) as gemm:
+        got = step(layer, x, unrounded(name))
+    assert max(error(got[key], want[key]) for key in want) < 1e-5
+    return gemm.call_count
 
 
-def test_each_collective_of_backward_runs_beside_a_gemm():
-    expected = ["all_gather", "gemm", "reduce_scatter", "all_gather ends", "gemm", "reduce_scatter ends"]
-    assert on_ranks(2, order_of_backward)[0] == expected
+@pytest.mark.parametrize("name", ["none", "current", "rowwise", "block", "nvfp4"])
+def test_gemms_in_pieces_give_the_same_results(name):
+    assert on_ranks(3, in_pieces, name, True) == [11, 13, 11]
+
+
+def test_an_all_reduce_in_pieces_gives_the_same_results():
+    assert on_ranks(2, in_pieces, "none", False) == [9, 9]
+
+
+def order_of_events(mode):
+    layer = te.Linear(256, 256, True, tp_group=dist.group.WORLD, parallel_mode=mode)
+    with mock.patch.object(overlap, "WAVE", 1), timeline((linear, "gemm")) as events:
+        layer(randn(4, layer.in_features).requires_grad_()).sum().backward()
+    return " ".join(events)
+
+
+@pytest.mark.parametrize(
+    ("mode", "forward", "backward"),
+    [
+        ("column", "start gemm wait gemm", "start gemm start wait gemm wait"),
+        ("row", "gemm start gemm start wait wait", "start gemm wait gemm gemm"),
+    ],
+)
+def test_collectives_run_beside_gemms(mode, forward, backward):
+    assert on_ranks(2, order_of_events, mode) == [f"{forward} {backward}"] * 2
 
 
 def extras():
@@ -283,18 +300,19 @@ def test_with_context_parallelism_and_rope(layout):
     on_ranks(4, with_context, layout)
 
 
-def compiled(backend, name):
+def compiled(backend, name, wave):
     torch._dynamo.reset()
-    build = functools.partial(te.LayerNormMLP, 64, 128)
+    build = functools.partial(te.LayerNormMLP, 256, 128)
     whole, part = pair(build, tp_group=dist.group.WORLD, sequence_parallel=True, set_parallel_mode=True)
     wrap = lambda f: torch.compile(f, fullgraph=True, backend=backend)
-    assert compare(whole, part, randn(64, 64), (0, 0), name, wrap=wrap) < 2e-3
+    with mock.patch.object(overlap, "WAVE", wave), torch._functorch.config.patch(enable_autograd_cache=False):
+        assert compare(whole, part, randn(64, 256), (0, 0), name, wrap=wrap) < 2e-3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiles_without_a_break(backend):
-    on_ranks(2, compiled, backend, "mxfp8")
+@pytest.mark.parametrize(("backend", "name", "wave"), [("aot_eager", "none", overlap.WAVE), ("inductor", "mxfp8", 1)])
+def test_compiles_without_a_break(backend, name, wave):
+    on_ranks(2, compiled, backend, name, wave)
 
 
 def refusals():

@@ -15,6 +15,7 @@ import tempfile
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +37,24 @@ def on_ranks(count, function, *args, timeout=300):
         _stop()
         pytest.fail("\n".join(failures), pytrace=False)
     return [result for result, _ in answers]
+
+
+@contextlib.contextmanager
+def timeline(*functions):
+    """The order in which collectives start, are waited for, and each `(module, name)` is called."""
+    from ottava.pytorch.parallel import collectives
+
+    events, started = [], collectives._started
+
+    def logged(name, function):
+        return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        start = logged("start", lambda result: logged("wait", started(result)))
+        stack.enter_context(mock.patch.object(collectives, "_started", start))
+        for module, name in functions:
+            stack.enter_context(mock.patch.object(module, name, logged(name, getattr(module, name))))
+        yield events
 
 
 @functools.cache
@@ -89,11 +108,11 @@ def _run(rank, path, name, args, count, folder):
         dist.init_process_group("cpu:gloo,cuda:nccl" if NCCL else "gloo", store, patience, count, rank)
         torch.manual_seed(0)
         result = getattr(_module(path), name)(*args)
+        assert not torch._C._distributed_c10d._get_work_registry_size(), "a collective was never waited for"
         dist.barrier()
         return result, None
     except BaseException:
         return None, traceback.format_exc()
     finally:
         dist.destroy_process_group()
-        for direction in (schedule._forward, schedule._backward):  # the next world reuses the names of groups
-            direction.__init__()
+        schedule.reset()  # the next world reuses the names of groups

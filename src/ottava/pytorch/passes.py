@@ -20,6 +20,7 @@ from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.functional import linear, reference
 from ottava.pytorch.functional.linear import Copies, Deferred, Lazy, Needs, Slot
 from ottava.pytorch.functional.norm import norm_grads, normalize
+from ottava.pytorch.parallel import overlap
 from ottava.pytorch.parallel.gather import Gathering, arriving
 from ottava.pytorch.parallel.tensor import Split
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, dequantized, wrap
@@ -190,20 +191,26 @@ def _forward(job: Job, inputs: Inputs, scales: FlatScales) -> tuple[Tensor, Tens
         if watch := job.hooks[index].watch:
             watch("input", source, slot_of(scales, "input", index))
             watch("weight", linear.joined(affine.weights), slot_of(scales, "weight", index))
-        coming = _input_copies(job, scales, index, source, basis, any(wanted.linears[index].weights), dtype)
-        weight, x = _weight_copies(job, scales, index, affine.weights, dtype), coming()
+        x = _input_copies(job, scales, index, source, basis, any(wanted.linears[index].weights), dtype)
+        weight = _weight_copies(job, scales, index, affine.weights, dtype)
         if plan.calibrating:
-            _calibrate(scales, index, x.rowwise, weight.rowwise)
-        if (split := job.by_rows(index)) is None:
-            y = linear.fprop(x.rowwise, weight.rowwise, affine.bias, plan, dtype)
-        else:
-            y = split.reduce(linear.fprop(x.rowwise, weight.rowwise, None, plan, dtype))()
-            y = y if affine.bias is None else y + affine.bias.to(dtype)
+            _calibrate(scales, index, arriving(x.rowwise)(), weight.rowwise)
+        y = _fprop(job, index, x.rowwise, weight.rowwise, affine.bias, dtype)
         stages.append(_Stage(x.columnwise, weight.columnwise if _needs_input_grad(wanted, index) else None))
-        del coming, x, weight  # or the rowwise copies would outlive their GEMM
+        del x, weight  # or the rowwise copies would outlive their GEMM
         if index == 0 and chain.activation is not None:
             preactivation, source, basis = y, Activated(y, chain.activation), None
     return y, norm_out if chain.returns_norm else None, _Saved(normalized, preactivation, tuple(stages))
+
+
+def _fprop(job: Job, index: int, x: Any, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """A row-parallel linear adds its bias once, after the sum."""
+    split = job.by_rows(index)
+    multiply = functools.partial(linear.fprop, bias=bias if split is None else None, plan=job.plans[index])
+    if split is None:
+        return overlap.after_gather(multiply, x, weight, dtype)
+    y = overlap.before_reduce(multiply, x, weight, dtype, split.reduce)
+    return y if bias is None else y + bias.to(dtype)
 
 
 def _normalize(chain: Chain, plan: LinearPlan, inputs: Inputs) -> tuple[Normalized, Tensor | None, Basis | None]:
@@ -219,19 +226,19 @@ def _normalize(chain: Chain, plan: LinearPlan, inputs: Inputs) -> tuple[Normaliz
 
 def _input_copies(
     job: Job, scales: FlatScales, index: int, source: Any, basis: Basis | None, for_wgrad: bool, dtype: torch.dtype
-) -> Callable[[], Copies]:
+) -> Copies:
     """Under sequence parallelism they are still on their way."""
     treatment, slot, split = job.plans[index].input, slot_of(scales, "input", index), job.by_columns(index)
     whole = split is None or not split.sequence
     if whole and isinstance(source, QuantizedTensor) and source.satisfies(treatment, for_wgrad):
-        return lambda: Copies(source.copies.rowwise, source.copies.columnwise if for_wgrad else None)
+        return Copies(source.copies.rowwise, source.copies.columnwise if for_wgrad else None)
     if isinstance(source, Tensor):
         source = as_matrix(source)
     if split is not None and split.sequence:
         return Gathering(source, treatment, Needs(True, for_wgrad), dtype, slot, split.ranks, basis, saved=True).start()
     deferred = for_wgrad and job.chain.saves_input
     x = linear.copies(source, treatment, Needs(True, for_wgrad and not deferred), dtype, slot, basis)
-    return lambda: Copies(x.rowwise, Deferred((source,), treatment, dtype, x.basis)) if deferred else x
+    return Copies(x.rowwise, Deferred((source,), treatment, dtype, x.basis)) if deferred else x
 
 
 def _weight_copies(job: Job, scales: FlatScales, index: int, parts: tuple[Tensor, ...], dtype: torch.dtype) -> Copies:
@@ -273,7 +280,7 @@ def _linears_backward(
         dy = _grad_copies(job, scales, index, source, needs, facts.dtype)
         source = None  # frees the activation's incoming gradient
         columns, x = arriving(dy.columnwise), arriving(stage.x)
-        dx = None if stage.weight is None else linear.dgrad(dy.rowwise, stage.weight, plan, facts.dtype)
+        dx = None if stage.weight is None else _dgrad(dy.rowwise, stage.weight, plan, facts.dtype)
         reduced = split.reduce(dx) if dx is not None and (split := job.by_columns(index)) else None
         weights: Any = grads[index].weights if stage.x is None else _weight_grads(job, facts, index, columns(), x())
         grads[index], dx = Affine(weights, dy.sums), dx if reduced is None else reduced()
@@ -285,10 +292,14 @@ def _linears_backward(
     return dx, tuple(grads)
 
 
+def _dgrad(dy: Any, weight: Lazy, plan: LinearPlan, dtype: torch.dtype) -> Tensor:
+    return overlap.after_gather(functools.partial(linear.dgrad, plan=plan), dy, linear.ready(weight), dtype)
+
+
 def _grad_copies(job: Job, scales: FlatScales, index: int, source: Any, needs: Needs, dtype: torch.dtype) -> Copies:
     treatment, slot, split = job.plans[index].grad_output, slot_of(scales, "grad_output", index), job.by_rows(index)
     if split is not None and split.sequence:
-        return Gathering(source, treatment, needs, dtype, slot, split.ranks).start()()
+        return Gathering(source, treatment, needs, dtype, slot, split.ranks).start()
     return linear.copies(source, treatment, needs, dtype, slot)
 
 

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import activation_named
-from ottava.pytorch import permutation, router
+from ottava.pytorch import internals, permutation, router
 from ottava.pytorch.checks import Device, check_sizes, compute_dtype
 from ottava.pytorch.functional.permute import combine
 from ottava.pytorch.functional.reference import without_autocast
@@ -18,6 +17,8 @@ from ottava.pytorch.moe import parallel
 from ottava.pytorch.ops import GroupedLinear, Linear, Sequential
 from ottava.pytorch.ops.activation import ActivationOperation, ScaledActivation
 from ottava.pytorch.ops.op import basics
+from ottava.pytorch.parallel.collectives import ranks_of
+from ottava.pytorch.parallel.tensor import local_size
 
 
 class MoE(Initialized):
@@ -54,12 +55,11 @@ class MoE(Initialized):
     ) -> None:
         super().__init__()
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size, num_experts=num_experts)
-        ranks = 1 if ep_group is None else dist.get_world_size(ep_group)
-        if num_experts % ranks:
-            raise ValueError(f"num_experts={num_experts} must be a multiple of the {ranks} ranks of ep_group")
+        self._ranks = ranks = ranks_of("ep_group", ep_group)
+        own = local_size("num_experts", num_experts, ranks)
         if topk == 1 and score_function == "softmax" and not use_pre_softmax:
             raise ValueError("topk=1 makes the softmax over the chosen experts constant; pass use_pre_softmax=True")
-        self.num_experts, self.aux_loss_coeff, self.ep_group = num_experts, aux_loss_coeff, ep_group
+        self.num_experts, self.aux_loss_coeff = num_experts, aux_loss_coeff
         self.routing = router.routing_for(
             num_experts, topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
         )
@@ -71,8 +71,8 @@ class MoE(Initialized):
             middle.activation = function
             for op, init in zip((up, down), inits):
                 basics(op)[0].set_initializer("weight", init)
-                if isinstance(op, GroupedLinear) and ranks > 1:
-                    op.shard(init, dist.get_rank(ep_group), ranks)
+                if isinstance(op, GroupedLinear) and ranks.size > 1:
+                    op.shard(init, ranks.rank, ranks.size)
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 
@@ -87,10 +87,15 @@ class MoE(Initialized):
             self.shared_expert = mlp(up, ActivationOperation(), down)
         options |= {"single_grouped_weight": True, "single_grouped_bias": True}
         self.experts = mlp(
-            GroupedLinear(num_experts // ranks, hidden_size, ffn_hidden_size * (1 + function.gated), **options),
+            GroupedLinear(own, hidden_size, ffn_hidden_size * (1 + function.gated), **options),
             ScaledActivation(),
-            GroupedLinear(num_experts // ranks, ffn_hidden_size, hidden_size, scale_bias=bias, **options),
+            GroupedLinear(own, ffn_hidden_size, hidden_size, scale_bias=bias, **options),
         )
+
+    @property
+    def ep_group(self) -> Any:
+        """The layer keeps only its name, since a process group cannot be copied."""
+        return internals.process_group(self._ranks.name) if self._ranks.name else None
 
     def forward(self, inp: Tensor, expert_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, and this rank's load-balancing loss. `expert_bias` shifts the choice, but not the weights."""
@@ -101,10 +106,10 @@ class MoE(Initialized):
         probs, mask, _ = router.choose(logits, self.routing, expert_bias)
         x, sizes = x.to(dtype), mask.sum(0)
         rows, probs, routes = permutation.moe_permute_with_probs(x, probs, mask, x.shape[0] * self.routing.topk)
-        if self.ep_group is None:
+        if self._ranks.size == 1:
             rows = self._run_experts(rows, sizes, probs)
         else:
-            rows = parallel.across_ranks(self._run_experts, rows, sizes, probs, self.ep_group)
+            rows = parallel.across_ranks(self._run_experts, rows, sizes, probs, self._ranks)
         y = combine(rows, routes, None)
         y = y if self.shared_expert is None else y + self.shared_expert(x)
         return y.view(inp.shape), self._aux_loss(logits, sizes)

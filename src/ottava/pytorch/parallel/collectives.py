@@ -14,6 +14,7 @@ from torch import Tensor
 from ottava.pytorch import tape
 
 Pending = Callable[[], Tensor]
+Start = Callable[[Tensor], Pending]
 _ops = torch.ops._c10d_functional
 
 
@@ -69,10 +70,10 @@ def all_reduce(x: Tensor, ranks: Ranks, how: Literal["sum", "max", "min"] = "sum
     return _started(_ops.all_reduce(x.contiguous(), how, ranks.name))
 
 
-def all_to_all(x: Tensor, ranks: Ranks) -> Pending:
-    """`x[r]` goes to rank r, and the same place of the result comes from it."""
+def all_to_all(x: Tensor, ranks: Ranks, sent: list[int] | None = None, received: list[int] | None = None) -> Pending:
+    """Rank r is sent the r-th run of rows, and the r-th run of the result comes from it. By default each is one row."""
     ones = [1] * ranks.size
-    return _started(_ops.all_to_all_single(x.contiguous(), ones, ones, ranks.name))
+    return _started(_ops.all_to_all_single(x.contiguous(), received or ones, sent or ones, ranks.name))
 
 
 def shifted(x: Tensor, shift: int, arriving: int, ranks: Ranks) -> Pending:
@@ -82,7 +83,7 @@ def shifted(x: Tensor, shift: int, arriving: int, ranks: Ranks) -> Pending:
     """
     sent, received = [0] * ranks.size, [0] * ranks.size
     sent[(ranks.rank + shift) % ranks.size], received[(ranks.rank - shift) % ranks.size] = x.numel(), arriving
-    return _started(_ops.all_to_all_single(x.contiguous().view(-1), received, sent, ranks.name))
+    return all_to_all(x.contiguous().view(-1), ranks, sent, received)
 
 
 class Transposed(torch.autograd.Function):
@@ -96,6 +97,21 @@ class Transposed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return Transposed.apply(grad, *ctx.reverse), None, None
+
+
+def with_gradient(x: Tensor, collective: Start, transpose: Start) -> Pending:
+    """Backward starts `transpose` where forward waited, and waits where it started. So both overlap the same work."""
+    under_way: list[Pending] = []
+
+    def start(function: Start, x: Tensor) -> Tensor:
+        under_way.append(function(x))
+        return x.new_empty(0)  # only links the two nodes
+
+    def finish(_link: Tensor) -> Tensor:
+        return under_way.pop()()
+
+    link = Transposed.apply(x, functools.partial(start, collective), finish)
+    return lambda: Transposed.apply(link, finish, functools.partial(start, transpose))
 
 
 @torch.compiler.allow_in_graph
