@@ -93,6 +93,19 @@ def test_random_views_of_one_buffer(kernel_device):
     assert (buffer != before).sum() == len(flat(params))
 
 
+def test_a_step_notices_what_changed_since_the_last(kernel_device):
+    params = parameters(kernel_device, shapes=[(4, 4), (4, 4)])
+    twins = exact(params)
+    pairs = (FusedAdam(params, **SETTINGS), params), (torch.optim.AdamW(twins, **SETTINGS), twins)
+    train(*pairs, steps=1)
+    for param, twin in zip(params, twins):
+        param.data, twin.grad = param.data.clone(), twin.grad.T
+        param.grad = param.grad.T if param is params[1] else param.grad.T.contiguous()
+    for optimizer, _ in pairs:
+        optimizer.step()
+    assert error(flat(params), flat(twins)) < 2e-7
+
+
 def test_strided_parameters_say_why_they_are_slow(kernel_device):
     params = [torch.nn.Parameter(torch.randn(4, 6, device=kernel_device).T)]
     twins = exact(params)

@@ -66,6 +66,7 @@ def _update(
 @triton.jit(do_not_specialize=["count"])
 def adam_kernel(
     table: tl.tensor,
+    gradients: tl.tensor,
     count: tl.tensor,
     like: tl.tuple,
     rule: tl.tuple,
@@ -75,7 +76,10 @@ def adam_kernel(
     ALIGNED: tl.constexpr,
     RATES_IN_MEMORY: tl.constexpr,
 ) -> None:
-    """The table's rows hold, for each of `count` tensors, its first chunk, its size and the addresses of its parts."""
+    """The table's rows hold, for each of `count` tensors, its first chunk, its size and the addresses of its parts.
+
+    Those of the gradients have a table of their own, since they alone may move from step to step.
+    """
     if skip is not None:
         if tl.load(skip) != 0:
             return
@@ -84,15 +88,16 @@ def adam_kernel(
     else:
         factors = rates
     chunk, each = tl.program_id(0), tl.arange(0, TENSORS)
-    table += tl.sum((tl.load(table + each, each < count, chunk + 1) <= chunk).to(tl.int32)) - 1
+    index = tl.sum((tl.load(table + each, each < count, chunk + 1) <= chunk).to(tl.int32)) - 1
+    table += index
     begin, size = (chunk - tl.load(table)) * CHUNK, tl.load(table + count)
     LAST: tl.constexpr = len(like) - 1  # without masters, the last pointer goes unused
     pointers = (
-        _locate(table + 2 * count, like[0], ALIGNED),
-        _locate(table + 3 * count, like[1], ALIGNED),
-        _locate(table + 4 * count, like[2], ALIGNED),
-        _locate(table + 5 * count, like[3], ALIGNED),
-        _locate(table + (2 + LAST) * count, like[LAST], ALIGNED),
+        _locate(gradients + index, like[0], ALIGNED),
+        _locate(table + 2 * count, like[1], ALIGNED),
+        _locate(table + 3 * count, like[2], ALIGNED),
+        _locate(table + 4 * count, like[3], ALIGNED),
+        _locate(table + (1 + LAST) * count, like[LAST], ALIGNED),
     )
     for offset in range(0, tl.minimum(size - begin, CHUNK).to(tl.int32), BLOCK):
         i = begin + offset + tl.arange(0, BLOCK)
@@ -110,30 +115,37 @@ def _launch(form: str, aligned: bool, rates_in_memory: bool) -> Launch:
     return Launch(adam_kernel, FORM=form, ALIGNED=aligned, RATES_IN_MEMORY=rates_in_memory, num_warps=8)
 
 
-@functools.lru_cache(maxsize=256)
-def _table(
-    device: torch.device, stream: Any, sizes: tuple[int, ...], addresses: tuple[int, ...]
-) -> tuple[Tensor, int, bool]:
-    """The table, its chunks, and whether all is aligned. It is written through launches, which a graph can capture."""
-    *starts, chunks = itertools.accumulate((ceil_div(size, CHUNK.value) for size in sizes), initial=0)
-    values = [2 * value + WRAPPING.value for value in (*starts, *sizes, *addresses)]
+def _written(device: torch.device, entries: Sequence[int]) -> Tensor:
+    """Through launches, which never wait for the device and which a graph can capture."""
+    values = [2 * value + WRAPPING.value for value in entries]
     values += values[:1] * (-len(values) % WRITTEN.value)
     table = torch.empty(len(values), dtype=torch.int64, device=device)
     for start in range(0, len(values), WRITTEN.value):
         _write(device, (1,), table[start:], tuple(values[start : start + WRITTEN.value]))
-    return table, chunks, not any(address % 16 for address in addresses)
+    return table
 
 
-def update(rows: Sequence[Sequence[Tensor]], rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
-    """Each row is a gradient, a parameter, two moments and perhaps a master: contiguous, and of the first's dtypes."""
-    like, device = tuple(rows[0]), rows[0][0].device
+@functools.lru_cache(maxsize=256)
+def _table(device: torch.device, stream: Any, sizes: tuple[int, ...], addresses: tuple[int, ...]) -> tuple[Any, ...]:
+    """The table, its chunks, and whether all is aligned."""
+    *starts, chunks = itertools.accumulate((ceil_div(size, CHUNK.value) for size in sizes), initial=0)
+    return _written(device, (*starts, *sizes, *addresses)), chunks, not any(address % 16 for address in addresses)
+
+
+def _addresses(*columns: Sequence[Tensor]) -> tuple[int, ...]:
+    return tuple(map(Tensor.data_ptr, itertools.chain(*columns)))
+
+
+def update(columns: Sequence[Sequence[Tensor]], rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
+    """Gradients, parameters, two moments and perhaps masters: all contiguous, and of one dtype in each column."""
+    like, device = tuple(column[0] for column in columns), columns[0][0].device
     form = "plain" if len(like) == 4 else "remainder" if like[4].dtype == torch.int16 else "master"
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    for start in range(0, len(rows), TENSORS.value):
-        some = rows[start : start + TENSORS.value]
-        columns = list(zip(*some))
-        sizes, addresses = tuple(map(Tensor.numel, columns[0])), tuple(map(Tensor.data_ptr, itertools.chain(*columns)))
-        # A graph writes a table of its own, which the cache could otherwise free under it.
-        table, chunks, aligned = (_table.__wrapped__ if capturing else _table)(device, stream, sizes, addresses)
-        _launch(form, aligned, isinstance(rates, Tensor))(device, (chunks,), table, len(some), like, rule, rates, skip)
+    # A graph writes tables of its own, which the cache could otherwise free under it.
+    tables = _table.__wrapped__ if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else _table
+    for start in range(0, len(columns[0]), TENSORS.value):
+        grads, *others = (column[start : start + TENSORS.value] for column in columns)
+        table, chunks, aligned = tables(device, stream, tuple(map(Tensor.numel, grads)), _addresses(*others))
+        gradients, _, also_aligned = tables(device, stream, (), _addresses(grads))
+        launch = _launch(form, aligned and also_aligned, isinstance(rates, Tensor))
+        launch(device, (chunks,), table, gradients, len(grads), like, rule, rates, skip)

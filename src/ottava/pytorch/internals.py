@@ -1,6 +1,6 @@
 """What Ottava asks of torch's autograd engine and compiler through private names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +82,12 @@ def borrowed(tensor: Tensor) -> Any:
     """A storage over this tensor's memory that does not keep it alive."""
     storage = tensor.untyped_storage()
     return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+
+
+def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast test that as many others have the types, dtypes, devices, shapes and strides of these. It holds none."""
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[call-arg]
+    return guards.check
 
 
 def process_group(name: str) -> Any:

@@ -10,7 +10,7 @@ from ottava import kernels
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.device import hardware_of
-from ottava.pytorch.functional.rows import Batch, Kind, Row, overwrite
+from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
 
 
 class Step(NamedTuple):
@@ -45,9 +45,9 @@ class Step(NamedTuple):
 
 def adam(batches: Iterable[Batch], step: Step) -> None:
     """Each row is a gradient, its parameter, the two moments and perhaps a master, which as int16 is a remainder."""
-    for problem, device, batch in batches:
+    for problem, device, columns in batches:
         backend = _adam.choose(problem, hardware_of(device))
-        backend.run(batch, step.rule(), step.rates(device), None if step.skip is None else step.skip.to(device))
+        backend.run(columns, step.rule(), step.rates(device), None if step.skip is None else step.skip.to(device))
 
 
 def with_remainder(param: Tensor, remainder: Tensor) -> Tensor:
@@ -62,10 +62,10 @@ def split_remainder(value: Tensor) -> tuple[Tensor, Tensor]:
     return nearest.bfloat16(), bits.to(torch.int16)
 
 
-def _reference(rows: list[Row], rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
+def _reference(columns: Columns, rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
     beta1, rest1, beta2, rest2, eps, coupled_decay, decoupled_decay = rule
     lr, correction1, correction2, unscale = rates
-    for grad, param, m, v, *master in rows:
+    for grad, param, m, v, *master in zip(*columns):
         remainder = bool(master) and master[0].dtype == torch.int16
         value = with_remainder(param, master[0]) if remainder else (master[0] if master else param).float()
         grad = (grad.float() * unscale).add_(value, alpha=coupled_decay)

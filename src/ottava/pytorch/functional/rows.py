@@ -1,16 +1,22 @@
-"""What optimizer steps take: for each parameter a row of tensors, all of one shape and on one device."""
+"""What optimizer steps take: for each parameter a row of tensors, all of one shape and on one device.
 
+Rows travel as columns: the gradients, the parameters, and then each part of the state. A small model's step waits for
+the host, so nothing here loops in Python once it has seen the same kinds of tensors before.
+"""
+
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ottava.pytorch import internals
 from ottava.pytorch.op import short
 
-Row = Sequence[Tensor]  # the gradient, the parameter, and then the state
+Columns = Sequence[Sequence[Tensor]]
 
 
 class Kind(NamedTuple):
@@ -27,34 +33,55 @@ class Kind(NamedTuple):
 class Batch(NamedTuple):
     kind: Kind
     device: torch.device
-    rows: list[Row]
+    columns: Columns
+
+
+_Groups = dict[tuple[Kind, torch.device], list[int]]  # the numbers of the rows
+
+
+class _Memo:
+    fits: Callable[..., bool] | None = None
+    groups: _Groups
+
+
+@functools.lru_cache(maxsize=256)
+def _memo(rows: int, columns: int, first_parameter: int) -> _Memo:
+    return _Memo()
 
 
 def all_ordinary(tensors: Iterable[Tensor]) -> bool:
     return set(map(type, tensors)) <= {Tensor, torch.nn.Parameter}
 
 
-def batches(columns: Sequence[Sequence[Tensor]]) -> list[Batch]:
-    """Sort rows that are given as columns. A small model's step waits for this, so it loops in `map`, not in Python."""
-    _shared(Tensor.numel, columns)
-    rows, devices = list(zip(*columns)), _shared(Tensor.get_device, columns)
-    flags = [map(Tensor.is_contiguous, column) for column in columns]
-    flags += [] if all(map(all_ordinary, columns)) else [map(all_ordinary, rows)]
-    dtypes = zip(*(map(attrgetter("dtype"), column) for column in columns))
-    groups: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-    for key, row in zip(zip(dtypes, map(all, zip(*flags)), devices), rows):
-        groups[key].append(row)
-    return [Batch(Kind(*key[:2]), group[0][0].device, group) for key, group in groups.items()]
+def batches(columns: Columns) -> list[Batch]:
+    groups = _remembered(columns) if len(columns[0]) > 1 else _grouped(columns)
+    if len(groups) == 1:
+        return [Batch(*key, columns) for key in groups]
+    return [Batch(*key, [list(map(c.__getitem__, rows)) for c in columns]) for key, rows in groups.items()]
 
 
-def _shared(fact: Callable[[Tensor], int], columns: Sequence[Sequence[Tensor]]) -> list[int]:
-    """A fact about each row, on which its tensors must agree."""
-    first, *others = (list(map(fact, column)) for column in columns)
-    if any(other != first for other in others):
-        row = next(row for row in zip(*columns) if len(set(map(fact, row))) > 1)
-        found = ", ".join(f"{tuple(tensor.shape)} on {tensor.device}" for tensor in row)
-        raise ValueError(f"a gradient, its parameter and their state are {found}; give them one shape and device")
-    return first
+def _remembered(columns: Columns) -> _Groups:
+    memo, tensors = _memo(len(columns[0]), len(columns), id(columns[1][0])), tuple(itertools.chain(*columns))
+    if memo.fits is None or not memo.fits(*tensors):
+        memo.groups, memo.fits = _grouped(columns), internals.guard(tensors)
+    return memo.groups
+
+
+def _grouped(columns: Columns) -> _Groups:
+    check_alike(columns)
+    groups: _Groups = defaultdict(list)
+    for index, row in enumerate(zip(*columns)):
+        kind = Kind(tuple([t.dtype for t in row]), all_ordinary(row) and all(map(Tensor.is_contiguous, row)))
+        groups[kind, row[0].device].append(index)
+    return groups
+
+
+def check_alike(columns: Columns) -> None:
+    facts = [[(tensor.shape, tensor.device) for tensor in column] for column in columns]
+    if any(other != facts[0] for other in facts[1:]):
+        index, row = next((index, row) for index, row in enumerate(zip(*facts)) if len(set(row)) > 1)
+        found = ", ".join(f"{tuple(shape)} on {device}" for shape, device in row)
+        raise ValueError(f"the tensors at index {index} are {found}; give them one shape and device")
 
 
 def overwrite(targets: Iterable[Tensor], results: Iterable[Tensor], skip: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.device import hardware_of
-from ottava.pytorch.functional.rows import Batch, Kind, Row, overwrite
+from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
 
 
 class Rule(NamedTuple):
@@ -23,13 +23,13 @@ class Rule(NamedTuple):
 
 def sgd(batches: Iterable[Batch], rule: Rule, first: bool, skip: Tensor | None = None) -> None:
     """Each row is a gradient, its parameter and its momentum, which the `first` step fills."""
-    for kind, device, batch in batches:
-        _sgd.choose(kind, hardware_of(device)).run(batch, rule, first, skip)
-        torch.autograd.graph.increment_version([row[1] for row in batch])
+    for kind, device, columns in batches:
+        _sgd.choose(kind, hardware_of(device)).run(columns, rule, first, skip)
+        torch.autograd.graph.increment_version(columns[1])
 
 
-def _torch(rows: list[Row], rule: Rule, first: bool, skip: Tensor | None) -> None:
-    (grads, params, buffers), options = map(list, zip(*rows)), rule._asdict()
+def _torch(columns: Columns, rule: Rule, first: bool, skip: Tensor | None) -> None:
+    (grads, params, buffers), options = map(list, columns), rule._asdict()
     found_inf = None if skip is None else (skip.reshape(()) != 0).float()
     if options.pop("wd_after_momentum"):
         kept = 1 - rule.lr * options["weight_decay"] * (1 if found_inf is None else 1 - found_inf)
@@ -45,9 +45,9 @@ def _torch_declines(kind: Kind, hardware: Hardware) -> str | None:
     return None if kind.contiguous and len(set(kind.dtypes)) == 1 else "needs contiguous tensors of one dtype"
 
 
-def _reference(rows: list[Row], rule: Rule, first: bool, skip: Tensor | None) -> None:
+def _reference(columns: Columns, rule: Rule, first: bool, skip: Tensor | None) -> None:
     early, late = (0, rule.weight_decay) if rule.wd_after_momentum else (rule.weight_decay, 0)
-    for grad, param, buffer in rows:
+    for grad, param, buffer in zip(*columns):
         value = param.to(torch.promote_types(param.dtype, torch.float32))
         change = grad + early * value
         if rule.momentum:

@@ -11,7 +11,7 @@ from ottava.pytorch.checks import FLOATS, check_choice, check_float
 from ottava.pytorch.functional.adam import Step, adam, split_remainder
 from ottava.pytorch.functional.rows import Batch, all_ordinary, batches
 from ottava.pytorch.optimizers import scaled
-from ottava.pytorch.optimizers.base import FusedOptimizer, check_dense, check_nonnegative, evaluated, local
+from ottava.pytorch.optimizers.base import FusedOptimizer, check_nonnegative, evaluated, local, with_gradients
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 
@@ -99,20 +99,17 @@ class FusedAdam(FusedOptimizer):
 
     def _sorted(self, params: list[Any]) -> tuple[list[Tensor], list[Batch], list[tuple[Tensor, Tensor]]]:
         """The parameters that have gradients; the batches that kernels take as they are; and the others' gradients."""
-        attribute = "decoupled_grad" if self.use_decoupled_grad else "grad"
-        pairs = [(param, grad) for param in params if (grad := getattr(param, attribute, None)) is not None]
-        states = [self.state[param] for param, _ in pairs]
-        for (param, grad), state in zip(pairs, states):
-            check_dense(grad)
+        params, grads = with_gradients(params, "decoupled_grad" if self.use_decoupled_grad else "grad")
+        states = list(map(self.state.__getitem__, params))
+        for param, state in zip(params, states):
             if len(state) < len(self.state_dtypes):
                 self.initialize_state(param)
-        params = [param for param, _ in pairs]
-        columns = [[grad for _, grad in pairs], params, *([s[name] for s in states] for name in self.state_dtypes)]
+        columns = [grads, params, *([state[name] for state in states] for name in self.state_dtypes)]
         if not self.scales and all(map(all_ordinary, columns)):
             return params, batches(columns), []
         coded = [param in self.scales or isinstance(local(param), QuantizedTensor) for param in params]
         direct = [[local(tensor) for tensor, slow in zip(column, coded) if not slow] for column in columns]
-        return params, batches(direct), list(itertools.compress(pairs, coded))
+        return params, batches(direct), list(itertools.compress(zip(params, grads), coded))
 
     def _advance(self, group: dict[str, Any]) -> Step:
         skip, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)

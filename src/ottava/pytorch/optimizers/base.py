@@ -23,9 +23,13 @@ def check_nonnegative(**values: Any) -> None:
             raise ValueError(f"{name}={value!r} must be at least 0")
 
 
-def check_dense(grad: Tensor) -> None:
-    if grad.is_sparse:
-        raise ValueError(f"a gradient of shape {tuple(grad.shape)} is sparse; build its layer with sparse=False")
+def with_gradients(params: list[Tensor], attribute: str = "grad") -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters that have one, and the gradients."""
+    found = [getattr(param, attribute, None) for param in params]
+    grads = [grad for grad in found if grad is not None]
+    if sparse := [grad for grad in grads if grad.is_sparse]:
+        raise ValueError(f"a gradient of shape {tuple(sparse[0].shape)} is sparse; build its layer with sparse=False")
+    return [param for param, grad in zip(params, found) if grad is not None], grads
 
 
 def evaluated(closure: Callable[[], Any] | None) -> Any:

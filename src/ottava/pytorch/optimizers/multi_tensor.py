@@ -4,6 +4,7 @@
 they meet Inf or NaN, and the updates change nothing while it is set. None of them waits for the device.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ottava.pytorch.checks import check_choice, check_float
 from ottava.pytorch.constants import ELEMENTS, DType
 from ottava.pytorch.functional.adam import Step, adam
-from ottava.pytorch.functional.rows import batches, overwrite
+from ottava.pytorch.functional.rows import batches, check_alike, overwrite
 from ottava.pytorch.functional.sgd import Rule, sgd
 from ottava.pytorch.tensor import Float8Quantizer
 
@@ -31,14 +32,10 @@ class MultiTensorApply:
 multi_tensor_applier = MultiTensorApply(65536)
 
 
-def _check(lists: Lists, *counts: int, matched: int | None = None) -> None:
-    """There are one of `counts` lists, and the first `matched` agree tensor by tensor."""
+def _check(lists: Lists, *counts: int) -> None:
     if len(lists) not in counts or len(set(map(len, lists))) > 1:
         wanted = " or ".join(map(str, counts))
         raise ValueError(f"tensor_lists has lists of lengths {list(map(len, lists))}; pass {wanted} of one length")
-    for index, row in enumerate(zip(*lists[:matched])):
-        if len(found := {(tuple(tensor.shape), str(tensor.device)) for tensor in row}) > 1:
-            raise ValueError(f"the tensors at index {index} are {sorted(found)}; give them one shape and device")
 
 
 def _norms(noop_flag: Tensor, tensors: Sequence[Tensor], order: float) -> Tensor:
@@ -54,13 +51,19 @@ def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: Lists, 
     """`[inputs, outputs]`: each output becomes its input times `scale`, a number or a tensor of one element."""
     _check(tensor_lists, 2)
     inputs, outputs = map(list, tensor_lists)
+    in_place = all(map(operator.is_, inputs, outputs))
+    if not in_place:
+        check_alike(tensor_lists)
     _norms(noop_flag, [tensor for tensor in inputs if tensor.numel()], torch.inf)
     on_device = isinstance(scale, Tensor)
     scale = scale.reshape(()) if on_device else scale
-    if inputs and all(x is y and (not on_device or x.dtype == scale.dtype) for x, y in zip(inputs, outputs)):
-        torch._foreach_mul_(outputs, scale)
-    elif inputs and not on_device and scale == 1:
-        torch._foreach_copy_(outputs, inputs)
+    only_copies = not on_device and scale == 1
+    # Copying first must not round, and torch would round a scale on the device to the outputs' dtype.
+    if inputs and (only_copies or (in_place and not on_device) or all(y.dtype == torch.float32 for y in outputs)):
+        if not in_place:
+            torch._foreach_copy_(outputs, inputs)
+        if not only_copies:
+            torch._foreach_mul_(outputs, scale)
     else:
         for x, y in zip(inputs, outputs):
             torch.mul(x.float(), scale, out=y)
@@ -121,7 +124,8 @@ def multi_tensor_adam_fp8(chunk_size: int, noop_flag: Tensor, tensor_lists: List
 
     The arguments are those of `multi_tensor_adam`, and then the `DType` of the bytes.
     """
-    _check(tensor_lists, 8, matched=5)
+    _check(tensor_lists, 8)
+    check_alike(tensor_lists[:5])
     grads, codes, first, second, masters, *scaling = tensor_lists
     check_choice("fp8_dtype", args[-1], [dtype for dtype, element in ELEMENTS.items() if element.bits == 8])
     multi_tensor_adam(chunk_size, noop_flag, [grads, masters, first, second], *args[:-1])
@@ -148,6 +152,7 @@ def multi_tensor_sgd(
 ) -> None:
     """`[gradients, parameters, momentum buffers]`, and perhaps 16-bit copies. `scale` multiplies the gradients."""
     _check(tensor_lists, 3, 4)
+    check_alike(tensor_lists[1:])
     grads, params, buffers, *copies = map(list, tensor_lists)
     grads = grads if scale == 1 else [grad.float() * scale for grad in grads]
     rule = Rule(wd, momentum, dampening, lr, nesterov, wd_after_momentum)

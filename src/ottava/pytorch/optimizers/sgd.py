@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava.pytorch.functional.rows import batches
 from ottava.pytorch.functional.sgd import Rule, sgd
-from ottava.pytorch.optimizers.base import FusedOptimizer, check_dense, check_nonnegative, evaluated, local
+from ottava.pytorch.optimizers.base import FusedOptimizer, check_nonnegative, evaluated, local, with_gradients
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 
@@ -38,25 +38,19 @@ class FusedSGD(FusedOptimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = evaluated(closure)
-        work = [(group, [p for p in group["params"] if _has_grad(p)]) for group in self.param_groups]
+        work = [(group, with_gradients(group["params"])[0]) for group in self.param_groups]
+        if any(isinstance(local(param), QuantizedTensor) for _, params in work for param in params):
+            raise ValueError("FusedSGD cannot update a quantized parameter; use FusedAdam(master_weights=True)")
         for group, params in work:
             rule = Rule._make((*(group[name] for name in Rule._fields[:-1]), self.wd_after_momentum))
-            rows: dict[bool, list[Any]] = {True: [], False: []}  # by whether this is their first step
-            for param in params:
-                first = bool(rule.momentum) and "momentum_buffer" not in self.state[param]
-                if first:
-                    self.state[param]["momentum_buffer"] = torch.zeros_like(param)
-                buffer = self.state[param]["momentum_buffer"] if rule.momentum else param
-                rows[first].append((local(param.grad), local(param), local(buffer)))
-            for first, batch in rows.items():
-                sgd(batches(list(zip(*batch))) if batch else (), rule, first)
+            new = [bool(rule.momentum) and "momentum_buffer" not in self.state[param] for param in params]
+            for first in set(new):
+                self._update([param for param, is_new in zip(params, new) if is_new == first], rule, first)
         return loss
 
-
-def _has_grad(param: Tensor) -> bool:
-    if param.grad is None:
-        return False
-    if isinstance(local(param), QuantizedTensor):
-        raise ValueError("FusedSGD cannot update a quantized parameter; use FusedAdam(master_weights=True)")
-    check_dense(param.grad)
-    return True
+    def _update(self, params: list[Tensor], rule: Rule, first: bool) -> None:
+        for param in params if first else ():
+            self.state[param]["momentum_buffer"] = torch.zeros_like(param)
+        buffers = [self.state[param]["momentum_buffer"] for param in params] if rule.momentum else params
+        columns = [param.grad for param in params], params, buffers
+        sgd(batches([list(map(local, column)) for column in columns]), rule, first)
