@@ -29,6 +29,14 @@ def test_check_passes_and_names_the_machine(capsys, device):
     shown = capsys.readouterr().out
     assert f"torch {torch.__version__}" in shown and "MISMATCH" not in shown
     assert ("not run: needs an NVIDIA GPU" in shown) == (device.type == "cpu")
+    assert {"adam", "sgd", "cross_entropy", "cross_entropy_grad", "attention_merge"} <= set(shown.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Adam", "cross entropy", "merging"])
+def test_the_kernels_beside_the_layers_pass_their_cases(kernel_device, name):
+    findings = [finding for case in check.cases() if case.name.startswith(name) for finding in check.examine(case)]
+    assert findings and not any(finding.failed or finding.declined for finding in findings)
 
 
 def test_check_fails_on_a_backend_that_is_a_little_off(capsys, monkeypatch):

@@ -10,20 +10,42 @@ from torch import Tensor, nn
 import ottava.pytorch as te
 from ottava.cli.options import RECIPES
 from ottava.common.recipe import Float8CurrentScaling, Recipe
+from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.optimizers import FusedAdam, FusedSGD
+from ottava.pytorch.quantization import default_device
 
 
 class Workload(NamedTuple):
     """`module(*inputs, **keywords)`. Floating-point inputs get gradients."""
 
-    module: nn.Module
+    module: Callable[..., Any]
     inputs: tuple[Tensor, ...]
     keywords: dict[str, Any]
 
 
 class Case(NamedTuple):
     name: str
-    build: Callable[[], Workload]  # on the default device
+    run: Callable[[Recipe | None], list[Tensor]]  # on the default device; gives the tensors to compare
     recipe: Recipe | None = None
+
+
+def _passes(build: Callable[..., Workload], *args: Any, **options: Any) -> Callable[[Recipe | None], list[Tensor]]:
+    return partial(_second_step, partial(build, *args, **options))
+
+
+def _second_step(build: Callable[[], Workload], recipe: Recipe | None) -> list[Tensor]:
+    """Its output and all gradients. It has the delayed scales of the first."""
+    with default_device():
+        module, inputs, keywords = build()
+    leaves = [x.requires_grad_() for x in inputs if x.is_floating_point()]
+    leaves += module.parameters() if isinstance(module, nn.Module) else ()
+    for _ in range(2):
+        torch.manual_seed(1)
+        with te.autocast(recipe is not None, recipe=recipe):
+            out = module(*inputs, **keywords)
+        out = out[0] if isinstance(out, tuple) else out
+        grads = torch.autograd.grad(out, leaves, torch.randn_like(out))
+    return [out.detach(), *grads]
 
 
 def _noise(*shape: int) -> Tensor:
@@ -67,6 +89,33 @@ def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
     return Workload(te.DotProductAttention(4, dim, 2, **options), heads, keywords)
 
 
+def _loss() -> Workload:
+    logits, target = 4 * _noise(33, 10007), torch.randint(10007, (33,))
+    target[::5] = -100
+    return Workload(te.parallel_cross_entropy, (logits, target), {"label_smoothing": 0.1})
+
+
+def _updates(kind: Any, dtype: torch.dtype, recipe: None, **options: Any) -> list[Tensor]:
+    """The parameters after two steps that are as large as they are, and the state but for any remainders."""
+    params = [nn.Parameter(torch.randn(size, dtype=dtype, device=default_device())) for size in (7, 20000, 4096)]
+    optimizer = kind(params, lr=0.5, weight_decay=0.1, **options)
+    for _ in range(2):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    state = [tensor for param in params for tensor in optimizer.state[param].values() if tensor.is_floating_point()]
+    return [*(param.detach() for param in params), *state]
+
+
+def _merged(recipe: None) -> list[Tensor]:
+    with default_device():
+        total, total_lse = torch.randn(100, 2, 3, 96), torch.randn(100, 2, 3)
+        part, part_lse = _noise(100, 2, 3, 96), torch.randn(100, 2, 3)
+    part_lse[::7] = -torch.inf  # queries that see none of the part's keys
+    merge(total, total_lse, part, part_lse)
+    return [total, total_lse]
+
+
 def _recipe(name: str) -> Recipe | None:
     """Stochastic rounding would differ from run to run."""
     options = {"disable_stochastic_rounding": True} if name.endswith("fp4") else {}
@@ -74,14 +123,21 @@ def _recipe(name: str) -> Recipe | None:
 
 
 def cases() -> Iterator[Case]:
-    yield Case("attention, 256 wide", partial(_attention, 256))
-    yield Case("attention, packed, in a window", partial(_attention, 128, True, window_size=(70, 0)))
-    yield Case("attention, FP8", partial(_attention, 128), Float8CurrentScaling(fp8_dpa=True))
-    yield Case("attention, capped, with sinks", partial(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
-    yield Case("attention, rotary", _rotary_attention)
+    yield Case("attention, 256 wide", _passes(_attention, 256))
+    yield Case("attention, packed, in a window", _passes(_attention, 128, True, window_size=(70, 0)))
+    yield Case("attention, FP8", _passes(_attention, 128), Float8CurrentScaling(fp8_dpa=True))
+    yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
+    yield Case("attention, rotary", _passes(_rotary_attention))
     for name in RECIPES:
-        yield Case(f"MLP, {name}", _mlp, _recipe(name))
+        yield Case(f"MLP, {name}", _passes(_mlp), _recipe(name))
     for name in ("bf16", "current", "block", "mxfp8"):
-        yield Case(f"experts, {name}", _experts, _recipe(name))
-    yield Case("odd linear, current", _odd_linear, _recipe("current"))
-    yield Case("routing", _moe)
+        yield Case(f"experts, {name}", _passes(_experts), _recipe(name))
+    yield Case("odd linear, current", _passes(_odd_linear), _recipe("current"))
+    yield Case("routing", _passes(_moe))
+    yield Case("cross entropy", _passes(_loss))
+    yield Case("merging attention", _merged)
+    mixed = partial(_updates, FusedAdam, torch.bfloat16, master_weights=True)
+    yield Case("Adam", partial(_updates, FusedAdam, torch.float32))
+    yield Case("Adam, capturable, with masters", partial(mixed, capturable=True))
+    yield Case("Adam, with remainders", partial(mixed, store_param_remainders=True))
+    yield Case("SGD", partial(_updates, FusedSGD, torch.float32, momentum=0.9))

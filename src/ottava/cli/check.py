@@ -15,7 +15,6 @@ from rich.table import Table
 from torch import Tensor
 
 import ottava
-import ottava.pytorch as te
 from ottava.cli.cases import Case, cases
 from ottava.common.dispatch import backends_by_op
 from ottava.common.recipe import Recipe
@@ -75,7 +74,8 @@ def examine(case: Case) -> list[Finding]:
     references = dict.fromkeys(backends, "reference")
     with ottava.explain() as report:
         want = _results(case, case.recipe, references)
-    allowed = [max(ROUNDING, distance(*pair)) for pair in zip(want, _results(case, None, references))]
+    exact = want if case.recipe is None else _results(case, None, references)
+    allowed = [max(ROUNDING, distance(*pair)) for pair in zip(want, exact)]
 
     def finding(op: str, backend: str) -> Finding:
         blank = Finding(op, backend, case.name)
@@ -94,19 +94,9 @@ def examine(case: Case) -> list[Finding]:
 
 
 def _results(case: Case, recipe: Recipe | None, forced: Mapping[str, str]) -> list[Tensor]:
-    """The output and all gradients of a second step, which has the delayed scales of the first."""
     torch.manual_seed(0)
-    with default_device():
-        module, inputs, keywords = case.build()
-    leaves = [*(x.requires_grad_() for x in inputs if x.is_floating_point()), *module.parameters()]
-    for _ in range(2):
-        torch.manual_seed(1)
-        with ottava.force(**forced):
-            with te.autocast(recipe is not None, recipe=recipe):
-                out = module(*inputs, **keywords)
-            out = out[0] if isinstance(out, tuple) else out
-            grads = torch.autograd.grad(out, leaves, torch.randn_like(out))
-    return [out.detach(), *grads]
+    with ottava.force(**forced):
+        return case.run(recipe)
 
 
 def _table(findings: list[Finding]) -> Table:
