@@ -3,7 +3,8 @@
     pip install transformers
     python examples/finetune.py --out tuned    # then: AutoModelForCausalLM.from_pretrained("tuned")
 
-The only line that differs between the runs is `ottava.convert`.
+The runs differ only in `ottava.convert`. By default it leaves the first two and last two blocks in BF16, as well as the
+output head: with `--ends 0`, SmolLM2's perplexity is 2.4% above BF16's, not 1.0%. Attention is always BF16.
 """
 
 import argparse
@@ -68,6 +69,8 @@ def main() -> None:
     for flag, default in {"--steps": 30, "--test-steps": 16, "--batch": 2, "--length": 128, "--lr": 1e-4}.items():
         parser.add_argument(flag, type=type(default), default=default, help="default: %(default)s")
     args = parser.parse_args()
+    if args.ends < 0:
+        parser.error(f"--ends {args.ends} must be at least 0")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     train, test = batches(tokenizer, args)
 
@@ -79,11 +82,11 @@ def main() -> None:
 
     model = load(args.model)
     depth = model.config.num_hidden_layers
-    ends = [f"*.{index}" for index in range(depth) if not args.ends <= index < depth - args.ends]  # the most sensitive
+    ends = [f"*.{index}" for index in range(depth) if not args.ends <= index < depth - args.ends]
     print(ottava.convert(model, RECIPES[args.recipe], skip=ends))
     finetune(model, train, args.lr)
     result = perplexity(model, test)
-    print(f"FP8: perplexity {result:.3f} ({result / baseline - 1:+.2%})")
+    print(f"FP8 in {depth - len(ends)} of {depth} blocks: perplexity {result:.3f} ({result / baseline - 1:+.2%})")
 
     if args.out:
         model.save_pretrained(args.out)

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ottava.pytorch as te
 from ottava.pytorch.optimizers import FusedAdam, FusedSGD
+from ottava.pytorch.optimizers.base import local
 from ottava.pytorch.tensor import utils
 
 
@@ -73,7 +74,7 @@ def sharded_steps(quantized):
     with te.quantized_model_init(quantized):
         layer = te.Linear(32, 33, device=DEVICE)
     fully_shard(layer, mesh=init_device_mesh(DEVICE.type, (2,)))
-    exact = [torch.nn.Parameter(param.full_tensor().detach().double()) for param in layer.parameters()]
+    exact = [torch.nn.Parameter(local(param).detach().double()) for param in layer.parameters()]
     options = {"master_weights": True, "exp_avg_sq_dtype": torch.float16}
     optimizer, reference = FusedAdam(layer.parameters(), **options), torch.optim.Adam(exact)
     for _ in range(3):
@@ -81,12 +82,12 @@ def sharded_steps(quantized):
         with under("current"):
             layer(torch.randn(8, 32, device=DEVICE)).square().sum().backward()
         for param, twin in zip(layer.parameters(), exact):
-            twin.grad = param.grad.full_tensor().double()
+            twin.grad = param.grad.to_local().double()
         optimizer.step(), reference.step()
         state, optimizer = optimizer.state_dict(), FusedAdam(layer.parameters(), **options)
         optimizer.load_state_dict(state)
     for param, twin in zip(layer.parameters(), exact):
-        assert (param.full_tensor() - twin).abs().max() < 3e-3 * 2**-11  # three steps, each off by FP16's rounding
+        assert (local(param) - twin).abs().max() < 3e-3 * 2**-11  # three steps, each off by FP16's rounding
 
 
 @pytest.mark.parametrize("quantized", [False, True])

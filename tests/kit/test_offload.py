@@ -57,6 +57,15 @@ def test_the_first_layers_leave_the_device(device):
     assert not any(context.layers) and not any(storage() for storage in storages)
 
 
+def test_a_batch_does_not_drag_its_data_set_along(device):
+    context, synchronize = te.get_cpu_offload_context(True, 1, 2)
+    data, weight = torch.randn(100, 8, device=device), torch.randn(8, device=device, requires_grad=True)
+    with context:
+        y = data[:2] * weight
+    synchronize(y)
+    assert [memory.host for memory in context.layers[0].values()] == [None]
+
+
 def test_manual_mode(device):
     context, synchronize, controller = te.get_cpu_offload_context(True, model_layers=1, manual_synchronization=True)
     x, storages = torch.randn(4, 8, device=device, requires_grad=True), []

@@ -22,6 +22,7 @@ from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.module.parameters import Initialized
 from ottava.pytorch.precision import Selection, selected
 
+_TORCH_LINEAR = nn.modules.linear.Linear  # Lightning rebinds `nn.Linear`
 _HEADS = ("lm_head", "head", "output", "output_layer", "classifier", "score", "embed_out")
 
 
@@ -87,19 +88,19 @@ def _takes_recipe(module: nn.Module) -> bool:
     return isinstance(module, Initialized) and hasattr(module, "_bind")
 
 
-def _linear_class(module: nn.Module) -> Any:
-    """Torch's `Linear` or the `Conv1D` of transformers, if the module is one. Names need no import."""
+def _linear_class(kind: type) -> Any:
+    """Torch's `Linear` or the `Conv1D` of transformers, if this derives from one. Names need no import."""
     known = ("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")
-    return next((kind for kind in type(module).__mro__ if (kind.__module__, kind.__name__) in known), None)
+    return next((base for base in kind.__mro__ if (base.__module__, base.__name__) in known), None)
 
 
 def is_linear(module: nn.Module) -> bool:
-    return _linear_class(module) is not None
+    return _linear_class(type(module)) is not None
 
 
-def is_transposed(module: nn.Module) -> bool:
+def is_transposed(kind: type) -> bool:
     """Whether its weight is stored `[in, out]`."""
-    return is_linear(module) and _linear_class(module).__name__ == "Conv1D"
+    return _linear_class(kind) not in (None, _TORCH_LINEAR)
 
 
 def _holds_matrices(module: nn.Module) -> bool:
@@ -109,7 +110,7 @@ def _holds_matrices(module: nn.Module) -> bool:
 def _features(module: Any) -> tuple[int, int]:
     """Inputs and outputs."""
     rows, columns = module.weight.shape
-    return (rows, columns) if is_transposed(module) else (columns, rows)
+    return (rows, columns) if is_transposed(type(module)) else (columns, rows)
 
 
 def _describe(module: nn.Module) -> str:
@@ -133,7 +134,7 @@ def _by_position(model: nn.Module) -> dict[nn.Module, str]:
 def _obstacle(module: Any, min_features: int) -> str | None:
     if not is_linear(module):
         return f"the weights of a {type(module).__name__} belong to no linear layer"
-    if type(module).forward is not _linear_class(module).forward or "forward" in vars(module):
+    if type(module).forward is not _linear_class(type(module)).forward or "forward" in vars(module):
         return "it has a forward of its own"
     if parametrize.is_parametrized(module) or type(module.weight) is not nn.Parameter:
         return "its weight is no plain Parameter; convert before sharding or wrapping it"
@@ -148,6 +149,10 @@ class _Converted(Linear):
     _original: ClassVar[Any]
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        if hasattr(input, "placements"):
+            raise TypeError(
+                f"{self.name or 'the model'} got a DTensor, which it cannot run; skip this layer in convert"
+            )
         return super().forward(input)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
@@ -170,8 +175,7 @@ class _Transposed(_Converted):
 
 @functools.cache
 def _converted_class(original: type) -> Any:
-    transposed = any(kind.__name__ == "Conv1D" for kind in original.__mro__)
-    bases = _Transposed if transposed else _Converted, original
+    bases = _Transposed if is_transposed(original) else _Converted, original
     return type(original.__name__, bases, {"_original": original, "__module__": __name__})
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 __all__ = ["get_cpu_offload_context", "mark_not_offload"]
 
 SMALLEST = 2**16  # bytes; a smaller copy costs more in latency than it frees
+SPARSEST = 8  # memory over this many times what a layer saved of it is someone else's buffer, which a copy cannot free
 
 
 def mark_not_offload(*tensors: Tensor | None) -> None:
@@ -28,11 +29,13 @@ class _Memory:
 
     def __init__(self, storage: Any) -> None:
         self.storage, self.device = storage, storage.device
+        self.saved = 0  # bytes, over all views
         self.host: Tensor | None = None
         self.busy: Any = None  # the event that ends the latest copy
 
     def offload(self, stream: Any) -> None:
-        if self.host is None:
+        stays = self.host is not None or hasattr(self.storage, "stays_on_device")
+        if not stays and self.storage.nbytes() <= SPARSEST * self.saved:
             pinned = self.device.type == "cuda"
             self.host = torch.empty(self.storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=pinned)
             self._copy(self.host, self._bytes(), stream)
@@ -129,8 +132,7 @@ class Offloader:
 
     def _each(self, saved: Any, move: Callable[[_Memory, Any], None]) -> None:
         for memory in saved.values():
-            if not hasattr(memory.storage, "stays_on_device"):
-                move(memory, self._stream(memory.device))
+            move(memory, self._stream(memory.device))
 
     def _stream(self, device: torch.device) -> Any:
         if device not in self.streams:
@@ -144,6 +146,7 @@ class Offloader:
             return tensor.detach()
         storage = tensor.untyped_storage()
         memory = saved.setdefault(storage.data_ptr(), _Memory(storage))
+        memory.saved += tensor.nbytes
         return _View(memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
 
     def _unpack(self, packed: Any) -> Tensor:

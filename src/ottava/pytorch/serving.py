@@ -79,7 +79,7 @@ def _linear(layer: Any, name: str, index: int, plan: LinearPlan) -> dict[str, Te
         matrices = parts[0].unbind() if layer.single_grouped_weight else parts
         pairs = [_blocks(layer, expert, plan, [matrix])[0] for expert, matrix in enumerate(matrices)]
         pairs = [tuple(map(torch.stack, zip(*pairs)))] if layer.single_grouped_weight else pairs
-    elif is_transposed(layer):
+    elif is_transposed(type(layer)):
         pairs = [tuple(tensor.T for tensor in _blocks(layer, index, plan, [parts[0].T])[0])]
     elif scheme.block != TENSOR and any(len(part) % BLOCK for part in parts[:-1]):
         raise ValueError(f"a block of {name} spans two of {', '.join(keys)}; build it with one weight, or skip it")

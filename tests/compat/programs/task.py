@@ -22,4 +22,4 @@ def torch_model():
 
 def finish(losses, report):
     decisions = [(decision.op, decision.problem, decision.backend) for decision in report]
-    print(json.dumps({"losses": losses, "decisions": decisions}))
+    print(json.dumps({"losses": losses, "decisions": decisions}), flush=True)

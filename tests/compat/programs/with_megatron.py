@@ -102,10 +102,11 @@ def run(kind, recipe, storage, graphs="none"):
     assert isinstance(weight, QuantizedTensor) == fp8_params
     before = weight.detach().float()
     with ottava.explain() as report:
+        losses = [train(model, optimizer, step) for step in range(3)]
         if graphs != "none":
             TECudaGraphHelper([model], gpt.config, 32, 4, [optimizer]).create_cudagraphs()
             assert all(layer.cuda_graphs for layer in gpt.decoder.layers)
-        losses = [train(model, optimizer, step) for step in range(task.STEPS)]
+        losses += [train(model, optimizer, step) for step in range(3, task.STEPS)]
     assert (weight.float() != before).float().mean() > 0.9
 
     with tempfile.TemporaryDirectory() as folder:
