@@ -12,13 +12,14 @@ import torch.distributed as dist
 from support import attention
 from support.attention import BF16, Case
 from support.common import assert_identical, error
-from support.ranks import DEVICE, on_ranks
+from support.ranks import DEVICE, on_ranks, timeline
 
 import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
+from ottava.pytorch.attention import core
 from ottava.pytorch.distributed import shard_tokens, unshard_tokens
-from ottava.pytorch.parallel import collectives
+from ottava.pytorch.parallel import collectives, ring
 
 F32 = torch.float32
 MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
@@ -138,7 +139,8 @@ def conform(cases, mode):
 
 def table_of_cases(mode):
     ranks, cases = dist.get_world_size(), CASES + BIASED * (mode in ("p2p", "all_gather"))
-    conform([case._replace(heads=(2 * ranks, ranks) if "a2a" in mode else (4, 2)) for case in cases], mode)
+    heads = {2: (12, 6), 3: (6, 3), 4: (8, 4)}[ranks] if "a2a" in mode else (4, 2)  # three key heads a rank, or one
+    conform([case._replace(heads=heads) for case in cases], mode)
 
 
 @pytest.mark.parametrize(("ranks", "mode"), WORLDS)
@@ -249,7 +251,7 @@ def test_the_fp8_backward_switch_touches_only_fp8_attention(mode):
 
 
 def error_growth(mode, bias):
-    long = case((256,), dtype=BF16, heads=(4, 4), dims=(64, 64), gap=16, bias=bias)
+    long = case((256,), dtype=BF16, heads=(8, 4) if mode == "a2a" else (4, 4), dims=(64, 64), gap=16, bias=bias)
     tensors = draw(long)
     got = across(long, tensors, mode, groups_for(mode))
     if dist.get_rank() == 0:
@@ -294,6 +296,30 @@ def chunks_sent(options):
 def test_only_chunks_that_are_seen_travel_and_a_window_skips_steps():
     causal, window = (on_ranks(4, chunks_sent, options)[1] for options in ({}, {"window": (8, 0)}))
     assert causal == [(1, 1), (2, 1), (3, 2)] * 2 and window == [(1, 1), (3, 1)] * 2
+
+
+def order_of_events(mode, key_heads):
+    """Under a checkpoint, whose replay must not leave a collective under way."""
+    layer = te.DotProductAttention(4, 8, key_heads, cp_group=dist.group.WORLD, cp_comm_type=mode)
+    heads = [torch.randn(8, 1, count, 8, device=DEVICE, requires_grad=True) for count in (4, key_heads, key_heads)]
+    te.checkpoint(layer, *heads, use_reentrant=False).sum().backward()
+    with timeline(*itertools.product((core, ring), ("attend", "attend_grad"))) as events:
+        layer(*heads).sum().backward()
+    return "".join({"start": "(", "wait": ")", "attend": "f", "attend_grad": "b"}[event] for event in events)
+
+
+@pytest.mark.parametrize(
+    ("mode", "key_heads", "forward", "backward"),
+    [
+        ("p2p", 2, "(f)f", "(b)b()"),
+        ("all_gather", 2, "(ff)ff", "(bb)b(b)"),
+        ("a2a", 4, "(((((()))f()))f())", "(()b((()b((())))))"),
+        ("a2a", 2, "(((()))f()f())", "(()b()b((())))"),
+    ],
+)
+def test_collectives_run_beside_attention(mode, key_heads, forward, backward):
+    """A collective starts at each opening bracket, and one is waited for at each closing one."""
+    assert on_ranks(2, order_of_events, mode, key_heads)[0] == forward + backward
 
 
 def refusals():

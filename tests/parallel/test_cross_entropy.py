@@ -48,6 +48,9 @@ def test_matches_torch(kernel_device, backend):
 def across_ranks():
     for mean in (False, True):
         check((2, 5, 120), torch.float32, 0.1, mean, DEVICE, dist.group.WORLD)
+    uneven = torch.zeros(2, 5 + (dist.get_rank() == 0))  # on a GPU the same assertion ends the process
+    with pytest.raises(RuntimeError, match="pad the vocabulary"):
+        te.parallel_cross_entropy(uneven, torch.arange(2), dist_process_group=dist.group.WORLD)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4])

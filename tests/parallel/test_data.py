@@ -33,7 +33,8 @@ def sharded(model, **options):
 
 
 def whole_state(model):
-    return {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in model.state_dict().items()}
+    """By way of the CPU, since `full_tensor` crashes on GPU tensors over gloo."""
+    return {name: x.cpu().full_tensor() if hasattr(x, "full_tensor") else x for name, x in model.state_dict().items()}
 
 
 def train(model, optimizer, steps, rows=slice(None), width=32, dtype=torch.float32):

@@ -36,7 +36,7 @@ def test_each_visible_score_is_computed_once(seed):
             band, sizes if known == "all" else None, None if known == "nothing" else diagonal, draw.random() < 0.3
         )
         ring = [block for step in context.ring(ranks, sight) for blocks in step.blocks for block in blocks]
-        gathered = [block for rank in range(ranks) for block in context.gathered(rank, ranks, sight)]
+        gathered = [block for rank in range(ranks) for block in sum(context.gathered(rank, ranks, sight), ())]
         expected = visible(2 * ranks * sizes[0], 2 * ranks * sizes[1], diagonal, band)
         for blocks in (ring, gathered):
             assert (coverage(blocks, ranks, sizes, diagonal, band) == expected).all(), (ranks, sizes, sight)

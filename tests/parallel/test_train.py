@@ -62,7 +62,7 @@ def across(ranks, text, flags):
         ("--tp 2 --cp 2", ""),
         ("--dp 2 --cp 2", ""),
         ("--ep 2 --tp 2", "--size moe"),
-        pytest.param("--ep 2", "--size moe", marks=pytest.mark.slow),
+        pytest.param("--ep 2", "--size moe --recipe delayed", marks=pytest.mark.slow),
         pytest.param("--tp 2 --cp 2", "--recipe delayed", marks=pytest.mark.slow),
         pytest.param("--tp 2", "--recipe nvfp4", marks=pytest.mark.slow),
     ],

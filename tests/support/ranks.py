@@ -6,6 +6,7 @@ With a GPU for each rank they use NCCL. With fewer they share the first over glo
 import atexit
 import contextlib
 import datetime
+import faulthandler
 import functools
 import importlib.util
 import multiprocessing
@@ -32,11 +33,18 @@ def on_ranks(count, function, *args, timeout=300):
     job = function.__code__.co_filename, function.__name__, args, count, tempfile.mkdtemp(dir=folder.name)
     for pipe in pipes[:count]:
         pipe.send(job)
-    answers = [pipe.recv() if pipe.poll(timeout) else (None, "hung") for pipe in pipes[:count]]
+    answers = [_answer(pipe, timeout) for pipe in pipes[:count]]
     if failures := [f"rank {rank}: {error}" for rank, (_, error) in enumerate(answers) if error]:
         _stop()
         pytest.fail("\n".join(failures), pytrace=False)
     return [result for result, _ in answers]
+
+
+def _answer(pipe, timeout):
+    try:
+        return pipe.recv() if pipe.poll(timeout) else (None, "hung")
+    except (EOFError, ConnectionError):
+        return None, "died"
 
 
 @contextlib.contextmanager
@@ -89,6 +97,7 @@ def _module(path):
 
 
 def _serve(rank, pipe):
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

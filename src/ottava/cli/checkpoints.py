@@ -98,14 +98,18 @@ class Checkpoints:
         """Views of the live tensors, so that loading fills those."""
         get_optimizer_state_dict(self.model, self.optimizer)  # allocates the moments
         state = {"losses": self.losses, **self.model.state_dict()}
-        for name, parameter in self.model.named_parameters():
+        parameters = dict(self.model.named_parameters())
+        for name in state.keys() - parameters.keys():
+            if self.mesh.sharding(name, None)[0] == "ep":  # delayed scales, with a run of slots for each expert
+                state[name] = self._placed(state[name], "ep", state[name].ndim - 1)
+        for name, parameter in parameters.items():
             moments = {f"{name}.{key}": x for key, x in self.optimizer.state[parameter].items()}
+            sharding = self.mesh.sharding(name, parameter)
             for key, x in {name: parameter.detach(), **moments}.items():
-                state[key] = self._placed(name, parameter, x) if x.ndim else x
+                state[key] = self._placed(self.mesh.stacked(name, x), *sharding) if x.ndim else x
         return state
 
-    def _placed(self, name: str, parameter: Tensor, x: Tensor) -> Tensor:
-        (sharded, dim), x = self.mesh.sharding(name, parameter), self.mesh.stacked(name, x)
+    def _placed(self, x: Tensor, sharded: str | None, dim: int) -> Tensor:
         if self.mesh.devices is None:
             return x
         return DTensor.from_local(x, self.mesh.devices, [Shard(dim) if a == sharded else Replicate() for a in AXES])

@@ -134,6 +134,12 @@ def ring(ranks: int, sight: Sight) -> tuple[Step, ...]:
 
 
 @functools.lru_cache(256)
-def gathered(rank: int, ranks: int, sight: Sight) -> tuple[Block, ...]:
-    """The calls of a rank that has all keys, in order."""
-    return blocks(chunks_of(rank, ranks), tuple(range(2 * ranks)), sight)
+def gathered(rank: int, ranks: int, sight: Sight) -> tuple[tuple[Block, ...], ...]:
+    """A rank's calls while all keys arrive, once they have, and while their gradients leave.
+
+    The first and the last are on its own keys.
+    """
+    early, late = own = chunks_of(rank, ranks)
+    runs = range(early), range(early + 1, late), range(late + 1, 2 * ranks)
+    others = tuple(block for run in runs for block in blocks(own, tuple(run), sight))
+    return blocks((late,), own, sight), others, blocks((early,), own, sight)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.pytorch import tree
@@ -67,16 +68,22 @@ def _losses(logits: Tensor, target: Tensor, options: _Options) -> Tensor:
     return _CrossEntropy.apply(logits, target, options)
 
 
+def _across_ranks(summary: Tensor, width: int, ranks: Ranks) -> tuple[Tensor, ...]:
+    """The width rides along: ranks that differ in it would pick the wrong logits, and none could tell on its own."""
+    stack = collectives.all_gather(F.pad(summary, (0, 1), value=width)[None], ranks)()
+    equal = (stack[:, 0, -1] == width).all()
+    torch._assert_async(equal, "inp's width differs between ranks; pad the vocabulary so that they share it equally")
+    lses, picks, totals = stack[..., :-1].unbind(1)
+    return lses.logsumexp(0), picks.sum(0), totals.sum(0)
+
+
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, options: _Options) -> Tensor:
         (smoothing, ranks, _), width = options, logits.shape[-1]
         columns = target.flatten().long() - ranks.rank * width
         summary = summarize(logits.reshape(-1, width), columns)
-        lse, picked, total = summary
-        if ranks.size > 1:
-            lses, picks, totals = collectives.all_gather(summary[None], ranks)().unbind(1)
-            lse, picked, total = lses.logsumexp(0), picks.sum(0), totals.sum(0)
+        lse, picked, total = summary if ranks.size == 1 else _across_ranks(summary, width, ranks)
         ctx.weights, ctx.overwrites = Weights(1 - smoothing, smoothing / (width * ranks.size)), options.overwrites
         ctx.save_for_backward(logits, columns, lse)
         losses = lse - ctx.weights.target * picked

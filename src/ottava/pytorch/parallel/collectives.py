@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ottava.pytorch import tape
+from ottava.pytorch import internals, tape
 
 Pending = Callable[[], Tensor]
 Start = Callable[[Tensor], Pending]
@@ -50,6 +50,9 @@ def _started(result: Tensor) -> Pending:
 
 
 def all_gather(x: Tensor, ranks: Ranks) -> Pending:
+    if x.is_cuda and dist.get_backend(internals.process_group(ranks.name)) == "gloo":  # torch's op would crash there
+        arrival = all_to_all(x.expand(ranks.size, *x.shape), ranks)
+        return lambda: arrival().flatten(0, 1)
     return _started(_ops.all_gather_into_tensor(x.contiguous(), ranks.size, ranks.name))
 
 

@@ -1,6 +1,7 @@
 """The four modes of context parallelism: an optional trade of tokens for heads, around an optional ring or gather."""
 
 import enum
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 
 from ottava.common import attention
 from ottava.common.context import chunk_size
-from ottava.kernels.attention.records import Call, Terms
+from ottava.kernels.attention.records import Call
 from ottava.pytorch.attention import core
 from ottava.pytorch.checks import check_choice
-from ottava.pytorch.parallel import collectives, ring, routes
-from ottava.pytorch.parallel.blocks import Offsets, Shard, reseeded
-from ottava.pytorch.parallel.collectives import Ranks, Transposed, ranks_of
+from ottava.pytorch.parallel import heads, ring, routes
+from ottava.pytorch.parallel.blocks import Offsets, Shard
+from ottava.pytorch.parallel.collectives import Ranks, ranks_of
 from ottava.pytorch.parallel.tokens import Deal, check_slots, positions
 
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
@@ -42,7 +43,7 @@ class Context(NamedTuple):
         return self.keys.rank * self.heads.size + self.heads.rank
 
 
-def context_of(group: Any, mode: str, heads: int, key_heads: int) -> Context | None:
+def context_of(group: Any, mode: str, query_heads: int, key_heads: int) -> Context | None:
     """None for one rank. The head counts are those of one tensor-parallel rank."""
     check_choice("cp_comm_type", mode, MODES)
     if group is None:
@@ -54,8 +55,8 @@ def context_of(group: Any, mode: str, heads: int, key_heads: int) -> Context | N
     found = Context(ranks_of("cp_group", inner), ranks_of("cp_group", outer), mode == "all_gather")
     if key_heads % found.heads.size:
         raise ValueError(
-            f"cp_comm_type={mode!r} cannot deal {heads} query and {key_heads} key heads to {found.heads.size} ranks; "
-            "use 'p2p', or 'a2a+p2p' with an a2a group that divides both"
+            f"cp_comm_type={mode!r} cannot deal {query_heads} query and {key_heads} key heads to "
+            f"{found.heads.size} ranks; use 'p2p', or 'a2a+p2p' with an a2a group that divides both"
         )
     return found if found.size > 1 else None
 
@@ -64,10 +65,8 @@ def context_of(group: Any, mode: str, heads: int, key_heads: int) -> Context | N
 def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> Any:
     """Like `core.run`, for a call whose heads are this rank's and whose sequences are whole."""
     _check(context, call, offsets)
-    if context.heads.size == 1:
-        out, largest = _across_keys(context, call, offsets, sinks)
-    else:
-        out, largest = _with_traded_heads(context, call, offsets, sinks)
+    attend = _across_keys if context.heads.size == 1 else _with_traded_heads
+    out, largest = attend(context, offsets, call, sinks)
     return out.flatten(-2) if largest is None else (out.flatten(-2), largest)
 
 
@@ -85,7 +84,7 @@ def _check(context: Context, call: Call, offsets: Offsets | None) -> None:
             check_slots(f"cu_seqlens_{suffix}_padded", offsets[side], context.size)
 
 
-def _across_keys(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> tuple[Tensor, Any]:
+def _across_keys(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> tuple[Tensor, Any]:
     if context.keys.size == 1:
         result = core.run(call, sinks)
         out, largest = result if call.plan.max_logit else (result, None)
@@ -95,33 +94,14 @@ def _across_keys(context: Context, call: Call, offsets: Offsets | None, sinks: T
     return ring.run(shard, routes.all_gather if context.gathers else routes.ring, sinks)
 
 
-def _with_traded_heads(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> Any:
+def _with_traded_heads(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> Any:
     """The chunks of an a2a group add up to the two chunks of one rank in the ring around it."""
-    ranks, axis, (_, _, slopes, seed) = context.heads, int(call.plan.layout == "bshd"), call.terms
+    ranks, axis = context.heads, int(call.plan.layout == "bshd")
 
-    def trade(x: Tensor, side: int) -> _Trade:
+    def trade(x: Tensor, side: int) -> heads.Trade:
         slots = None if offsets is None else offsets[side] // context.keys.size
-        return _Trade(Deal(positions(x.shape[axis], ranks.size, slots, x.device), axis), ranks)
+        return heads.Trade(Deal(positions(x.shape[axis], ranks.size, slots, x.device), axis), ranks)
 
-    queries, keys = trade(call.q, 0), trade(call.k, 1)
-    q, k, v = (Transposed.apply(x, t.for_heads, t.for_tokens) for x, t in zip(call, (queries, keys, keys)))
-    slopes = slopes if slopes is None or slopes.shape[1] == 1 else ranks.share(slopes, 1)
-    traded = Call(q, k, v, call.plan, call.sequences, Terms(None, None, slopes, reseeded(seed, ranks.rank)))
-    out, largest = _across_keys(context, traded, offsets, None if sinks is None else ranks.share(sinks))
-    out = Transposed.apply(out, queries.for_tokens, queries.for_heads)
-    return out, None if largest is None else collectives.all_gather(largest, ranks)()
-
-
-class _Trade(NamedTuple):
-    """Between some tokens of all heads, and all tokens of some heads."""
-
-    deal: Deal
-    ranks: Ranks
-
-    def for_heads(self, x: Tensor) -> Tensor:
-        by_rank = x.unflatten(-2, (self.ranks.size, x.shape[-2] // self.ranks.size)).movedim(-3, 0)
-        return self.deal.restored(collectives.all_to_all(by_rank, self.ranks)())
-
-    def for_tokens(self, x: Tensor) -> Tensor:
-        by_rank = collectives.all_to_all(self.deal.dealt(x), self.ranks)()
-        return by_rank.movedim(0, -3).flatten(-3, -2)
+    counts = heads.halves(call.q.shape[-2] // ranks.size, call.k.shape[-2] // ranks.size, context.keys.size > 1)
+    attend = functools.partial(_across_keys, context, offsets)
+    return heads.run(attend, call, sinks, trade(call.q, 0), trade(call.k, 1), counts)

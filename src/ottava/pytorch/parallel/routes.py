@@ -17,6 +17,19 @@ from ottava.pytorch.parallel.tokens import Deal, positions
 Repayment = Callable[[Tensor], object]  # waits for gradients, and adds them to those of this rank's keys and values
 
 
+class Stay(NamedTuple):
+    """This rank's own keys."""
+
+    blocks: tuple[Block, ...]
+    held: Chunks
+
+    def fetch(self, own: Tensor) -> Pending:
+        return lambda: own
+
+    def repay(self, grad: Tensor) -> Repayment:
+        return lambda total: total.add_(grad)
+
+
 class Hop(NamedTuple):
     """A step of the ring. Keys come straight from their owner, so steps can be skipped and none waits for another."""
 
@@ -38,8 +51,6 @@ class Hop(NamedTuple):
         return self.shard.cut(own, self.shard.own, chunks) if chunks else own.narrow(self.shard.axis, 0, 0)
 
     def _swap(self, x: Tensor, shift: int, arriving: Chunks) -> Pending:
-        if shift == 0:
-            return lambda: x
         shape = list(x.shape)
         shape[self.shard.axis] = self.shard.call.k.shape[self.shard.axis] * len(arriving) // 2
         arrival = collectives.shifted(x, shift, math.prod(shape), self.shard.ranks)
@@ -63,7 +74,7 @@ class Gather(NamedTuple):
         return lambda total: total.add_(arrival()[0])
 
 
-Leg = Hop | Gather
+Leg = Stay | Hop | Gather
 
 
 def ring(shard: Shard) -> list[Leg]:
@@ -73,7 +84,9 @@ def ring(shard: Shard) -> list[Leg]:
         seen = step.keys_for(receiver)
         return context.chunks_of((receiver - step.shift) % ranks, ranks) if seen and shard.offsets else seen
 
-    def hop(step: context.Step) -> Hop:
+    def hop(step: context.Step) -> Leg:
+        if step.shift == 0:
+            return Stay(step.blocks[rank], shard.own)
         uses = [[key for block in blocks for key in block.keys] for blocks in step.blocks]
         summed = any(len(set(keys)) < len(keys) for keys in uses)
         held, lent = sent_to(rank, step), sent_to((rank + step.shift) % ranks, step)
@@ -85,7 +98,8 @@ def ring(shard: Shard) -> list[Leg]:
 def all_gather(shard: Shard) -> list[Leg]:
     (_, rank, ranks), k = shard.ranks, shard.call.k
     deal = Deal(positions(k.shape[shard.axis], ranks, shard.offsets and shard.offsets[1], k.device), shard.axis)
-    return [Gather(shard, deal, context.gathered(rank, ranks, shard.sight()), tuple(range(2 * ranks)))]
+    first, others, last = context.gathered(rank, ranks, shard.sight())
+    return [Stay(first, shard.own), Gather(shard, deal, others, tuple(range(2 * ranks))), Stay(last, shard.own)]
 
 
 def travel(shard: Shard, legs: Sequence[Leg]) -> Iterator[tuple[Leg, Tensor]]:
