@@ -56,7 +56,7 @@ def test_every_layer_takes_an_empty_extra_state():
     assert tuple(model.load_state_dict(model.state_dict() | extras)) == ([], [])
 
 
-@pytest.mark.parametrize("form", ["nested", "file"])
+@pytest.mark.parametrize("form", ["nested", "file", "megatron"])
 def test_other_forms_of_the_state(form):
     source, target = (te.ops.BasicLinear(8, 8, device="cpu") for _ in "ab")
     step(source, torch.randn(4, 8), "delayed")
@@ -65,6 +65,11 @@ def test_other_forms_of_the_state(form):
         side: {k: t for k, t in tensors.items() if end in k} for side, end in [("forward", "fwd"), ("backward", "bwd")]
     }
     extra = as_tensor(pickle.dumps(halves)) if form == "nested" else legacy(tensors)
+    if form == "megatron":  # from 0.21 it replaces the function that torch pickles storages with
+        names = b"torch.storage\n_load_from_bytes", b"megatron.core.safe_globals\nsafe_load_from_bytes"
+        extra = pickle.dumps(tensors, 3)
+        assert names[0] in extra
+        extra = as_tensor(extra.replace(*names))
     target.load_state_dict({"weight": source.weight, "_extra_state": extra})
     assert_identical(target.state_dict(), source.state_dict())
 

@@ -72,4 +72,5 @@ _BUILDERS: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch.storage._load_from_bytes": _torch_load,  # torch's own would unpickle its argument freely
+    "megatron.core.safe_globals.safe_load_from_bytes": _torch_load,  # Megatron-Core puts this in its place
 }
