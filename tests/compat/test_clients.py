@@ -21,11 +21,18 @@ def test_it_trains_in_fp8_on_our_kernels(device, client):
     trained(device, client, JOBS[client])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("job", ["dense,delayed,bf16", "dense,blockwise,fp8"])
-def test_megatrons_graphs_train_as_it_does_without(device, job):
-    eager, graphed = trained(device, "megatron", [job, f"{job},transformer_engine"])
-    assert graphed == eager
+@pytest.mark.parametrize(
+    ("job", "features"),
+    [
+        ("dense,delayed,bf16", ("offload", "recompute")),
+        pytest.param("dense,delayed,bf16", ("graphs",), marks=pytest.mark.gpu),
+        pytest.param("dense,blockwise,fp8", ("graphs",), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_megatrons_features_change_no_loss(device, job, features):
+    plain, *others = trained(device, "megatron", [job, *(f"{job},{feature}" for feature in features)])
+    assert others == [plain] * len(features)
 
 
 def trained(device, client, jobs):

@@ -45,6 +45,10 @@ def test_updates_that_would_be_lost_are_refused(device):
     for optimizer in FusedAdam([weight]), FusedSGD([weight], 0.1):
         with pytest.raises(ValueError, match="master_weights=True"):
             optimizer.step()
+    shard = weight.detach().view(-1)[8:40]
+    for refused in lambda: FusedSGD([shard], 0.1), lambda: FusedAdam([weight]).initialize_state(shard):
+        with pytest.raises(ValueError, match=r"shape \(32,\) is a slice of a quantized weight"):
+            refused()
 
 
 def cut_anywhere():

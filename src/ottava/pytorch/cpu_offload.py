@@ -100,6 +100,10 @@ class Offloader:
         if error is not None:
             self.layers = []
 
+    @property
+    def inside_context(self) -> bool:
+        return bool(self.exits)
+
     def synchronize(self, output: Any) -> Any:
         """Takes each layer's output, and returns it."""
         if self.offloaded is None:

@@ -2,7 +2,7 @@
 
 ottava run with_megatron.py dense,delayed,bf16 moe,blockwise,fp8    # the model, the recipe, the parameters
 
-A fourth item, `transformer_engine`, is the `cuda_graph_impl`.
+A fourth item names one of the `FEATURES`.
 """
 
 import sys
@@ -38,9 +38,14 @@ EXPERTS = {
     "moe_permute_fusion": True,
     "moe_router_fusion": True,
 }
+FEATURES = {
+    "graphs": {"cuda_graph_impl": "transformer_engine"},
+    "offload": {"cpu_offloading": True, "cpu_offloading_num_layers": 1},
+    "recompute": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
 
 
-def build(kind, recipe, storage, graphs="none"):
+def build(kind, recipe, storage, feature=None):
     config = TransformerConfig(
         num_layers=2,
         hidden_size=128,
@@ -62,7 +67,7 @@ def build(kind, recipe, storage, graphs="none"):
         apply_rope_fusion=True,
         cross_entropy_loss_fusion=True,
         cross_entropy_fusion_impl="te",
-        cuda_graph_impl=graphs,
+        **(FEATURES[feature] if feature else {}),
         **(EXPERTS if kind == "moe" else {}),
     )
     spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, config.moe_grouped_gemm)
@@ -85,10 +90,10 @@ def train(model, optimizer, step):
     return loss.item()
 
 
-def run(kind, recipe, storage, graphs="none"):
+def run(kind, recipe, storage, feature=None):
     torch.manual_seed(0)
-    model_parallel_cuda_manual_seed(0, te_rng_tracker=graphs != "none", force_reset_rng=True)
-    gpt, fp8_params = build(kind, recipe, storage, graphs), storage == "fp8"
+    model_parallel_cuda_manual_seed(0, te_rng_tracker=feature == "graphs", force_reset_rng=True)
+    gpt, fp8_params = build(kind, recipe, storage, feature), storage == "fp8"
     for layer in gpt.decoder.modules():  # the setting for this would make the output layer ask for Apex
         if hasattr(layer, "fuse_wgrad_accumulation"):
             layer.fuse_wgrad_accumulation = recipe == "delayed"
@@ -103,7 +108,7 @@ def run(kind, recipe, storage, graphs="none"):
     before = weight.detach().float()
     with ottava.explain() as report:
         losses = [train(model, optimizer, step) for step in range(3)]
-        if graphs != "none":
+        if feature == "graphs":
             TECudaGraphHelper([model], gpt.config, 32, 4, [optimizer]).create_cudagraphs()
             assert all(layer.cuda_graphs for layer in gpt.decoder.layers)
         losses += [train(model, optimizer, step) for step in range(3, task.STEPS)]

@@ -11,7 +11,14 @@ from ottava.pytorch.checks import FLOATS, check_choice, check_float
 from ottava.pytorch.functional.adam import Step, adam, split_remainder
 from ottava.pytorch.functional.rows import Batch, all_ordinary, batches
 from ottava.pytorch.optimizers import scaled
-from ottava.pytorch.optimizers.base import FusedOptimizer, check_nonnegative, evaluated, local, with_gradients
+from ottava.pytorch.optimizers.base import (
+    FusedOptimizer,
+    check_nonnegative,
+    check_not_decoded,
+    evaluated,
+    local,
+    with_gradients,
+)
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 
@@ -136,6 +143,7 @@ class FusedAdam(FusedOptimizer):
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Allocate whatever state `param` lacks. The first step does this by itself."""
         check_float("a parameter", param.dtype)
+        check_not_decoded(param)  # Megatron-Core puts its shards straight into the groups
         quantized = isinstance(local(param), QuantizedTensor)
         if quantized and not self.master_weights:
             raise ValueError("a quantized parameter would lose every small update; pass master_weights=True")

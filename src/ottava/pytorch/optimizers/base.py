@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava.pytorch.tensor.quantized import QuantizedTensor
 from ottava.pytorch.tensor.shard import WeightShard
 
 
@@ -21,6 +22,15 @@ def check_nonnegative(**values: Any) -> None:
     for name, value in values.items():
         if not value >= 0:
             raise ValueError(f"{name}={value!r} must be at least 0")
+
+
+def check_not_decoded(param: Tensor) -> None:
+    """A flat view of a quantized tensor is a decoded copy, so the weight would never see the update."""
+    if isinstance(param._base, QuantizedTensor) and not isinstance(param, QuantizedTensor):
+        raise ValueError(
+            f"a parameter of shape {tuple(param.shape)} is a slice of a quantized weight; pass the whole weight, or in "
+            "Megatron-Core use fp8_recipe='tensorwise' or use_precision_aware_optimizer=False"
+        )
 
 
 def with_gradients(params: list[Tensor], attribute: str = "grad") -> tuple[list[Tensor], list[Tensor]]:
@@ -41,6 +51,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Any, defaults: dict[str, Any], set_grad_none: bool | None) -> None:
         super().__init__(params, defaults)
         self.set_grad_none = set_grad_none
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        for param in param_group["params"]:
+            check_not_decoded(param)
 
     def __getstate__(self) -> dict[str, Any]:
         """Torch would drop a subclass's settings. `step` is there if a scheduler has wrapped it."""
