@@ -95,7 +95,7 @@ def _loss() -> Workload:
     return Workload(te.parallel_cross_entropy, (logits, target), {"label_smoothing": 0.1})
 
 
-def _updates(kind: Any, dtype: torch.dtype, recipe: None, **options: Any) -> list[Tensor]:
+def _updates(kind: Any, dtype: torch.dtype, recipe: Recipe | None, **options: Any) -> list[Tensor]:
     """The parameters after two steps that are as large as they are, and the state but for any remainders."""
     params = [nn.Parameter(torch.randn(size, dtype=dtype, device=default_device())) for size in (7, 20000, 4096)]
     optimizer = kind(params, lr=0.5, weight_decay=0.1, **options)
@@ -107,7 +107,7 @@ def _updates(kind: Any, dtype: torch.dtype, recipe: None, **options: Any) -> lis
     return [*(param.detach() for param in params), *state]
 
 
-def _merged(recipe: None) -> list[Tensor]:
+def _merged(recipe: Recipe | None) -> list[Tensor]:
     with default_device():
         total, total_lse = torch.randn(100, 2, 3, 96), torch.randn(100, 2, 3)
         part, part_lse = _noise(100, 2, 3, 96), torch.randn(100, 2, 3)

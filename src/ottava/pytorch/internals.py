@@ -86,7 +86,7 @@ def borrowed(tensor: Tensor) -> Any:
 
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast test that as many others have the types, dtypes, devices, shapes and strides of these. It holds none."""
-    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[call-arg]
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check
 
 

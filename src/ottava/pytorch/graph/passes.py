@@ -204,7 +204,7 @@ def _addresses(parameters: list[Tensor]) -> list[int]:
 
 def _reached(outputs: list[Tensor]) -> dict[int, Tensor]:
     """The leaves that a backward pass from `outputs` would reach, by id."""
-    waiting = [torch.autograd.graph.get_gradient_edge(output).node for output in outputs if output.requires_grad]
+    waiting: list[Any] = [torch.autograd.graph.get_gradient_edge(y).node for y in outputs if y.requires_grad]
     seen: dict[Any, None] = {}
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
