@@ -1,10 +1,11 @@
-"""One rank's compute in a causal ring, against its share of the time of one device. It needs one GPU.
+"""One rank's compute under causal context parallelism, against its share of one device's time. It needs one GPU.
 
 The transfers are left out: what would arrive is a buffer of random numbers.
 
 python ring.py [tokens] [ranks]
 """
 
+import math
 import sys
 from unittest import mock
 
@@ -23,28 +24,47 @@ def noise(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
 
 
-def milliseconds(tokens, heads, key_heads, dim, ring=None):
-    """Forward and backward."""
-    layer = te.DotProductAttention(heads, dim, key_heads, qkv_format="bshd")
-    layer._context = ring and Context(Ranks(), ring)
-    leaves = [noise(1, tokens, count, dim).requires_grad_() for count in (heads, key_heads, key_heads)]
-    grad, arriving = noise(1, tokens, heads * dim), noise(2 * leaves[1].numel())
+def without_transfers(arriving):
+    """Stand-ins for the collectives. Like the real ones, they first make their input contiguous."""
 
-    def shifted(x, shift, count, ranks):
-        x.contiguous()  # as the real one does
-        return lambda: arriving[:count]
+    def receive(x, rows):
+        shape = rows, *x.contiguous().shape[1:]
+        return lambda: arriving[x.dtype][: math.prod(shape)].view(shape)
 
-    with mock.patch.object(collectives, "shifted", shifted):
-        return do_bench(lambda: torch.autograd.grad(layer(*leaves), leaves, grad), 200, 1000, return_mode="median")
+    return mock.patch.multiple(
+        collectives,
+        all_gather=lambda x, ranks: receive(x, len(x) * ranks.size),
+        reduce_scatter=lambda x, ranks: receive(x, len(x) // ranks.size),
+        all_to_all=lambda x, ranks, sent=None, received=None: receive(x, sum(received) if received else len(x)),
+    )
+
+
+def stepper(tokens, heads, key_heads, dim, context=None):
+    """The function that runs forward and backward."""
+    layer, ranks = te.DotProductAttention(heads, dim, key_heads, qkv_format="bshd"), context.size if context else 1
+    layer._context = context
+    leaves = [noise(1, tokens // ranks, count, dim).requires_grad_() for count in (heads, key_heads, key_heads)]
+    grad, buffer = noise(1, tokens // ranks, heads * dim), noise(tokens * max(heads // ranks, 2 * key_heads) * dim)
+    stand_ins = without_transfers({torch.bfloat16: buffer, torch.float32: buffer.float()})
+    return stand_ins(lambda: torch.autograd.grad(layer(*leaves), leaves, grad))
+
+
+def contexts(size, key_heads):
+    for rank in sorted({0, size // 2, size - 1}):
+        yield f"p2p, rank {rank}", Context(Ranks(), Ranks("", rank, size))
+    middle = Ranks("", size // 2, size)
+    yield f"all_gather, rank {middle.rank}", Context(Ranks(), middle, gathers=True)
+    if key_heads % size == 0:
+        yield f"a2a, rank {middle.rank}", Context(middle, Ranks())
 
 
 def main(tokens=65536, ranks=8):
     for name, heads in HEADS.items():
-        share = milliseconds(tokens, *heads) / ranks
+        share = do_bench(stepper(tokens, *heads), 100, 700, return_mode="median") / ranks
         print(f"{name}: 1/{ranks} of one device takes {share:.2f} ms")
-        for rank in sorted({0, ranks // 2, ranks - 1}):
-            own = milliseconds(tokens // ranks, *heads, Ranks("", rank, ranks))
-            print(f"    rank {rank}: {own:.2f} ms, {own / share:.3f} times that", flush=True)
+        for label, context in contexts(ranks, heads[1]):
+            own = do_bench(stepper(tokens, *heads, context), 100, 500, return_mode="median")
+            print(f"    {label}: {own:.2f} ms, {own / share:.3f} times that", flush=True)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,22 @@ def test_the_portable_kernels_take_the_blocks(mode):
     on_ranks(2, interpreted, mode)
 
 
+def on_hopper(mode):
+    """Small calls would go to cuDNN, and FP32 ones go to the portable kernels."""
+    long = case((1608,), dtype=BF16, dims=(128, 128))
+    packed = long._replace(queries=(700, 9, 1100), layout="thd", mask="padding_causal", softmax="learnable")
+    with ottava.force(attention="hopper", attention_grad="hopper"):
+        conform([long, long._replace(dims=(256, 256)), long._replace(window=(300, 0)), packed], mode)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_the_hopper_kernels_take_the_blocks(mode):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs SM90")
+    on_ranks(4, on_hopper, mode)
+
+
 def random_cases(seed, mode):
     pick, cases = random.Random(seed), []
     for _ in range(10):

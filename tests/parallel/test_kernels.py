@@ -9,7 +9,7 @@ from support.programs import python
 
 import ottava
 import ottava.pytorch as te
-from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.functional.merge import accumulate, merge
 
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
@@ -25,6 +25,10 @@ def test_merge_is_the_softmax_of_both_parts(kernel_device, backend, shape):
         merge(total, lse[0], parts[1], lse[1])
     assert error(total, want[0]) < 1e-6
     torch.testing.assert_close(lse[0], want[1].float())
+    summed = total + parts[1]
+    with ottava.force(attention_accumulate=backend):
+        accumulate(total, parts[1])
+    assert torch.equal(total, summed)
 
 
 @pytest.mark.parametrize("sm", [90, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (80, 100))])
@@ -40,6 +44,7 @@ if __name__ == "__main__":
     with compiling(int(sys.argv[1])) as built:
         lse = empty(2, 64, 4, dtype=torch.float32)
         merge(empty(2, 64, 4, 128).float(), lse, empty(2, 64, 4, 128), lse)
+        accumulate(empty(2, 64, 4, 128).float(), empty(2, 64, 4, 128))
         te.parallel_cross_entropy(empty(2, 8, 50257).requires_grad_(), empty(2, 8, dtype=torch.int64)).sum().backward()
-    assert [kernel.name for kernel in built] == ["merge_kernel", "summary_kernel", "cross_entropy_grad_kernel"]
+    assert [k.name.removesuffix("_kernel") for k in built] == ["merge", "accumulate", "summary", "cross_entropy_grad"]
     assert not any(kernel.stack for kernel in built), built

@@ -89,7 +89,7 @@ class Call(NamedTuple):
     def has_idle_tokens(self) -> bool:
         """Whether some query may see no key, or some key no query. Kernels need not write their results."""
         queries, keys = self.longest
-        return self.sequences is not None or queries != keys
+        return self.sequences is not None or (queries != keys and (self.plan.band.bounded or 0 in (queries, keys)))
 
     def by_sequence(self, x: Tensor) -> Tensor:
         """A tensor in the plan's layout, with sequences first and tokens second."""

@@ -22,3 +22,14 @@ merge = Op(
     [Backend("triton", lambda *args: kernels.merge.merge(*args), needs_triton), Backend("reference", _reference)],
     mutates=("total", "total_lse"),
 )
+# accumulate(total, part): `total += part`, for an FP32 total. Torch does not vectorize a sum of two dtypes.
+accumulate = Op(
+    "attention_accumulate",
+    lambda total, part: (short(part.dtype), part.device),
+    lambda *_: None,
+    [
+        Backend("triton", lambda *args: kernels.merge.accumulate(*args), needs_triton),
+        Backend("reference", Tensor.add_),
+    ],
+    mutates=("total",),
+)

@@ -1,16 +1,17 @@
 """Attention over keys that other ranks hold: a schedule of calls to the core, merged in FP32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ottava.common.context import Block, Chunks
 from ottava.kernels.attention.records import Call, Grads, Result, empty_result
 from ottava.pytorch import tree
 from ottava.pytorch.attention import core, fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
-from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.functional.merge import accumulate, merge
 from ottava.pytorch.parallel import collectives, routes
 from ottava.pytorch.parallel.blocks import Shard
 from ottava.pytorch.parallel.routes import Leg
@@ -62,39 +63,47 @@ def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias:
     """Each leg's gradients travel home during the next."""
     q, k, v = shard.call[:3]
     dq, dkv = _zeros(q), _zeros(k, k.shape[-1] + v.shape[-1])
-    dbias, repayment = _zeros(shard.call.terms.bias) if for_bias else None, None
+    dbias = _zeros(shard.call.terms.bias) if for_bias else None
+
+    def differentiate(block: Block, keys_and_values: Tensor, held: Chunks) -> Tensor:
+        """Adds to the gradients that stay on this rank, and returns those of the block's keys and values."""
+        call, rows = shard.call_of(block, keys_and_values, held), _rows(shard, result, block.queries)
+        grads = _block_grads(call, rows, shard.cut(grad, shard.own, block.queries), for_bias)
+        accumulate(shard.cut(dq, shard.own, block.queries), grads.q)
+        if dbias is not None:
+            shard.scores(dbias, block).add_(grads.bias)
+        return torch.cat((grads.k, grads.v), -1)
+
+    repayments: list[routes.Repayment] = []
     for leg, keys_and_values in routes.travel(shard, route(shard)):
-        # The gradients of a leg's only call go home as they are.
-        owed = None if len(leg.blocks) == 1 and leg.blocks[0].keys == leg.held else _zeros(keys_and_values)
-        for block in leg.blocks:
-            call = shard.call_of(block, keys_and_values, leg.held)
-            rows, incoming = _rows(shard, result, block.queries), shard.cut(grad, shard.own, block.queries)
-            grads = _block_grads(call, Result(rows.out.contiguous(), rows.lse.contiguous()), incoming, for_bias)
-            shard.cut(dq, shard.own, block.queries).add_(grads.q)
-            if owed is None:
-                owed = torch.cat((grads.k, grads.v), -1)
-            else:
-                shard.cut(owed, leg.held, block.keys).add_(torch.cat((grads.k, grads.v), -1))
-            if dbias is not None:
-                shard.scores(dbias, block).add_(grads.bias)
-        assert owed is not None
-        earlier, repayment = repayment, leg.repay(owed)
-        if earlier is not None:
-            earlier(dkv)
-    if repayment is not None:
+        parts = (differentiate(block, keys_and_values, leg.held) for block in leg.blocks)
+        repayments.append(leg.repay(_owed(shard, leg, keys_and_values, parts)))
+        if len(repayments) > 1:
+            repayments.pop(0)(dkv)
+    for repayment in repayments:
         repayment(dkv)
     dk, dv = (x.to(k.dtype) for x in dkv.split((k.shape[-1], v.shape[-1]), -1))
     return Grads(dq.to(q.dtype), dk, dv, dbias)
+
+
+def _owed(shard: Shard, leg: Leg, keys_and_values: Tensor, parts: Iterator[Tensor]) -> Tensor:
+    """The gradient of a leg's keys and values, from that of each block. An only block's goes home as it is."""
+    if [block.keys for block in leg.blocks] == [leg.held]:
+        return next(parts)
+    total = _zeros(keys_and_values)
+    for block, part in zip(leg.blocks, parts):
+        accumulate(shard.cut(total, leg.held, block.keys), part)
+    return total
 
 
 def _block_grads(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     """FP8 casts are exact to repeat, so backward sees the operands that forward multiplied."""
     if call.plan.fp8 is not None and (element := call.plan.fp8.gradient) is not None:
         call, grad = fp8.decoded(fp8.encoded(call)), fp8.rounded(call, grad, element)
-    return attend_grad(call, result, grad, for_bias)
+    return attend_grad(call, Result(result.out.contiguous(), result.lse.contiguous()), grad, for_bias)
 
 
-def _rows(shard: Shard, result: Result, queries: tuple[int, ...]) -> Result:
+def _rows(shard: Shard, result: Result, queries: Chunks) -> Result:
     lse, peaks = (x if x is None else shard.cut(x, shard.own, queries, 2) for x in result[1:])
     return Result(shard.cut(result.out, shard.own, queries), lse, peaks)  # type: ignore[arg-type]
 

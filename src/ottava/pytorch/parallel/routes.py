@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ottava.common import context
 from ottava.common.context import Block, Chunks
+from ottava.pytorch.functional.merge import accumulate
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.blocks import Shard
 from ottava.pytorch.parallel.collectives import Pending
@@ -27,7 +28,7 @@ class Stay(NamedTuple):
         return lambda: own
 
     def repay(self, grad: Tensor) -> Repayment:
-        return lambda total: total.add_(grad)
+        return lambda total: accumulate(total, grad)
 
 
 class Hop(NamedTuple):
@@ -45,7 +46,7 @@ class Hop(NamedTuple):
 
     def repay(self, grad: Tensor) -> Repayment:
         arrival = self._swap(grad.float() if self.summed else grad.to(self.shard.call.k.dtype), -self.shift, self.lent)
-        return lambda total: self._part(total, self.lent).add_(arrival())
+        return lambda total: accumulate(self._part(total, self.lent), arrival())
 
     def _part(self, own: Tensor, chunks: Chunks) -> Tensor:
         return self.shard.cut(own, self.shard.own, chunks) if chunks else own.narrow(self.shard.axis, 0, 0)
@@ -70,7 +71,7 @@ class Gather(NamedTuple):
         return lambda: self.deal.restored(arrival())
 
     def repay(self, grad: Tensor) -> Repayment:
-        arrival = collectives.reduce_scatter(self.deal.dealt(grad.float()), self.shard.ranks)
+        arrival = collectives.reduce_scatter(self.deal.dealt(grad), self.shard.ranks)
         return lambda total: total.add_(arrival()[0])
 
 
