@@ -338,6 +338,18 @@ def test_collectives_run_beside_attention(mode, key_heads, forward, backward):
     assert on_ranks(2, order_of_events, mode, key_heads)[0] == forward + backward
 
 
+def logged_ops():
+    x = torch.randn(8, 1, 2, 8, device=DEVICE, requires_grad=True)
+    debug = mock.patch.dict(os.environ, NVTE_DEBUG="1", NVTE_DEBUG_LEVEL="1")
+    with debug, mock.patch.object(core, "_log") as log, mock.patch.object(core, "_logged", set()):
+        te.DotProductAttention(2, 8, cp_group=dist.group.WORLD)(x, x, x).sum().backward()
+    return {call.args[1] for call in log.warning.call_args_list}
+
+
+def test_the_debug_log_names_the_backends_of_a_ring():
+    assert on_ranks(2, logged_ops)[0] >= {"attention", "attention_grad"}
+
+
 def refusals():
     world, x = dist.group.WORLD, torch.ones(7, 1, 4, 8, device=DEVICE)
     layer = functools.partial(te.DotProductAttention, 4, 8, cp_group=world)

@@ -34,8 +34,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Tensor | None, call: Call) -> Any:
         leaves: list[Tensor] = []
-        skeleton, verbosity = tree.strip((call, sinks), leaves, Tensor), call.plan.switches.verbosity
-        with _logging(verbosity) if verbosity else _QUIET:
+        skeleton = tree.strip((call, sinks), leaves, Tensor)
+        with logged(call.plan):
             out, lse, largest, codes = _forward(skeleton, *leaves)
         if codes is not None:
             leaves = []
@@ -49,8 +49,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _largest: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        verbosity = ctx.skeleton[0].plan.switches.verbosity
-        with _logging(verbosity) if verbosity else _QUIET:
+        with logged(ctx.skeleton[0].plan):
             return _backward((ctx.skeleton, *ctx.needs_input_grad[3:5]), *tree.saved_tensors(ctx), grad)
 
 
@@ -107,9 +106,13 @@ def sink_grad(call: Call, result: Result, grad: Tensor, sinks: Tensor) -> Tensor
     return -shares.masked_fill(lse == -torch.inf, 0).flatten(0, -2).sum(0)
 
 
+def logged(plan: AttentionPlan) -> contextlib.AbstractContextManager[None]:
+    """`NVTE_DEBUG`: log each new choice, and from level 2 on its reasons."""
+    return _logging(plan.switches.verbosity) if plan.switches.verbosity else _QUIET
+
+
 @contextlib.contextmanager
 def _logging(verbosity: int) -> Iterator[None]:
-    """`NVTE_DEBUG`: log each new choice, and from level 2 on its reasons."""
     with report.explain() as decisions:
         yield
     for decision in [decision for decision in decisions if decision not in _logged]:

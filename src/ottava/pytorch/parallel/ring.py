@@ -27,7 +27,8 @@ def run(shard: Shard, route: Route, sinks: Tensor | None) -> tuple[Tensor, Tenso
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, shard: Shard, route: Route) -> Any:
-        result, ctx.route = forward(shard, route, sinks), route
+        with core.logged(shard.call.plan):
+            result, ctx.route = forward(shard, route, sinks), route
         tree.save(ctx, (shard, sinks, None if shard.call.plan.recompute else Result(result.out, result.lse)))
         if result.peaks is None:
             return result.out, None
@@ -39,7 +40,8 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _largest: Tensor | None) -> tuple[Tensor | None, ...]:
         (shard, sinks, result), (for_bias, for_sinks) = tree.load(ctx), ctx.needs_input_grad[3:5]
         call, result = shard.call, result or forward(shard, ctx.route, sinks)
-        grads = backward(shard, ctx.route, result, grad, for_bias)
+        with core.logged(call.plan):
+            grads = backward(shard, ctx.route, result, grad, for_bias)
         return *grads, core.sink_grad(call, result, grad, sinks) if for_sinks else None, None, None
 
 
