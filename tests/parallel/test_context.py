@@ -120,6 +120,15 @@ def across(case, tensors, mode, groups, recipe=None, wrap=lambda module: module)
     return got
 
 
+def check(case, tensors, got, turn=0):
+    """All ranks have the whole result, so they take turns."""
+    if turn % dist.get_world_size() == dist.get_rank():
+        try:
+            attention.check(case, tensors, got)
+        except AssertionError as failure:
+            raise AssertionError(str(case)) from failure
+
+
 def conform(cases, mode):
     groups = groups_for(mode)
     for number, case in enumerate(cases):
@@ -130,11 +139,7 @@ def conform(cases, mode):
         assert ran == {"reference"} if DEVICE.type == "cpu" else "reference" not in ran
         assert report.backends("attention_merge") <= {"reference" if DEVICE.type == "cpu" else "triton"}
         assert bool(report.backends("attention_encode")) == case.fp8
-        if number % dist.get_world_size() == dist.get_rank():
-            try:
-                attention.check(case, tensors, got)
-            except AssertionError as failure:
-                raise AssertionError(str(case)) from failure
+        check(case, tensors, got, number)
 
 
 def table_of_cases(mode):
@@ -231,7 +236,7 @@ def padding_hazard(lengths, slot, mode):
     padded = case(lengths, layout="thd", mask="padding_causal", heads=(4, 4), gap=slot)
     tensors = draw(padded)
     first, second = (across(padded, tensors, mode, dist.group.WORLD) for _ in range(2))
-    attention.check(padded, tensors, first)
+    check(padded, tensors, first)
     assert_identical(first, second)
     assert all(not first[name][tensors["k"].isnan().any(2).any(1)].any() for name in first)
 
@@ -250,7 +255,7 @@ def backward_switch(mode):
         for environment in ({}, {"NVTE_FP8_DPA_BWD": "0"}, {"NVTE_FP8_DPA_BWD": "1"}):
             with mock.patch.dict(os.environ, environment | {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"}):
                 got = across(case, tensors, mode, groups, recipe)
-            attention.check(case, tensors, got)
+            check(case, tensors, got)
             yield got
 
     first, *others = (*under_each_setting(plain, None), *under_each_setting(plain, Float8CurrentScaling()))
