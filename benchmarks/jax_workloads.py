@@ -1,8 +1,9 @@
 """Times the JAX side against plain JAX, forward and backward, and checks its targets. It needs an NVIDIA GPU.
 
-    python benchmarks/jax_workloads.py [--only mlp] [--hlo FOLDER]
+    python benchmarks/jax_workloads.py [--only mlp] [--autotune] [--hlo FOLDER]
 
-The programs of a group take turns, so that they share the card's clocks. `--hlo` saves each compiled program.
+The programs of a group take turns, so that they share the card's clocks. All are compiled alike: with cuBLASLt's
+first choice for each GEMM, or under `--autotune` with XLA's defaults, which take minutes. `--hlo` saves each program.
 """
 
 import argparse
@@ -28,7 +29,8 @@ TOKENS, HIDDEN, FFN = 16384, 4096, 14336  # Llama 3 8B
 BATCH, LENGTH = 2, 8192
 HEADS = {128: (32, 8), 256: (16, 4)}
 SEGMENTS = [[300, 1200, 100, 4400, 2192], [808, 7384]]
-ROUNDS, CALLS = 7, 5
+ROUNDS, CALLS = 7, 3
+UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Program(NamedTuple):
@@ -36,10 +38,16 @@ class Program(NamedTuple):
     arguments: tuple
     speedup: float = 0.0  # the least that it must reach over the group's first program
     comparable: bool = True  # it computes what the first program does
+    backend: str | None = None  # of attention, to force
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def normal(seed, scale, shape):
+    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
 
 
 def rand(seed, *shape, scale=1.0):
-    return (scale * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+    return normal(seed, scale, shape)
 
 
 def plain_mlp(x, gamma, first, second):
@@ -64,40 +72,51 @@ def mlp():
     return programs
 
 
-def our_attention(q, k, v, descriptor=None):
+def our_attention(q, k, v, descriptor=None, bias=None, dropout=0.0, window=None):
     mask, layout = ("causal", "bshd_bshd_bshd") if descriptor is None else ("padding_causal", "thd_thd_thd")
-    settings = "no_bias", mask, layout, "vanilla", q.shape[3] ** -0.5, 0.0, True
-    return fused_attn((q, k, v), None, descriptor, None, *settings)
+    settings = "no_bias" if bias is None else "post_scale_bias", mask, layout, "vanilla", q.shape[3] ** -0.5, dropout
+    return fused_attn((q, k, v), bias, descriptor, jax.random.key(0), *settings, True, window_size=window)
+
+
+def packed(most):
+    """With room for `most` segments in a row."""
+    lengths = np.array([row + [-1] * (most - len(row)) for row in SEGMENTS])
+    offsets = np.array([[0, *np.cumsum(row)] + [-1] * (most - len(row)) for row in SEGMENTS])
+    return SequenceDescriptor.from_seqlens_and_offsets(jnp.asarray(lengths), jnp.asarray(offsets))
 
 
 def attention(dim):
     heads, groups = HEADS[dim]
     arguments = tuple(rand(seed, BATCH, LENGTH, count, dim) for seed, count in enumerate((heads, groups, groups)))
-    most = max(map(len, SEGMENTS))
-    lengths = np.array([row + [-1] * (most - len(row)) for row in SEGMENTS])
-    offsets = np.array([[0, *np.cumsum(row)] + [-1] * (most - len(row)) for row in SEGMENTS])
-    descriptor = SequenceDescriptor.from_seqlens_and_offsets(jnp.asarray(lengths), jnp.asarray(offsets))
     theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    segmented = *arguments, packed(max(map(len, SEGMENTS)))
     return {
         "jax.nn on cuDNN": Program(theirs, arguments),
         "BSHD": Program(our_attention, arguments, 1 / 1.03),
-        "THD": Program(our_attention, (*arguments, descriptor), 1.0, comparable=False),
+        "THD": Program(our_attention, segmented, 1.0, comparable=False),
+        "BSHD, forced": Program(our_attention, arguments, backend="pallas"),
+        "THD, forced": Program(our_attention, segmented, comparable=False, backend="pallas"),
+        "dropout": Program(functools.partial(our_attention, dropout=0.1), arguments, comparable=False),
+        "dropout, forced": Program(
+            functools.partial(our_attention, dropout=0.1), arguments, comparable=False, backend="reference"
+        ),
     }
 
 
 GROUPS = {"mlp": mlp, **{f"attention-d{dim}": functools.partial(attention, dim) for dim in HEADS}}
 
 
-def compiled(program):
+def compiled(program, options):
     """Both passes, ready to call; the program's text; and the backends that were chosen."""
 
     def step(grad, *arguments):
         out, pullback = jax.vjp(program.function, *arguments)
         return out, *(x for x in jax.tree.leaves(pullback(grad)) if x.dtype != jax.dtypes.float0)
 
-    arguments = rand(9, *jax.eval_shape(program.function, *program.arguments).shape), *program.arguments
-    with ottava.explain() as report:
-        executable = jax.jit(step).lower(*arguments).compile()
+    arguments = rand(9, *program.arguments[0].shape), *program.arguments
+    forced = {} if program.backend is None else dict.fromkeys(("attention", "attention_grad"), program.backend)
+    with ottava.explain() as report, ottava.force(**forced):
+        executable = jax.jit(step).lower(*arguments).compile(options)
     return functools.partial(executable, *arguments), executable.as_text(), {each.backend for each in report}
 
 
@@ -117,16 +136,17 @@ def fp8_gemms(text):
     return text.count('custom_call_target="__cublas$lt$matmul$f8"') + fused
 
 
+@jax.jit
 def distance(got, want):
     """The largest relative error among the output and the gradients."""
-    norm = lambda x: float(jnp.linalg.norm(x.astype(jnp.float32).ravel()))
-    return np.max([norm(a.astype(jnp.float32) - b) / norm(b) for a, b in zip(got, want)])
+    norm = lambda x: jnp.linalg.norm(x.astype(jnp.float32).ravel())
+    return jnp.stack([norm(a.astype(jnp.float32) - b) / norm(b) for a, b in zip(got, want)]).max()
 
 
-def run(group, folder):
+def run(group, options, folder):
     """Prints a line for each program, and returns the number of targets that were missed."""
     programs = GROUPS[group]()
-    calls, texts, backends = zip(*map(compiled, programs.values()))
+    calls, texts, backends = zip(*(compiled(program, options) for program in programs.values()))
     errors = [distance(call(), calls[0]()) for call in calls]
     times = [statistics.median(each) for each in zip(*([milliseconds(c) for c in calls] for _ in range(ROUNDS)))]
     missed = 0
@@ -146,12 +166,14 @@ def run(group, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help=f"a part of the names {', '.join(GROUPS)}")
+    parser.add_argument("--autotune", action="store_true")
     parser.add_argument("--hlo", type=Path, metavar="FOLDER")
     arguments = parser.parse_args()
     if jax.default_backend() != "gpu":
         parser.error(f"JAX runs on the {jax.default_backend()} here; install its CUDA plugin on a machine with a GPU")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    return int(sum(run(group, arguments.hlo) for group in GROUPS if arguments.only in group) > 0)
+    options = {} if arguments.autotune else UNTUNED
+    return int(sum(run(group, options, arguments.hlo) for group in GROUPS if arguments.only in group) > 0)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,8 @@ def _quick_compiles(request):
 
 @pytest.fixture
 def as_h100(monkeypatch):
-    """Dispatch as on an H100. Without a GPU, XLA's CPU multiplies the FP8 codes, and a model stands in for cuDNN."""
-    from support import cudnn_model
+    """Dispatch as on an H100. Without a GPU, the CPU multiplies FP8, interprets Pallas and models cuDNN."""
+    from support import cudnn_model, for_jax
 
     from ottava.common.hardware import Hardware
     from ottava.jax.core import device
@@ -38,6 +38,7 @@ def as_h100(monkeypatch):
     if device.hardware().kind != "cuda":
         monkeypatch.setattr(device, "hardware", lambda: Hardware("cuda", 90, cudnn=(9, 19, 0)))
         cudnn_model.install()
+        for_jax.interpret_pallas()
     elif device.hardware().capability != 90:
         pytest.skip("expects the backends of Hopper")
 

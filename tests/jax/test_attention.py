@@ -12,8 +12,9 @@ from support.for_jax import attention, draw, error, to_torch, torch_grads, visib
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.attention import Band
 from ottava.common.hardware import Hardware
-from ottava.jax import MeshResource
+from ottava.jax import MeshResource, sharding
 from ottava.jax.attention import (
     AttnBiasType,
     AttnMaskType,
@@ -23,19 +24,26 @@ from ottava.jax.attention import (
     ReorderStrategy,
     SequenceDescriptor,
     fused_attn,
+    geometry,
     inverse_reorder_causal_load_balancing,
     is_fused_attn_kernel_available,
+    pallas,
+    parallel,
     reorder_causal_load_balancing,
 )
+from ottava.jax.attention.kernels import Tiling
+from ottava.jax.attention.records import Call, Geometry, Tokens
 from ottava.jax.core import device
 from ottava.jax.sharding import global_shard_guard
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-LIMITS = {jnp.float32: 2e-6, jnp.bfloat16: 8e-3}
+LIMITS = {jnp.float32: 2e-6, jnp.bfloat16: 8e-3, jnp.float16: 1e-3}
+SMALL_TILES = pallas.Tilings(Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2), Tiling(32, 16, 4, 2))
 # For each row of the batch, the start and length of each sequence.
 PADDED, OTHER_PADDED = [[(0, 37)], [(0, 7)]], [[(0, 20)], [(0, 0)]]
 PACKED = [[(0, 9), (12, 1), (13, 30)], [(2, 46)]]
 OTHER_PACKED = [[(1, 4), (8, 20), (30, 18)], [(0, 11)]]
+LONG = [[(0, 70), (70, 401), (600, 113)], [(3, 717)]]
 
 
 class Case(NamedTuple):
@@ -49,7 +57,7 @@ class Case(NamedTuple):
     window: tuple | None = None
     bias: tuple | None = None  # its type and its first two sizes
     softmax: str = "vanilla"
-    hidden: bool = False  # an arbitrary mask
+    hidden: str = ""  # an arbitrary mask, given as a "mask" or within the "bias"
     cudnn: bool = True  # whether cuDNN takes it on an H100
 
     @property
@@ -63,7 +71,7 @@ class Case(NamedTuple):
         ]
 
     def descriptor(self, order=lambda x: x):
-        if self.hidden:
+        if self.hidden == "mask":
             return self.arbitrary_mask()
         if self.spans is None:
             return None
@@ -85,7 +93,7 @@ class Case(NamedTuple):
 
     def arbitrary_mask(self):
         mask = draw("mask", 2, 1, *self.lengths) > 0.5
-        mask[0, 0, 5] = True
+        mask[0, 0, 5] = mask[:, :, 32:, :32] = True
         return mask
 
     def seen(self):
@@ -107,16 +115,17 @@ class Case(NamedTuple):
     def poisoned(self, arrays):
         """With NaN in the padding."""
         ids = [self._side(spans, length)[2][..., None, None] for spans, length in zip(self.sides(), self.lengths)]
-        return [np.where(i > 0, x, np.nan).astype(x.dtype) for i, x in zip((ids[0], ids[1], ids[1]), arrays)] + arrays[
-            3:
-        ]
+        heads = [np.where(i > 0, x, np.nan).astype(x.dtype) for i, x in zip((ids[0], ids[1], ids[1]), arrays)]
+        return heads + arrays[3:]
 
     def ours(self, q, k, v, *terms, descriptor=None, seed=None, dropout=0.0, **options):
         layout, kind = "thd_thd_thd" if self.packed else "bshd_bshd_bshd", self.bias[0] if self.bias else "no_bias"
         options |= {"softmax_offset": terms[-1]} if self.softmax == "learnable" else {}
         settings = kind, self.mask, layout, self.softmax, self.dims[0] ** -0.5, dropout, True, 4, self.window
         descriptor = self.descriptor() if descriptor is None else descriptor
-        return fused_attn((q, k, v), terms[0] if self.bias else None, descriptor, seed, *settings, **options)
+        bias = terms[0] if self.bias else None
+        bias = bias - 1e10 * self.arbitrary_mask() if self.hidden == "bias" else bias
+        return fused_attn((q, k, v), bias, descriptor, seed, *settings, **options)
 
     def definition(self, q, k, v, *terms):
         scale = self.dims[0] ** -0.5
@@ -139,15 +148,20 @@ CASES = {
     "packed-ids-window": Case("padding_causal", PACKED, by_ids=True, window=(6, 0)),
     "packed-cross": Case("padding_causal", PACKED, OTHER_PACKED),
     "packed-bottom-right": Case("padding_causal_bottom_right", PACKED, OTHER_PACKED, True, cudnn=False),
-    "bias": Case(bias=("post_scale_bias", 1, 4)),
+    "bias": Case(bias=("post_scale_bias", 1, 4), cudnn=False),
     "pre-scale-bias": Case("no_mask", bias=("pre_scale_bias", 2, 1), cudnn=False),
-    "mask": Case(hidden=True),
+    "mask": Case(hidden="mask", cudnn=False),
+    "mask-as-bias": Case(bias=("post_scale_bias", 2, 4), hidden="bias", cudnn=False),
     "d256": Case(dims=(256, 256)),
     "d256-packed": Case("padding_causal", PACKED, dims=(256, 256)),
     "mla": Case(dims=(192, 128)),
     "mla-packed": Case("padding_causal", PACKED, dims=(192, 128), cudnn=False),
+    "odd-heads": Case("padding_causal", PADDED, dims=(20, 12), bias=("post_scale_bias", 1, 1), cudnn=False),
+    "long": Case("padding_causal", LONG, by_ids=True, lengths=(720, 720), dims=(128, 128), window=(150, 0)),
+    "long-d64": Case("causal_bottom_right", lengths=(300, 700), dims=(64, 64), cudnn=False),
+    "long-d256": Case("padding_causal", LONG, lengths=(720, 720), dims=(256, 256)),
 }
-QUICK = ("causal", "padded", "packed-cross", "bias", "mask")
+QUICK = ("causal", "padded", "packed-cross")
 
 
 def check(case, dtype, backends, function=None):
@@ -162,7 +176,7 @@ def check(case, dtype, backends, function=None):
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in (*QUICK, "two-sided-window", "packed-bottom-right") else slow(n) for n, case in CASES.items()]
+    "name", [n if n in (*QUICK, "two-sided-window", "mask-as-bias", "mask") else slow(n) for n, case in CASES.items()]
 )
 def test_reference(name):
     check(CASES[name], jnp.float32, {"reference"})
@@ -175,6 +189,39 @@ def test_cudnn(as_h100, name):
     check(CASES[name], jnp.bfloat16, {"cudnn"})
 
 
+@pytest.mark.parametrize("name", [n if n in ("bias", "packed-bottom-right") else slow(n) for n in CASES])
+def test_pallas(as_h100, monkeypatch, name):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    if not name.startswith("long"):  # so that short cases have tiles to skip
+        monkeypatch.setattr(pallas, "_tilings", lambda call: SMALL_TILES)
+    check(CASES[name], jnp.bfloat16, {"pallas"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["causal", "bias"])
+def test_float16(as_h100, name):
+    check(CASES[name], jnp.float16, {"cudnn" if CASES[name].cudnn else "pallas"})
+
+
+@pytest.mark.slow
+def test_pallas_drops_what_the_reference_drops(as_h100):
+    case = CASES["packed"]
+    step = functools.partial(case.ours, seed=np.uint32([0, 3]), dropout=0.3, return_max_logit=True)
+    results = []
+    for backend in ("pallas", "reference"):
+        with ottava.force(attention=backend, attention_grad=backend):
+            run = jax.jit(lambda *x: (step(*x)[1], with_grads(lambda *x: step(*x)[0])(*x)))
+            results.append(run(*case.arrays(jnp.bfloat16)))
+    assert error(*results) < LIMITS[jnp.bfloat16]
+
+
+def test_pallas_skips_the_tiles_out_of_reach():
+    """Two segments, which share their second tile, under a window of one tile."""
+    tokens = Tokens(np.repeat([1, 2, 0], [6, 14, 4])[None], np.r_[:6, :14, :4][None])
+    met = jax.jit(lambda: pallas._meetings(Call(None, None, None, tokens, tokens), Band(4, 0), Tiling(4, 4, 4, 1)))()
+    assert [np.flatnonzero(row).tolist() for row in met[0]] == [[0], [0, 1], [1, 2], [2, 3], [3, 4], []]
+
+
 def test_a_padding_mask_aligns_like_its_lengths():
     case = CASES["padded-bottom-right"]
     mask = ~visibility(*case.sides(), case.lengths)
@@ -185,13 +232,14 @@ def test_cudnn_declines_what_it_cannot_do(as_h100):
     for name, case in CASES.items():
         with ottava.explain() as report:
             jax.eval_shape(case.ours, *case.arrays(jnp.bfloat16))
-        assert report.backends("attention") == {"cudnn" if case.cudnn else "reference"}, name
+        assert report.backends("attention") == {"cudnn" if case.cudnn else "pallas"}, name
 
 
-def test_cudnn_under_vmap(as_h100):
-    case = CASES["packed"]
-    mapped = lambda q, k, v: jax.vmap(case.ours, (0, None, None))(jnp.stack((q * 0, q)), k, v)[1]
-    check(case, jnp.bfloat16, {"cudnn"}, mapped)
+@pytest.mark.parametrize(("name", "backend"), [("packed", "cudnn"), slow("bias", "pallas")])
+def test_kernels_under_vmap(as_h100, name, backend):
+    case = CASES[name]
+    mapped = lambda q, *rest: jax.vmap(lambda q: case.ours(q, *rest))(jnp.stack((q * 0, q)))[1]
+    check(case, jnp.bfloat16, {backend}, mapped)
 
 
 def test_it_lowers_to_cudnn_calls(as_h100):
@@ -215,6 +263,7 @@ def test_it_lowers_to_cudnn_calls(as_h100):
     ],
 )
 def test_head_size_256_follows_the_cudnn_table(monkeypatch, capability, cudnn, layout, available):
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     monkeypatch.setattr(device, "hardware", lambda: Hardware("cuda", capability, cudnn=cudnn))
     kinds = layout, AttnBiasType.NO_BIAS, AttnMaskType.PADDING_CAUSAL_MASK, AttnSoftmaxType.VANILLA_SOFTMAX
     sizes = 4, 4, 512, 512, 256, 256
@@ -254,10 +303,23 @@ def test_memory_is_linear_in_length():
     assert workspace(8192) < 4.5 * workspace(2048)
 
 
-def test_too_many_segments_are_never_silent():
-    case = CASES["packed-ids-window"]
-    arrays, descriptor = case.arrays(jnp.float32), jax.tree.map(lambda x: 2 * x, case.descriptor())
-    assert np.isnan(jax.jit(case.ours)(*arrays, descriptor=descriptor)).all()
+@pytest.mark.parametrize(
+    ("ids", "positions", "message"),
+    [
+        ([1, 1, 5, 5], [0, 1, 0, 1], "max_segments_per_seq=4, but segment_ids go up to 5"),
+        slow([2, 2, 1, 1], [0, 1, 0, 1], "out of order"),
+        slow([1, 1, 0, 1], [0, 1, 0, 2], "out of order"),
+        slow([1, 1, 1, 1], [0, 1, 0, 1], "out of order"),
+    ],
+)
+def test_segments_that_cudnn_would_misread_are_never_silent(ids, positions, message):
+    case = Case("padding_causal", PACKED, lengths=(4, 4))
+    descriptor = SequenceDescriptor.from_segment_ids_and_pos(np.array([ids] * 2), np.array([positions] * 2))
+    with pytest.raises(ValueError, match=message):
+        geometry.poison(
+            *[Tokens(np.array([ids]), np.array([positions]))] * 2, Geometry(segments=4, pattern=Band(ahead=0))
+        )
+    assert np.isnan(jax.jit(case.ours)(*case.arrays(jnp.float32), descriptor=descriptor)).all()
 
 
 def spread(case, ranks, strategy, balanced, stripe_size=None, **options):
@@ -286,6 +348,10 @@ RING, GATHER = CPStrategy.RING, CPStrategy.ALL_GATHER
         slow("full-cross", RING, True, None),
         slow("packed-cross", RING, True, None),
         slow("d256-packed", RING, False, None),
+        slow("bias", RING, True, None),
+        slow("pre-scale-bias", GATHER, False, None),
+        slow("mask", GATHER, True, None),
+        slow("mask-as-bias", RING, True, None),
     ],
 )
 def test_context_parallelism(mesh_of, name, strategy, balanced, stripe_size):
@@ -293,36 +359,57 @@ def test_context_parallelism(mesh_of, name, strategy, balanced, stripe_size):
         check(CASES[name], jnp.float32, {"reference"}, spread(CASES[name], 4, strategy, balanced, stripe_size))
 
 
+@pytest.fixture
+def four_ranks(request, monkeypatch):
+    """Host devices. On a GPU the ranks are instead the lanes of a `vmap`, so that the real kernels run each step."""
+    if jax.default_backend() == "cpu":
+        with jax.set_mesh(request.getfixturevalue("mesh_of")(cp=4)):
+            yield
+        return
+
+    def on_each_rank(spread, function, out_specs, *arguments):
+        parts = jax.tree.map(lambda x: x.reshape(len(x), 4, -1, *x.shape[2:]), arguments)
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3), jax.vmap(function, 1, 1, "cp")(*parts))
+
+    monkeypatch.setattr(sharding, "checked_mesh", lambda **axes: jax.sharding.AbstractMesh((4,), ("cp",)))
+    monkeypatch.setattr(parallel, "_on_each_rank", on_each_rank)
+    yield
+
+
 @pytest.mark.parametrize(
-    ("name", "strategy", "balanced"),
+    ("name", "strategy", "balanced", "backend"),
     [
-        slow("d256", RING, True),
-        ("d256-packed", RING, True),
-        slow("d256", GATHER, False),
-        slow("padded", RING, True),
-        slow("padded-cross", RING, True),
-        slow("packed", GATHER, True),
-        slow("packed", RING, False),
+        slow("d256", RING, True, "cudnn"),
+        ("d256-packed", RING, True, "cudnn"),
+        slow("d256", GATHER, False, "cudnn"),
+        slow("padded", RING, True, "cudnn"),
+        slow("padded-cross", RING, True, "cudnn"),
+        slow("packed", GATHER, True, "cudnn"),
+        slow("packed", RING, False, "cudnn"),
+        pytest.param("long-d256", GATHER, True, "cudnn", marks=pytest.mark.gpu),  # too large for the model of cuDNN
+        slow("window", RING, True, "pallas"),
+        slow("long", RING, True, "pallas"),
+        slow("bottom-right", GATHER, True, "pallas"),
+        slow("bias", GATHER, True, "pallas"),
     ],
 )
-def test_context_parallelism_on_cudnn(mesh_of, as_h100, name, strategy, balanced):
-    with jax.set_mesh(mesh_of(cp=4)):
-        check(CASES[name], jnp.bfloat16, {"cudnn"}, spread(CASES[name], 4, strategy, balanced))
+def test_context_parallelism_on_kernels(four_ranks, as_h100, name, strategy, balanced, backend):
+    check(CASES[name], jnp.bfloat16, {backend}, spread(CASES[name], 4, strategy, balanced))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("role", ["tp_resource", "dp_resource"])
 def test_context_parallelism_with_another_axis_and_dropout(mesh_of, role):
-    case, options = Case(), {"dropout": 0.2, "seed": np.uint32([0, 3])}
+    case, options = CASES["bias"], {"dropout": 0.2, "seed": np.uint32([0, 3])}
     with jax.set_mesh(mesh_of(other=2, cp=2)), global_shard_guard(MeshResource(cp_resource="cp", **{role: "other"})):
-        got = jax.jit(with_grads(spread(case, 2, RING, False, **options)))(*case.arrays(jnp.float32))
+        got = jax.jit(with_grads(spread(case, 2, RING, True, **options)))(*case.arrays(jnp.float32))
     assert error(got, jax.jit(with_grads(functools.partial(case.ours, **options)))(*case.arrays(jnp.float32))) < 2e-6
 
 
-@pytest.mark.parametrize("name", ["bias", slow("packed"), slow("mask")])
-def test_cudnn_on_a_mesh(mesh_of, as_h100, name):
+@pytest.mark.parametrize("name", ["packed", slow("bias"), slow("mask")])
+def test_kernels_on_a_mesh(mesh_of, as_h100, name):
     with jax.set_mesh(mesh_of(data=2, model=2)), global_shard_guard(MeshResource("data", "model")):
-        check(CASES[name], jnp.bfloat16, {"cudnn"})
+        check(CASES[name], jnp.bfloat16, {"cudnn" if CASES[name].cudnn else "pallas"})
 
 
 def test_cudnn_leaves_lengths_alone_on_a_mesh_that_it_does_not_know(mesh_of, as_h100):

@@ -159,7 +159,9 @@ def test_decoding_matches_the_whole_sequence():
     memory, hidden = draw("memory", 4, 5, 32), np.arange(5).reshape(1, 1, 1, 5) > 2
     variables, outputs = filled(layer, X, memory, decode=True), []
     call = functools.partial(layer.apply, encoded=memory, encoder_decoder_mask=hidden)
-    step = jax.jit(functools.partial(call, decode=True, max_decode_length=8, mutable="cache"))
+    step = jax.jit(functools.partial(call, decode=True, mutable="cache"))
+    with pytest.raises(ValueError, match="max_decode_length=9, but the cache holds 8"):
+        call(variables, X[:, :1], decode=True, max_decode_length=9)
     for token in (*range(8), 0):
         out, cache = step(variables, X[:, token : token + 1])
         variables, outputs = variables | cache, [*outputs, out]
@@ -174,6 +176,18 @@ def test_each_dropout_acts_only_in_training():
         apply = functools.partial(Layer(**{name: 0.5}).apply, variables, X, rngs={"dropout": KEY})
         training, inference = jax.jit(lambda: (apply(), apply(deterministic=True)))()
         assert error(inference, plain(variables, X)) < 1e-6 < 0.05 < error(training, inference)
+
+
+@pytest.mark.slow
+def test_the_default_layer_trains_on_a_fused_kernel(as_h100):
+    """Its defaults are relative biases and dropout, which cuDNN does not take."""
+    layer, x = te.flax.TransformerLayer(32, 48, 2), X.astype(jnp.bfloat16)
+    step = lambda: jax.jit(with_grads(functools.partial(layer.apply, rngs={"dropout": KEY})))(filled(layer, x), x)
+    with ottava.explain() as report:
+        got = step()
+    assert report.backends("attention") == report.backends("attention_grad") == {"pallas"}
+    with ottava.force(attention="reference", attention_grad="reference"):
+        assert error(got, step()) < 1.5e-2
 
 
 def test_autocast_is_part_of_the_cache_key():

@@ -150,6 +150,17 @@ def test_current_scaling_gives_xla_three_fp8_gemms(as_h100):
         assert "matmul$f8" in compiled or any("f8e" in line and "gemm" in line for line in compiled.splitlines())
 
 
+@pytest.mark.gpu
+def test_a_weight_gradient_over_65536_tokens_keeps_its_precision():
+    """Products of one sign show it if the tensor cores' partial sums are not promoted to FP32."""
+    x, grad = abs(draw("x", 65536, 128)), abs(draw("grad", 65536, 128))
+    wgrad = lambda x, grad: jax.vjp(lambda w: linear(x, w, None, quantizers("current")), x[:128])[1](grad)
+    with ottava.force(gemm="xla-fp8"):
+        got = jax.jit(wgrad)(x, grad)
+    with ottava.force(gemm="reference"):
+        assert error(got, jax.jit(lambda *arrays: wgrad(*arrays))(x, grad)) < FP8
+
+
 @pytest.mark.slow
 def test_any_contraction_matches_fp64():
     x, kernel, dims = draw("x", 5, 3, 4, 6), draw("kernel", 6, 7, 3, 2), ((1, 3), (2, 0))

@@ -113,14 +113,13 @@ def test_bad_input_gets_one_line(call, kind, message):
 
 def test_bad_mesh_axes_get_one_line(mesh_of):
     layer = lambda: te.flax.TransformerLayer(8, 8, 2).init(KEY, ones(2, 4, 8), deterministic=True)
-    short, bias = (Q[:, :6],) * 3, {"bias": ones(1, 4, 12, 12), "attn_bias_type": "post_scale_bias"}
+    short = (Q[:, :6],) * 3
     with jax.set_mesh(mesh_of(cp=4)):
         assert_refused(
             lambda: under(None, layer, tp_resource="model"), ValueError, "tp_resource='model' is not an axis"
         )
         assert_refused(lambda: attend(context_parallel_axis="seq"), ValueError, r"choose from \('cp',\)")
         assert_refused(lambda: attend(short, context_parallel_axis="cp"), ValueError, "6 queries cannot be split")
-        assert_refused(lambda: attend(**bias, context_parallel_axis="cp"), NotImplementedError, "no bias")
     with jax.set_mesh(jax.make_mesh((4,), ("cp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))):
         assert_refused(lambda: attend(context_parallel_axis="cp"), ValueError, "make the mesh with AxisType.Auto")
 

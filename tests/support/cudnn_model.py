@@ -26,17 +26,15 @@ def _sequences(q, k, lengths, offsets, padded):
             yield n, *rows
 
 
-def _run(params, avals, q, k, v, bias, q_len, k_len, q_at, k_at, _keys, _values, stats=None, out=None, grad=None):
-    q, k, v, bias = (np.asarray(x, np.float64) for x in (q, k, v, bias))
+def _run(params, avals, q, k, v, _bias, q_len, k_len, q_at, k_at, _keys, _values, stats=None, out=None, grad=None):
+    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
     assert all(np.isfinite(np.asarray(x, np.float64)).all() for x in (q, k, v, stats, out, grad) if x is not None)
     results = [np.full(aval.shape, np.nan) for aval in avals]
     kind, group, rows = params["mask_type"].name, q.shape[2] // k.shape[2], lambda x: x.reshape(-1, *x.shape[2:])
-    if grad is not None and len(results) > 3:
-        results[3][...] = 0
     lengths, offsets = (np.asarray(q_len), np.asarray(k_len)), (np.asarray(q_at), np.asarray(k_at))
     for n, mine, theirs in _sequences(q, k, lengths, offsets, "PADDING" in kind):
         a, (b, c) = rows(q)[mine], (rows(x)[theirs].repeat(group, 1) for x in (k, v))
-        z = np.einsum("qhd,khd->hqk", a, b) * params["scale"] + (bias[n % len(bias)] if bias.size else 0)
+        z = np.einsum("qhd,khd->hqk", a, b) * params["scale"]
         lead = np.arange(len(b)) - np.arange(len(a))[:, None]
         z[:, (lead > 0) & ("CAUSAL" in kind) | (lead <= -(params["sliding_window_length"] or np.inf))] = -np.inf
         assert np.isfinite(z.max(2)).all()
@@ -50,8 +48,6 @@ def _run(params, avals, q, k, v, bias, q_len, k_len, q_at, k_at, _keys, _values,
         rows(results[0])[mine] = np.einsum("hqk,khd->qhd", dz, b) * params["scale"]
         for result, weights, x in ((results[1], dz * params["scale"], a), (results[2], p, do)):
             rows(result)[theirs] = np.einsum("hqk,qhd->khd", weights, x).reshape(len(b), -1, group, x.shape[2]).sum(2)
-        if len(results) > 3:
-            results[3][0] += dz
     return [result.astype(aval.dtype) for result, aval in zip(results, avals)]
 
 

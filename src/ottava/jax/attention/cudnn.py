@@ -13,30 +13,26 @@ from jax.custom_batching import sequential_vmap
 from ottava.common import cudnn
 from ottava.common.attention import FAR, Problem
 from ottava.common.hardware import Hardware
-from ottava.jax.attention.records import Call, Grads, Plan, Result, Tokens, only
+from ottava.jax.attention.records import UNKNOWN_MESH, Call, Grads, Plan, Result, Tokens, only
+from ottava.jax.core import device
 
-KNOWN_RELEASES = ((0, 10), (0, 11))
 # Before this release, JAX finds packed keys with the queries' number of heads.
 PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 11, 2)
-HIDDEN = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}  # JAX's choice: cuDNN cannot subtract larger ones
 
 
 def declines(problem: Problem, hardware: Hardware) -> str | None:
     if problem.storage != "dense" and not problem.shifted:
         problem = problem._replace(lengths="equal")  # `_spans` leaves out the queries that see no key
-    if reason := cudnn.declines(problem, hardware) or problem.lacks("bias", "mask"):
+    if reason := cudnn.declines(problem, hardware) or problem.lacks(UNKNOWN_MESH) or device.unknown_release():
         return reason
-    if jax.__version_info__[:2] not in KNOWN_RELEASES:
-        return f"is bound through a private module, which may differ in JAX {jax.__version__}"
+    if UNKNOWN_MESH in problem.features and problem.storage != "dense":
+        return f"would not split the lengths along with the batch, on {UNKNOWN_MESH}"
     if problem.shifted or (problem.band.windowed and problem.band.ahead):
         return "has only top-left causal masks and windows in JAX"
     if problem.dims[0] != problem.dims[1] and (problem.storage == "packed" or hardware.cudnn < (9, 10)):
         return "takes unequal head sizes from cuDNN 9.10 on in JAX, and not packed"
     if problem.dims[0] != problem.dims[1] and hardware.capability < 90:
         return "takes unequal head sizes from SM90 on in JAX"
-    plain = problem.storage == "dense" and not problem.band.windowed and max(problem.dims) <= 128
-    if len(problem.features) > plain:
-        return "takes one bias or mask, and only with whole sequences, no window and heads of at most 128"
     return None
 
 
@@ -54,16 +50,16 @@ def backward(plan: Plan, call: Call, result: Result, grad: Array) -> Grads:
     queries, keys = _spans(plan, call)
     operands, params = _arguments(plan, call, queries, keys)
     rest = queries.packed(queries.cleared(result.lse)), queries.cleared(result.out), queries.cleared(grad)
-    dq, dk, dv, *dbias = _bind(binding._dot_product_attention_bwd_p_wrapper, *operands, *rest, **params)
+    dq, dk, dv = _bind(binding._dot_product_attention_bwd_p_wrapper, *operands, *rest, **params)
     if dk.shape != call.k.shape:
         dk, dv = (x.reshape(*call.k.shape[:3], -1, x.shape[3]).sum(3, jnp.float32) for x in (dk, dv))
-    return Grads(queries.cleared(dq), keys.cleared(dk), keys.cleared(dv), *(x.swapaxes(1, 2) for x in dbias))
+    return Grads(queries.cleared(dq), keys.cleared(dk), keys.cleared(dv))
 
 
 class _Spans(NamedTuple):
     """The tokens of one side that take part. cuDNN neither writes the others nor is safe from NaN in them."""
 
-    live: Array | None = None  # [batch, tokens, 1 or heads]; None if all are
+    live: Array | None = None  # [batch, tokens, 1]; None if all are
     lengths: Array | None = None  # [batch], or if packed [batch, segments]
     starts: Array | None = None  # if packed
 
@@ -94,9 +90,6 @@ class _Spans(NamedTuple):
 def _spans(plan: Plan, call: Call) -> tuple[_Spans, _Spans]:
     """Of the queries that see a key, and of the keys that a query sees."""
     band, geometry = plan.scores.band, plan.geometry
-    if call.mask is not None:
-        visible = call.visible(band)
-        return _Spans(visible.any(3)), _Spans(visible.any((1, 2))[..., None])
     if geometry.storage == "dense":
         return _Spans(), _Spans()
     ids = jnp.arange(1, max(geometry.segments, 2) + 1)[:, None]  # JAX reads a single segment as not packed
@@ -121,15 +114,13 @@ def _arguments(plan: Plan, call: Call, queries: _Spans, keys: _Spans) -> tuple[l
     assert pattern is not None
     if keys.starts is not None and not PACKS_GROUPED_HEADS:
         k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-    bias = call.bias if call.mask is None else jnp.where(call.mask, HIDDEN[q.dtype.name], 0)
-    bias = None if bias is None else bias.astype(q.dtype).swapaxes(1, 2)
-    optional = bias, queries.lengths, keys.lengths, queries.offsets(), keys.offsets(), None, None
+    optional = None, queries.lengths, keys.lengths, queries.offsets(), keys.offsets(), None, None
     kind = "_".join(["PADDING"] * (queries.lengths is not None) + ["CAUSAL"] * pattern.bounded) or "NO_MASK"
     params = {
         "scale": plan.scores.scale,
         "seed": 0,
         "dropout_rate": 0.0,
-        "variadic_args": (bias is not None, call.bias is not None),
+        "variadic_args": (False, False),  # no bias, and so no gradient of one
         "mask_type": binding.MaskType[kind],
         "layout": binding.AttentionLayout.BTNH.value,
         "sliding_window_length": pattern.behind + 1 if pattern.windowed else None,

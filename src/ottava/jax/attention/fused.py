@@ -9,19 +9,17 @@ from jax import Array
 
 from ottava.common import attention
 from ottava.common.attention import AttentionPlan
-from ottava.jax.attention import backends, core, cudnn, geometry, placement
+from ottava.jax.attention import backends, core, geometry, placement
 from ottava.jax.attention.options import (
     AttnBiasType,
     AttnMaskType,
     AttnSoftmaxType,
     CPStrategy,
     QKVLayout,
-    ReorderStrategy,
     option,
 )
 from ottava.jax.attention.records import Call, Geometry, Plan
 from ottava.jax.attention.sequences import SequenceDescriptor
-from ottava.jax.core import device
 from ottava.jax.core.checks import check_float, check_shape
 
 
@@ -64,21 +62,19 @@ def fused_attn(
         raise ValueError(f"qkv_layout={layout} needs a SequenceDescriptor, to say where the segments lie")
     rate = dropout_probability if is_training else 0.0
     scores = _scores(layout, kind, window_size, attn_bias_type, float(scaling_factor), rate, return_max_logit)
-    queries, keys, known = geometry.located(q, k, descriptor, scores.band, max_segments_per_seq)
+    balancing = layout.balancing if context_parallel_causal_load_balanced else None
+    ring = option("context_parallel_strategy", context_parallel_strategy, CPStrategy) is CPStrategy.RING
+    split = placement.Split(context_parallel_axis or None, ring, balancing, stripe_size)
+    queries, keys, known = geometry.located(q, k, descriptor, scores.band, max_segments_per_seq, split)
     mask = None if descriptor else _by_query("the mask", sequence_descriptor, q, k)
     plan = Plan(scores, known, checkpoint_name=context_checkpoint_name)
     call = Call(q, k, v, queries, keys, _bias(bias, attn_bias_type, q, k), None if mask is None else mask != 0)
     if mask is not None and kind.value.padding:
         plan, call = geometry.padded_by_mask(plan, call)
-    by_ids = descriptor is not None and descriptor.queries.segment_ids is not None
-    ring = option("context_parallel_strategy", context_parallel_strategy, CPStrategy) is CPStrategy.RING
-    order = ReorderStrategy.Striped if layout.is_thd() else ReorderStrategy.DualChunkSwap
-    balanced = order if context_parallel_causal_load_balanced else None
-    split = placement.Split(context_parallel_axis or None, ring, balanced, stripe_size, dealt=by_ids)
-    plan, call = placement.placed(plan, call, split)
-    sinks = _sinks(softmax_type, softmax_offset, q.shape[2])
-    out, largest = core.run(plan, _with_draws(call, seed) if rate else call, sinks)
-    out = _guarded(out, call, max_segments_per_seq) if by_ids else out
+    plan, call = placement.placed(plan, _with_draws(call, seed) if rate else call, split)
+    out, largest = core.run(plan, call, _sinks(softmax_type, softmax_offset, q.shape[2]))
+    if known.storage == "packed":
+        out *= geometry.poison(queries, keys, known).astype(out.dtype)
     return (out, largest) if return_max_logit else out
 
 
@@ -152,14 +148,6 @@ def _with_draws(call: Call, seed: Array | None) -> Call:
     return call._replace(queries=first, keys=second)
 
 
-def _guarded(out: Array, call: Call, segments: int) -> Array:
-    """cuDNN would skip a segment whose id is past the bound. Traced ids cannot raise, so all backends give NaN."""
-    largest = jnp.maximum(call.queries.segment.max(initial=0), call.keys.segment.max(initial=0))
-    if not isinstance(largest, jax.core.Tracer) and largest > segments:
-        raise ValueError(f"max_segments_per_seq={segments}, but segment_ids go up to {largest}; raise it")
-    return out * jnp.where(largest > segments, jnp.nan, 1).astype(out.dtype)
-
-
 def is_fused_attn_kernel_available(
     is_training: bool,
     batch_size: int,
@@ -185,7 +173,7 @@ def is_fused_attn_kernel_available(
     bias_seqlen_kv: int | None = None,
     max_segments_per_seq: int = 1,
 ) -> bool:
-    """Whether cuDNN would run this. `fused_attn` works either way."""
+    """Whether cuDNN or Pallas would run this. `fused_attn` works either way."""
     layout, kind = option("qkv_layout", qkv_layout, QKVLayout), option("attn_mask_type", attn_mask_type, AttnMaskType)
     option("softmax_type", softmax_type, AttnSoftmaxType)  # every backend has each
     rate = dropout_probability if is_training else 0.0
@@ -204,5 +192,4 @@ def is_fused_attn_kernel_available(
     arrays: dict[str, Any] = {name: jax.ShapeDtypeStruct(shape, q_dtype) for name, shape in shapes.items()}
     call = Call(**arrays, queries=None, keys=None)  # type: ignore[arg-type]
     problems = (backends.problem(plan, call, backward) for backward in {False, is_training})
-    hardware = device.hardware()
-    return jnp.dtype(q_dtype) == jnp.dtype(kv_dtype) and not any(cudnn.declines(each, hardware) for each in problems)
+    return jnp.dtype(q_dtype) == jnp.dtype(kv_dtype) and all(map(backends.is_fused, problems))

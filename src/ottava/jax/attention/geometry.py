@@ -1,9 +1,11 @@
 """From a descriptor or a mask to the tokens of a call, and to what a backend may assume about them."""
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ottava.common.attention import Band
+from ottava.jax.attention.placement import Split
 from ottava.jax.attention.records import Call, Geometry, Plan, Tokens
 from ottava.jax.attention.sequences import SequenceDescriptor, Side, aligned_at_the_end
 
@@ -13,11 +15,13 @@ def relation(queries: int, keys: int) -> str:
 
 
 def located(
-    q: Array, k: Array, descriptor: SequenceDescriptor | None, band: Band, segments: int
+    q: Array, k: Array, descriptor: SequenceDescriptor | None, band: Band, segments: int, split: Split
 ) -> tuple[Tokens, Tokens, Geometry]:
-    """The queries, the keys, and their geometry. `segments` bounds segment ids."""
+    """The queries and the keys in the sequence's own order, and their geometry. `segments` bounds segment ids."""
     side, other = (Side(), None) if descriptor is None else (descriptor.queries, descriptor.keys)
     queries, keys = side.tokens(*q.shape[:2]), (other or side).tokens(*k.shape[:2])
+    if side.segment_ids is not None:
+        queries, keys = split.collected((queries, keys))
     if descriptor is None:
         diagonal = (k.shape[1] - q.shape[1]) * band.bottom_right
         queries = queries._replace(position=queries.position + diagonal)
@@ -30,6 +34,27 @@ def located(
     scattered = band.bounded and other is not None and side.segment_pos is not None
     lengths = "equal" if other is None else "unknown"
     return queries, keys, Geometry(storage, lengths, segments, None if scattered else band)
+
+
+def poison(queries: Tokens, keys: Tokens, geometry: Geometry) -> Array:
+    """A factor for the output. Traced segments cannot raise, so it is NaN if they are not as `geometry` says."""
+    largest = jnp.maximum(queries.segment.max(initial=0), keys.segment.max(initial=0))
+    counted = geometry.pattern is not None and geometry.pattern.bounded
+    ordered = _in_runs(queries, counted) & _in_runs(keys, counted)
+    if not isinstance(largest, jax.core.Tracer) and largest > geometry.segments:
+        raise ValueError(f"max_segments_per_seq={geometry.segments}, but segment_ids go up to {largest}; raise it")
+    if not isinstance(ordered, jax.core.Tracer) and not ordered:
+        raise ValueError(
+            "sequence_descriptor has segments out of order; make each one run, with positions that count up"
+        )
+    return jnp.where(ordered & (largest <= geometry.segments), 1, jnp.nan)
+
+
+def _in_runs(tokens: Tokens, counted: bool) -> Array:
+    """Whether each token is padding, starts a segment with a higher id, or continues the one before it."""
+    segment, position = tokens[:2]
+    continues = (jnp.diff(segment) == 0) & ((jnp.diff(position) == 1) | (not counted))
+    return ((segment[:, 1:] <= 0) | (segment[:, 1:] > lax.cummax(segment, 1)[:, :-1]) | continues).all()
 
 
 def padded_by_mask(plan: Plan, call: Call) -> tuple[Plan, Call]:

@@ -26,6 +26,10 @@ class QKVLayout(Enum):
         """How many hold the queries, keys and values."""
         return self.value.count("_") + 1
 
+    @property
+    def balancing(self) -> "ReorderStrategy":
+        return ReorderStrategy.Striped if self.is_thd() else ReorderStrategy.DualChunkSwap
+
 
 class AttnMaskType(Enum):
     NO_MASK = MASK_TYPES["no_mask"]

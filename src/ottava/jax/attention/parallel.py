@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from ottava.jax.attention import backends
+from ottava.jax.attention import backends, scores
 from ottava.jax.attention.records import Call, Context, Grads, Plan, Result, Spread
+from ottava.jax.core.matrix import merged
 
 
 def attend(plan: Plan, call: Call) -> Result:
@@ -80,19 +81,21 @@ class _AllGather:
         self.axis, self.ranks, self.gathered = axis, lax.axis_size(axis), lax.all_gather(own, axis)
 
     def fetch(self, held: Any, shift: Any) -> Any:
-        return jax.tree.map(lambda x: x[self._owner(shift)], self.gathered)
+        return jax.tree.map(lambda x: x[_owner(self.axis, shift)], self.gathered)
 
     def start(self, grad: Array) -> Array:
         return self.add(jnp.zeros((self.ranks, *grad.shape), grad.dtype), grad, 0)
 
     def add(self, sums: Array, grad: Array, shift: Any) -> Array:
-        return lax.dynamic_update_index_in_dim(sums, grad, self._owner(shift), 0)
+        return lax.dynamic_update_index_in_dim(sums, grad, _owner(self.axis, shift), 0)
 
     def finish(self, sums: Array) -> Array:
         return lax.psum_scatter(sums, self.axis)
 
-    def _owner(self, shift: Any) -> Array:
-        return (lax.axis_index(self.axis) - shift) % self.ranks
+
+def _owner(axis: str, shift: Any) -> Array:
+    """The rank whose keys this one meets at that step."""
+    return (lax.axis_index(axis) - shift) % lax.axis_size(axis)
 
 
 def _transport(context: Context, call: Call) -> _Ring | _AllGather:
@@ -101,6 +104,13 @@ def _transport(context: Context, call: Call) -> _Ring | _AllGather:
 
 def _keys(call: Call) -> dict[str, Any]:
     return {"k": call.k, "v": call.v, "keys": call.keys}
+
+
+def _meeting(context: Context, call: Call, held: dict[str, Any], shift: Any) -> Call:
+    """This rank's queries against the keys that it holds, with their columns of the bias and the mask."""
+    count, terms = call.k.shape[1], {"bias": call.bias, "mask": call.mask}
+    start = _owner(context.axis, shift) * count
+    return call._replace(**held, **jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, count, 3), terms))
 
 
 def _in_fp32(arrays: Any) -> Any:
@@ -112,16 +122,17 @@ def _forward(context: Context, plan: Plan, call: Call) -> Result:
 
     def step(carry: Any, shift: Array) -> Any:
         result, held = carry
-        return (_merged(result, backends.attend(remote, call._replace(**held))), transport.fetch(held, shift + 1)), None
+        share = backends.attend(remote, _meeting(context, call, held, shift))
+        return (_joint(result, share), transport.fetch(held, shift + 1)), None
 
-    first = _in_fp32(backends.attend(plan, call)), transport.fetch(_keys(call), 1)
-    result = lax.scan(step, first, jnp.arange(1, transport.ranks))[0][0]
+    own = _in_fp32(backends.attend(plan, _meeting(context, call, _keys(call), 0)))
+    result = lax.scan(step, (own, transport.fetch(_keys(call), 1)), jnp.arange(1, transport.ranks))[0][0]
     return result._replace(out=result.out.astype(call.q.dtype))
 
 
-def _merged(a: Result, b: Result) -> Result:
+def _joint(a: Result, b: Result) -> Result:
     lse = jnp.logaddexp(a.lse, b.lse)
-    offset = jnp.where(lse == -jnp.inf, 0, lse)
+    offset = scores.finite(lse)
     out = a.out * jnp.exp(a.lse - offset)[..., None] + b.out * jnp.exp(b.lse - offset)[..., None]
     return Result(out, lse, jax.tree.map(jnp.maximum, a.peaks, b.peaks))
 
@@ -131,11 +142,17 @@ def _backward(context: Context, plan: Plan, call: Call, result: Result, grad: Ar
 
     def step(carry: Any, shift: Array) -> Any:
         (dq, dk, dv), held = carry
-        share = _in_fp32(backends.attend_grad(remote, call._replace(**held), result, grad))
+        share = _in_fp32(backends.attend_grad(remote, _meeting(context, call, held, shift), result, grad))
         sums = dq + share.q, transport.add(dk, share.k, shift), transport.add(dv, share.v, shift)
-        return (sums, transport.fetch(held, shift + 1)), None
+        return (sums, transport.fetch(held, shift + 1)), share.bias
 
-    own = _in_fp32(backends.attend_grad(plan, call, result, grad))
+    own = _in_fp32(backends.attend_grad(plan, _meeting(context, call, _keys(call), 0), result, grad))
     first = (own.q, transport.start(own.k), transport.start(own.v)), transport.fetch(_keys(call), 1)
-    dq, dk, dv = lax.scan(step, first, jnp.arange(1, transport.ranks))[0][0]
-    return Grads(dq, transport.finish(dk), transport.finish(dv))
+    ((dq, dk, dv), _), later = lax.scan(step, first, jnp.arange(1, transport.ranks))
+    dbias = None if own.bias is None else _by_owner(context.axis, jnp.concatenate((own.bias[None], later)))
+    return Grads(dq, transport.finish(dk), transport.finish(dv), dbias)
+
+
+def _by_owner(axis: str, by_shift: Array) -> Array:
+    """The columns of all steps, side by side. Owner and shift add up to the rank, so each gives the other."""
+    return merged(jnp.moveaxis(by_shift[_owner(axis, jnp.arange(len(by_shift)))], 0, -2), 2)

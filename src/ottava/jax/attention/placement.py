@@ -1,15 +1,17 @@
 """From the mesh, its resources and the caller's choices to the `Spread` of a call."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax import Array
 
 from ottava.common.attention import Band
 from ottava.jax import sharding
 from ottava.jax.attention.options import ReorderStrategy
 from ottava.jax.attention.records import Call, Context, Geometry, Plan, Spread
-from ottava.jax.attention.reorder import reorder_causal_load_balancing
+from ottava.jax.attention.reorder import inverse_reorder_causal_load_balancing, reorder_causal_load_balancing
 
 
 class Split(NamedTuple):
@@ -19,14 +21,30 @@ class Split(NamedTuple):
     ring: bool
     order: ReorderStrategy | None  # None gives each rank one run of tokens
     stripe_size: int | None
-    dealt: bool  # the call's tokens are in that order already, and not in the sequence's own
+
+    @property
+    def ranks(self) -> int:
+        mesh = sharding.checked_mesh(context_parallel_axis=self.axis)
+        return 1 if self.axis is None else mesh.shape[self.axis]
+
+    def dealt(self, arrays: Any, axis: int = 1) -> Any:
+        """From the sequence's own order to that of the ranks."""
+        return self._moved(reorder_causal_load_balancing, arrays, axis)
+
+    def collected(self, arrays: Any) -> Any:
+        return self._moved(inverse_reorder_causal_load_balancing, arrays, 1)
+
+    def _moved(self, move: Callable[..., Array], arrays: Any, axis: int) -> Any:
+        if self.order is None or self.ranks == 1:
+            return arrays
+        return jax.tree.map(lambda x: move(x, self.order, self.ranks, axis, self.stripe_size), arrays)
 
 
 def placed(plan: Plan, call: Call, split: Split) -> tuple[Plan, Call]:
-    mesh = sharding.checked_mesh(context_parallel_axis=split.axis)
-    rules = dict(sharding.global_mesh_resource().rules())
+    """Until here, only the queries, keys and values of the call are in the order of the ranks."""
+    mesh, rules = sharding.checked_mesh(), dict(sharding.global_mesh_resource().rules())
     batch, heads = rules[sharding.BATCH_AXES], rules[sharding.HEAD_AXES]
-    if split.axis is not None and mesh.shape[split.axis] > 1:
+    if split.ranks > 1:
         return _context_parallel(plan, call, split, Spread(mesh, (batch, split.axis, heads)))
     spread = Spread(mesh, (batch, None, heads))
     if (batch or heads) and not mesh.manual_axes and _uneven(spread, call) is None:
@@ -58,14 +76,10 @@ def _context_parallel(plan: Plan, call: Call, split: Split, spread: Spread) -> t
     assert split.axis is not None
     if spread.mesh.manual_axes:
         raise ValueError(f"context_parallel_axis={split.axis!r} makes its own shard_map; call it outside of one")
-    if call.bias is not None or call.mask is not None:
-        raise NotImplementedError("context parallelism takes no bias or mask array; pass a SequenceDescriptor")
     if reason := _uneven(spread, call):
         raise ValueError(reason)
-    if split.order is not None and not split.dealt:
-        settings = split.order, spread.mesh.shape[split.axis], 1, split.stripe_size
-        queries, keys = jax.tree.map(lambda x: reorder_causal_load_balancing(x, *settings), (call.queries, call.keys))
-        call = call._replace(queries=queries, keys=keys)
+    queries, keys, bias, mask = split.dealt((call.queries, call.keys, *split.dealt((call.bias, call.mask), 3)))
+    call = call._replace(queries=queries, keys=keys, bias=bias, mask=mask)
     own, remote = _steps(plan.geometry, plan.scores.band, split, call.q.shape[1] == call.k.shape[1])
     return plan._replace(geometry=own, spread=spread._replace(context=Context(split.axis, split.ring, remote))), call
 

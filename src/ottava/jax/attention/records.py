@@ -7,6 +7,8 @@ from jax import Array
 
 from ottava.common.attention import AttentionPlan, Band
 
+UNKNOWN_MESH = "a mesh without an even MeshResource"  # a feature of a `Problem`
+
 
 class Tokens(NamedTuple):
     """Where each token truly lies, whatever order it is stored in."""
@@ -33,12 +35,6 @@ class Call(NamedTuple):
     keys: Tokens
     bias: Array | None = None  # [batch, queries, heads, keys]; the batch and the heads broadcast
     mask: Array | None = None  # the same; True hides
-
-    def visible(self, band: Band) -> Array:
-        """Which keys each query sees, in the shape of `mask`."""
-        segment, lead = self.queries.segment[:, :, None], self.keys.position[:, None] - self.queries.position[..., None]
-        seen = (segment > 0) & (segment == self.keys.segment[:, None]) & (-band.behind <= lead) & (lead <= band.ahead)
-        return seen[:, :, None] if self.mask is None else seen[:, :, None] & ~self.mask
 
 
 class Geometry(NamedTuple):

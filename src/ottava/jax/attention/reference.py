@@ -6,41 +6,46 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ottava.common.attention import AttentionPlan
+from ottava.common.attention import AttentionPlan, Problem
+from ottava.common.hardware import Hardware
+from ottava.jax.attention import scores
 from ottava.jax.attention.records import Call, Grads, Plan, Result, only
-from ottava.jax.core.exact import mix
 from ottava.jax.core.matrix import in_runs
 
 TILE = 128  # queries
+
+
+def declines(problem: Problem, hardware: Hardware) -> str | None:
+    return None if problem.switches.reference else "is switched off by NVTE_UNFUSED_ATTN=0"
 
 
 def forward(plan: Plan, call: Call) -> Result:
     call = _prepared(call)
 
     def attend(rows: Any) -> Result:
-        tile = _with_rows(call, rows)
-        z = _scores(plan.scores, tile)
+        z, kept = _scores(plan.scores, _with_rows(call, rows))
         peak = z.max(3, initial=-jnp.inf)
         p = _exp(z, peak)
         total = p.sum(3)
-        out = _per_query(p * _dropout(plan.scores, tile), call.v) / jnp.maximum(total, 1)[..., None]
+        out = _per_query(p * kept, call.v) / jnp.maximum(total, 1)[..., None]
         return Result(out, peak + jnp.log(total), peak if plan.scores.max_logit else None)
 
     return _joined(lax.map(attend, _tiles(_rows(call))), call.q.shape[1])
 
 
 def backward(plan: Plan, call: Call, result: Result, grad: Array) -> Grads:
-    call, scores, groups = _prepared(call), plan.scores, call.k.shape[2]
+    call, groups = _prepared(call), call.k.shape[2]
     grad = only(result.lse > -jnp.inf, grad).astype(jnp.float32)
 
     def step(sums: tuple[Array, Array], rows: Any) -> Any:
         tile, (lse, dout, delta) = _with_rows(call, rows[0]), rows[1:]
-        p, kept = _exp(_scores(scores, tile), lse), _dropout(scores, tile)
+        z, kept = _scores(plan.scores, tile)
+        p = _exp(z, lse)
         dz = p * (_pairwise(dout, call.v) * kept - delta[..., None])
-        ds, dbias = dz * scores.scale, None
+        ds, dbias = dz * plan.scores.scale, None
         if call.bias is not None:
             shared = tuple(axis for axis in (0, 2) if call.bias.shape[axis] == 1)
-            dbias = (ds if scores.bias_first else dz).sum(shared, keepdims=True)
+            dbias = dz.sum(shared, keepdims=True) * scores.bias_factor(plan.scores)
         sums = sums[0] + _per_key(ds, tile.q, groups), sums[1] + _per_key(p * kept, dout, groups)
         return sums, (_per_query(ds, call.k), dbias)
 
@@ -88,20 +93,12 @@ def _per_key(weights: Array, of_queries: Array, groups: int) -> Array:
     return jnp.einsum("bqgrk,bqgrd->bkgd", _by_group(weights, groups), _by_group(of_queries, groups))
 
 
-def _scores(plan: AttentionPlan, tile: Call) -> Array:
-    z = _pairwise(tile.q, tile.k) * plan.scale
-    if tile.bias is not None:
-        z += tile.bias.astype(jnp.float32) * (plan.scale if plan.bias_first else 1)
-    return jnp.where(tile.visible(plan.band), z, -jnp.inf)
+def _scores(plan: AttentionPlan, tile: Call) -> tuple[Array, Array | float]:
+    """`[batch, queries, heads, keys]`, and dropout's factors."""
+    queries, keys = jax.tree.map(jnp.atleast_3d, (tile.queries, tile.keys))
+    tokens = jax.tree.map(lambda x: x[..., None], queries), jax.tree.map(lambda x: x.mT[:, None], keys)
+    return scores.masked(plan, _pairwise(tile.q, tile.k), *tokens, tile.bias, tile.mask), scores.dropout(plan, *tokens)
 
 
 def _exp(z: Array, offset: Array) -> Array:
-    return jnp.exp(z - jnp.where(offset == -jnp.inf, 0, offset)[..., None])
-
-
-def _dropout(plan: AttentionPlan, tile: Call) -> Array | float:
-    """The factor of each probability. It follows from the two tokens alone, wherever they meet."""
-    if tile.queries.draws is None or tile.keys.draws is None:
-        return 1.0
-    draw = mix(tile.queries.draws[..., None] ^ tile.keys.draws.mT[:, None])
-    return (draw >> 8 >= int(plan.dropout * 2**24)).astype(jnp.float32) / (1 - plan.dropout)
+    return jnp.exp(z - scores.finite(offset)[..., None])

@@ -60,7 +60,7 @@ class SequenceDescriptor:
 
     @classmethod
     def from_segment_ids_and_pos(cls, segment_ids: Any, segment_pos: Any = None) -> "SequenceDescriptor":
-        """`[batch, tokens]` each. Segments are runs with ascending ids from 1, and id 0 is padding."""
+        """`[batch, tokens]` each. Segments are runs, with ids that ascend from 1. Id 0 is padding."""
         return cls._of(segment_ids=segment_ids, segment_pos=segment_pos)
 
     @classmethod

@@ -8,6 +8,14 @@ from jax._src.lib import cuda_versions
 
 from ottava.common.hardware import Hardware
 
+KNOWN_RELEASES = ((0, 10), (0, 11))
+
+
+def unknown_release() -> str | None:
+    """The decline of a backend that rests on a private or deprecated part of JAX."""
+    known = jax.__version_info__[:2] in KNOWN_RELEASES
+    return None if known else f"rests on a part of JAX that may differ in {jax.__version__}"
+
 
 def hardware() -> Hardware:
     """That of the default device: an array that is being traced has none of its own."""

@@ -91,7 +91,6 @@ class TransformerLayer(Module):
         decoder = option("layer_type", self.layer_type, TransformerLayerType) is TransformerLayerType.DECODER
         self._check(inputs, decoder, encoded, encoder_decoder_mask)
         x = constrained(inputs, token_axes(self, split=True))
-        length = max_decode_length if decode and max_decode_length else x.shape[not self.transpose_batch_sequence]
         attention = self._attention(
             "self_attention" if decoder else "attention",
             input_layernorm=not self.output_layernorm,
@@ -101,7 +100,8 @@ class TransformerLayer(Module):
         )
         tensors = {"score_mod_tensors": score_mod_tensors, "score_mod_bprop_tensors": score_mod_bprop_tensors}
         generated = attention.get_variable("cache", "cache_index", 0) if decode else 0
-        bias = self._relative_bias(length, bidirectional=not decoder)
+        keys = attention.get_variable("cache", "cached_key", x) if decode else x
+        bias = self._relative_bias(self._length(keys, max_decode_length if decode else None), bidirectional=not decoder)
         branch = attention(x, x, attention_mask, bias, decode=decode, deterministic=deterministic, **tensors)
         x = self._add(x, branch, self.drop_path, deterministic)
         if encoded is not None:
@@ -126,6 +126,13 @@ class TransformerLayer(Module):
             raise ValueError("encoded is None, but a DECODER layer attends to it; a decoder-only model uses ENCODER")
         if not decoder and (encoded is not None or cross_mask is not None):
             raise ValueError("encoded and encoder_decoder_mask are for layer_type=TransformerLayerType.DECODER")
+
+    @nn.nowrap
+    def _length(self, keys: Array, stated: int | None) -> int:
+        length = keys.shape[not self.transpose_batch_sequence]
+        if stated not in (None, length):
+            raise ValueError(f"max_decode_length={stated}, but the cache holds {length} tokens; init with that length")
+        return length
 
     @nn.nowrap
     def _relative_bias(self, length: int, bidirectional: bool) -> Array | None:
