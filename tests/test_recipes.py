@@ -174,3 +174,6 @@ def test_the_choice_is_cached_and_total_failure_gives_every_reason():
         op.choose(7, Hardware("cpu"))
     with pytest.raises(ValueError, match="names no backend"), ottava.force(example="odd"):
         pass
+    namesake = Dispatcher("example", [even])
+    with pytest.raises(ottava.BackendError, match=r"another framework.*\['even'\]"), ottava.force(example="small"):
+        namesake.choose(2, Hardware("cpu"))

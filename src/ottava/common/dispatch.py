@@ -52,6 +52,8 @@ class Dispatcher:
 
     def _decide(self, problem: Hashable, hardware: Hardware, forced: str | None) -> tuple[Backend, report.Decision]:
         reasons = {backend.name: backend.declines(problem, hardware) for backend in self.backends}
+        if forced is not None and forced not in reasons:
+            raise BackendError(f"force({self.op}={forced!r}) is for another framework; choose from {list(reasons)}")
         for backend in self.backends if forced is None else ():
             reasons[backend.name] = reasons[backend.name] or backend.yields(problem, hardware)
         for chosen in [b for b in self.backends if reasons[b.name] is None and forced in (None, b.name)]:

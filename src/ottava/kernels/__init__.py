@@ -3,11 +3,15 @@
 `kernels.name` imports a family on first use, so Ottava runs where Triton is not installed.
 """
 
+import functools
 import importlib
 from types import ModuleType
 
 
-def __getattr__(name: str) -> ModuleType:
+def submodule(package: str, name: str) -> ModuleType:
     if name.startswith("_"):
         raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")
+    return importlib.import_module(f"{package}.{name}")
+
+
+__getattr__ = functools.partial(submodule, __name__)
