@@ -98,6 +98,7 @@ def assert_refused(call, kind, message):
             NotImplementedError,
             "fp8_dpa",
         ),
+        (lambda: te.flax.DenseGeneral(4, kernel_axes=("a", "b", "c")).init(KEY, Q), ValueError, "too many for kernel"),
         (lambda: te.flax.TransformerLayer(30).init(KEY, ones(2, 3, 30)), ValueError, "must divide hidden_size=30"),
         (
             lambda: te.flax.TransformerLayer(layer_type="decoder").init(KEY, ones(2, 3, 8)),
@@ -120,6 +121,7 @@ def test_bad_mesh_axes_get_one_line(mesh_of):
         )
         assert_refused(lambda: attend(context_parallel_axis="seq"), ValueError, r"choose from \('cp',\)")
         assert_refused(lambda: attend(short, context_parallel_axis="cp"), ValueError, "6 queries cannot be split")
+        assert_refused(lambda: attend(context_parallel_axis="cp", stripe_size=3), ValueError, "load_balanced=True")
     with jax.set_mesh(jax.make_mesh((4,), ("cp",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))):
         assert_refused(lambda: attend(context_parallel_axis="cp"), ValueError, "make the mesh with AxisType.Auto")
 

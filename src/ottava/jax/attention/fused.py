@@ -1,5 +1,6 @@
 """`fused_attn`: Transformer Engine's arguments, checked and turned into one plan and one call."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -173,7 +174,7 @@ def is_fused_attn_kernel_available(
     bias_seqlen_kv: int | None = None,
     max_segments_per_seq: int = 1,
 ) -> bool:
-    """Whether cuDNN or Pallas would run this. `fused_attn` works either way."""
+    """Whether cuDNN or Pallas would run this; `fused_attn` works either way. They do not choose by a bias's shape."""
     layout, kind = option("qkv_layout", qkv_layout, QKVLayout), option("attn_mask_type", attn_mask_type, AttnMaskType)
     option("softmax_type", softmax_type, AttnSoftmaxType)  # every backend has each
     rate = dropout_probability if is_training else 0.0
@@ -181,15 +182,10 @@ def is_fused_attn_kernel_available(
     band = attention.band_of(kind.value, window_size, bottom_right_diagonal)
     storage = "packed" if layout.is_thd() else "padded" if kind.value.padding else "dense"
     plan = Plan(scores, Geometry(storage, geometry.relation(q_max_seqlen, kv_max_seqlen), max_segments_per_seq, band))
-    shapes = {
-        "q": (batch_size, q_max_seqlen, q_num_heads, head_dim_qk),
-        "k": (batch_size, kv_max_seqlen, kv_num_heads, head_dim_qk),
-        "v": (batch_size, kv_max_seqlen, kv_num_heads, head_dim_v),
-    }
-    if option("attn_bias_type", attn_bias_type, AttnBiasType) is not AttnBiasType.NO_BIAS:
-        given, usual = (bias_batch, bias_seqlen_q, bias_heads, bias_seqlen_kv), (1, *shapes["q"][1:3], kv_max_seqlen)
-        shapes["bias"] = tuple(size or default for size, default in zip(given, usual))  # type: ignore[assignment]
-    arrays: dict[str, Any] = {name: jax.ShapeDtypeStruct(shape, q_dtype) for name, shape in shapes.items()}
-    call = Call(**arrays, queries=None, keys=None)  # type: ignore[arg-type]
+    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=q_dtype)
+    q = array((batch_size, q_max_seqlen, q_num_heads, head_dim_qk))
+    k, v = (array((batch_size, kv_max_seqlen, kv_num_heads, dim)) for dim in (head_dim_qk, head_dim_v))
+    bias = None if option("attn_bias_type", attn_bias_type, AttnBiasType) is AttnBiasType.NO_BIAS else array(())
+    call = Call(q, k, v, None, None, bias)  # type: ignore[arg-type]
     problems = (backends.problem(plan, call, backward) for backward in {False, is_training})
     return jnp.dtype(q_dtype) == jnp.dtype(kv_dtype) and all(map(backends.is_fused, problems))

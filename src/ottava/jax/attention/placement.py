@@ -76,6 +76,8 @@ def _context_parallel(plan: Plan, call: Call, split: Split, spread: Spread) -> t
     assert split.axis is not None
     if spread.mesh.manual_axes:
         raise ValueError(f"context_parallel_axis={split.axis!r} makes its own shard_map; call it outside of one")
+    if split.order is None and split.stripe_size is not None:
+        raise ValueError(f"stripe_size={split.stripe_size} needs context_parallel_causal_load_balanced=True")
     if reason := _uneven(spread, call):
         raise ValueError(reason)
     queries, keys, bias, mask = split.dealt((call.queries, call.keys, *split.dealt((call.bias, call.mask), 3)))

@@ -250,11 +250,8 @@ class MultiHeadAttention(Module):
     @nn.nowrap
     def _project(self, inputs_q: Array, inputs_kv: Array) -> tuple[Any, Array | None]:
         """The queries, keys and values, and the second result of the module."""
-        heads, groups, init = (
-            self.num_attention_heads,
-            self.num_gqa_groups or self.num_attention_heads,
-            self._kernel_init,
-        )
+        heads, init = self.num_attention_heads, self._kernel_init
+        groups = self.num_gqa_groups or heads
         if heads % groups:
             raise ValueError(f"num_gqa_groups={groups} must divide num_attention_heads={heads}")
         wide, narrow, own = heads * self.head_dim, groups * self.head_dim, inputs_q is inputs_kv
@@ -317,6 +314,8 @@ class MultiHeadAttention(Module):
     @nn.nowrap
     def _decoding_terms(self, start: Array, queries: int, keys: int, mask: Any, bias: Any) -> tuple[Array, Any]:
         """The mask and the bias of the new queries. Those given may have a row for each place in the cache."""
+        if isinstance(mask, SequenceDescriptor):
+            raise TypeError("mask is a SequenceDescriptor, but decode=True takes an array over the cache")
         mask, bias = (
             x if x is None or x.shape[2] != keys else lax.dynamic_slice_in_dim(x, start, queries, 2)
             for x in (mask, bias)

@@ -34,6 +34,10 @@ def extend_logical_axis_rules(rules: Sequence[tuple[str, Any]]) -> Rules:
 class Module(nn.Module):
     @nn.nowrap
     def boxed(self, name: str, init: Initializer, axes: Axes, shape: tuple[int, ...], dtype: Any) -> Any:
+        if axes and len(axes) > len(shape):
+            raise ValueError(
+                f"the logical axes {tuple(axes)} are too many for {name}, of shape {shape}; name each once"
+            )
         return self.param(name, nn.with_logical_partitioning(init, tuple(axes or ())), shape, dtype)
 
     @nn.nowrap

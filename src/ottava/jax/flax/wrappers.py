@@ -65,8 +65,13 @@ def dot_general(
 ) -> Array:
     """`lax.dot_general`, quantized."""
     contracting, batch = dimension_numbers
-    unusual = {"batch dimensions": any(batch) or None, "precision": precision, "out_sharding": out_sharding}
-    if given := [name for name, value in unusual.items() if value is not None]:
+    precise = precision not in (None, "default", lax.Precision.DEFAULT)
+    unusual = {
+        "batch dimensions": any(batch),
+        f"precision={precision}": precise,
+        "out_sharding": out_sharding is not None,
+    }
+    if given := [name for name, present in unusual.items() if present]:
         raise NotImplementedError(f"a quantized dot_general takes no {given[0]}; leave this layer in high precision")
     x = lhs.astype(preferred_element_type or lhs.dtype)
     return dense(x, rhs, contracting_dims=contracting, quantizer_set=quantizers)
