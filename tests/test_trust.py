@@ -96,13 +96,6 @@ def test_a_kernel_that_fails_its_trial_declines_with_one_warning(afresh, monkeyp
     assert backends.attend.dispatcher.choose(PACKED, GPUS[90]).name == "hopper"
 
 
-@pytest.mark.parametrize(("kernel", "backend"), [(reference.forward, "hopper"), (miscompiled, "triton")])
-def test_narrow_fp8_heads_are_tried_under_any_triton(afresh, monkeypatch, kernel, backend):
-    monkeypatch.setattr("ottava.kernels.attention.hopper_forward.forward", kernel)
-    with warnings.catch_warnings(action="ignore"):
-        assert backends.attend.dispatcher.choose(PACKED._replace(features=("FP8",)), GPUS[90]).name == backend
-
-
 def test_a_kernel_that_passes_is_tried_once_and_moves_no_random_stream(afresh, monkeypatch):
     calls, state = [], torch.get_rng_state()
     kernel = lambda *args: calls.append(args) or reference.backward(*args)

@@ -106,8 +106,9 @@ def check_recipe(name, device, sizes, hidden, ffn):
     fused, unfused = fused_and_unfused(
         module, x, torch.tensor(sizes, device=device), probs, name, 1 + ("delayed" in name)
     )
-    # Per-tensor scales see the activation before it is rounded to BF16, if fused. That flips some FP8 roundings.
-    assert worst(fused, unfused) <= (0.06 if name.startswith(("delayed", "current", "rowwise")) else 0)
+    assert error(fused.pop("probs"), unfused["probs"]) < 2**-10  # an epilogue sums it in another order
+    assert worst(unfused, fused) == 0
+    fused["probs"] = unfused["probs"]
     assert worst(fused, exact(module, x, sizes, probs)) < (0.01 if name == "none" else 0.5 if "fp4" in name else 0.13)
 
 

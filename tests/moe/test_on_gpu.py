@@ -1,13 +1,10 @@
 """What only a GPU can show of the experts: launches, host waits, CUDA graphs, assertions and 64-bit offsets."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from support.common import assert_identical, error, under
 from support.experts import FORMATS, expert_mlp, expert_step
+from support.programs import python
 from torch.profiler import ProfilerActivity, profile
 
 import ottava
@@ -44,6 +41,9 @@ def test_launches(device, name):
         counts.append(sum(event.device_type == torch.autograd.DeviceType.CUDA for event in trace.events()))
         family = "gluon" if torch.cuda.get_device_capability() == (9, 0) else "triton"
         assert report.backends("grouped_gemm") == {family + "-decoded" * ("mx" in name)}
+        assert report.backends("grouped_epilogue") == (
+            report.backends("grouped_gemm") if family == "gluon" else {"apart"}
+        )
     assert 6 <= counts[0] == counts[1] <= 20
 
 
@@ -92,9 +92,8 @@ def test_cuda_graphs_refresh_cached_weights(device):
 def test_bad_sizes_assert(sizes, message):
     """A device-side assertion ends the CUDA context, so this takes a process of its own."""
     layer = f"te.GroupedLinear(2, 16, 16)(torch.ones(64, 16).cuda(), torch.tensor({sizes}).cuda())"
-    script, paths = f"import torch, ottava.pytorch as te; {layer}.cpu()", {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | paths, capture_output=True, text=True)
-    assert done.returncode != 0 and message in done.stdout + done.stderr
+    done = python("-c", f"import torch, ottava.pytorch as te; {layer}.cpu()", status=1)
+    assert message in done.stdout + done.stderr
 
 
 def test_permuting_more_than_2_to_the_31_elements(device):

@@ -74,6 +74,5 @@ def compiling(capability):
             built.append(Built(compiled.name, self.keywords, registers, stack, compiled.metadata.shared, compiled.asm))
 
     pretending = mock.patch.dict(device.known, {torch.device("meta"): GPUS[capability]})
-    trusting = mock.patch("ottava.pytorch.trial._fault", return_value=None)
-    with pretending, trusting, mock.patch.object(launch.Launch, "__call__", call):
+    with pretending, mock.patch.object(launch.Launch, "__call__", call):
         yield built

@@ -73,6 +73,10 @@ def is_steered() -> bool:
     return bool(_forced or report.listeners)
 
 
+def is_forced(*ops: str) -> bool:
+    return any(op in _forced for op in ops)
+
+
 def backends_by_op() -> dict[str, list[str]]:
     """The names of the backends of every op imported so far."""
     return {op: [backend.name for one in some for backend in one.backends] for op, some in _dispatchers.items()}

@@ -152,7 +152,7 @@ def _block_scales(
     elif SCHEME.rule == "e4m3":
         multiplier, scale = codec.two_level_scale(amax, _total(basis), scale_dtype)
     else:
-        multiplier, scale = codec.float_scale(amax, SCHEME, codec.BF16_MAX if dtype.is_bf16() else codec.F32_MAX)
+        multiplier, scale = codec.float_scale(amax, SCHEME, codec.largest(dtype))
     if SCHEME.keep_nonfinite and SCHEME.element.bits == 4:  # E2M1 has no NaN, but both kinds of scale do
         scale = tl.where(amax == codec.INF, 0xFF, scale.to(tl.uint8, bitcast=True)).to(scale.dtype, bitcast=True)
     return multiplier, scale

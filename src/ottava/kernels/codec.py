@@ -1,4 +1,7 @@
-"""Device functions for element formats and scale rules. They match the reference bit for bit."""
+"""Device functions for element formats and scale rules. They match the reference bit for bit.
+
+Gluon calls them too, so they derive every tensor from their arguments: it has no `arange` or `full` without a layout.
+"""
 
 import triton
 import triton.language as tl
@@ -9,7 +12,6 @@ from ottava.kernels.launch import constant
 FACTOR = constant(E4M3)  # the format of NVFP4's block scales
 INF = tl.constexpr(float("inf"))
 F32_MAX = tl.constexpr(3.4028234663852886e38)
-BF16_MAX = tl.constexpr(3.3895313892515355e38)
 NVFP4_MAX = tl.constexpr(448.0 * 6.0)
 
 
@@ -26,7 +28,7 @@ def floats(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def divide(dividend: tl.constexpr, x: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is not."""
-    return tl.div_rn(tl.full(x.shape, dividend, tl.float32), x)
+    return tl.div_rn(*tl.broadcast(tl.cast(dividend, tl.float32), x))
 
 
 @triton.jit
@@ -111,13 +113,19 @@ def power_of_two(field: tl.tensor) -> tl.tensor:
     return floats(tl.maximum(field << 23, 0x00400000))
 
 
+@triton.constexpr_function
+def largest(dtype: tl.dtype) -> float:
+    """The multiplier of a block whose own would overflow."""
+    return 3.3895313892515355e38 if dtype.is_bf16() else F32_MAX.value
+
+
 @triton.jit
 def float_scale(amax: tl.tensor, SCHEME: tl.constexpr, OVERFLOW: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Rules "fp32" and "pow2": the multiplier, and the scale to store."""
     amax = tl.maximum(amax, SCHEME.epsilon)
     unscaled = (amax == 0) | (amax == INF)
     if SCHEME.rule == "pow2":  # subtracting the bits gives the quotient's exponent, borrow included
-        difference = bits(tl.full(amax.shape, SCHEME.element.max, tl.float32)) - bits(amax)
+        difference = bits(tl.cast(SCHEME.element.max, tl.float32)) - bits(amax)
         field = tl.where(unscaled, 127, tl.minimum((difference >> 23) + 127, 254))
         multiplier, scale = floats(field << 23), power_of_two(254 - field)
     else:

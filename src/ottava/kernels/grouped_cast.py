@@ -1,6 +1,7 @@
 """Quantization by group. Each slab goes through the dense cast's device functions as a matrix of its own.
 
-The source's rows may be multiplied by `factors` on the way, which is how routing probabilities enter.
+The source's rows may be multiplied by `factors` on the way, which is how routing probabilities enter. The product is
+rounded as if it had been stored, so fusing an activation changes no bit.
 """
 
 import functools
@@ -35,7 +36,8 @@ def _tiles(
     if factors is not None:
         factor = tl.load(factors + row, row < rows, other=0.0).to(tl.float32)[:, None]
         x, twin = x * factor, twin * factor
-    return x, twin, echo
+    DTYPE: tl.constexpr = source[0][0].dtype.element_ty
+    return cast.as_stored(x, DTYPE, PRODUCER), cast.as_stored(twin, DTYPE, PRODUCER), echo
 
 
 @triton.constexpr_function
@@ -183,13 +185,11 @@ def grouped_cast_kernel(
         if amax is not None:
             codec.raise_amax(amax + slot, cast.peak_of(x))
         x = sources.in_order(x, TILING)
-        stored = cast.as_stored(x, DTYPE, PRODUCER)
         if ROWWISE is not None:
-            value = x if ROWWISE.rule == "delayed" else stored
-            _cast_slab(value, rowwise, row_total, (top, begin, height, end), slab, slot, row_seed, DTYPE, ROWWISE)
+            _cast_slab(x, rowwise, row_total, (top, begin, height, end), slab, slot, row_seed, DTYPE, ROWWISE)
         if COLUMNWISE is not None:
-            flipped, place = tl.trans(x if COLUMNWISE.rule == "delayed" else stored), (begin, top, end, height)
-            _cast_slab(flipped, columnwise, column_total, place, slab, slot, column_seed, DTYPE, COLUMNWISE)
+            place = begin, top, end, height
+            _cast_slab(tl.trans(x), columnwise, column_total, place, slab, slot, column_seed, DTYPE, COLUMNWISE)
 
 
 @functools.cache
@@ -222,7 +222,7 @@ def _cast_launch(producer: Producer, request: Request, parts: int) -> tuple[Laun
     return Launch(grouped_cast_kernel, **constants, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
 
 
-def _copy(copy: Grouped | None) -> tuple[Any, ...] | None:
+def pointers(copy: Grouped | None) -> tuple[Any, ...] | None:
     return copy and (strided(coded(copy.data)), 0 if copy.scale is None else strided(copy.scale))
 
 
@@ -246,7 +246,7 @@ def quantize(
     echoes = None if into.factor_grad is None else torch.empty(across, rows, dtype=torch.float32, device=device)
     launch(
         device, (layout.slabs * (groups.SLAB // tiling.rows) * across,), arguments, factors, *layout, columns,
-        _copy(into.rowwise), _copy(into.columnwise), *basis[:2], into.plain, echoes, amax, *basis[2:], seeds,
+        pointers(into.rowwise), pointers(into.columnwise), *basis[:2], into.plain, echoes, amax, *basis[2:], seeds,
     )  # fmt: skip
     if echoes is not None:
         kernels.norm.sum_partials(echoes, into.factor_grad)

@@ -2,7 +2,7 @@
 
 One persistent block per SM computes 128x256 tiles. A producer warp schedules them and fills a ring of shared-memory
 stages by TMA. Two consumer warpgroups own 128 columns each, as two 64-row halves. While one promotes a product into
-its FP32 total, the other's wgmma runs.
+its FP32 total, the other's wgmma runs. With an `Epilogue` they own 64 rows each, so that gates meet their values.
 
 A group's last tile is multiplied in full, however few its rows: blocks that fall out of step stop sharing L2.
 """
@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
+from ottava.kernels import grouped_epilogue as epilogues
 from ottava.kernels import groups, hopper, spans
 from ottava.kernels.device import hardware_of
+from ottava.kernels.grouped_epilogue import COLUMN, FACTOR, GROUP, LIVE, ROW, STEPS, field
 from ottava.kernels.grouped_gemm import dimensions
-from ottava.kernels.groups import Form, Grouped, Groups, form_of
+from ottava.kernels.groups import Epilogue, Form, Fused, Grouped, Groups, form_of
 from ottava.kernels.hopper import Descriptor, Shared, gl, gluon, mbarrier
 from ottava.kernels.launch import Launch, strided
 from ottava.kernels.spans import SLAB
@@ -24,8 +26,6 @@ from ottava.kernels.spans import SLAB
 HEADERS = gl.constexpr(8)  # more than the producer can run ahead
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-# A tile's header: where its result goes, how many rows of that exist, its stages, its expert and its scale.
-ROW, COLUMN, LIVE, STEPS, GROUP, FACTOR = (gl.constexpr(field) for field in range(6))
 
 
 class Config(NamedTuple):
@@ -36,6 +36,12 @@ class Config(NamedTuple):
     promote: bool
     accumulate: bool
     staged: bool  # the result leaves through shared memory and TMA
+    epilogue: Epilogue | None
+
+    @property
+    def paired(self) -> bool:
+        """The halves of a tile lie in the two halves of the result."""
+        return self.epilogue is not None and self.epilogue.halved and not self.epilogue.gradient
 
     @property
     def fine(self) -> bool:
@@ -103,7 +109,8 @@ def _produce(ring: Ring, sources: gl.tuple, scales: gl.tuple, problem: gl.tuple,
     for count in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
         tile = gl.program_id(0) + count * gl.num_programs(0)
         span, m, n = spans.of_tile(table, tile, experts, M, gl.cdiv(N, 256), A.columnwise)
-        group, top, left = span[0], m * SLAB, n * 256
+        group, top, left = span[0], m * SLAB, n * (128 if CONFIG.paired else 256)
+        gap = N // 2 if CONFIG.paired else 128
         if A.columnwise:
             b_span, row, live, length = span, group * M + top, M - top, span[2]
         else:
@@ -114,10 +121,10 @@ def _produce(ring: Ring, sources: gl.tuple, scales: gl.tuple, problem: gl.tuple,
             factor *= gl.load(scales[0][0] + span[3] * scales[0][1], length > 0, 0.0)
         if B.scaled_after:
             factor *= gl.load(scales[1][0] + b_span[3] * scales[1][1], length > 0, 0.0)
-        field = gl.arange(0, 8, WARP)
-        header = gl.where(field == ROW, row, gl.where(field == COLUMN, left, gl.where(field == LIVE, live, group)))
-        header = gl.where(field == FACTOR, gl.cast(factor, gl.int32, bitcast=True), header)
-        ring.headers.index(count % HEADERS).store(gl.where(field == STEPS, gl.cdiv(length, CONFIG.step), header))
+        at = gl.arange(0, 8, WARP)
+        header = gl.where(at == ROW, row, gl.where(at == COLUMN, left, gl.where(at == LIVE, live, span[3] + m)))
+        header = gl.where(at == FACTOR, gl.cast(factor, gl.int32, bitcast=True), gl.where(at == GROUP, group, header))
+        ring.headers.index(count % HEADERS).store(gl.where(at == STEPS, gl.cdiv(length, CONFIG.step), header))
         if length == 0:  # an empty stage hands the header over
             mbarrier.wait(ring.empty.index(stage), phase)
             mbarrier.arrive(ring.full.index(stage))
@@ -125,7 +132,7 @@ def _produce(ring: Ring, sources: gl.tuple, scales: gl.tuple, problem: gl.tuple,
         for k in range(0, length, CONFIG.step):
             full = ring.full.index(stage)
             if B.scaled_in_loop and not CONFIG.fine:
-                line = left + gl.arange(0, 2, WARP) * 128
+                line = left + gl.arange(0, 2, WARP) * gap
                 scale = gl.load(scales[1][0] + _scale_index(scales[1], b_span, line, k, B), line < N)
             mbarrier.wait(ring.empty.index(stage), phase)
             if B.scaled_in_loop and not CONFIG.fine:
@@ -133,7 +140,7 @@ def _produce(ring: Ring, sources: gl.tuple, scales: gl.tuple, problem: gl.tuple,
             mbarrier.expect(full, (128 + 256) * 128 + (128 * A.scaled_in_loop + 256 * CONFIG.fine) * 4)
             for half in gl.static_range(2):
                 _fetch(sources[0], span, top + 64 * half, k, M, full, ring.a.index(2 * stage + half), A)
-                _fetch(sources[1], b_span, left + 128 * half, k, N, full, ring.b.index(2 * stage + half), B)
+                _fetch(sources[1], b_span, left + gap * half, k, N, full, ring.b.index(2 * stage + half), B)
             if A.scaled_in_loop:
                 hopper.tma_load(sources[2], [_scale_index(scales[0], span, top, k, A)], full, ring.a_scale.index(stage))
             if CONFIG.fine:
@@ -153,6 +160,30 @@ def _half(ring: Ring, index: gl.tensor, RIGHT: gl.constexpr, CONFIG: gl.constexp
     if TRANSPOSED != RIGHT:
         tile = tile.permute((1, 0))
     return tile
+
+
+@gluon.constexpr_function
+def _quarter(side: int, index: int, config: Config) -> tuple[int, int]:
+    """Which halves of `a` and `b` make a consumer's first or second product."""
+    return (index, side) if config.epilogue is None else (side, index)
+
+
+@gluon.jit
+def _operands(ring: Ring, stage: gl.tensor, QUARTER: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    return _half(ring, 2 * stage + QUARTER[0], False, CONFIG), _half(ring, 2 * stage + QUARTER[1], True, CONFIG)
+
+
+@gluon.jit
+def _scales(ring: Ring, stage: gl.tensor, QUARTER: gl.constexpr, MMA: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    """Those of a product's rows, and of its columns."""
+    WIDTH: gl.constexpr = ring.b_scale.shape[1] // 2
+    if CONFIG.a.scaled_in_loop:
+        rows = ring.a_scale.index(stage).slice(64 * QUARTER[0], 64).load(gl.SliceLayout(1, MMA))[:, None]
+        columns = ring.b_scale.index(stage).slice(WIDTH * QUARTER[1], WIDTH).load(gl.SliceLayout(0, MMA))[None, :]
+    else:
+        rows = gl.full([1, 1], 1.0, gl.float32, MMA)
+        columns = rows
+    return rows, columns
 
 
 @gluon.jit
@@ -185,28 +216,23 @@ def _promoted_totals(
 ) -> gl.tuple:
     """Each step's product starts afresh, and is scaled into the totals. The first stage has arrived."""
     MMA: gl.constexpr = zeros.type.layout
-    WIDTH: gl.constexpr = ring.b_scale.shape[1] // 2
+    FIRST: gl.constexpr = _quarter(SIDE, 0, CONFIG)
+    SECOND: gl.constexpr = _quarter(SIDE, 1, CONFIG)
     stage, phase, steps = cursor
-    product, upper, lower = zeros, zeros, zeros
+    product, first, second = zeros, zeros, zeros
     for step in range(steps):
-        a, b, empty = 2 * stage, _half(ring, 2 * stage + SIDE, True, CONFIG), ring.empty.index(stage)
-        pending = _multiply(_half(ring, a, False, CONFIG), b, product, SIDE, CONFIG)
-        if CONFIG.a.scaled_in_loop:
-            upper_scale = ring.a_scale.index(stage).slice(0, 64).load(gl.SliceLayout(1, MMA))[:, None]
-            lower_scale = ring.a_scale.index(stage).slice(64, 64).load(gl.SliceLayout(1, MMA))[:, None]
-            b_scale = ring.b_scale.index(stage).slice(SIDE * WIDTH, WIDTH).load(gl.SliceLayout(0, MMA))[None, :]
-        else:
-            b_scale = gl.full([1, 1], 1.0, gl.float32, MMA)
-            upper_scale, lower_scale = b_scale, b_scale
+        empty = ring.empty.index(stage)
+        pending = _multiply(*_operands(ring, stage, FIRST, CONFIG), product, SIDE, CONFIG)
+        scales = _scales(ring, stage, FIRST, MMA, CONFIG), _scales(ring, stage, SECOND, MMA, CONFIG)
         product = hopper.mma_wait(0, [pending])
-        upper = _promote(upper, product, upper_scale, b_scale)
-        pending = _multiply(_half(ring, a + 1, False, CONFIG), b, product, SIDE, CONFIG)
+        first = _promote(first, product, *scales[0])
+        pending = _multiply(*_operands(ring, stage, SECOND, CONFIG), product, SIDE, CONFIG)
         stage, phase = _advance(ring, stage, phase)
         mbarrier.wait(ring.full.index(stage), phase, step + 1 < steps)  # hidden behind the wgmma
         product = hopper.mma_wait(0, [pending])
         mbarrier.arrive(empty)
-        lower = _promote(lower, product, lower_scale, b_scale)
-    return upper, lower, stage, phase
+        second = _promote(second, product, *scales[1])
+    return first, second, stage, phase
 
 
 @gluon.jit
@@ -215,61 +241,21 @@ def _direct_totals(
 ) -> gl.tuple:
     """The same where the tensor cores keep the totals. The other consumer's wgmma covers the wait for this one's."""
     stage, phase, steps = cursor
-    upper, lower = zeros, zeros
+    first, second = zeros, zeros
     for step in range(steps):
-        b, empty = _half(ring, 2 * stage + SIDE, True, CONFIG), ring.empty.index(stage)
-        first = hopper.mma(_half(ring, 2 * stage, False, CONFIG), b, upper, is_async=True)
-        second = hopper.mma(_half(ring, 2 * stage + 1, False, CONFIG), b, lower, is_async=True)
+        empty = ring.empty.index(stage)
+        one = hopper.mma(*_operands(ring, stage, _quarter(SIDE, 0, CONFIG), CONFIG), first, is_async=True)
+        two = hopper.mma(*_operands(ring, stage, _quarter(SIDE, 1, CONFIG), CONFIG), second, is_async=True)
         stage, phase = _advance(ring, stage, phase)
         mbarrier.wait(ring.full.index(stage), phase, step + 1 < steps)
-        upper, lower = hopper.mma_wait(0, [first, second])
+        first, second = hopper.mma_wait(0, [one, two])
         mbarrier.arrive(empty)
-    return upper, lower, stage, phase
-
-
-@gluon.jit
-def _field(header: Shared, FIELD: gl.constexpr) -> gl.tensor:
-    return gl.sum(header.slice(FIELD, 1).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def _store(
-    total: gl.tensor,
-    header: Shared,
-    result: gl.tuple,
-    staging: Shared,
-    SIDE: gl.constexpr,
-    HALF: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> None:
-    MMA: gl.constexpr = total.type.layout
-    target, out, pitch, N, bias, experts = result
-    top, left = _field(header, ROW) + 64 * HALF, _field(header, COLUMN) + 128 * SIDE
-    live, column = _field(header, LIVE) - 64 * HALF, left + gl.arange(0, 128, gl.SliceLayout(0, MMA))
-    if CONFIG.a.scaled_after or CONFIG.b.scaled_after:
-        total *= _field(header, FACTOR).to(gl.float32, bitcast=True)
-    if bias.dtype.is_ptr():
-        group = _field(header, GROUP)
-        total += gl.load(bias + group * N + column, (column < N) & (group < experts), 0.0).to(gl.float32)[None, :]
-    if CONFIG.staged:
-        BUFFERS: gl.constexpr = staging.shape[0]
-        if BUFFERS > 1 or live > 0:  # skipping a turn would break the count of two buffers' stores in flight
-            buffer = staging.index(HALF % BUFFERS)
-            hopper.tma_store_wait(BUFFERS - 1)
-            buffer.reshape([64, 128]).store(total.to(target.dtype))
-            hopper.fence()
-            hopper.tma_store(target, hopper.ragged(top, top + live, left), buffer)
-    else:
-        row = gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
-        place, mask = out + (top + row).to(gl.int64) * pitch + column[None, :], (row < live) & (column < N)[None, :]
-        if CONFIG.accumulate:
-            total += gl.load(place, mask).to(gl.float32)
-        gl.store(place, total.to(out.dtype.element_ty), mask)
+    return first, second, stage, phase
 
 
 @gluon.jit
 def _consume(
-    ring: Ring, result: gl.tuple, staging: Shared, tiles: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
+    ring: Ring, result: gl.tuple, ends: gl.tuple, tiles: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4])
     if SIDE == 1:
@@ -278,22 +264,22 @@ def _consume(
     for count in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
         mbarrier.wait(ring.full.index(stage), phase)
         header = ring.headers.index(count % HEADERS)
-        steps, zeros = _field(header, STEPS), gl.zeros([64, 128], gl.float32, MMA)
+        steps, zeros = field(header, STEPS), gl.zeros([64, 128], gl.float32, MMA)
+        epilogues.prefetch(header, result, SIDE, CONFIG)
         if steps == 0:
             mbarrier.arrive(ring.empty.index(stage))
             stage, phase = _advance(ring, stage, phase)
         if CONFIG.promote:
-            upper, lower, stage, phase = _promoted_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
+            first, second, stage, phase = _promoted_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
         else:
-            upper, lower, stage, phase = _direct_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
-        _store(upper, header, result, staging, SIDE, 0, CONFIG)
-        _store(lower, header, result, staging, SIDE, 1, CONFIG)
+            first, second, stage, phase = _direct_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
+        epilogues.finish((first, second), header, result, ends, SIDE, CONFIG)
     hopper.tma_store_wait(0)
     if SIDE == 0:
         _turn("sync", 0, CONFIG)
 
 
-@gluon.jit(do_not_specialize=["experts", "M", "K"])
+@gluon.jit(do_not_specialize=["experts", "M", "K", "rows", "slot", "stride"])
 def grouped_gemm_hopper_kernel(
     a: Descriptor,
     b: Descriptor,
@@ -310,9 +296,14 @@ def grouped_gemm_hopper_kernel(
     M: gl.tensor,
     N: gl.tensor,
     K: gl.tensor,
+    plain: Descriptor,
+    operands: gl.tuple,
+    rows: gl.tensor,
+    slot: gl.tensor,
+    stride: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Arguments that a configuration does not use are 0."""
+    """Arguments that a configuration does not use are 0. Those after `K` are the epilogue's."""
     STAGES: gl.constexpr = CONFIG.stages
     SCALES: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
     ring = Ring(
@@ -337,19 +328,22 @@ def grouped_gemm_hopper_kernel(
     else:
         tail = spans.of_group(table, experts, 0)
         down = tail[3] + gl.cdiv(tail[2], SLAB)
-    tiles, result = down * gl.cdiv(N, 256), (target, out, pitch, N, bias, experts)
+    tiles, result = down * gl.cdiv(N, 256), (target, out, pitch, N, bias, experts, (left, right))
+    ends = plain, operands, rows, slot, stride
     gl.warp_specialize([
-        (_consume, (ring, result, left, tiles, gl.constexpr(0), CONFIG)),
-        (_consume, (ring, result, right, tiles, gl.constexpr(1), CONFIG)),
+        (_consume, (ring, result, ends, tiles, gl.constexpr(0), CONFIG)),
+        (_consume, (ring, result, ends, tiles, gl.constexpr(1), CONFIG)),
         (_produce, (ring, (a, b, a_scales, b_scales), (a_scale, b_scale), (table, experts, tiles, M, N, K), CONFIG)),
     ], [4, 1], [240, 24] if CONFIG.fine else [232, 40])  # fmt: skip
 
 
-def config_for(a: Form, b: Form, itemsize: int, promote: bool, accumulate: bool, out_itemsize: int) -> Config:
+def config_for(
+    a: Form, b: Form, itemsize: int, promote: bool, accumulate: bool, out_itemsize: int, epilogue: Epilogue | None
+) -> Config:
     """1x128 scales on `b` leave no room for a fourth stage, so the result gets a second buffer."""
     promote = itemsize == 1 and (promote or a.scaled_in_loop)
     stages = 3 if b.block == (1, 128) else 4
-    return Config(a, b, 128 // itemsize, stages, promote, accumulate, out_itemsize == 2 and not accumulate)
+    return Config(a, b, 128 // itemsize, stages, promote, accumulate, out_itemsize == 2 and not accumulate, epilogue)
 
 
 @functools.cache
@@ -358,17 +352,13 @@ def _launch(*problem: Any) -> tuple[Launch, Config]:
     return Launch(grouped_gemm_hopper_kernel, CONFIG=config, num_warps=4), config
 
 
-def _ragged(matrix: Tensor, *block: int) -> Any:
-    return hopper.describe_ragged(matrix, matrix.stride(0), matrix.shape[1], block)
-
-
 def _tiles(x: Grouped, lines: int, step: int) -> Any:
     data = x.data
     if x.scheme is not None:
         slabs, height, width = data.shape
         return hopper.describe(data, (slabs * height, width), (width, 1), (lines, step))
     if x.columnwise:
-        return _ragged(data, step, lines)
+        return hopper.describe_rows(data, step, lines)
     return hopper.describe_matrix(data, lines, step)
 
 
@@ -377,10 +367,20 @@ def _scale_lines(scale: Any, lines: int) -> Any:
 
 
 def gemm(
-    a: Grouped, b: Grouped, layout: Groups, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool
+    a: Grouped,
+    b: Grouped,
+    layout: Groups,
+    out: Tensor,
+    bias: Tensor | None,
+    promote: bool,
+    accumulate: bool,
+    fused: Fused | None = None,
 ) -> None:
+    """If the epilogue takes a gradient, `out` is not written: it holds the activation's input."""
     forms, (m, n, k) = (form_of(x.scheme, x.columnwise) for x in (a, b)), dimensions(a, b, layout.experts)
-    launch, config = _launch(*forms, a.data.element_size(), promote, accumulate, out.element_size())
+    launch, config = _launch(
+        *forms, a.data.element_size(), promote, accumulate, out.element_size(), fused and fused.epilogue
+    )
     down = layout.experts * ceil_div(m, groups.SLAB) if a.columnwise else layout.slabs
     launch(
         out.device,
@@ -389,7 +389,7 @@ def gemm(
         _tiles(b, 128, config.step),
         _scale_lines(a.scale, 128) if config.a.scaled_in_loop else 0,
         _scale_lines(b.scale, 256) if config.fine else 0,
-        _ragged(out, 64, 128) if config.staged else 0,
+        hopper.describe_rows(out, 64, 128) if config.staged else 0,
         *(0 if x.scale is None else strided(x.scale) for x in (a, b)),
         out,
         out.stride(0),
@@ -399,4 +399,5 @@ def gemm(
         m,
         n,
         k,
+        *((0,) * 5 if fused is None else epilogues.arguments(fused, layout)),
     )

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ottava.common.formats import TENSOR, Scheme, ceil_div, round_up
-from ottava.kernels.records import CODE_DTYPES
+from ottava.common.functions import Activation
+from ottava.kernels.records import CODE_DTYPES, Request
 
 SLAB = 128
 
@@ -120,3 +121,27 @@ class GroupedOperand(NamedTuple):
     columnwise: Grouped | None = None
     plain: Tensor | None = None
     factor_grad: Tensor | None = None
+
+
+class Epilogue(NamedTuple):
+    """A GEMM whose product is an activation's input, or with `gradient` its output's gradient, answers `request`."""
+
+    activation: Activation
+    gradient: bool
+    request: Request
+
+    @property
+    def halved(self) -> bool:
+        """The activation's input is all gates, then all values."""
+        return self.activation.gated and not self.activation.interleave
+
+
+class Fused(NamedTuple):
+    """An `Epilogue` and its tensors. Each group raises `amax` at its slot of `basis`."""
+
+    epilogue: Epilogue
+    factors: Tensor | None
+    basis: GroupedBasis
+    amax: Tensor | None
+    into: GroupedOperand
+    echoes: Tensor | None  # the factors' gradient, in one row for each 128 columns of the product

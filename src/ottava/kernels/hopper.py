@@ -81,6 +81,10 @@ def describe_ragged(x: Tensor, pitch: int, columns: int, block: Sequence[int], *
     return describe(x, shape, strides, (*(1,) * free, *block), plain)
 
 
+def describe_rows(matrix: Tensor, *block: int) -> Any:
+    return describe_ragged(matrix, matrix.stride(0), matrix.shape[1], block)
+
+
 @gluon.jit
 def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
     return FAR, end, FAR - end + row, column
@@ -90,6 +94,34 @@ def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
 def named_barrier(OP: gl.constexpr, ID: gl.constexpr) -> None:
     """Two warpgroups "sync" or "arrive". `ID` is 8 or more: Triton keeps the low ones for itself."""
     gl.inline_asm_elementwise(f"bar.{OP} {ID}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Ask L2 for the line at each address."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def widened(x: gl.tensor) -> gl.tensor:
+    """`x.to(float32)`, for which ptxas spends two instructions on every other BF16."""
+    if x.dtype.is_bf16():
+        both: gl.constexpr = "{ .reg .b32 t; mov.b32 t, $2; shl.b32 $0, t, 16; and.b32 $1, t, 0xFFFF0000; }"
+        return gl.inline_asm_elementwise(both, "=r,=r,r", [x], gl.float32, is_pure=True, pack=2)
+    else:
+        return x.to(gl.float32)
+
+
+@gluon.jit
+def packed(x: gl.tensor) -> gl.tensor:
+    """Neighbouring 16-bit columns in one integer. A loop would carry each in a register of its own."""
+    low, high = x.to(gl.uint16, bitcast=True).to(gl.uint32).reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+    return low | high << 16
+
+
+@gluon.jit
+def unpacked(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.join(x, x >> 16).reshape([x.shape[0], 2 * x.shape[1]]).to(gl.uint16).to(DTYPE, bitcast=True)
 
 
 @gluon.jit

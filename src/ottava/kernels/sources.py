@@ -112,7 +112,7 @@ def _capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def ungated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The value and the slope."""
     if ACTIVATION.function == "swish":
         s = _sigmoid(x, ACTIVATION.alpha)
@@ -149,14 +149,14 @@ def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.ten
 def gated(a: tl.tensor, u: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The value, and its slopes in `a` and `u`. The compiler drops what the caller leaves unused."""
     if ACTIVATION.limit is None:
-        value, slope = _function(a, ACTIVATION)
+        value, slope = ungated(a, ACTIVATION)
         u_slope = value
         if ACTIVATION.up_cap is not None:
             u, u_slope = _capped(u, ACTIVATION.up_cap)
             u_slope *= value
     else:
         LIMIT: tl.constexpr = ACTIVATION.limit
-        value, slope = _function(tl.where(a > LIMIT, LIMIT, a), ACTIVATION)
+        value, slope = ungated(tl.where(a > LIMIT, LIMIT, a), ACTIVATION)
         slope = tl.where(a > LIMIT, 0.0, slope)
         u_slope = tl.where(tl.abs(u) > LIMIT, 0.0, value)
         u = tl.where(u > LIMIT, LIMIT, tl.where(u < -LIMIT, -LIMIT, u)) + ACTIVATION.offset
@@ -179,7 +179,7 @@ def _activate(
         a, u = _load(source[0], row, gate, mask), _load(source[0], row, gate + run, mask)
         x, slope, twin = gated(a, u, FUNCTION)
     else:
-        x, slope = _function(_load(source[0], row, column, mask), FUNCTION)
+        x, slope = ungated(_load(source[0], row, column, mask), FUNCTION)
         twin = x
     echo = x
     if PRODUCER.kind == "activation_grad":

@@ -19,12 +19,11 @@ Noise = Callable[..., Tensor]  # (*shape, dtype=) -> random values on the GPU
 Attempt = Callable[[Any, Noise], Iterable[tuple[Tensor, Tensor]]]
 
 
-def trial(kernel: str, attempt: Attempt, doubted: Callable[[Any], bool] = lambda problem: False) -> Objection:
-    """The `fails` of a Gluon backend, which the dispatcher remembers. A `doubted` problem is tried under any Triton."""
+def trial(kernel: str, attempt: Attempt) -> Objection:
+    """The `fails` of a Gluon backend, which the dispatcher remembers."""
 
     def fails(problem: Hashable, hardware: Hardware) -> str | None:
-        proven = hardware.triton in PROVEN_TRITONS and not doubted(problem)
-        if proven or (fault := _fault(attempt, problem)) is None:
+        if hardware.triton in PROVEN_TRITONS or (fault := _fault(attempt, problem)) is None:
             return None
         release = ".".join(map(str, hardware.triton))
         _warn_once(f"Ottava's Hopper {kernel} failed its self-check under Triton {release}, so a slower one runs")

@@ -74,13 +74,13 @@ def finish_kernel(
     SPEC: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """dQ from its sums, which are in register order."""
+    """dQ from its sums, which are in register order, and transposed if there are 64 channels."""
     n, head, first, span, row = _query_tile(table, (queries, keys, heads, step, pitch), 64, SPEC)
     if first < span[1]:
         tile = tl.load(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH)) * SPEC.plan.scale
         tile = tile.to(dq[0].dtype.element_ty).reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
-        i = first + tl.arange(0, 64)
-        store_heads(dq, (n, span[0] + i, head), i < span[1], SPEC.dim, tile.reshape(64, WIDTH))
+        i, tile = first + tl.arange(0, 64), tile.reshape(64, WIDTH)
+        store_heads(dq, (n, span[0] + i, head), i < span[1], SPEC.dim, tile.T if WIDTH == 64 else tile)
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "start", "stop", "slab_rows"])
@@ -176,7 +176,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
         main(device, (count * key_heads * blocks,), work, *tensors, call.table, *schedule)
 
     if width < 256:
-        run(describe_matrix(sums, 16, 256, swizzled=False), 0)
+        run(describe_matrix(sums, width // 8, 256, swizzled=False), 0)
         after(device, (2 * tiles,), sums, strided(dq), *sizes)
         return grads
     ds = q.new_empty(heads * pitch // 128 * rows, 128)

@@ -161,20 +161,22 @@ def _key_consumer(
 
 
 @gluon.jit
-def _query_product(ds_ring: gl.tuple, n: gl.tensor, k: Shared, HALF: gl.constexpr) -> Any:
-    """A warpgroup's share of dQ: half the channels, or if there are only 64, half the keys."""
+def _query_product(ds_ring: gl.tuple, n: gl.tensor, k: Shared, held: gl.tensor, HALF: gl.constexpr) -> Any:
+    """A warpgroup's share of dQ: half the channels, or if there are only 64, the transpose of half the queries."""
     if k.shape[1] == 128:
         return _product(acquire(ds_ring, n).permute((1, 0)), k.slice(64 * HALF, 64, 1))
     else:
-        return _product(acquire(ds_ring, n).slice(64 * HALF, 64).permute((1, 0)), k.slice(64 * HALF, 64))
+        zeros = gl.zeros([64, 32], gl.float32, mma_layout(32))
+        return hopper.mma(held, acquire(ds_ring, n).slice(32 * HALF, 32, 1), zeros, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _add_dq(sums: gl.tuple, dq: gl.tensor, row: gl.tensor, WIDTH: gl.constexpr, HALF: gl.constexpr) -> None:
-    """Adds 64 channels of dQ to a buffer that is kept in register order."""
+def _add_dq(sums: gl.tuple, dq: gl.tensor, row: gl.tensor, HALF: gl.constexpr) -> None:
+    """Adds a share of dQ to a buffer that is kept in register order."""
     DQ, staging = sums
-    stage(staging, dq.reshape([4, 2, 8, 8, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([16, 256]))
-    hopper.tma_add(DQ, [(row >> 6) * (WIDTH // 4) + 16 * HALF * (WIDTH // 128), 0], staging)
+    ROWS: gl.constexpr = staging.shape[0]
+    stage(staging, dq.reshape([4, 2, 8, ROWS // 2, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([ROWS, 256]))
+    hopper.tma_add(DQ, [(row >> 6) * (2 * ROWS) + ROWS * HALF, 0], staging)
 
 
 @gluon.jit
@@ -182,6 +184,7 @@ def _joint_step(
     shared: gl.tuple,
     job: gl.tuple,
     grads: gl.tuple,
+    held: gl.tensor,
     n: gl.tensor,
     SPEC: gl.constexpr,
     HALF: gl.constexpr,
@@ -198,7 +201,7 @@ def _joint_step(
     delta = _per_query(deltas, do_ring, n)
     ds, p = as_operand(p * (hopper.mma_wait(0, [dp]) - delta), dk, k.dtype), as_operand(p, dv, k.dtype)
     if LAGS:
-        dq = _query_product(ds_ring, n - 1, k, HALF)
+        dq = _query_product(ds_ring, n - 1, k, held, HALF)
     dv, dk = hopper.mma(p, do, dv, is_async=True), hopper.mma(ds, q, dk, is_async=True)
     mbarrier.wait(ds_ring[2].index(slot(ds_ring, n)), phase(ds_ring, n) ^ 1)
     ds_ring[0].index(slot(ds_ring, n)).slice(64 * HALF, 64).store(ds)
@@ -207,7 +210,7 @@ def _joint_step(
     if LAGS:
         dq = hopper.mma_wait(2, [dq])
         release(ds_ring, n - 1)
-        _add_dq(sums, dq, _queries(job, n - 1, SPEC)[1], k.shape[1], HALF)
+        _add_dq(sums, dq, _queries(job, n - 1, SPEC)[1], HALF)
     dk, dv, p, ds = hopper.mma_wait(0, [dk, dv, p, ds])
     release(do_ring, n)
     release(q_ring, n)
@@ -221,12 +224,13 @@ def _joint_consumer(outputs: gl.tuple, shared: gl.tuple, job: gl.tuple, SPEC: gl
     k, steps = acquire(rings[0], gl.to_tensor(0)), job[4]
     WIDTH: gl.constexpr = k.shape[1]
     zeros = gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
+    held = k.permute((1, 0)).load(gl.DotOperandLayout(0, mma_layout(32), 2)) if WIDTH == 64 else 0
     acquire(rings[1], gl.to_tensor(0))
-    grads = _joint_step(shared, job, (zeros, zeros), gl.to_tensor(0), SPEC, HALF, False)
+    grads = _joint_step(shared, job, (zeros, zeros), held, gl.to_tensor(0), SPEC, HALF, False)
     for n in range(1, steps):
-        grads = _joint_step(shared, job, grads, n, SPEC, HALF, True)
-    dq = hopper.mma_wait(0, [_query_product(ds_ring, steps - 1, k, HALF)])
-    _add_dq(sums, dq, _queries(job, steps - 1, SPEC)[1], k.shape[1], HALF)
+        grads = _joint_step(shared, job, grads, held, n, SPEC, HALF, True)
+    dq = hopper.mma_wait(0, [_query_product(ds_ring, steps - 1, k, held, HALF)])
+    _add_dq(sums, dq, _queries(job, steps - 1, SPEC)[1], HALF)
     staging, first = restaged(sums[1], DK), job[2] + 64 * HALF
     write_tile(DK, _key_origin(places[4], job), first, 0, staging, grads[0] * SPEC.plan.scale)
     write_tile(DV, _key_origin(places[5], job), first, 0, staging, grads[1])
@@ -285,7 +289,7 @@ def backward_kernel(
         rings = make_ring(K, 1, 1), make_ring(V, 1, 1), make_ring(Q, 2, KEYS // 64), make_ring(DO, 2, 2), lses, deltas
         inputs = Q, K, V, DO, STATS, places
         if KEYS == 128:
-            ds = gl.allocate_shared_memory(Q.dtype, [2, 128, 64], gl.NVMMASharedLayout(128, 16))
+            ds = gl.allocate_shared_memory(Q.dtype, [2, 128, 64], gl.NVMMASharedLayout(K.block_type.shape[4], 16))
             ds_ring, staging, outputs = (ds, barriers(2, 2), barriers(2, 2)), buffers(WORK, 2), (DK, DV, places)
             gl.warp_specialize(
                 [

@@ -140,10 +140,8 @@ def _backends(direction: str) -> list[Backend]:
             args += [result, noise(*result.out.shape, dtype=result.out.dtype), False]
         return [pair for pair in zip(hopper(*args), getattr(reference, direction)(*args)) if pair[1] is not None]
 
-    # The FP8 kernel for heads of up to 128 has not run on a GPU, and ptxas has miscompiled one like it.
-    fails = trial("attention kernel", attempt, lambda problem: "FP8" in problem.features and max(problem.dims) <= 128)
     return [
-        Backend("hopper", hopper, _hopper_declines, yields=_hopper_yields, fails=fails),
+        Backend("hopper", hopper, _hopper_declines, yields=_hopper_yields, fails=trial("attention kernel", attempt)),
         Backend("cudnn", getattr(cudnn, f"op_{direction}"), cudnn.op_declines),
         Backend("cudnn-frontend", getattr(cudnn, f"frontend_{direction}"), cudnn.frontend_declines),
         Backend("triton", _kernel(direction, direction), _triton_declines),

@@ -1,6 +1,6 @@
 """Grouped quantization ops: `groups_of` lays the groups out, `measure` and `cast` treat each as a matrix of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -67,9 +67,10 @@ def _label(rows: Rows) -> str:
     return sources.label(rows.source) + " x row factors" * (rows.factors is not None)
 
 
-def _exact(rows: Rows) -> Tensor:
+def _values(rows: Rows) -> Tensor:
+    """In FP32, but rounded as if they had been stored."""
     x = sources.compute(rows.source)
-    return x if rows.factors is None else x * rows.factors[:, None]
+    return (x if rows.factors is None else x * rows.factors[:, None]).to(describe(rows.source)[2]).float()
 
 
 def _slabs(x: Tensor, groups: Groups) -> Iterator[tuple[int, int, Tensor]]:
@@ -81,13 +82,21 @@ def _slabs(x: Tensor, groups: Groups) -> Iterator[tuple[int, int, Tensor]]:
 
 def measure(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> GroupedBasis:
     """The amaxes that these schemes need before a cast, in one pass."""
-    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in (rowwise, columnwise))
+    return _needed(_measure, rows, rowwise, columnwise)
+
+
+def empty_basis(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> GroupedBasis:
+    return _needed(_empty_amaxes, rows, rowwise, columnwise)
+
+
+def _needed(take: Callable[..., GroupedBasis], rows: Rows, *schemes: Scheme | None) -> GroupedBasis:
+    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in schemes)
     if rowwise is None and columnwise is None:
         return GroupedBasis()
     if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:
-        amax = _measure(rows, rowwise, None).rowwise
+        amax = take(rows, rowwise, None).rowwise
         return GroupedBasis(amax, amax)
-    return _measure(rows, rowwise, columnwise)
+    return take(rows, rowwise, columnwise)
 
 
 def _empty_amaxes(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> GroupedBasis:
@@ -110,12 +119,11 @@ def _measure_triton(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | Non
 
 
 def _measure_reference(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> GroupedBasis:
-    amaxes, exact, dtype = _empty_amaxes(rows, rowwise, columnwise), _exact(rows), describe(rows.source)[2]
+    amaxes, values = _empty_amaxes(rows, rowwise, columnwise), _values(rows)
     for side, (scheme, amax) in enumerate(((rowwise, amaxes.rowwise), (columnwise, amaxes.columnwise))):
         if scheme is not None and amax is not None:
             amax.zero_()
-            unrounded = scheme.amax_before_rounding and scheme.hadamard is None
-            for group, slab, x in _slabs(exact if unrounded else exact.to(dtype).float(), rows.groups):
+            for group, slab, x in _slabs(values, rows.groups):
                 peak = reference.amax(reference.transformed(x.T if side else x, scheme), scheme.block)
                 amax[slab if scheme.block == ROW and not side else group].clamp_min_(peak)
     return amaxes
@@ -129,13 +137,15 @@ _measure = Op(
 )
 
 
-def cast(rows: Rows, request: Request, basis: GroupedBasis, amax: Tensor | None = None) -> GroupedOperand:
+def cast(
+    rows: Rows, request: Request, basis: GroupedBasis, amax: Tensor | None = None, into: GroupedOperand | None = None
+) -> GroupedOperand:
     """Answer `request` in one pass. If `amax` is given, each group's slot in it is raised."""
-    into = None if amax is None else _empty(rows, request)
+    into = into if amax is None else empty_operand(rows, request, into)
     return _cast(rows, request, basis, amax, seeds_for(request, describe(rows.source)[3]), into)
 
 
-def _empty(rows: Rows, request: Request, *rest: object) -> GroupedOperand:
+def empty_operand(rows: Rows, request: Request, *rest: object) -> GroupedOperand:
     if rest and isinstance(rest[-1], GroupedOperand):
         return rest[-1]
     height, columns, dtype, device = describe(rows.source)
@@ -150,7 +160,7 @@ def _empty(rows: Rows, request: Request, *rest: object) -> GroupedOperand:
 def _cast_triton(
     rows: Rows, request: Request, basis: GroupedBasis, amax: Tensor | None, seeds: Tensor | None, into: object
 ) -> GroupedOperand:
-    made = _empty(rows, request, into)
+    made = empty_operand(rows, request, into)
     kernels.grouped_cast.quantize(rows.source, rows.factors, rows.groups, request, basis, amax, seeds, made)
     return made
 
@@ -158,8 +168,8 @@ def _cast_triton(
 def _cast_reference(
     rows: Rows, request: Request, basis: GroupedBasis, amax: Tensor | None, seeds: Tensor | None, into: object
 ) -> GroupedOperand:
-    made, exact, dtype = _empty(rows, request, into), _exact(rows), describe(rows.source)[2]
-    for group, slab, x in _slabs(exact, rows.groups) if made.rowwise or made.columnwise else ():
+    made, values, dtype = empty_operand(rows, request, into), _values(rows), describe(rows.source)[2]
+    for group, slab, x in _slabs(values, rows.groups) if made.rowwise or made.columnwise else ():
         slot = basis.slot + basis.stride * group
         if amax is not None:
             amax.view(-1)[slot : slot + 1].clamp_min_(reference.amax(x))
@@ -170,7 +180,7 @@ def _cast_reference(
                 _quantize_slab(x, dtype, given, None if seeds is None else seeds[side] + slab, copy, slab)
     live = sum(span[2] for span in rows.groups.spans())
     if made.plain is not None:
-        made.plain.copy_(exact)[live:] = 0
+        made.plain.copy_(values)[live:] = 0
     if made.factor_grad is not None and isinstance(source := rows.source, ActivationGrad):
         made.factor_grad.copy_((sources.compute(Activated(source.x, source.activation)) * source.grad).sum(1))
         made.factor_grad[live:] = 0
@@ -188,7 +198,6 @@ def _quantize_slab(
     x: Tensor, dtype: torch.dtype, basis: Tensor | None, seed: Tensor | None, into: Grouped, slab: int
 ) -> None:
     assert into.scheme is not None
-    x = x if into.scheme.rule == "delayed" else x.to(dtype).float()
     x = x.T if into.columnwise else x
     copy = empty_quantized(x.shape[0], x.shape[1], into.scheme, x.device, None, False)
     if not into.scheme.microscaled:
@@ -211,7 +220,7 @@ def _cast_problem(
 _cast = Op(
     "grouped_cast",
     _cast_problem,
-    _empty,
+    empty_operand,
     [Backend("triton", _cast_triton, needs_triton), Backend("reference", _cast_reference)],
     mutates=("amax", "into"),
 )

@@ -20,7 +20,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 _NAMES = {(False, False): "fprop", (False, True): "dgrad", (True, True): "wgrad"}
 
 
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
     gemm: str
     a: Scheme | torch.dtype
     b: Scheme | torch.dtype
@@ -63,17 +63,17 @@ def grouped_gemm(product: Product, into: Tensor | None = None, accumulate: bool 
     return _gemm(product, into, accumulate)
 
 
-def _addressable(matrix: Tensor) -> bool:
+def addressable(matrix: Tensor) -> bool:
     pitch = matrix.stride(0) * matrix.itemsize
     return matrix.stride(1) == 1 and pitch > 0 and pitch % 16 == 0 and matrix.data_ptr() % 16 == 0
 
 
-def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[_Problem, torch.device]:
+def problem_of(product: Product, into: Tensor | None, accumulate: bool) -> tuple[Problem, torch.device]:
     a, b, groups, dtype = product[:4]
-    aligned = all(x.scheme is not None or _addressable(x.data) for x in (a, b))
-    aligned = aligned and (product.shape[1] * dtype.itemsize % 16 == 0 if into is None else _addressable(into))
+    aligned = all(x.scheme is not None or addressable(x.data) for x in (a, b))
+    aligned = aligned and (product.shape[1] * dtype.itemsize % 16 == 0 if into is None else addressable(into))
     kinds = a.scheme or a.data.dtype, b.scheme or b.data.dtype
-    return _Problem(_NAMES[a.columnwise, b.columnwise], *kinds, dtype, aligned, groups.rows == 0), a.data.device
+    return Problem(_NAMES[a.columnwise, b.columnwise], *kinds, dtype, aligned, groups.rows == 0), a.data.device
 
 
 def _empty(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -89,7 +89,7 @@ def _launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
     return run
 
 
-def _emulation(problem: _Problem, hardware: Hardware) -> str | None:
+def _emulation(problem: Problem, hardware: Hardware) -> str | None:
     """Why the operands go to the tensor cores decoded, if they do."""
     if any(scheme.microscaled for scheme in problem.schemes):
         return "does not apply microscales"
@@ -98,7 +98,7 @@ def _emulation(problem: _Problem, hardware: Hardware) -> str | None:
     return "needs both operands quantized, or neither" if len(problem.schemes) == 1 else None
 
 
-def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
+def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
     if reason := hardware.without_gluon():
         return reason
     if problem.empty or not problem.aligned:
@@ -114,11 +114,10 @@ def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return None if blocked or {a, b} <= {None, TENSOR} else f"has no kernel for {problem.a} x {problem.b}"
 
 
-def _native_and_decoded(name: str, family: str, declines: Objection, **options: Any) -> list[Backend]:
-    def decoded_declines(problem: _Problem, hardware: Hardware) -> str | None:
+def native_and_decoded(name: str, run: Callable[..., Any], declines: Objection, **options: Any) -> list[Backend]:
+    def decoded_declines(problem: Problem, hardware: Hardware) -> str | None:
         return declines(problem, hardware) or (None if _emulation(problem, hardware) else "has nothing to decode")
 
-    run = _launching(family)
     return [
         Backend(name, run, lambda p, hardware: declines(p, hardware) or _emulation(p, hardware), **options),
         Backend(f"{name}-decoded", run, decoded_declines, emulated=True, **options),
@@ -155,34 +154,38 @@ def _reference(product: Product, into: Tensor | None, accumulate: bool) -> Tenso
 
 def _sample(kind: Scheme | torch.dtype, groups: Groups, columnwise: bool, noise: Noise) -> Grouped:
     if not isinstance(kind, Scheme):
-        return plain(noise(groups.rows, 384, dtype=kind), columnwise)
+        return plain(noise(groups.rows, 512, dtype=kind), columnwise)
     scheme = changed(kind, stochastic=False, rule="fp32" if kind.rule == "delayed" else kind.rule)
-    rows = Rows(noise(groups.rows, 384, dtype=torch.bfloat16), groups)
+    rows = Rows(noise(groups.rows, 512, dtype=torch.bfloat16), groups)
     across, down = (None, scheme) if columnwise else (scheme, None)
     copy = cast(rows, Request(across, down), measure(rows, across, down))[columnwise]
     assert isinstance(copy, Grouped)
     return copy
 
 
-def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
-    """A small product of this kind, with and without promotion."""
+def sample(problem: Problem, noise: Noise) -> Product:
+    """A small product of this kind."""
     tokens = groups_of(torch.tensor([150, 0, 44], device=noise(dtype=problem.dtype).device), 200)
     wgrad = problem.gemm == "wgrad"
     a = _sample(problem.a, tokens, wgrad, noise)
-    b = _sample(problem.b, tokens if wgrad else Groups(None, 3, 3 * 384), problem.gemm != "fprop", noise)
+    b = _sample(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", noise)
+    return Product(a, b, tokens, problem.dtype)
+
+
+def _gluon_attempt(problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     for promote in (True, False):
-        product = Product(a, b, tokens, problem.dtype, None, promote)
+        product = sample(problem, noise)._replace(promote=promote)
         yield _launching("grouped_gemm_hopper")(product, None, False), _reference(product, None, False)
 
 
 _gluon_trial = trial("grouped GEMM", _gluon_attempt)
 _gemm = Op(
     "grouped_gemm",
-    _problem,
+    problem_of,
     _empty,
     [
-        *_native_and_decoded("gluon", "grouped_gemm_hopper", _gluon_declines, fails=_gluon_trial),
-        *_native_and_decoded("triton", "grouped_gemm", lambda problem, hardware: hardware.without_triton()),
+        *native_and_decoded("gluon", _launching("grouped_gemm_hopper"), gluon_declines, fails=_gluon_trial),
+        *native_and_decoded("triton", _launching("grouped_gemm"), lambda problem, hardware: hardware.without_triton()),
         Backend(
             "torch", _reference, lambda problem, hardware: "takes no quantized operands" * bool(problem.schemes) or None
         ),

@@ -11,6 +11,7 @@ from ottava.common.plan import Treatment
 from ottava.kernels.groups import Grouped, GroupedBasis, GroupedOperand, Groups, plain
 from ottava.kernels.records import Request
 from ottava.pytorch.functional.grouped_cast import Rows, cast, dequantize, measure
+from ottava.pytorch.functional.grouped_epilogue import Finished, Pending, finish
 from ottava.pytorch.functional.linear import Needs, Slot
 from ottava.pytorch.op import Op
 
@@ -21,6 +22,7 @@ class Copies(NamedTuple):
     basis: GroupedBasis = GroupedBasis()
     plain: Tensor | None = None  # the matrix itself, if its sums are needed
     factor_grad: Tensor | None = None
+    preactivation: Tensor | None = None  # the product of `Pending` rows, if it is their activation's input
 
 
 class Parts(NamedTuple):
@@ -57,7 +59,7 @@ def built_in(treatment: Treatment) -> Casts:
 
 
 def copies(
-    rows: Rows,
+    rows: Rows | Pending,
     casts: Casts,
     needs: Needs,
     dtype: torch.dtype,
@@ -70,27 +72,35 @@ def copies(
     across, down = needs.rowwise or chained, needs.columnwise and not chained
     rowwise, columnwise = casts.rowwise if across else None, casts.columnwise if down else None
     unquantized = (across and rowwise is None) or (down and columnwise is None) or needs.sums
-    stored = isinstance(rows.source, Tensor)
-    basis, amax = _basis(rows, casts, slot) if basis is None else (basis, None)
-    made = GroupedOperand()
-    if rowwise or columnwise or not stored:
-        made = cast(rows, Request(rowwise, columnwise, unquantized and not stored, factor_grad), basis, amax)
-    matrix: Any = (rows.source if stored else made.plain).to(dtype) if unquantized else None  # type: ignore[union-attr]
+    stored = rows.source if isinstance(rows, Rows) and isinstance(rows.source, Tensor) else None
+    request = Request(rowwise, columnwise, unquantized and stored is None, factor_grad)
+    made, basis, preactivation = _answer(rows, request, *(_basis(casts, slot) if basis is None else (basis, None)))
+    matrix: Any = (made.plain if stored is None else stored).to(dtype) if unquantized else None  # type: ignore[union-attr]
     second: Lazy | None = None
     if chained:
         assert made.rowwise is not None
         second = Chained(made.rowwise, rows.groups, Casts(None, casts.columnwise), dtype)
     elif down:
         second = made.columnwise or plain(matrix, True)
-    return Copies(made.rowwise or (plain(matrix, False) if across else None), second, basis, matrix, made.factor_grad)
+    first = made.rowwise or (plain(matrix, False) if across else None)
+    return Copies(first, second, basis, matrix, made.factor_grad, preactivation)
 
 
-def _basis(rows: Rows, casts: Casts, slot: Slot | None) -> tuple[GroupedBasis, Tensor | None]:
+def _basis(casts: Casts, slot: Slot | None) -> tuple[GroupedBasis | Casts, Tensor | None]:
+    """Delayed scales and where their amaxes go, or else the schemes to measure for."""
     scheme = casts.rowwise or casts.columnwise
     if scheme is None or scheme.rule != "delayed":
-        return measure(rows, casts.rowwise, None if casts.chained else casts.columnwise), None
+        return Casts(casts.rowwise, None if casts.chained else casts.columnwise), None
     assert slot is not None
     return GroupedBasis(slot.scale, slot.scale, slot.position, slot.stride), slot.amax
+
+
+def _answer(rows: Rows | Pending, request: Request, basis: GroupedBasis | Casts, amax: Tensor | None) -> Finished:
+    if isinstance(rows, Pending):
+        return finish(rows, request, basis, amax)
+    basis = measure(rows, *basis[:2]) if isinstance(basis, Casts) else basis
+    idle = isinstance(rows.source, Tensor) and not any(request[:2])
+    return Finished(GroupedOperand() if idle else cast(rows, request, basis, amax), basis, None)
 
 
 def ready(lazy: Lazy) -> Grouped:

@@ -1,7 +1,7 @@
 """The forward and backward passes of experts: a grouped linear, and optionally an activation and a second one.
 
-As in dense layers, the activation and its gradient are the sources of the next casts. So the activation, the routing
-probabilities, both quantized copies and the probabilities' gradient take one pass, and nothing is stored in between.
+The GEMM before the activation, and the one before its gradient, are left `Pending` as the source of the next cast. So
+the activation, the routing probabilities, both quantized copies and the probabilities' gradient can be their epilogue.
 Both passes take flat lists of tensors, so that they can be taped.
 """
 
@@ -16,10 +16,10 @@ from ottava.common.formats import E4M3, TENSOR, Scheme
 from ottava.common.functions import Activation
 from ottava.common.plan import LinearPlan
 from ottava.kernels.groups import Grouped, Groups, plain
-from ottava.kernels.records import Activated, ActivationGrad
 from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.grouped_cast import Rows, groups_of, measure
+from ottava.pytorch.functional.grouped_epilogue import Pending, computed
 from ottava.pytorch.functional.grouped_gemm import Product, grouped_gemm
 from ottava.pytorch.functional.grouped_linear import Copies, Deferred, Lazy, Parts, built_in, copies, packed, ready
 from ottava.pytorch.functional.linear import Needs
@@ -85,24 +85,27 @@ def forward(job: Job, x: Tensor, sizes: Tensor, probs: Tensor | None, *rest: Any
     """
     chain, scales, parameters, matrix = job.chain, rest[:4], iter(rest[4:]), as_matrix(x)
     groups = groups_of(sizes, matrix.shape[0])
-    rows, preactivation, stages, upstream = Rows(matrix, groups), None, [], job.wants_x
+    rows: Any = Rows(matrix, groups)
+    preactivation, stages, upstream = None, [], job.wants_x
     for index, linear in enumerate(job.linears):
         weights, biases = (tuple(islice(parameters, count)) for count in linear.counts)
         if watch := job.hooks[index].watch:
-            watch("input", rows, slot_of(scales, "input", index))
+            watch("input", computed(rows), slot_of(scales, "input", index))
             equal = Groups(None, groups.experts, groups.experts * linear.shape[-2])
             watch("weight", Rows(packed(weights), equal), slot_of(scales, "weight", index))
         inp = _input_copies(job, scales, index, rows, x.dtype)
+        rows = None  # frees the operands of the GEMM that was pending
         weight = _weight_copies(job, scales, index, weights, groups.experts, upstream, x.dtype)
         if linear.plan.calibrating:
             _calibrate(scales, index, Rows(inp.rowwise.data, groups), weight.rowwise.data)
         bias, promote = _bias(biases, inp.rowwise, weight.rowwise, x.dtype), linear.plan.promote.fprop
-        y = grouped_gemm(Product(inp.rowwise, weight.rowwise, groups, x.dtype, bias, promote), chain.out)
+        product, preactivation = Product(inp.rowwise, weight.rowwise, groups, x.dtype, bias, promote), inp.preactivation
         stages.append(_Stage(inp.columnwise, weight.columnwise if upstream else None))
-        del inp, weight  # or the rowwise copies would outlive their GEMM
         upstream = upstream or job.wants_probs or linear.trains_weights or linear.trains_biases
         if index == 0 and chain.activation is not None:
-            preactivation, rows = y, Rows(Activated(y, chain.activation), groups, probs)
+            rows = Pending(product, chain.activation, probs)
+            del inp, weight, product
+    y = grouped_gemm(product, chain.out)
     leaves: list[Tensor] = []
     skeleton = tree.strip(_Saved(groups, probs, preactivation, tuple(stages)), leaves, Tensor)
     backward = functools.partial(_backward, job, x.shape, x.dtype, skeleton)
@@ -110,11 +113,14 @@ def forward(job: Job, x: Tensor, sizes: Tensor, probs: Tensor | None, *rest: Any
     return y, tuple(leaves), tape.Taped(backward, patience=1) if job.tapeable else backward
 
 
-def _input_copies(job: Job, scales: FlatScales, index: int, rows: Rows, dtype: torch.dtype) -> Copies:
+def _input_copies(job: Job, scales: FlatScales, index: int, rows: Rows | Pending, dtype: torch.dtype) -> Copies:
     casts, for_wgrad = built_in(job.linears[index].plan.input), job.linears[index].trains_weights
     deferred = for_wgrad and (job.chain.recomputes if index else job.chain.saves_input)
     x = copies(rows, casts, Needs(True, for_wgrad and not deferred), dtype, slot_of(scales, "input", index))
-    return Copies(x.rowwise, Deferred(rows, casts, dtype, x.basis)) if deferred else x
+    if not deferred:
+        return x
+    again = rows if x.preactivation is None else rows.given(x.preactivation)  # type: ignore[union-attr]
+    return x._replace(columnwise=Deferred(again, casts, dtype, x.basis))
 
 
 def _weight_copies(
@@ -158,28 +164,28 @@ def _backward(
     for index in reversed(range(len(stages))):
         linear, stage, slot = job.linears[index], stages[index], slot_of(scales, "grad_output", index)
         if watch := job.hooks[index].watch:
-            watch("grad_output", rows, slot)
+            watch("grad_output", computed(rows), slot)
         needs = Needs(stage.weight is not None, stage.x is not None, linear.trains_biases)
         dy: Any = copies(
             rows, built_in(linear.plan.grad_output), needs, dtype, slot, None, index == 0 and job.wants_probs
         )
-        rows = dx = None  # frees the activation's incoming gradient
+        rows = dx = None  # frees the operands of the activation's incoming gradient
         if stage.weight is not None:
-            promote = linear.plan.promote.dgrad
-            dx = grouped_gemm(
-                Product(dy.rowwise, ready(stage.weight), groups, dtype, None, promote), job.chain.dgrad_out
-            )
+            dgrad = Product(dy.rowwise, ready(stage.weight), groups, dtype, None, linear.plan.promote.dgrad)
+            if index and job.chain.activation is not None:
+                rows = Pending(dgrad, job.chain.activation, probs, preactivation)
+            else:
+                dx = grouped_gemm(dgrad, job.chain.dgrad_out)
+            del dgrad
         if stage.x is not None:
             wgrad, sink = functools.partial(_wgrad, linear, groups, dy.columnwise, stage.x), job.hooks[index].sink
             grads[2 * index] = wgrad(linear.dtype) if sink is None else sink(wgrad)
             del wgrad
         if dy.plain is not None and needs.sums:
             grads[2 * index + 1] = _column_sums(dy.plain, groups)
-        if dx is None or index == 0:
+        if rows is None:
             break
-        assert job.chain.activation is not None
-        rows = Rows(ActivationGrad(preactivation, dx, job.chain.activation), groups, probs)
-        dy = dx = None
+        dy = None
     return [None if dx is None else internals.unflatten_rows(dx, shape), dy.factor_grad, *grads]
 
 
