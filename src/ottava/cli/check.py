@@ -23,6 +23,7 @@ from ottava.pytorch.quantization import default_device
 from ottava.pytorch.trial import distance
 
 ROUNDING = 0.01  # what a few roundings to BF16 may add up to
+REFERENCES = "reference", "apart"  # the second is that of an op that fuses others
 WORKERS = 12  # on a GPU, where compiling takes most of the time and each process some 0.5 GiB
 
 
@@ -70,8 +71,8 @@ def _versions(device: torch.device) -> str:
 
 def examine(case: Case) -> list[Finding]:
     """Where quantization is the larger error, a backend may stray from its reference by that much."""
-    backends = {op: names for op, names in backends_by_op().items() if "reference" in names}
-    references = dict.fromkeys(backends, "reference")
+    backends = backends_by_op()
+    references = {op: name for op, names in backends.items() for name in names if name in REFERENCES}
     with ottava.explain() as report:
         want = _results(case, case.recipe, references)
     exact = want if case.recipe is None else _results(case, None, references)
@@ -89,8 +90,8 @@ def examine(case: Case) -> list[Finding]:
         except Exception as error:  # a kernel that does not compile is a finding too
             return blank._replace(raised=f"{type(error).__name__}: {error}")
 
-    used = {op: names for op, names in backends.items() if report.backends(op)}
-    return [finding(op, name) for op, names in used.items() for name in names if name != "reference"]
+    used = [op for op in references if report.backends(op)]
+    return [finding(op, name) for op in used for name in backends[op] if name not in REFERENCES]
 
 
 def _results(case: Case, recipe: Recipe | None, forced: Mapping[str, str]) -> list[Tensor]:

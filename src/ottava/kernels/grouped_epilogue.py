@@ -247,26 +247,11 @@ def _differentiate(
             value, slope = sources.ungated(hopper.widened(a), FUNCTION)
             x = _weighted(grad * slope, factor, a.dtype)
         if REQUEST.sums:
-            row, echoes = _indices(a, 0), ends[1][1] + (column // 128).to(gl.int64) * ends[2] + top
+            row, echoes = _indices(a, 0), ends[1][1] + gl.cast(column // 128, gl.int64) * ends[2] + top
             gl.store(echoes + row, gl.sum(grad * value, 1), row < field(header, LIVE) - 64 * SIDE)
         _emit(x, near, header, staging, ends, SIDE, REQUEST)
         if FUNCTION.gated:
             _emit(twin, far, header, staging, ends, SIDE, REQUEST)
-
-
-@gluon.jit
-def prefetch(header: Shared, result: gl.tuple, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    """Let the activation's input come to L2 during the product."""
-    if CONFIG.epilogue is not None and CONFIG.epilogue.gradient:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-        EPILOGUE: gl.constexpr = CONFIG.epilogue
-        _, inputs, pitch, N, _, _, _ = result
-        row = gl.minimum(64 * SIDE + gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), field(header, LIVE) - 1)
-        line = gl.arange(0, 4, gl.SliceLayout(0, LAYOUT))[None, :]
-        inputs += (field(header, ROW) + row).to(gl.int64)[:, None] * pitch + line % 2 * 64
-        near, far = _input_columns(gl.minimum(field(header, COLUMN) + line // 2 * 128, N - 128), N, EPILOGUE)
-        hopper.prefetch(inputs + near)
-        hopper.prefetch(inputs + far)
 
 
 @gluon.jit

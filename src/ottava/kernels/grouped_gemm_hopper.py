@@ -265,7 +265,6 @@ def _consume(
         mbarrier.wait(ring.full.index(stage), phase)
         header = ring.headers.index(count % HEADERS)
         steps, zeros = field(header, STEPS), gl.zeros([64, 128], gl.float32, MMA)
-        epilogues.prefetch(header, result, SIDE, CONFIG)
         if steps == 0:
             mbarrier.arrive(ring.empty.index(stage))
             stage, phase = _advance(ring, stage, phase)

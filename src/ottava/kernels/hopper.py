@@ -97,12 +97,6 @@ def named_barrier(OP: gl.constexpr, ID: gl.constexpr) -> None:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor) -> None:
-    """Ask L2 for the line at each address."""
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def widened(x: gl.tensor) -> gl.tensor:
     """`x.to(float32)`, for which ptxas spends two instructions on every other BF16."""
     if x.dtype.is_bf16():

@@ -102,7 +102,7 @@ def affine(standardized: tl.tensor, gamma: tl.tensor, NORM: tl.constexpr) -> tl.
 @triton.jit
 def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
     root = tl.rsqrt(1.0 + tl.exp2(x * (-1.4426950408889634 * SLOPE)))  # two instructions, where `/` takes eight
-    return root * root
+    return tl.fma(root, root, 0.0)  # a plain product would be fused into its sums, differently in each kernel
 
 
 @triton.jit

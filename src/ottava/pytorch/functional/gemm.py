@@ -131,10 +131,10 @@ def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tenso
         b_scale, b_kind = b.scale[:, :blocks], kinds.BlockWise1x128
     else:
         b_scale, b_kind = b.scale[: ceil_div(b.data.shape[0], 128)].T, kinds.BlockWise128x128
-    operands: Any = data, b.data.T, [a_scale], [kinds.BlockWise1x128.value], [], [b_scale], [b_kind.value], []
+    args: Any = data, b.data.T, [a_scale], [kinds.BlockWise1x128.value], [], [b_scale], [b_kind.value], [], bias, dtype
     if rows % 4 == 0:
-        return torch._scaled_mm_v2(*operands, bias, dtype, out=out)  # `F.scaled_mm` has no `out`
-    product = torch._scaled_mm_v2(*operands, bias, dtype).resize_(rows, b.data.shape[0])
+        return torch._scaled_mm_v2(*args, out=out)  # `F.scaled_mm` has no `out`
+    product = torch._scaled_mm_v2(*args).resize_(rows, b.data.shape[0])
     return product if out is None else out.copy_(product)
 
 

@@ -81,8 +81,9 @@ def _problem(
 ) -> tuple[_Problem, torch.device]:
     product, activation, factors, x = pending
     gemm, device = gemms.problem_of(product, None, False)
-    schemes = basis[:2] if isinstance(basis, Casts) else ()
-    measured = Casts(*[scheme if scheme and scheme.needs_amax else None for scheme in schemes])
+    schemes = basis[:2] if isinstance(basis, Casts) else (None, None)
+    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in schemes)
+    measured = Casts(rowwise, columnwise)
     width = product.shape[1] // (1 + (activation.gated and x is None))
     aligned = (x is None or gemms.addressable(x)) and (factors is None or factors.is_contiguous())
     steered = dispatch.is_forced("grouped_gemm", "grouped_cast", "grouped_amax")
@@ -174,7 +175,7 @@ def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Te
         if isinstance(ours, Tensor):
             yield ours, theirs  # type: ignore[misc]
         elif ours is not None:
-            yield tuple([dequantize(copy, product.groups, torch.float32) for copy in (ours, theirs)])  # type: ignore[misc]
+            yield tuple([dequantize(copy, product.groups, torch.float32) for copy in (ours, theirs)])
 
 
 _gluon_trial = trial("grouped GEMM", _gluon_attempt)
