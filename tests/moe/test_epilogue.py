@@ -46,6 +46,26 @@ def test_same_bits_as_apart(device, name, activation):
     assert_identical(*results)
 
 
+def hopper_launches(monkeypatch, name, activation="swiglu", width=128):
+    """The arguments of each GEMM that a step would launch on an H100."""
+    pytest.importorskip("triton")
+    launches = []
+    monkeypatch.setitem(devices.known, torch.device("meta"), GPUS[90])
+    monkeypatch.setattr("ottava.kernels.launch.Launch.__call__", lambda *call: launches.append(call))
+    module = expert_mlp(4, 128, width, "meta", BF16, ACTIVATIONS[activation]())
+    x, sizes = torch.empty(300, 128, dtype=BF16, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
+    expert_step(module, x, sizes, x[:, 0].clone(), FORMATS[name](), grad=x)
+    return [args for launch, _, _, *args in launches if launch.kernel.__name__ == "grouped_gemm_hopper_kernel"]
+
+
+@pytest.mark.parametrize("name", ["delayed", "block-hybrid"])
+def test_the_gluon_kernel_is_handed_gradients_as_e5m2(monkeypatch, name):
+    """The interpreter cannot run it, and it reads each operand by its descriptor's dtype."""
+    e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
+    operands = [(a.base.dtype, b.base.dtype) for a, b, *_ in hopper_launches(monkeypatch, name)]
+    assert operands == [(e4m3, e4m3)] * 2 + [(e5m2, e4m3)] * 4
+
+
 @pytest.mark.parametrize(
     ("name", "activation", "width", "reason"),
     [
@@ -57,12 +77,7 @@ def test_same_bits_as_apart(device, name, activation):
     ],
 )
 def test_it_is_the_default_or_says_why_not(monkeypatch, name, activation, width, reason):
-    pytest.importorskip("triton")
-    monkeypatch.setitem(devices.known, torch.device("meta"), GPUS[90])
-    monkeypatch.setattr("ottava.kernels.launch.Launch.__call__", lambda *_: None)
-    module = expert_mlp(4, 128, width, "meta", BF16, ACTIVATIONS[activation]())
-    x, sizes = torch.empty(300, 128, dtype=BF16, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
     with ottava.explain() as report:
-        expert_step(module, x, sizes, x[:, 0].clone(), FORMATS[name](), grad=x)
+        hopper_launches(monkeypatch, name, activation, width)
     assert report.backends("grouped_epilogue") == {"apart" if reason else "gluon" + "-decoded" * ("mx" in name)}
     assert reason is None or reason in str(report)
