@@ -162,12 +162,16 @@ def test_errors():
     for call, message in [
         (lambda: route(logits, 7, False, None, None, None, "softmax", None), "topk=7"),
         (lambda: route(logits, 2, False, 4, 2, None, "softmax", None), "num_groups=4"),
+        (lambda: route(logits, 2, False, 3, None, None, "softmax", None), "num_groups=3 and group_topk=None"),
+        (lambda: route(logits, 2, False, None, 1, None, "softmax", None), "pass both"),
         (lambda: route(logits, 2, False, None, None, None, "softmax", logits[0]), "expert_bias"),
         (lambda: route(logits, 2, False, None, None, None, "tanh", None), "score_function='tanh'"),
         (lambda: route(logits, 2, False, None, None, None, "sigmoid", None, qb_histogram=x), "qb_histogram"),
         (lambda: te.moe_permute(x, logits[:3], 4), r"routing_map is \(3, 6\)"),
+        (lambda: te.moe_permute(x, logits, None), "num_out_tokens=None"),
+        (lambda: te.moe_sort_chunks_by_index(x, [2, 2], [1, 0]), "split_sizes is a list"),
         (lambda: te.moe_unpermute(x, logits), "row_id_map"),
         (lambda: te.moe_sort_chunks_by_index(x, torch.tensor([2, 2]), torch.tensor([1, 1])), "each chunk once"),
     ]:
-        with pytest.raises((ValueError, RuntimeError), match=message):
+        with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             call()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ottava.pytorch.checks import check_choice, check_float, check_sizes
+from ottava.pytorch.checks import check_choice, check_float, check_sizes, either
 from ottava.pytorch.functional.permute import combine, routes_to, spread
 from ottava.pytorch.tensor.quantized import dequantized
 
@@ -20,6 +20,8 @@ __all__ = [
 
 
 def _check(name: str, tensor: Tensor, shape: Sequence[int | None], like: Tensor) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
     fits = tensor.ndim == len(shape) and all(want is None or size == want for size, want in zip(tensor.shape, shape))
     if not fits or tensor.device != like.device:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
@@ -27,8 +29,8 @@ def _check(name: str, tensor: Tensor, shape: Sequence[int | None], like: Tensor)
 
 
 def _matrix(inp: Tensor) -> Tensor:
-    check_float("inp", inp.dtype)
     _check("inp", inp, (None, None), inp)
+    check_float("inp", inp.dtype)
     return dequantized(inp)
 
 
@@ -71,6 +73,8 @@ def moe_permute(
     check_choice("map_type", map_type, ("mask", "index"))
     x = _matrix(inp)
     _check("routing_map", routing_map, (x.shape[0], None), x)
+    if num_out_tokens is None or isinstance(num_out_tokens, float):
+        raise TypeError(f"num_out_tokens={num_out_tokens} is no integer; pass the number of routes")
     if map_type == "mask":
         if num_out_tokens < 0:
             raise ValueError(f"num_out_tokens={num_out_tokens} is negative; pass the number of routes in the mask")
@@ -121,11 +125,9 @@ def moe_unpermute(
 ) -> Tensor:
     """Each token's rows summed, weighted by `merging_probs`, which is shaped like the routing map."""
     check_choice("map_type", map_type, ("mask", "index"))
-    if probs is not None and merging_probs is not None:
-        raise ValueError("merging_probs and its older name probs are both given; pass only merging_probs")
     if pad_offsets is not None and map_type == "index":
         raise ValueError("pad_offsets is given with map_type='index'; padding needs map_type='mask'")
-    y, weights = _matrix(inp), merging_probs if probs is None else probs
+    y, weights = _matrix(inp), either("merging_probs", merging_probs, "probs", probs)
     _check("row_id_map", row_id_map, (None, None), y)
     if row_id_map.dtype != torch.int32 or row_id_map.shape[1] % 2 == 0:
         raise ValueError(f"row_id_map is {tuple(row_id_map.shape)} of {row_id_map.dtype}; pass moe_permute's own")

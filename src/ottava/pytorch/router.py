@@ -36,15 +36,17 @@ def routing_for(
     check_choice("score_function", score_function, ("softmax", "sigmoid", "sqrtsoftplus"))
     check_sizes(topk=topk)
     groups, best = (max(count or 0, 0) for count in (num_groups, group_topk))
+    if (best and not groups) or (groups > 1 and not best):
+        raise ValueError(f"num_groups={num_groups} and group_topk={group_topk} limit the choice together; pass both")
     if best and not (best <= min(groups, topk) and experts % groups == 0):
         raise ValueError(
             f"num_groups={num_groups} must divide {experts} experts, and group_topk={best} not exceed it or topk"
         )
     if topk > (reachable := experts // groups * best if best else experts):
         raise ValueError(f"topk={topk} is more than a token can choose from; pass at most {reachable}")
-    over: Any = (
-        ("all" if use_pre_softmax else "chosen") if score_function == "softmax" else "chosen" if topk > 1 else "none"
-    )
+    over: Any = "chosen" if topk > 1 else "none"
+    if score_function == "softmax":
+        over = "all" if use_pre_softmax else "chosen"
     factor = 1.0 if scaling_factor is None else float(scaling_factor)
     return Routing(score_function, topk, over, False, groups if best else 0, best, factor)
 
@@ -82,13 +84,11 @@ def fused_topk_with_score_function(
     expert_bias: Tensor | None,
     routing_map_format: RoutingMapFormat | str = "bytemap",
     topk_indices: Tensor | None = None,
-    qb_histogram: Tensor | None = None,
-    qb_bin_bounds: Tensor | None = None,
-    qb_histogram_mode: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Probabilities, zero outside each token's choice, and the routing map; or `topk_indices`, filled best first."""
-    if qb_histogram is not None or qb_bin_bounds is not None or qb_histogram_mode is not None:
-        raise NotImplementedError("qb_histogram, qb_bin_bounds and qb_histogram_mode are not implemented; pass None")
+    """Probabilities, zero outside each token's choice, and the routing map; or `topk_indices`, filled best first.
+
+    Only softmax reads `use_pre_softmax`: the other functions always score before they choose.
+    """
     routing = routing_for(
         logits.shape[-1], topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
     )
