@@ -149,7 +149,7 @@ def test_calibration_records_each_expert(device):
         layer(x, SIZES)
     inputs, weights, _ = layer.scaling.forward.amax_history[0].view(4, 3).T
     assert inputs.tolist() == [part.abs().max().item() if len(part) else 0 for part in x.split(SIZES)]
-    assert weights.tolist() == [weight.abs().max().item() for weight in layer.bank().weights]
+    assert weights.tolist() == [weight.abs().max().item() for weight in layer._bank().weights]
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,8 @@ def test_calibration_records_each_expert(device):
         (torch.tensor([5, 45, 0, 1]), "add up to 51"),
         ([50], "each of the 4 experts"),
         (torch.ones(4), "pass integers"),
+        ([5.0, 45.0, 0, 0], "pass integers"),
+        (None, "are None"),
     ],
 )
 def test_bad_sizes(device, sizes, message):

@@ -51,6 +51,13 @@ def test_extra_inputs_outputs_and_ordinary_modules(device):
     assert isinstance(model[1:], ops.Sequential) and isinstance(model.pop(1), torch.nn.Tanh) and len(model) == 3
 
 
+def test_a_nested_sequential_passes_extras_on():
+    inner = ops.Sequential(ops.AddExtraInput(), ops.MakeExtraOutput())
+    model = ops.Sequential(ops.MakeExtraOutput(), inner, ops.AddExtraInput())
+    for run in (model, torch.compile(model, fullgraph=True, backend="eager")):
+        assert [y.item() for y in run(*torch.tensor([1.0, 10.0, 100.0]))] == [111, 1, 11]
+
+
 def test_declining_is_explained(device):
     model = ops.Sequential(ops.RMSNorm(8), ops.Linear(8, 8), ops.ReLU(cache_quantized_input=True), ops.Linear(8, 8))
     x, calls = torch.randn(4, 8, device=device), []

@@ -14,8 +14,6 @@ from ottava.pytorch.moe.passes import Chain, Job, Linear
 from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
-__all__ = ["Bank", "Chain", "Inputs", "needs_python", "run", "run_compiled"]
-
 
 class Bank(NamedTuple):
     """The parameters of one grouped linear: a tensor for each expert, or one for all."""

@@ -72,7 +72,7 @@ class MoE(Initialized):
             for op, init in zip((up, down), inits):
                 basics(op)[0].set_initializer("weight", init)
                 if isinstance(op, GroupedLinear) and ranks.size > 1:
-                    op.shard(init, ranks.rank, ranks.size)
+                    op._shard(init, ranks.rank, ranks.size)
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 

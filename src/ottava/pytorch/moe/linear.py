@@ -1,5 +1,6 @@
 """`GroupedLinear`, and what it shares with the fusible op of that name."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
 from ottava.pytorch.moe import experts
-from ottava.pytorch.moe.experts import Bank, Chain, Inputs
+from ottava.pytorch.moe.experts import Bank, Inputs
+from ottava.pytorch.moe.passes import Chain
 from ottava.pytorch.tensor.quantized import dequantized
 
 Sizes = Sequence[int] | Tensor
@@ -77,7 +79,7 @@ class ExpertLinears(TransformerEngineBaseModule):
     def set_initializer(self, name: str, init: Init) -> None:
         super().set_initializer(name, _EachExpert(init) if name in ("weight", "bias") else init)
 
-    def shard(self, init: Init, rank: int, ranks: int) -> None:
+    def _shard(self, init: Init, rank: int, ranks: int) -> None:
         """Make this the share of one expert-parallel rank. `allreduce` is Megatron's tag for that."""
         super().set_initializer("weight", _EachExpert(init, rank, ranks))
         for parameter in self.parameters():
@@ -97,7 +99,7 @@ class ExpertLinears(TransformerEngineBaseModule):
                 state_dict.update(zip(parts, state_dict.pop(whole).unbind()))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def bank(self, with_bias: bool = True) -> Bank:
+    def _bank(self, with_bias: bool = True) -> Bank:
         weights, biases = self._names[0]
         biases = biases if with_bias else ()
         parts = self._decoded(weights) if self._storage else tuple([getattr(self, name) for name in weights])
@@ -125,19 +127,30 @@ class _EachExpert:
                 self.init(part if rank == self.rank else torch.empty_like(part))
 
 
-def device_sizes(sizes: Sizes, groups: int, inp: Tensor) -> Tensor:
-    """Sizes on the host are checked here, and sizes on the device by the kernel that first reads them."""
-    on_host = not isinstance(sizes, Tensor)
-    if isinstance(sizes, Tensor) and (sizes.is_floating_point() or sizes.dtype == torch.bool):
-        raise TypeError(f"the group sizes are {sizes.dtype}; pass integers")
-    shape = tuple(sizes.shape) if isinstance(sizes, Tensor) else (len(sizes),)
+def _check_count(shape: tuple[int, ...], groups: int) -> None:
     if shape != (groups,):
         raise ValueError(f"the group sizes have shape {shape}; pass one for each of the {groups} experts")
-    if not on_host and sizes.device == inp.device:  # type: ignore[union-attr]
-        return sizes  # type: ignore[return-value]
-    if torch.compiler.is_compiling():
-        return (torch.tensor(sizes) if on_host else sizes).to(inp.device)  # type: ignore[union-attr]
-    counts = [size.__index__() for size in sizes] if on_host else sizes.tolist()  # type: ignore[union-attr]
+
+
+def device_sizes(sizes: Sizes, groups: int, inp: Tensor) -> Tensor:
+    """Sizes on the host are checked here, and sizes on the device by the kernel that first reads them."""
+    if not isinstance(sizes, Tensor) and torch.compiler.is_compiling():
+        sizes = torch.tensor(sizes)
+    if isinstance(sizes, Tensor):
+        if sizes.is_floating_point() or sizes.dtype == torch.bool:
+            raise TypeError(f"the group sizes are {sizes.dtype}; pass integers")
+        _check_count(tuple(sizes.shape), groups)
+        if sizes.device == inp.device:
+            return sizes
+        if torch.compiler.is_compiling():
+            return sizes.to(inp.device)
+        counts = sizes.tolist()
+    else:
+        try:
+            counts = list(map(operator.index, sizes))
+        except TypeError:
+            raise TypeError(f"the group sizes are {sizes!r}; pass integers, in a list or a tensor") from None
+        _check_count((len(counts),), groups)
     grouped_cast.check_sizes(counts, inp.numel() // inp.shape[-1])
     return torch.tensor(counts, device="cpu", pin_memory=inp.is_cuda).to(inp.device, non_blocking=True)
 
@@ -229,10 +242,10 @@ class GroupedLinear(ExpertLinears):
             if buffer is not None:
                 _check_buffer(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
         chain = Chain(saves_input=self.save_original_input, out=out, dgrad_out=dgrad_out)
-        y = run_experts((self,), (self.bank(not self.return_bias),), inp, m_splits, chain, None, is_first_microbatch)
+        y = run_experts((self,), (self._bank(not self.return_bias),), inp, m_splits, chain, None, is_first_microbatch)
         if not self.return_bias:
             return y
-        biases = self.bank().biases or (y.new_empty(0),) * self.num_gemms
+        biases = self._bank().biases or (y.new_empty(0),) * self.num_gemms
         return y, [bias.to(y.dtype) for bias in (biases[0] if biases[0].ndim == 2 else biases)]
 
 

@@ -13,7 +13,7 @@ from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import check_sizes, compute_dtype
 from ottava.pytorch.functional import cast, grouped_cast
 from ottava.pytorch.functional.grouped_cast import Rows
-from ottava.pytorch.ops.op import BasicOperation
+from ottava.pytorch.ops.op import BasicOperation, check_extra_inputs
 from ottava.pytorch.tensor.quantized import as_matrix
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)
@@ -72,19 +72,19 @@ class ActivationOperation(BasicOperation):
             check_sizes(glu_interleave_size=size)
         self.glu_interleave_size, self.activation = size, self.activation._replace(interleave=size or 0)
 
-    def width_after(self, width: int) -> int | None:
+    def _width_after(self, width: int) -> int | None:
         """The output's width, or None if an input cannot have this one."""
         if not self.activation.gated:
             return width
         return None if width % (2 * (self.activation.interleave or 1)) else width // 2
 
     def forward(self, input: Tensor, *scales: Tensor) -> Tensor:
-        if len(scales) != self.num_extra_inputs:
-            raise TypeError(f"{type(self).__name__} got {len(scales)} extra inputs; pass {self.num_extra_inputs}")
-        dtype = compute_dtype(input, input.shape[-1:], ())
-        if not self.width_after(input.shape[-1]):
-            run = self.activation.interleave or 1
-            raise ValueError(f"the input has {input.shape[-1]} columns; {type(self).__name__} needs pairs of {run}")
+        check_extra_inputs(self, len(scales))
+        width = input.shape[-1] if isinstance(input, Tensor) and input.ndim else 1
+        dtype = compute_dtype(input, (width,), ())
+        if not self._width_after(width):
+            wanted = f"pairs of {self.activation.interleave or 1}" if self.activation.gated else "at least 1"
+            raise ValueError(f"the input has {width} columns; {type(self).__name__} needs {wanted}")
         factors = row_factors("scales", scales[0], input) if scales else None
         return _activate(input.to(dtype), factors, self.activation, self.cache_quantized_input)
 

@@ -40,6 +40,19 @@ def register_forward_backward_fusion(op_fusion_func: Fusion, prepend: bool = Fal
 class Sequential(nn.Sequential):
     """Runs operations, and any other modules, in order, fusing what it can. `ottava.explain` shows what and why."""
 
+    def __init__(self, *modules: Any) -> None:
+        if modules and isinstance(modules[0], (list, tuple)):
+            raise TypeError(f"modules is a {type(modules[0]).__name__}; unpack it, as in Sequential(*modules)")
+        super().__init__(*modules)
+
+    @property
+    def num_extra_inputs(self) -> int:
+        return sum([extra_inputs_of(child) for child in self])
+
+    @property
+    def num_extra_outputs(self) -> int:
+        return sum([extra_outputs_of(child) for child in self])
+
     def forward(self, input: Tensor, *extra_inputs: Any, op_kwargs: Mapping[Any, Any] | None = None) -> Any:
         """The output, followed in a tuple by any extra outputs. `op_kwargs` maps a child or its index to keywords."""
         steps, position = self._steps(extra_inputs, op_kwargs or {}), 0
@@ -63,7 +76,9 @@ class Sequential(nn.Sequential):
         children = list(self)
         counts = [extra_inputs_of(child) for child in children]
         if sum(counts) != len(extras):
-            raise TypeError(f"Sequential got {len(extras)} extra inputs, but its operations take {sum(counts)}")
+            raise TypeError(
+                f"Sequential got {len(extras)} extra inputs; pass the {sum(counts)} that its operations take"
+            )
         for key in op_kwargs:
             if key not in children and key not in range(len(children)):
                 raise ValueError(f"op_kwargs has the key {key!r}; use a child of this Sequential, or its index")

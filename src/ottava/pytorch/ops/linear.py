@@ -14,11 +14,11 @@ from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import placement
-from ottava.pytorch.moe import experts
 from ottava.pytorch.moe.linear import ExpertLinears, Sizes, add_scaled_bias, run_experts
+from ottava.pytorch.moe.passes import Chain as ExpertChain
 from ottava.pytorch.ops.activation import row_factors
 from ottava.pytorch.ops.basic import Bias
-from ottava.pytorch.ops.op import BasicOperation, FusedOperation
+from ottava.pytorch.ops.op import BasicOperation, FusedOperation, check_extra_inputs
 from ottava.pytorch.parallel.collectives import or_world
 from ottava.pytorch.passes import FlatScales, as_quantized, slot_of
 from ottava.pytorch.tensor.quantized import as_matrix, dequantized
@@ -80,10 +80,12 @@ class Linear(FusedOperation):
         return self.basic_ops[1].bias if len(self.basic_ops) > 1 else None
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias"):
-            setattr(self.basic_ops[name == "bias"], name, value)
-        else:
+        if name not in ("weight", "bias"):
             super().__setattr__(name, value)
+        elif name == "weight" or len(self.basic_ops) > 1:
+            setattr(self.basic_ops[name == "bias"], name, value)
+        elif value is not None:
+            raise ValueError("this Linear was built with bias=False, so it cannot take one; build it with bias=True")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         for index, name in enumerate(("weight", "bias")[: len(self.basic_ops)]):
@@ -125,14 +127,12 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         self._add_experts((num_groups, out_features, in_features), bias, single, placement(device, dtype), KAIMING)
 
     def forward(self, input: Tensor, split_sizes: Sizes, *scales: Tensor) -> Tensor:
-        y = run_experts((self,), (self.bank(not self.scale_bias),), input, split_sizes, experts.Chain())
-        return self.finish(y, split_sizes, *scales)
+        check_extra_inputs(self, 1 + len(scales))
+        y = run_experts((self,), (self._bank(not self.scale_bias),), input, split_sizes, ExpertChain())
+        return self._with_scaled_bias(y, split_sizes, *scales)
 
-    def finish(self, y: Tensor, sizes: Sizes, *scales: Tensor) -> Tensor:
-        """Add the scaled bias, if there is one."""
-        if len(scales) != self.scale_bias:
-            raise TypeError(f"GroupedLinear got {1 + len(scales)} extra inputs; pass {self.num_extra_inputs}")
-        return add_scaled_bias(y, self.bank().biases, sizes, row_factors("scales", scales[0], y)) if scales else y
+    def _with_scaled_bias(self, y: Tensor, sizes: Sizes, *scales: Tensor) -> Tensor:
+        return add_scaled_bias(y, self._bank().biases, sizes, row_factors("scales", scales[0], y)) if scales else y
 
 
 class _Quantize(torch.autograd.Function):

@@ -27,6 +27,7 @@ class FusibleOperation(Loadable):
     """A module that `Sequential` may fuse with its neighbours. Ottava's own define `forward`, as any module does."""
 
     def forward(self, input: Tensor, *extra_inputs: Any, **kwargs: Any) -> Any:
+        check_extra_inputs(self, len(extra_inputs))
         y, extra_outputs = run_by_hand([self], [self], input, extra_inputs, [kwargs] * len(basics(self)))
         return (y, *extra_outputs) if extra_outputs else y
 
@@ -92,11 +93,16 @@ def basics(op: Any) -> list[Any]:
 
 
 def extra_inputs_of(op: Any) -> int:
-    return op.num_extra_inputs if isinstance(op, FusibleOperation) else 0  # type: ignore[return-value]
+    return getattr(op, "num_extra_inputs", 0)
 
 
 def extra_outputs_of(op: Any) -> int:
-    return op.num_extra_outputs if isinstance(op, FusibleOperation) else 0  # type: ignore[return-value]
+    return getattr(op, "num_extra_outputs", 0)
+
+
+def check_extra_inputs(op: Any, given: int) -> None:
+    if given != op.num_extra_inputs:
+        raise TypeError(f"{type(op).__name__} got {given} extra inputs; pass {op.num_extra_inputs}")
 
 
 def dealt(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]]:

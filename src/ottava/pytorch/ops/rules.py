@@ -10,8 +10,8 @@ from ottava.common.functions import Norm
 from ottava.pytorch.block import Affine, Chain, Inputs
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
-from ottava.pytorch.moe import experts
 from ottava.pytorch.moe.linear import run_experts
+from ottava.pytorch.moe.passes import Chain as ExpertChain
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear
@@ -45,7 +45,7 @@ class Rule(NamedTuple):
 def _activation_declines(first: Step, activation: Step, second: Step) -> str | None:
     if activation.op.cache_quantized_input:
         return "keeps the activation's input in 16 bits, against cache_quantized_input=True"
-    fits = activation.op.width_after(first.op.out_features) == second.op.in_features
+    fits = activation.op._width_after(first.op.out_features) == second.op.in_features
     return None if fits else "needs the activation's output to fit the second linear"
 
 
@@ -58,7 +58,7 @@ def _same_tensor(a: Any, b: Any) -> bool:
 
 def _expert_mlp_declines(first: Step, activation: Step, second: Step) -> str | None:
     a, b = first.extras[0], second.extras[0]
-    on_host = not isinstance(a, Tensor) and not isinstance(b, Tensor)
+    on_host = isinstance(a, (list, tuple)) and isinstance(b, (list, tuple))
     if first.op.num_groups != second.op.num_groups or not (list(a) == list(b) if on_host else _same_tensor(a, b)):
         return "needs both linears to be given the same sizes, as one tensor or equal lists"
     if first.op.scale_bias:
@@ -68,10 +68,10 @@ def _expert_mlp_declines(first: Step, activation: Step, second: Step) -> str | N
 
 def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tensor:
     probs = row_factors("scales", activation.extras[0], x) if activation.extras else None
-    chain = experts.Chain(activation.op.activation, recomputes=activation.op.activation_recompute_in_mlp)
-    banks = first.op.bank(), second.op.bank(not second.op.scale_bias)
+    chain = ExpertChain(activation.op.activation, recomputes=activation.op.activation_recompute_in_mlp)
+    banks = first.op._bank(), second.op._bank(not second.op.scale_bias)
     y = run_experts((first.op, second.op), banks, x, first.extras[0], chain, probs)
-    return second.op.finish(y, *second.extras)
+    return second.op._with_scaled_bias(y, *second.extras)
 
 
 def _linear_declines(norm: Step | None, linear: Step, bias: Step | None) -> str | None:
