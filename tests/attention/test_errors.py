@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import ottava.pytorch as te
+from ottava.pytorch.attention import rope
 
 X, T = torch.randn(6, 2, 4, 8), torch.randn(12, 4, 8)
+FREQS = torch.zeros(16, 1, 1, 8)
 LEFT_PADDED = torch.tensor([[True] + [False] * 5] * 2)[:, None, None]
 
 
@@ -78,6 +80,34 @@ def test_packed_call(arguments, message):
     layer = te.DotProductAttention(4, 8, qkv_format="thd", attn_mask_type="padding")
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         layer(T, T, T, **{"cu_seqlens_q": ints(0, 5, 12), "cu_seqlens_kv": ints(0, 5, 12), **arguments})
+
+
+@pytest.mark.parametrize(
+    ("x", "arguments", "message"),
+    [
+        (X, {"freqs": (FREQS, FREQS)}, "freqs is a tuple"),
+        (X, {"start_positions": torch.zeros(2)}, "start_positions is torch.float32"),
+        (X, {"start_positions": ints(1)}, "at least 2 entries"),
+        (X[:5], {"cp_size": 2}, "two equal chunks"),
+        (T, {"tensor_format": "thd"}, "cu_seqlens is None"),
+        (T, {"tensor_format": "thd", "cu_seqlens": ints(0, 5, 12), "start_positions": ints(1)}, "at least 2 entries"),
+    ],
+)
+def test_rope(x, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        rope.apply_rotary_pos_emb(x, **{"freqs": FREQS, **arguments})
+
+
+def test_no_argument_goes_unused():
+    layer = te.TransformerLayer(32, 8, 4, device="cpu")
+    with pytest.raises(ValueError, match="rotary_pos_emb has 1 entries"):
+        layer(X.flatten(2), rotary_pos_emb=[FREQS])
+    with pytest.raises(ValueError, match="enc_dec_attn_mask is given"):
+        layer(X.flatten(2), enc_dec_attn_mask=LEFT_PADDED)
+    with pytest.raises(ValueError, match="has no use for it"):
+        rope.apply_fused_qkv_rotary_pos_emb(X, FREQS, FREQS, [4, 2, 2], cu_seqlens=ints(0, 6))
+    with pytest.warns(UserWarning, match="does nothing alone"):
+        te.RotaryPositionEmbedding(8, seq_len_interpolation_factor=2)
 
 
 @pytest.mark.parametrize(("mask", "given", "used"), [("causal", (2, 3), (2, 0)), ("no_mask", (-1, 0), (-1, -1))])

@@ -86,11 +86,8 @@ class TransformerLayer(Loadable):
         for argument, rate in (("hidden_dropout", hidden_dropout), ("drop_path_rate", drop_path_rate)):
             if not 0 <= rate < 1:
                 raise ValueError(f"{argument}={rate} must be at least 0 and below 1")
-        self.hidden_dropout, self.drop_path_rate, self.attn_input_format = (
-            hidden_dropout,
-            drop_path_rate,
-            attn_input_format,
-        )
+        self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
+        self.attn_input_format = attn_input_format
         self.layer_number, self.parallel_attention_mlp = layer_number, parallel_attention_mlp
         shared: dict[str, Any] = {
             "init_method": init_method,
@@ -225,8 +222,9 @@ class TransformerLayer(Loadable):
                 softcap=softcap,
             )  # fmt: skip
             x = self._join(x, crossed, 0.0)
-        elif encoder_output is not None:
-            raise ValueError("encoder_output is given, but this layer has no cross attention; use layer_type='decoder'")
+        elif encoder_output is not None or enc_dec_attn_mask is not None:
+            given = "enc_dec_attn_mask" if encoder_output is None else "encoder_output"
+            raise ValueError(f"{given} is given, but this layer has no cross attention; use layer_type='decoder'")
         x = self._join(x, self.layernorm_mlp(x, first), self.drop_path_rate)
         return x if self.layernorm is None else self.layernorm(x)
 

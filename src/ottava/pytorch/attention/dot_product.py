@@ -36,7 +36,7 @@ Window = tuple[int, int] | None
 
 
 class DotProductAttention(Initialized):
-    """`softmax(q @ k.T * scale) @ v`, with the heads of the output merged. Every feature combines with every other."""
+    """`softmax(q @ k.T * scale) @ v`, with the heads of the output merged."""
 
     softmax_offset: Tensor | None
 
@@ -160,6 +160,8 @@ class DotProductAttention(Initialized):
         check_choice("qkv_format", layout, LAYOUTS)
         heads = arguments.unpacked(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
         q, k, v = arguments.checked_heads(heads, layout, self._heads, self.dims)
+        if score_mod_bprop is not None or score_mod_tensors is not None or score_mod_bprop_tensors is not None:
+            raise NotImplementedError("score_mod's companions are cuDNN's own; let score_mod capture tensors instead")
         if policies is not None and inference_params is not None:
             raise NotImplementedError("thd_attention_policies with inference_params is not implemented; pass one")
         if self._context is not None and (inference_params is not None or score_mod is not None):
@@ -197,8 +199,6 @@ class DotProductAttention(Initialized):
         )
         biases = core_attention_bias_type, core_attention_bias, alibi_slopes
         call = self._with_terms(Call(q, k, v, plan, sequences), mask, attention_mask, *biases)
-        if score_mod_bprop is not None or score_mod_tensors is not None or score_mod_bprop_tensors is not None:
-            raise NotImplementedError("score_mod's companions are cuDNN's own; let score_mod capture tensors instead")
         if self._context is not None:
             offsets: Any = tuple([bounds if padded is None else padded for bounds, padded, _ in (queries, keys)])
             return context.run(self._context, call, offsets if layout == "thd" else None, self._sinks(q))
@@ -241,7 +241,7 @@ class DotProductAttention(Initialized):
             raise ValueError("inference_params aligns its mask bottom right; use attn_mask_type='padding_causal'")
         if q.shape[:-2] != k.shape[:-2]:
             raise ValueError(f"inference_params needs a key for each query, got {tuple(k.shape)} and {tuple(q.shape)}")
-        k, v, new, total, capacity, _ = cache.step(cache.claim(self.layer_number, self), k, v, layout)
+        k, v, new, total, capacity, _ = cache.step(cache._claim(self.layer_number, self), k, v, layout)
         count = cache.max_batch_size if layout == "thd" else q.shape[layout.index("b")]
         new, band = new[: count + 1], band._replace(bottom_right=True)
         longest = max(cache.new_tokens) if layout == "thd" else q.shape[layout.index("s")]

@@ -11,8 +11,6 @@ from ottava.common.attention import LAYOUTS
 from ottava.common.formats import ceil_div
 from ottava.pytorch.checks import Device, check_choice, check_float, check_sizes, device_or_default
 
-__all__ = ["InferenceParams"]
-
 
 class InferenceParams:
     """The keys and values of every layer. Call `pre_step` before each call of the model.
@@ -159,7 +157,7 @@ class InferenceParams:
     def page_table(self) -> Tensor:
         return self._uploaded("pages")
 
-    def claim(self, layer_number: int | None, writer: object) -> int:
+    def _claim(self, layer_number: int | None, writer: object) -> int:
         """Two layers with one number would overwrite each other's cache."""
         if layer_number is None or self._writers.setdefault(layer_number, writer) is not writer:
             raise ValueError(f"layer_number={layer_number} names no cache of its own; give each layer a different one")
@@ -186,5 +184,6 @@ class InferenceParams:
 
     def convert_paged_to_nonpaged(self, layer_number: int) -> tuple[Tensor, ...]:
         """Copies of both caches as `[sequences, max_sequence_length, heads, dim]`."""
+        check_choice("layer_number", layer_number, self.cache)
         pages = self.page_table[: len(self.sequences)]
         return tuple(cache[pages].flatten(1, 2)[:, : self.max_sequence_length] for cache in self.cache[layer_number])

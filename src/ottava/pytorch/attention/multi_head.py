@@ -1,6 +1,5 @@
 """`MultiheadAttention`: the projections around `DotProductAttention`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from ottava.pytorch.attention import rope
 from ottava.pytorch.attention.dot_product import DotProductAttention
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.sequences import Policies
-from ottava.pytorch.checks import Device, check_choice, check_sizes
+from ottava.pytorch.checks import Device, check_choice, check_eps, check_sizes
 from ottava.pytorch.functional.rope import Part
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.loading import Loadable
@@ -20,7 +19,7 @@ from ottava.pytorch.module.parameters import Init
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size, tensor_ranks
 
 
-def packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part, ...]:
+def _packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part, ...]:
     """A projection that holds, for each of `groups`, its share of each part's `counts` heads."""
     starts = [sum(counts[:i]) // groups * dim for i in range(len(counts) + 1)]
     return tuple(Part(start, groups, starts[-1], count // groups, dim) for start, count in zip(starts, counts))
@@ -31,7 +30,7 @@ class L2Normalization(Loadable):
 
     def __init__(self, *, eps: float = 1e-6) -> None:
         super().__init__()
-        self.eps = eps
+        self.eps = check_eps(eps)
 
     def forward(self, x: Tensor) -> Tensor:
         return (x * (x.float().square().sum(-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype)
@@ -88,9 +87,9 @@ class MultiheadAttention(Loadable):
         softmax_type: str = "vanilla",
     ) -> None:
         super().__init__()
-        heads, groups = num_attention_heads, num_gqa_groups or num_attention_heads
+        heads, groups = num_attention_heads, num_attention_heads if num_gqa_groups is None else num_gqa_groups
         check_sizes(hidden_size=hidden_size, num_attention_heads=heads, num_gqa_groups=groups)
-        dim = kv_channels or hidden_size // heads
+        dim = hidden_size // heads if kv_channels is None else kv_channels
         check_sizes(kv_channels=dim)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("qk_norm_type", qk_norm_type, (None, "L2Normalization", "RMSNorm", "LayerNorm"))
@@ -103,48 +102,37 @@ class MultiheadAttention(Loadable):
         self.return_bias, self.returns_norm = return_bias, input_layernorm and return_layernorm_output
         self.rotary_pos_interleaved, self.qk_norm_before_rope = rotary_pos_interleaved, qk_norm_before_rope
 
-        def linear(
-            child: str, kind: Callable[..., nn.Module], *sizes: int, mode: str = "column", **options: Any
-        ) -> None:
-            shared = {"tp_group": tp_group, "tp_size": tp_size, "sequence_parallel": sequence_parallel, "bias": bias}
-            options = {
-                "init_method": init_method,
-                "parallel_mode": mode if set_parallel_mode else None,
-                **shared,
-                **options,
-            }
-            options |= {
-                "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
-                "get_rng_state_tracker": get_rng_state_tracker,
-            }
-            self.add_module(
-                child,
-                kind(*sizes, params_dtype=params_dtype, device=device, name=name and f"{name}.{child}", **options),
-            )
-
-        first: Callable[..., nn.Module] = Linear
-        if input_layernorm:
-            norm = {
-                "eps": layernorm_epsilon,
-                "normalization": normalization,
-                "zero_centered_gamma": zero_centered_gamma,
-            }
-            first = functools.partial(LayerNormLinear, return_layernorm_output=return_layernorm_output, **norm)  # type: ignore[arg-type]
+        shared: dict[str, Any] = {
+            "tp_group": tp_group,
+            "tp_size": tp_size,
+            "sequence_parallel": sequence_parallel,
+            "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
+            "get_rng_state_tracker": get_rng_state_tracker,
+            "bias": bias,
+            "params_dtype": params_dtype,
+            "device": device,
+        }
+        modes = ("column", "row") if set_parallel_mode else (None, None)
+        column: dict[str, Any] = shared | {"init_method": init_method, "parallel_mode": modes[0]}
+        row: dict[str, Any] = shared | {"init_method": output_layer_init_method, "parallel_mode": modes[1]}
         runs = own_groups if fuse_qkv_params and qkv_weight_interleaved else 1
         rows = {"key": groups * dim, "value": groups * dim}
         if attention_type == "self":
-            self._first, rows = "layernorm_qkv" if input_layernorm else "qkv", {"query": heads * dim, **rows}
-            self._parts = packed_parts((own, own_groups, own_groups), dim, runs)
-            linear(
-                self._first, first, hidden_size, sum(rows.values()), parameters_split=None if fuse_qkv_params else rows
-            )
+            self._first = "layernorm_qkv" if input_layernorm else "qkv"
+            self._parts = _packed_parts((own, own_groups, own_groups), dim, runs)
+            width, split = (heads + 2 * groups) * dim, None if fuse_qkv_params else {"query": heads * dim, **rows}
         else:
             self._first = "layernorm_query" if input_layernorm else "query_layer"
-            self._parts = packed_parts((own,), dim, 1) + packed_parts((own_groups, own_groups), dim, runs)
-            linear(self._first, first, hidden_size, heads * dim)
-            linear(
-                "key_value", Linear, hidden_size, sum(rows.values()), parameters_split=None if fuse_qkv_params else rows
-            )
+            self._parts = _packed_parts((own,), dim, 1) + _packed_parts((own_groups, own_groups), dim, runs)
+            width, split = heads * dim, None
+        first: dict[str, Any] = column | {"parameters_split": split, "name": name and f"{name}.{self._first}"}
+        if input_layernorm:
+            first |= {"eps": layernorm_epsilon, "normalization": normalization}
+            first |= {"zero_centered_gamma": zero_centered_gamma, "return_layernorm_output": return_layernorm_output}
+        self.add_module(self._first, (LayerNormLinear if input_layernorm else Linear)(hidden_size, width, **first))
+        if attention_type == "cross":
+            column |= {"parameters_split": None if fuse_qkv_params else rows, "name": name and f"{name}.key_value"}
+            self.key_value = Linear(hidden_size, 2 * groups * dim, **column)
         # Each rank sees only its own heads, so the gradients of these are summed like sequence-parallel ones.
         qk_norm = {"sequence_parallel": ranks.size > 1, "device": device, "dtype": params_dtype}
         self.q_norm, self.k_norm = (_qk_norm(qk_norm_type, dim, qk_norm_eps, qk_norm) for _ in range(2))
@@ -153,18 +141,7 @@ class MultiheadAttention(Loadable):
             softcap, sequence_parallel, tp_size, get_rng_state_tracker, tp_group, layer_number, attention_type,
             softmax_type=softmax_type, name=name and f"{name}.core_attention", device=device,
         )  # fmt: skip
-        linear(
-            "proj",
-            Linear,
-            heads * dim,
-            hidden_size,
-            mode="row",
-            init_method=output_layer_init_method,
-            return_bias=return_bias,
-        )
-
-    proj: Linear
-    key_value: Linear
+        self.proj = Linear(heads * dim, hidden_size, return_bias=return_bias, name=name and f"{name}.proj", **row)
 
     def forward(
         self,
@@ -197,9 +174,11 @@ class MultiheadAttention(Loadable):
         projected = getattr(self, self._first)(hidden_states, is_first_microbatch)
         projected, *normed = projected if self.returns_norm else (projected,)
         freqs = rotary_pos_emb if isinstance(rotary_pos_emb, (tuple, list)) else (rotary_pos_emb, rotary_pos_emb)
+        if len(freqs) != 2:
+            raise ValueError(f"rotary_pos_emb has {len(freqs)} entries; pass one table, or the queries' and the keys'")
         place = self._place(cu_seqlens_q, cu_seqlens_q_padded)
         if inference_params is not None:
-            place = self._after_cache(inference_params, projected)
+            place = self._after_cache(inference_params)
         places = place, place if self.attention_type == "self" else self._place(cu_seqlens_kv, cu_seqlens_kv_padded)
         q, k, v = self._heads(projected, encoder_output, freqs, places, is_first_microbatch)
         attended = self.core_attention(
@@ -224,18 +203,17 @@ class MultiheadAttention(Loadable):
         share = (1, 0) if context is None else (context.size, context.rank)
         return rope.Place(None, bounds, *share) if padded is None else rope.Place(None, padded, *share, bounds)
 
-    def _after_cache(self, cache: InferenceParams, projected: Tensor) -> rope.Place:
+    def _after_cache(self, cache: InferenceParams) -> rope.Place:
         if self.attention_type == "cross":
             raise ValueError("inference_params caches self attention only; leave it out for attention_type='cross'")
-        batch = None if self.qkv_format == "thd" else projected.shape[self.qkv_format.index("b")]
-        return rope.Place(cache.get_seqlens_pre_step()[:batch], cache.cu_seqlens_q, bounds=cache.cu_seqlens_q)
+        return rope.Place(cache.get_seqlens_pre_step(), cache.cu_seqlens_q, bounds=cache.cu_seqlens_q)
 
     def _heads(
         self, projected: Tensor, memory: Tensor | None, freqs: Any, places: tuple[rope.Place, ...], first: bool | None
     ) -> tuple[Tensor, ...]:
         """Queries, keys and values, normalized and rotated."""
         layout, interleaved = self.qkv_format, self.rotary_pos_interleaved
-        rotates_late = self.q_norm is not None and self.qk_norm_before_rope and freqs[0] is not None
+        rotates_late = self.q_norm is not None and self.qk_norm_before_rope and any(f is not None for f in freqs)
         tables = (None, None, None) if rotates_late else (*freqs, None)
         if self.attention_type == "self" and memory is not None:
             raise ValueError("encoder_output is given, but this is self attention; use attention_type='cross'")

@@ -1,11 +1,13 @@
 """Rotary position embeddings."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ottava.common.attention import LAYOUTS
 from ottava.pytorch import tree
 from ottava.pytorch.checks import check_choice, check_float, device_or_default
 from ottava.pytorch.functional.rope import Part, Rotation, pack_heads, split_heads
@@ -35,6 +37,11 @@ class RotaryPositionEmbedding(nn.Module):
             raise ValueError(
                 f"dim={dim} with rotary_percent={rotary_percent} must rotate an even number of 2 to {dim} channels"
             )
+        if not rotary_base > 0:
+            raise ValueError(f"rotary_base={rotary_base} must be positive")
+        if seq_len_interpolation_factor is not None and pretrained_max_position_embeddings is None:
+            cure = "does nothing alone; also pass pretrained_max_position_embeddings"
+            warnings.warn(f"seq_len_interpolation_factor={seq_len_interpolation_factor} {cure}", stacklevel=2)
         self.seq_len_interpolation_factor = seq_len_interpolation_factor
         self.pretrained_max_position_embeddings = pretrained_max_position_embeddings
         self.register_buffer("inv_freq", self._frequencies(device_or_default(None)))
@@ -95,6 +102,8 @@ def _split_heads(layout: _Layout, packed: Tensor, positions: Tensor | None, *tab
 
 
 def _table(freqs: Tensor, packed: Tensor, dim: int) -> Tensor:
+    if not isinstance(freqs, Tensor):
+        raise TypeError(f"freqs is a {type(freqs).__name__}; pass one tensor of angles, from RotaryPositionEmbedding")
     if freqs.ndim != 4 or freqs.shape[1:3] != (1, 1) or freqs.shape[3] % 2 or freqs.shape[3] > dim:
         raise ValueError(
             f"freqs has shape {tuple(freqs.shape)}; pass [positions, 1, 1, D] with an even D of at most {dim}"
@@ -116,6 +125,15 @@ class Place(NamedTuple):
     bounds: Tensor | None = None  # prefix sums of the true lengths. Padding gets position 0, which any table has.
 
 
+def _integers(name: str, values: Any, count: int, like: Tensor) -> Tensor:
+    if not isinstance(values, Tensor) or values.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {getattr(values, 'dtype', values)!r}; pass an int32 tensor")
+    if values.ndim != 1 or values.shape[0] < count or values.device != like.device:
+        found = f"has shape {tuple(values.shape)} on {values.device}"
+        raise ValueError(f"{name} {found}; pass a vector of at least {count} entries, on {like.device}")
+    return values
+
+
 def _positions(packed: Tensor, tensor_format: str, place: Place) -> Tensor | None:
     """`[sequence, batch]`, or None where a token's position is its index. Nothing here waits for the device."""
     start, offsets, cp_size, cp_rank, bounds = place
@@ -126,16 +144,19 @@ def _positions(packed: Tensor, tensor_format: str, place: Place) -> Tensor | Non
     length: Any = steps
     sequence: Any = slice(batch)
     if tensor_format == "thd":
-        if offsets is None:
-            raise ValueError("tensor_format='thd' needs cu_seqlens")
-        slots = offsets // cp_size
+        slots = _integers("cu_seqlens", offsets, 1, packed) // cp_size
         sequence = (torch.searchsorted(slots, index, right=True) - 1).clamp(0, len(slots) - 2)
         index = torch.where(index < slots[-1], index - slots[sequence], 0)
-        length, start = slots[sequence + 1] - slots[sequence], None if start is None else start[sequence]
+        length = slots[sequence + 1] - slots[sequence]
+    elif cp_size > 1 and steps % 2:
+        raise ValueError(f"the input has {steps} tokens in a sequence; with cp_size={cp_size}, pass two equal chunks")
     if cp_size > 1:  # this rank holds chunks cp_rank and 2 * cp_size - 1 - cp_rank
         chunk = length // 2
         index = index + chunk * torch.where(index < chunk, cp_rank, 2 * cp_size - 2 - cp_rank)
-    positions = index if start is None else index + start
+    positions = index
+    if start is not None:
+        count = slots.shape[0] - 1 if tensor_format == "thd" else batch
+        positions = index + _integers("start_positions", start, count, packed)[sequence]
     return (positions if bounds is None else positions * (index < bounds.diff()[sequence])).expand(steps, batch)
 
 
@@ -148,7 +169,7 @@ def unpack(
     place: Place,
 ) -> tuple[Tensor, ...]:
     """Split a projection's last dimension into contiguous `[..., heads, dim]` tensors, rotating those with `freqs`."""
-    check_choice("tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
+    check_choice("tensor_format", tensor_format, LAYOUTS)
     check_float("the input", packed.dtype)
     if packed.ndim != len(tensor_format) - 1:
         raise ValueError(
@@ -179,6 +200,12 @@ def rotated(heads: Tensor, freqs: Tensor, tensor_format: str, interleaved: bool,
     return unpack(heads.flatten(-2), (part,), (freqs,), tensor_format, interleaved, place)[0]
 
 
+def _given_place(tensor_format: str, start: Tensor | None, cu_seqlens: Tensor | None, size: int, rank: int) -> Place:
+    if cu_seqlens is not None and tensor_format != "thd":
+        raise ValueError(f"cu_seqlens is given, but tensor_format={tensor_format!r} has no use for it; pass 'thd'")
+    return Place(start, cu_seqlens, size, rank)
+
+
 def apply_rotary_pos_emb(
     t: Tensor,
     freqs: Tensor,
@@ -191,9 +218,8 @@ def apply_rotary_pos_emb(
     cp_rank: int = 0,
 ) -> Tensor:
     """Rotate the first D channels of each head by `freqs`, in FP32. It is one kernel, whatever `fused` says."""
-    if cu_seqlens is not None and tensor_format != "thd":
-        raise ValueError(f"cu_seqlens is given, but tensor_format={tensor_format!r} has no use for it; pass 'thd'")
-    return rotated(t, freqs, tensor_format, interleaved, Place(start_positions, cu_seqlens, cp_size, cp_rank))
+    place = _given_place(tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    return rotated(t, freqs, tensor_format, interleaved, place)
 
 
 def apply_fused_qkv_rotary_pos_emb(
@@ -213,5 +239,5 @@ def apply_fused_qkv_rotary_pos_emb(
     if q + k + v != width or q % k:
         raise ValueError(f"qkv_split_arg_list={[q, k, v]} must add up to {width}, with q a multiple of k")
     parts = Part(0, groups, width, q // k, k), Part(q, groups, width, 1, k), Part(q + k, groups, width, 1, v)
-    place = Place(start_positions, cu_seqlens, cp_size, cp_rank)
+    place = _given_place(tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     return unpack(qkv.flatten(-2), parts, (q_freqs, k_freqs, None), tensor_format, interleaved, place)

@@ -37,7 +37,7 @@ def _packed_side(side: str, x: Tensor, lengths: Lengths, ranks: int, count: int 
     if longest is None:  # finding out costs a sync, which a graph cannot have
         tracing = torch.compiler.is_compiling() or x.is_meta or bounds.shape[0] == 1
         longest = capacity if tracing else max(0, int(bounds.diff().max()))
-    elif isinstance(longest, Tensor):
+    elif not isinstance(longest, (int, torch.SymInt)):  # kernels take no tensor or NumPy scalar for it
         longest = int(longest)
     elif longest < 0:
         raise ValueError(f"max_seqlen_{side}={longest} must be at least the longest sequence's length")
@@ -82,7 +82,7 @@ def _policy_bands(policies: Sequence[Mapping[str, Any]], like: Tensor, count: in
         mask = mask_type(policy["mask_type"])
         if not mask.padding:
             raise ValueError(f"mask_type={policy['mask_type']!r} cannot pack sequences; use a padding type")
-        named.append(policy["sequence_ids"].to(like.device, torch.int64))
+        named.append(torch.as_tensor(policy["sequence_ids"], dtype=torch.int64, device=like.device))
         band = band_of(mask, policy.get("window_size"), policy.get("bottom_right_diagonal"))
         for column, value in enumerate(band):
             bands[:, column].index_fill_(0, named[-1].clamp(0, count - 1), int(value))
@@ -113,7 +113,7 @@ def _columns(side: Side) -> tuple[Tensor, Tensor]:
     return starts, lengths
 
 
-def _fill_table(queries: Side, keys: Side | None, band: Band, bands: Tensor | None) -> Tensor:
+def _table_reference(queries: Side, keys: Side | None, band: Band, bands: Tensor | None) -> Tensor:
     first = _columns(queries)
     second = first if keys is None else _columns(keys)
     behind, ahead, bottom_right = [torch.full_like(first[1], value) for value in band] if bands is None else bands.T
@@ -124,7 +124,7 @@ _table = Op(
     "sequence_table",
     lambda queries, *rest: ("padded" if queries.offsets is None else "packed", queries.bounds.device),
     _empty_table,
-    [Backend("triton", _table_triton, needs_triton), Backend("reference", _fill_table)],
+    [Backend("triton", _table_triton, needs_triton), Backend("reference", _table_reference)],
 )
 
 
