@@ -61,7 +61,7 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
         metavar="A,B",
         help=f"of {', '.join(RECIPES)} (default: %(default)s)",
     )
-    add("--size", "--preset", choices=PRESETS, help="the model (default: base on a GPU, else tiny)")
+    add("--size", choices=PRESETS, help="the model (default: base on a GPU, else tiny)")
     add("--steps", type=_integer(1, 10**7), help="optimizer steps for each recipe (default: the size's own)")
     add("--seed", type=_integer(0, 2**32 - 1), default=0, help="of the weights and the order of batches")
     add("--plot", type=_plot_path, metavar="FILE", help="draw the loss curves to a .png, .svg or .pdf file")

@@ -5,7 +5,7 @@ These are named tuples of plain values: they hash quickly, pass through `torch.c
 
 from typing import Literal, NamedTuple
 
-__all__ = ["E2M1", "E4M3", "E5M2", "ROW", "TENSOR", "Casts", "Element", "Scheme"]
+__all__ = ["E2M1", "E4M3", "E5M2", "ROW", "TENSOR", "Scheme"]
 
 
 class Element(NamedTuple):

@@ -25,12 +25,10 @@ from ottava.pytorch import (
 )
 from ottava.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
 from ottava.pytorch.constants import DType
-from ottava.pytorch.conversion import Conversion, convert
 from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from ottava.pytorch.cross_entropy import parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
-from ottava.pytorch.module.base import prepare
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
@@ -38,7 +36,6 @@ from ottava.pytorch.module.storage import fp8_model_init, quantized_model_init
 from ottava.pytorch.moe.layer import MoE
 from ottava.pytorch.moe.linear import GroupedLinear
 from ottava.pytorch.moe.reorder import Fp8Padding, Fp8Unpadding, deinterleave_glu_tensor, interleave_glu_tensor
-from ottava.pytorch.monitor import Monitor
 from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.rng import CudaRNGStatesTracker
 from ottava.pytorch.permutation import (
@@ -49,7 +46,6 @@ from ottava.pytorch.permutation import (
     moe_sort_chunks_by_index_with_probs,
     moe_unpermute,
 )
-from ottava.pytorch.precision import keep_high_precision
 from ottava.pytorch.quantization import (
     autocast,
     fp8_autocast,
@@ -63,7 +59,6 @@ from ottava.pytorch.quantization import (
     is_nvfp4_available,
 )
 from ottava.pytorch.recompute import checkpoint
-from ottava.pytorch.serving import save_fp8
 from ottava.pytorch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -84,7 +79,6 @@ from ottava.pytorch.transformer import TransformerLayer
 
 __all__ = [
     "CPLoadBalancingStrategy",
-    "Conversion",
     "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
@@ -106,7 +100,6 @@ __all__ = [
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MoE",
-    "Monitor",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
@@ -120,7 +113,6 @@ __all__ = [
     "autocast",
     "checkpoint",
     "constants",
-    "convert",
     "cpu_offload",
     "cross_entropy",
     "deinterleave_glu_tensor",
@@ -140,7 +132,6 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
-    "keep_high_precision",
     "make_graphed_callables",
     "mark_not_offload",
     "moe_permute",
@@ -154,10 +145,8 @@ __all__ = [
     "optimizers",
     "parallel_cross_entropy",
     "permutation",
-    "prepare",
     "quantization",
     "quantized_model_init",
     "router",
-    "save_fp8",
     "tensor",
 ]

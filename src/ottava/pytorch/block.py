@@ -13,11 +13,10 @@ from ottava.kernels.device import hardware_of
 from ottava.pytorch import internals, passes, schedule, tree
 from ottava.pytorch.functional import delayed
 from ottava.pytorch.functional.delayed import Scales, Update
-from ottava.pytorch.passes import NO_HOOKS, Affine, Chain, FlatScales, Hooks, Inputs, Job
+from ottava.pytorch.passes import NO_HOOKS, Chain, FlatScales, Hooks, Inputs, Job
+from ottava.pytorch.passes import Affine as Affine  # the layers take all of a call's records from here
 from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor
-
-__all__ = ["Affine", "Call", "Chain", "Delayed", "Hooks", "Inputs", "run", "run_compiled"]
 
 
 class Delayed(NamedTuple):

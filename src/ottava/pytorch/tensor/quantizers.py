@@ -19,7 +19,7 @@ from ottava.pytorch.tensor.quantized import QuantizedTensor, StraightThrough, as
 
 
 class Quantizer:
-    """Makes quantized tensors. A subclass describes its format in `casts`, or overrides `quantize_impl`.
+    """Makes quantized tensors. The built-in ones name their schemes in `casts`; your own overrides `quantize_impl`.
 
     Setting `optimize_for_gemm` stores microscales swizzled, in the order of Blackwell's tensor cores.
     """
@@ -30,7 +30,7 @@ class Quantizer:
         self.optimize_for_gemm = False
 
     def casts(self) -> Casts:
-        raise NotImplementedError(f"{type(self).__name__} must override casts() or quantize_impl()")
+        raise NotImplementedError(f"{type(self).__name__} must override quantize_impl()")
 
     def method(self) -> Method:
         if not (self.rowwise_usage or self.columnwise_usage):
