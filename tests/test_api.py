@@ -1,6 +1,7 @@
 """Promises about the API as a whole."""
 
 import ast
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.recipe import DelayedScaling
 from ottava.pytorch.checks import HINTS
 
 SOURCE = Path(ottava.__file__).parent
@@ -40,12 +42,28 @@ def linear(**options):
         (lambda: te.MXFP8Quantizer(te.DType.kFloat4E2M1), ValueError, "must be DType.kFloat8E4M3 or"),
         (lambda: te.Float8Quantizer(1.0, torch.zeros(1), te.DType.kFloat8E4M3), ValueError, "scale is 1.0"),
         (lambda: ottava.prepare(torch.nn.Linear(2, 2), None), ValueError, "has no Ottava layers"),
+        (lambda: ottava.prepare([linear()], None), TypeError, "model is a list"),
+        (lambda: ottava.convert(linear(), skip=torch.nn.Linear), TypeError, "skip is a type; pass patterns"),
+        (lambda: te.quantized_model_init(DelayedScaling()).__enter__(), TypeError, "enabled is a DelayedScaling"),
+        (lambda: te.make_graphed_callables(abs, (), enabled=DelayedScaling()), TypeError, "enabled is a Delayed"),
+        (lambda: te.make_graphed_callables([linear()], [()]), TypeError, "modules has a list"),
+        (lambda: DelayedScaling(margin=float("nan")), ValueError, "margin=nan"),
+        (lambda: linear(init_method="xavier"), TypeError, "the init method of weight is 'xavier'"),
+        (lambda: te.MXFP8Quantizer(te.DType.kFloat8E4M3)([1.0]), TypeError, "the input is a list"),
+        (lambda: te.NVFP4Quantizer()(torch.ones(2, 8)).unsqueeze_(0), ValueError, "would reshape a quantized tensor"),
+        (lambda: te.optimizers.FusedAdam(linear().parameters(), "1e-3"), ValueError, "lr='1e-3' must be a number"),
+        (lambda: te.optimizers.FusedSGD([{"params": [], "maximize": True}], 1), NotImplementedError, "maximize=True"),
     ],
 )
 def test_bad_input_gets_one_line(call, kind, message):
     with pytest.raises(kind, match=message) as caught:
         call()
     assert "\n" not in str(caught.value)
+
+
+def test_a_model_that_is_bound_to_callbacks_pickles():
+    layer = ottava.prepare(linear(), DelayedScaling(scaling_factor_compute_algo=max))
+    assert torch.equal(pickle.loads(pickle.dumps(layer)).weight, layer.weight)
 
 
 def test_a_second_derivative_is_refused():

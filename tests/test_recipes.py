@@ -43,7 +43,7 @@ def run(device):
         (lambda: Float8CurrentScaling(Format.E4M3), TypeError, "use_power_2_scales=.* must be of type bool"),
         (lambda: te.autocast(True, DelayedScaling()), TypeError, "calibrating is a DelayedScaling"),
         (lambda: te.autocast(recipe="fp8"), TypeError, "recipe='fp8' is not a recipe"),
-        (lambda: te.autocast(DelayedScaling()), TypeError, r"autocast\(recipe=...\)"),
+        (lambda: te.autocast(DelayedScaling()), TypeError, r"pass a recipe as recipe="),
     ],
 )
 def test_bad_settings(make, kind, message):

@@ -286,7 +286,7 @@ def test_multi_tensor_adam_writes_fp8(device):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda p: FusedAdam(p, lr=-1.0), "lr=-1.0 must be at least 0"),
+        (lambda p: FusedAdam(p, lr=-1.0), "lr=-1.0 must be a number of at least 0"),
         (lambda p: FusedAdam(p, betas=(0.9, 1.0)), r"betas=\(0.9, 1.0\)"),
         (lambda p: FusedAdam(p, exp_avg_dtype=torch.int8), "exp_avg_dtype=torch.int8"),
         (lambda p: FusedSGD(p, 0.1, nesterov=True), "needs momentum"),

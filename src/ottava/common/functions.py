@@ -48,6 +48,8 @@ def activation_named(name: str, params: Mapping[str, float] | None = None) -> Ac
     for key, value in (params or {}).items():
         if key not in fields:
             raise ValueError(f"activation_params has {key!r}, but {name} takes {', '.join(fields) or 'no parameters'}")
+        if not (isinstance(value, (int, float)) and (key != "limit" or value > 0)):
+            raise ValueError(f"activation_params has {key}={value!r}; pass a number, which as the limit is above 0")
         activation = activation._replace(**{fields[key]: float(value)})  # type: ignore[arg-type]
     return activation
 

@@ -192,7 +192,8 @@ class Recipe:
         _require(known, "backward_override", override, "must be None, 'high_precision' or 'dequantized'")
         _require(override is None or delay is None, "backward_override", override, "must be None with delayed scaling")
         plan, flags = linear_plan(roles, self._accumulation(), override, delay), self.override_linear_precision
-        _require(len(flags) == 3, "override_linear_precision", flags, "must be three flags: fprop, dgrad and wgrad")
+        three = isinstance(flags, (tuple, list)) and len(flags) == 3
+        _require(three, "override_linear_precision", flags, "must be three flags: fprop, dgrad and wgrad")
         return unquantized(plan, flags) if any(flags) else plan
 
     def _accumulation(self) -> Accumulation:
@@ -229,8 +230,14 @@ def _delay(source: "DelayedScaling | DelayedScalingRequest") -> Delay:
     known = callable(algo) or algo in ("max", "most_recent")
     _require(known, "amax_compute_algo", algo, "must be 'max', 'most_recent' or a function of the history")
     _require(compute is None or callable(compute), "scaling_factor_compute_algo", compute, "must be a function or None")
-    scale_algo = None if compute is None else lambda amax, scale, fp8_max: compute(amax, scale, fp8_max, source)
+    _require(-126 <= source.margin <= 126, "margin", source.margin, "must be an exponent of FP32, from -126 to 126")
+    scale_algo = None if compute is None else functools.partial(_with_recipe, compute, source)
     return Delay(length, source.margin, source.reduce_amax, algo, scale_algo)
+
+
+def _with_recipe(compute: Callable[..., Any], recipe: object, *args: Any) -> Any:
+    """No closure, so that a model which is bound to the recipe can be pickled."""
+    return compute(*args, recipe)
 
 
 @_recipe

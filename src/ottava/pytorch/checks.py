@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ottava.pytorch.quantization import default_device
 
@@ -54,6 +54,11 @@ def device_or_default(device: Device) -> torch.device:
         return torch.device(device)
     ambient = torch.get_default_device()
     return default_device() if ambient.type == "cpu" else ambient
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
 
 
 def check_sizes(**sizes: Any) -> None:

@@ -17,9 +17,8 @@ from ottava.pytorch import quantization
 from ottava.pytorch.block import Affine
 from ottava.pytorch.checks import FLOATS, check_sizes
 from ottava.pytorch.module import calls
-from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.module.base import TransformerEngineBaseModule, takes_recipe
 from ottava.pytorch.module.linear import Linear
-from ottava.pytorch.module.parameters import Initialized
 from ottava.pytorch.precision import Selection, selected
 
 _TORCH_LINEAR = nn.modules.linear.Linear  # Lightning rebinds `nn.Linear`
@@ -68,9 +67,9 @@ def convert(
     ruled_out = _by_position(model) | skipped
     converted, left, ours = {}, {}, []
     for name, module in model.named_modules():
-        if not (is_linear(module) or _takes_recipe(module) or _holds_matrices(module)):
+        if not (is_linear(module) or takes_recipe(module) or _holds_matrices(module)):
             continue
-        if reason := ruled_out.get(module) or (None if _takes_recipe(module) else _obstacle(module, min_features)):
+        if reason := ruled_out.get(module) or (None if takes_recipe(module) else _obstacle(module, min_features)):
             left[name] = reason
         else:
             converted[name] = _describe(module)
@@ -78,14 +77,10 @@ def convert(
     if not ours:
         raise ValueError("\n".join(["model has no linear layer that can be converted", *_grouped(left)]))
     for name, module in ours:
-        (module if _takes_recipe(module) else _adopt(module, name))._bind(recipe)
-    for module in filter(_takes_recipe, ruled_out):
+        (module if takes_recipe(module) else _adopt(module, name))._bind(recipe)
+    for module in filter(takes_recipe, ruled_out):
         module._bind(None)  # type: ignore[operator]
     return Conversion(recipe, converted, left)
-
-
-def _takes_recipe(module: nn.Module) -> bool:
-    return isinstance(module, Initialized) and hasattr(module, "_bind")
 
 
 def _linear_class(kind: type) -> Any:

@@ -2,22 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from ottava.common.plan import GEMMS
-from ottava.pytorch.checks import check_choice
-from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.checks import check_choice, check_model
+from ottava.pytorch.module.base import Model, TransformerEngineBaseModule
 
-Model = TypeVar("Model", bound=nn.Module)
 # Shell-style patterns for the names of modules, each of which stands for all inside it; or `f(name, module)`.
 Selection = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
 
 def selected(model: nn.Module, argument: str, selection: Selection) -> set[nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    check_model(model)
+    if isinstance(selection, (type, nn.Module)) or not isinstance(selection, (Callable, Iterable)):  # type: ignore[arg-type]
+        kind = type(selection).__name__
+        raise TypeError(f"{argument} is a {kind}; pass patterns of names, or a function of (name, module)")
     named = list(model.named_modules(remove_duplicate=False))
     if callable(selection):
         return {inner for name, module in named if selection(name, module) for inner in module.modules()}

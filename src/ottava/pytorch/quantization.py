@@ -59,9 +59,8 @@ class autocast(contextlib.ContextDecorator):
         amax_reduction_group: Any = None,
         _graph: bool = False,
     ) -> None:
-        for name, flag in (("enabled", enabled), ("calibrating", calibrating)):
-            if not (flag is None or isinstance(flag, int)):
-                raise TypeError(f"{name} is a {type(flag).__name__}, not a bool; pass a recipe as autocast(recipe=...)")
+        check_switch("enabled", enabled)
+        check_switch("calibrating", calibrating)
         self.enabled, self.calibrating, self.group = enabled, calibrating, amax_reduction_group
         self.recipe = recipe if recipe is None else checked_recipe(recipe)
 
@@ -99,6 +98,12 @@ def _plan(recipe: Recipe) -> LinearPlan:
         plan = recipe.plan()
         _latest_plans[type(recipe)] = dict(vars(recipe)), plan
     return plan
+
+
+def check_switch(name: str, flag: object) -> None:
+    """A recipe in the place of a flag would count as True, and the default recipe would run."""
+    if not (flag is None or isinstance(flag, int)):
+        raise TypeError(f"{name} is a {type(flag).__name__}, not a bool; pass a recipe as recipe=...")
 
 
 def checked_recipe(recipe: object) -> Recipe:

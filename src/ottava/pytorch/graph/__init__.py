@@ -55,6 +55,8 @@ def make_graphed_callables(
     """
     if single := not isinstance(modules, tuple):
         modules = (modules,)
+    if wrong := [type(module).__name__ for module in modules if not callable(module)]:
+        raise TypeError(f"modules has a {wrong[0]}, which cannot be called; pass a callable, or a tuple of them")
     if single and _order is None:
         sample_args, sample_kwargs = (sample_args,), (sample_kwargs,)
     if num_warmup_iters < 1:
@@ -90,10 +92,10 @@ def _scopes(count: int, enabled: Any, calibrating: bool | None, recipe: Recipe |
         if recipe is not None:
             raise ValueError(f"recipe={type(recipe).__name__} would have no effect; pass enabled=True")
         return [contextlib.nullcontext()] * count
-    flags = enabled if isinstance(enabled, tuple) else (enabled,) * count
+    flags: Any = enabled if isinstance(enabled, tuple) else (enabled,) * count
     if len(flags) != count:
         raise ValueError(f"enabled has {len(flags)} entries; pass one for each of the {count} modules")
-    return [quantization.autocast(bool(flag), bool(calibrating), recipe, group) for flag in flags]
+    return [quantization.autocast(flag, bool(calibrating), recipe, group) for flag in flags]
 
 
 def _samples(slots: list[order.Slot], callables: list[Any], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:

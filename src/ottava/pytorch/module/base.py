@@ -13,6 +13,7 @@ from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration
 from ottava.common.recipe import Recipe
 from ottava.pytorch import block, quantization
 from ottava.pytorch.block import Affine, Chain, Hooks, Inputs
+from ottava.pytorch.checks import check_model
 from ottava.pytorch.module import calls, state, storage, weights
 from ottava.pytorch.module.calls import Plans
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
@@ -261,14 +262,18 @@ class TransformerEngineBaseModule(Initialized):
         return {"num_gemms": self.num_gemms, **scales}
 
 
+def takes_recipe(module: nn.Module) -> bool:
+    """The GEMM layers do, and attention."""
+    return isinstance(module, Initialized) and hasattr(module, "_bind")
+
+
 def prepare(model: Model, recipe: Recipe | None) -> Model:
     """Bind a copy of `recipe` to every Ottava layer in `model`, and allocate any delayed-scaling state.
 
     The layers then use it with no `autocast` around them. `recipe=None` unbinds. Returns `model`.
     """
-    layers: list[Any] = [
-        module for module in model.modules() if isinstance(module, Initialized) and hasattr(module, "_bind")
-    ]
+    check_model(model)
+    layers: list[Any] = list(filter(takes_recipe, model.modules()))
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, has no Ottava layers; build it from ottava.pytorch's")
     for layer in layers:

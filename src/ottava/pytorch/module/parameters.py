@@ -48,6 +48,8 @@ class Initialized(Loadable):
         )
 
     def _register(self, name: str, parameter: nn.Parameter, init: Init, tags: dict[str, Any]) -> None:
+        if not callable(init):
+            raise TypeError(f"the init method of {name} is {init!r}; pass a function that fills a tensor")
         vars(parameter).update(tags)
         self.register_parameter(name, parameter)
         self._initializers[name] = init

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ottava.common.formats import Casts, changed
 from ottava.common.recipe import Recipe
 from ottava.kernels.device import hardware_of
-from ottava.pytorch.quantization import checked_recipe, default_device, get_default_recipe
+from ottava.pytorch.quantization import check_switch, checked_recipe, default_device, get_default_recipe
 from ottava.pytorch.tensor.method import Method
 from ottava.pytorch.tensor.quantized import class_for
 
@@ -52,6 +52,7 @@ def quantized_model_init(
     With the last flag each weight has `get_high_precision_init_val()`, a copy on the CPU from before the cast, and
     `clear_high_precision_init_val()`.
     """
+    check_switch("enabled", enabled)
     chosen = get_default_recipe() if recipe is None else checked_recipe(recipe)
     outer, _local.storage = current(), Storage(chosen, preserve_high_precision_init_val) if enabled else None
     try:

@@ -20,8 +20,8 @@ def local(tensor: Any) -> Any:
 
 def check_nonnegative(**values: Any) -> None:
     for name, value in values.items():
-        if not value >= 0:
-            raise ValueError(f"{name}={value!r} must be at least 0")
+        if isinstance(value, str) or not value >= 0:  # YAML reads 1e-3 as a string
+            raise ValueError(f"{name}={value!r} must be a number of at least 0")
 
 
 def check_not_decoded(param: Tensor) -> None:
@@ -53,6 +53,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.set_grad_none = set_grad_none
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        for option in ("amsgrad", "maximize"):
+            if param_group.get(option):
+                raise NotImplementedError(f"a group has {option}=True, which is not implemented; use torch.optim")
         super().add_param_group(param_group)
         for param in param_group["params"]:
             check_not_decoded(param)

@@ -232,6 +232,8 @@ def _through_high_precision(func: Any, args: Any, kwargs: Any) -> Any:
         pairs = zip(given[key], plain[key]) if isinstance(given[key], (list, tuple)) else [(given[key], plain[key])]
         for target, value in pairs:
             if isinstance(target, QuantizedTensor):
+                if value.shape != target.shape:
+                    raise ValueError(f"{func} would reshape a quantized tensor in place; call it on dequantize()")
                 target.method.apply(as_matrix(value), target.copies)
                 torch.autograd.graph.increment_version(tensors_of(target.copies))
                 result = target if result is value else result

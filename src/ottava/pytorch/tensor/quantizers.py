@@ -53,6 +53,8 @@ class Quantizer:
         """`dtype` is the one that the result reports, by default the tensor's."""
         if torch.compiler.is_compiling():
             return _outside_graph(self, tensor, out=out, dtype=dtype)
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"the input is a {type(tensor).__name__}; pass a tensor")
         if dtype is not None:
             check_float("dtype", dtype)
         if out is not None:
@@ -152,6 +154,8 @@ class SchemeQuantizer(Quantizer):
 
     def __init__(self, scheme: Scheme, *, rowwise: bool = True, columnwise: bool = True) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
+        if not (isinstance(scheme, Scheme) and scheme.element in ELEMENTS.values()):
+            raise TypeError(f"scheme={scheme!r} must be a Scheme of E4M3, E5M2 or E2M1, from ottava.common.formats")
         if scheme.rule == "delayed":
             raise ValueError("rule='delayed' needs a scale; use Float8Quantizer")
         self.scheme = scheme.checked()
@@ -365,6 +369,8 @@ class IdentityQuantizer(Quantizer):
 
     def __init__(self, *, dtype: torch.dtype | None = None, rowwise: bool = True, columnwise: bool = True) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
+        if dtype is not None:
+            check_float("dtype", dtype)
         self.dtype = dtype
 
     def casts(self) -> Casts:
