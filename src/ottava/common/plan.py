@@ -92,7 +92,8 @@ def unquantized(plan: LinearPlan, gemms: tuple[bool, ...]) -> LinearPlan:
     if fprop and dgrad and wgrad:
         return HIGH_PRECISION
     x, w = without(plan.input, fprop, wgrad), without(plan.weight, fprop, dgrad)
-    return LinearPlan(x, w, plan.output, without(plan.grad_output, dgrad, wgrad), *plan[4:])
+    dy = without(plan.grad_output, dgrad, wgrad)
+    return LinearPlan(x, w, plan.output, dy, plan.grad_input, plan.promote, plan.delay, plan.calibrating)
 
 
 def _for_training(treatment: Treatment) -> Treatment:

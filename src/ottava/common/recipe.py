@@ -224,7 +224,7 @@ class Recipe:
         return isinstance(self, CustomRecipe)
 
 
-def _delay(source: "DelayedScaling | DelayedScalingRequest") -> Delay:
+def _delay_of(source: "DelayedScaling | DelayedScalingRequest") -> Delay:
     length, algo, compute = source.amax_history_len, source.amax_compute_algo, source.scaling_factor_compute_algo
     _require(isinstance(length, int) and length >= 1, "amax_history_len", length, "must be an integer of at least 1")
     known = callable(algo) or algo in ("max", "most_recent")
@@ -259,7 +259,7 @@ class DelayedScaling(Recipe):
         return forward, forward, backward
 
     def _delay(self) -> Delay:
-        return _delay(self)
+        return _delay_of(self)
 
 
 @_recipe
@@ -324,14 +324,13 @@ class Float8BlockScaling(Recipe):
     def schemes(self) -> tuple[Scheme, Scheme, Scheme]:
         forward, backward = _fp8_elements(self.fp8_format)
         _require(not (self.fp8_dpa or self.fp8_mha), "fp8_dpa or fp8_mha", True, "needs a per-tensor or MXFP8 recipe")
+        x = fp8_block("x_block_scaling_dim", self.x_block_scaling_dim)
+        w = fp8_block("w_block_scaling_dim", self.w_block_scaling_dim)
+        dy = fp8_block("grad_block_scaling_dim", self.grad_block_scaling_dim)
         return (
-            _float_scaled(forward, fp8_block("x_block_scaling_dim", self.x_block_scaling_dim), self.fp8_quant_fwd_inp),
-            _float_scaled(
-                forward, fp8_block("w_block_scaling_dim", self.w_block_scaling_dim), self.fp8_quant_fwd_weight
-            ),
-            _float_scaled(
-                backward, fp8_block("grad_block_scaling_dim", self.grad_block_scaling_dim), self.fp8_quant_bwd_grad
-            ),
+            _float_scaled(forward, x, self.fp8_quant_fwd_inp),
+            _float_scaled(forward, w, self.fp8_quant_fwd_weight),
+            _float_scaled(backward, dy, self.fp8_quant_bwd_grad),
         )
 
     def _accumulation(self) -> Accumulation:
@@ -466,4 +465,4 @@ class CustomRecipe(Recipe):
                 )
         if any(request != requests[0] for request in requests):
             raise ValueError(f"one layer's DelayedScalingRequests may differ in fp8_format only, got {requests}")
-        return self._plan(roles, _delay(requests[0]) if requests else None)
+        return self._plan(roles, _delay_of(requests[0]) if requests else None)

@@ -15,7 +15,7 @@ from ottava.common.formats import Element, Scheme
 from ottava.common.functions import Norm
 from ottava.kernels.attention.records import Call, Result
 from ottava.kernels.groups import GroupedOperand
-from ottava.kernels.records import CODE_DTYPES, Basis, Normalized, Operand, Quantized, Request, Source, describe
+from ottava.kernels.records import CODE_DTYPES, Basis, Operand, Quantized, Request, Source, describe
 from ottava.pytorch import op
 from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.delayed import Scales
@@ -103,9 +103,7 @@ def _gemm(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None, *accumulation
 
 
 def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, *wanted: bool) -> NormResult:
-    mean = x.float().mean(1) if norm.centered else None
-    deviation = x.float() if mean is None else x.float() - mean[:, None]
-    normalized = Normalized(x, gamma, beta, mean, (deviation.square().mean(1) + norm.eps).rsqrt(), norm)
+    normalized = sources.with_statistics(x, gamma, beta, norm)
     return NormResult(normalized, sources.compute(normalized).to(x.dtype), None)
 
 

@@ -56,7 +56,7 @@ class Monitor:
         if taken := [name for name, layer in self.layers.items() if id(layer) in calls.watchers]:
             raise RuntimeError(f"{taken[0] or 'the model'} is being monitored already; leave that monitor first")
         for name, layer in self.layers.items():
-            calls.watchers[id(layer)] = functools.partial(self._watch, _linear_names(name, layer))
+            calls.watchers[id(layer)] = functools.partial(self._watch, layer._linear_names(name))
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -74,7 +74,7 @@ class Monitor:
 
     def read(self) -> dict[tuple[str, str], Statistics]:
         """By the name of the linear and the role of the tensor: `input`, `weight` or `grad_output`."""
-        names = [own for name, layer in self.layers.items() for own in _linear_names(name, layer)]
+        names = [own for name, layer in self.layers.items() for own in layer._linear_names(name)]
         keys = [(name, role) for name in names for role in ROLES]
         return {key: self._tallies[key].read() for key in keys if key in self._tallies}
 
@@ -92,10 +92,6 @@ class Monitor:
             rows.append((*key, form, f"{amax:.3g}", *(f"{share:.2%}" for share in shares)))
         widths = [max(map(len, column)) for column in zip(*rows)]
         return "\n".join("  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>>", widths)) for row in rows)
-
-
-def _linear_names(name: str, layer: Any) -> list[str]:
-    return [name] if len(layer._names) == 1 else [f"{name}.{fc}".removeprefix(".") for fc in ("fc1", "fc2")]
 
 
 def _measure(source: Any, treatment: Any, slot: Slot | None) -> _Tally:

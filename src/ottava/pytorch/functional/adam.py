@@ -69,10 +69,8 @@ def _reference(columns: Columns, rule: tuple[float, ...], rates: Any, skip: Tens
         remainder = bool(master) and master[0].dtype == torch.int16
         value = with_remainder(param, master[0]) if remainder else (master[0] if master else param).float()
         grad = (grad.float() * unscale).add_(value, alpha=coupled_decay)
-        first, second = (
-            (m.float() * beta1).add_(grad, alpha=rest1),
-            (v.float() * beta2).addcmul_(grad, grad, value=rest2),
-        )
+        first = (m.float() * beta1).add_(grad, alpha=rest1)
+        second = (v.float() * beta2).addcmul_(grad, grad, value=rest2)
         change = (first * correction1).div_((second * correction2).sqrt_().add_(eps))
         value = value - change.add_(value, alpha=decoupled_decay).mul_(lr)
         results = first, second, *(split_remainder(value) if remainder else (value, value))

@@ -146,12 +146,9 @@ def _cast_reference(
     stored = exact if isinstance(source, Tensor) else exact.to(dtype).float()
     for side, copy in enumerate((into.rowwise, into.columnwise)):
         if copy is not None:
-            given = basis.columnwise if side else basis.rowwise
-            x, given = (
-                (exact, given.view(-1)[slot])
-                if given is not None and copy.scheme.rule == "delayed"
-                else (stored, given)
-            )
+            x, given = stored, basis.columnwise if side else basis.rowwise
+            if given is not None and copy.scheme.rule == "delayed":
+                x, given = exact, given.view(-1)[slot]
             reference.quantize(x.T if side else x, dtype, given, None if seeds is None else seeds[side], copy)
     if into.plain is not None:
         into.plain.copy_(exact)

@@ -53,9 +53,7 @@ def _triton(*args: object) -> NormResult:
 
 
 def _reference(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> NormResult:
-    mean = x.float().mean(1) if norm.centered else None
-    deviation = x.float() if mean is None else x.float() - mean[:, None]
-    normalized = Normalized(x, gamma, beta, mean, (deviation.square().mean(1) + norm.eps).rsqrt(), norm)
+    normalized = sources.with_statistics(x, gamma, beta, norm)
     if not (store or measure):
         return NormResult(normalized, None, None)
     out = x.new_empty(x.shape).copy_(sources.compute(normalized))

@@ -44,6 +44,12 @@ def label(source: Source) -> str:
     return "activation" if isinstance(source, Activated) else "activation gradient"
 
 
+def with_statistics(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Normalized:
+    mean = x.float().mean(1) if norm.centered else None
+    deviation = x.float() if mean is None else x.float() - mean[:, None]
+    return Normalized(x, gamma, beta, mean, (deviation.square().mean(1) + norm.eps).rsqrt(), norm)
+
+
 def standardized(normalized: Normalized) -> Tensor:
     x = normalized.x.float()
     return (x if normalized.mean is None else x - normalized.mean[:, None]) * normalized.rstd[:, None]

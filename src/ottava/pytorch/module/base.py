@@ -53,11 +53,8 @@ class TransformerEngineBaseModule(Initialized):
         rng_tracker_name: str | None = None,
     ) -> None:
         super().__init__(get_rng_state_tracker, rng_tracker_name)
-        self.name, self.fuse_wgrad_accumulation, self.delay_wgrad_compute = (
-            name,
-            fuse_wgrad_accumulation,
-            delay_wgrad_compute,
-        )
+        self.name = name
+        self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
         self.scaling: state.Scaling | None = None
         self._allocated = False  # outside a trace; Dynamo must take the same path if it starts over
         self._bound: _Binding | None = None
@@ -157,15 +154,14 @@ class TransformerEngineBaseModule(Initialized):
             plans = self._custom_plans(scope.recipe) if scope.plan is None else (scope.plan,) * len(self._names)
         return tuple([calibration(plan) for plan in plans]) if scope is not None and scope.calibrating else plans
 
+    def _linear_names(self, name: str) -> list[str]:
+        """What a custom recipe or a monitor calls each linear, where the layer is called `name`."""
+        return [name] if len(self._names) == 1 else [f"{name}.{fc}" if name else fc for fc in ("fc1", "fc2")]
+
     def _custom_plans(self, recipe: Any) -> Plans:
         settings = recipe.qfactory, recipe.backward_override, recipe.override_linear_precision
         if self._custom is None or self._custom[0] != settings:
-            names = (
-                [self.name or ""]
-                if len(self._names) == 1
-                else [f"{self.name}.{fc}" if self.name else fc for fc in ("fc1", "fc2")]
-            )
-            plans = tuple([recipe.plan(self._module_type, name) for name in names])
+            plans = tuple([recipe.plan(self._module_type, name) for name in self._linear_names(self.name or "")])
             if plans[0].delay is not None and plans[-1].delay is not None and plans[0].delay[:4] != plans[-1].delay[:4]:
                 raise ValueError("the DelayedScalingRequests of fc1 and fc2 may differ in fp8_format only")
             self._custom = settings, plans

@@ -14,7 +14,7 @@ from ottava.pytorch.module.parameters import Init, Placement, placement, split_r
 from ottava.pytorch.parallel.collectives import gathered
 from ottava.pytorch.parallel.tensor import local_size
 
-Split = Sequence[str] | Mapping[str, int] | None
+Parts = Sequence[str] | Mapping[str, int] | None  # the names of the parameters that share a weight's rows
 
 
 class WithNorm(TransformerEngineBaseModule):
@@ -47,7 +47,7 @@ class _OneLinear(TransformerEngineBaseModule):
     bias: Tensor
 
     def _add_only_linear(
-        self, features: tuple[int, int], bias: bool, split: Split, place: Placement, init: Init | None, mode: str | None
+        self, features: tuple[int, int], bias: bool, split: Parts, place: Placement, init: Init | None, mode: str | None
     ) -> None:
         check_choice("parallel_mode", mode, (None, "column", "row"))
         self.in_features, self.out_features = self._local_features(*features, mode)
@@ -79,7 +79,7 @@ class Linear(_OneLinear):
         return_bias: bool = False,
         params_dtype: torch.dtype | None = None,
         parallel_mode: str | None = None,
-        parameters_split: Split = None,
+        parameters_split: Parts = None,
         device: Device = None,
         ub_overlap_ag: bool = False,
         ub_overlap_rs: bool = False,
@@ -128,7 +128,7 @@ class LayerNormLinear(_OneLinear, WithNorm):
         parallel_mode: str | None = None,
         return_layernorm_output: bool = False,
         return_layernorm_output_gathered: bool = False,
-        parameters_split: Split = None,
+        parameters_split: Parts = None,
         zero_centered_gamma: bool = False,
         device: Device = None,
         ub_overlap_ag: bool = False,

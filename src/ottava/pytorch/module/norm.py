@@ -59,11 +59,8 @@ class _Norm(Initialized):
         self.normalized_shape = tuple(shape) if isinstance(shape, Sequence) and shape else (shape,)
         for size in self.normalized_shape:
             check_sizes(normalized_shape=size)
-        self.eps, self.zero_centered_gamma, self.sequence_parallel = (
-            check_eps(eps),
-            zero_centered_gamma,
-            sequence_parallel,
-        )
+        self.eps, self.zero_centered_gamma = check_eps(eps), zero_centered_gamma
+        self.sequence_parallel = sequence_parallel
         place = placement(device, either("dtype", dtype, "params_dtype", params_dtype))
         names = "weight", "bias" if self.centered else None
         self.add_norm(names, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))

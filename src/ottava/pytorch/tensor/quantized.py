@@ -89,11 +89,8 @@ class QuantizedTensor(Tensor):
         if not (rows or columns):
             raise ValueError("rowwise_usage and columnwise_usage are both False; keep at least one copy")
         method = self.method._replace(rowwise=rows, columnwise=columns)
-        request, (rowwise, columnwise, plain, _), (height, width) = (
-            method.request(),
-            self.copies,
-            matrix_shape(self.shape),
-        )
+        request, (height, width) = method.request(), matrix_shape(self.shape)
+        rowwise, columnwise, plain, _ = self.copies
         self.copies = Operand(
             request.rowwise and (rowwise or _transposed(columnwise, height)),
             request.columnwise and (columnwise or _transposed(rowwise, width)),

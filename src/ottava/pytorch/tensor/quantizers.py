@@ -340,16 +340,9 @@ class NVFP4Quantizer(Quantizer):
             raise NotImplementedError(
                 "row_scaled_nvfp4, nvfp4_use_4over6 and nvfp4_e4m3_max are not implemented; leave them"
             )
-        self.dtype, self.with_2d_quantization, self.stochastic_rounding = (
-            fp4_dtype,
-            with_2d_quantization,
-            stochastic_rounding,
-        )
-        self.with_rht, self.with_post_rht_amax, self.with_random_sign_mask = (
-            with_rht,
-            with_post_rht_amax,
-            with_random_sign_mask,
-        )
+        self.dtype, self.with_2d_quantization = fp4_dtype, with_2d_quantization
+        self.with_rht, self.with_post_rht_amax = with_rht, with_post_rht_amax
+        self.stochastic_rounding, self.with_random_sign_mask = stochastic_rounding, with_random_sign_mask
         self.with_amax_reduction, self.amax_reduction_group = with_amax_reduction, amax_reduction_group
         self.casts()
 
