@@ -110,6 +110,8 @@ def _plot_path(text: str) -> Path:
         raise argparse.ArgumentTypeError(f"{text!r} must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"the folder {str(path.parent)!r} does not exist; create it first")
+    if path.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder; pass a file")
     if importlib.util.find_spec("matplotlib") is None:
         raise argparse.ArgumentTypeError("plots need matplotlib; install Ottava with its [plot] extra")
     return path

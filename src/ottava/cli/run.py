@@ -18,9 +18,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     """The program sees the `sys.argv` and the import path that `python` would give it."""
-    if not arguments.argv:
+    argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
+    if not argv:
         raise UsageError("run needs a program; pass a script, or -m and a module")
-    program, sys.argv = arguments.argv[0], arguments.argv
+    program, sys.argv = argv[0], argv
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(program))
     compat.install()
@@ -28,7 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
         if not _is_module(program):
             raise UsageError(f"there is no module named {program!r}; install it, or run from the folder that has it")
         runpy.run_module(program, run_name="__main__", alter_sys=True)
-    elif os.path.exists(program):
+    elif os.path.exists(os.path.join(program, "__main__.py") if os.path.isdir(program) else program):
         runpy.run_path(program, run_name="__main__")
     else:
         raise UsageError(f"there is no file {program!r}; pass a script, or -m and a module")
