@@ -120,7 +120,7 @@ def _emit(
     x: gl.tensor,
     left: gl.tensor,
     header: Shared,
-    staging: gl.tuple,
+    result: gl.tuple,
     ends: gl.tuple,
     SIDE: gl.constexpr,
     REQUEST: gl.constexpr,
@@ -129,9 +129,10 @@ def _emit(
     ROWWISE: gl.constexpr = REQUEST.rowwise
     COLUMNWISE: gl.constexpr = REQUEST.columnwise
     plain, operands, _, slot, stride = ends
+    _, _, _, _, _, experts, staging = result
     _, _, rowwise, columnwise, multipliers, amax = operands
     own, slab, top = staging[SIDE].index(0), field(header, SLAB).to(gl.int64), field(header, ROW)
-    slot += field(header, GROUP) * stride
+    slot += gl.minimum(field(header, GROUP), experts - 1) * stride  # the tail has no slot
     _stage(x, own)
     if REQUEST.plain:
         hopper.tma_store(plain, hopper.ragged(top + 64 * SIDE, top + field(header, LIVE), left), own)
@@ -178,7 +179,7 @@ def _activate(
 ) -> None:
     FUNCTION: gl.constexpr = CONFIG.epilogue.activation
     REQUEST: gl.constexpr = CONFIG.epilogue.request
-    target, _, _, N, _, experts, staging = result
+    target, _, _, N, _, experts, _ = result
     top, live = _live_rows(header, experts, SIDE)
     factor, left = _row_factors(ends[1][0], top, live, totals[0]), field(header, COLUMN)
     right, rows = left + (N // 2 if CONFIG.paired else 128), field(header, LIVE) - 64 * SIDE
@@ -189,12 +190,12 @@ def _activate(
         a, u = _apart(_beside(first, second, 128), FUNCTION.interleave or 128)
         x = _weighted(sources.gated(hopper.widened(a), hopper.widened(u), FUNCTION)[0], factor, target.dtype)
         _store(second, (top, rows, right), result, SIDE, 1, CONFIG)
-        _emit(x, left if CONFIG.paired else left // 2, header, staging, ends, SIDE, REQUEST)
+        _emit(x, left if CONFIG.paired else left // 2, header, result, ends, SIDE, REQUEST)
     else:
         _store(second, (top, rows, right), result, SIDE, 1, CONFIG)
         for column in range(left, gl.minimum(left + 256, N), 128):
             x = _weighted(sources.ungated(hopper.widened(first), FUNCTION)[0], factor, target.dtype)
-            _emit(x, column, header, staging, ends, SIDE, REQUEST)
+            _emit(x, column, header, result, ends, SIDE, REQUEST)
             first = second
 
 
@@ -249,9 +250,9 @@ def _differentiate(
         if REQUEST.sums:
             row, echoes = _indices(a, 0), ends[1][1] + gl.cast(column // 128, gl.int64) * ends[2] + top
             gl.store(echoes + row, gl.sum(grad * value, 1), row < field(header, LIVE) - 64 * SIDE)
-        _emit(x, near, header, staging, ends, SIDE, REQUEST)
+        _emit(x, near, header, result, ends, SIDE, REQUEST)
         if FUNCTION.gated:
-            _emit(twin, far, header, staging, ends, SIDE, REQUEST)
+            _emit(twin, far, header, result, ends, SIDE, REQUEST)
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import Call, Result, empty_result
+from ottava.kernels.attention.records import DECODE, Call, Result, empty_result
 from ottava.kernels.attention.scores import (
     FLOOR,
     INF,
@@ -150,7 +150,7 @@ def _launch(spec: Spec, itemsize: int, decoding: bool, hardware: Hardware) -> tu
 
 def forward(call: Call) -> Result:
     (q, k, v), (queries, keys), hardware = call.heads(), call.longest, hardware_of(call.q.device)
-    decoding, (count, _, heads, _) = queries <= 16, q.shape
+    decoding, (count, _, heads, _) = queries <= DECODE, q.shape
     launch, step, shared = _launch(spec_of(call), q.itemsize, decoding, hardware)
     blocks = ceil_div(queries, step)
     idle = 2 * hardware.processors // (count * blocks * heads // shared)

@@ -13,6 +13,7 @@ from torch import Tensor
 from ottava.common.attention import AttentionPlan
 from ottava.common.formats import Element
 
+DECODE = 16  # queries in a sequence, up to which the keys are split
 SMALLEST_SCALE = 2.0**-50  # the product of two scales must not underflow
 BAD_LENGTHS = "cu_seqlens must ascend, and each sequence must fit max_seqlen, its padded slot and the tensor"
 

@@ -106,7 +106,7 @@ def _channels(x: tl.tuple, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr, 
     channel, mask = tl.arange(0, WIDTH)[None, :], real[:, None]
     if DIM < WIDTH:
         mask &= channel < DIM
-    return rows[:, None] + channel * x[4], mask
+    return rows[:, None] + channel.to(tl.int64) * x[4], mask
 
 
 @triton.jit

@@ -13,13 +13,12 @@ from ottava import kernels
 from ottava.common.attention import AttentionPlan, Problem
 from ottava.common.dispatch import Backend
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import Call, Grads, Result, empty_grads, empty_result
+from ottava.kernels.attention.records import DECODE, Call, Grads, Result, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
 from ottava.pytorch.attention.sequences import packed
 from ottava.pytorch.op import Op, short
 from ottava.pytorch.trial import Noise, trial
 
-DECODE = 16  # queries in a sequence, up to which the keys are split
 SMALL = 2**34  # query elements times keys, under which a kernel takes less time than its launch
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
 
