@@ -86,11 +86,20 @@ def best(results, case, field, any_recipe=False):
     return min(filter(None, figures), default=float("nan"))
 
 
+def peers(case, field):
+    """Transformer Engine's recorded figure, and PyTorch's best. A BF16 case is not held against torchao's FP8."""
+    torch = {k: v for k, v in recorded("torch").items() if not (case.endswith("/bf16") and k.endswith("/torchao"))}
+    return best(recorded("transformer_engine"), case, field), best(torch, case, field, any_recipe=True)
+
+
+def card_factor(run):
+    """How much slower this run's card is than that of the recordings."""
+    return run["torch"][YARDSTICK]["ms"] / recorded("torch")[YARDSTICK]["ms"]
+
+
 def main(path, only=""):
-    ours, baseline = (json.loads(Path(path).read_text())[library] for library in ("ottava", "torch"))
-    te, torch = recorded("transformer_engine"), recorded("torch")
-    torch_bf16 = {key: value for key, value in torch.items() if not key.endswith("/torchao")}
-    card = baseline[YARDSTICK]["ms"] / torch[YARDSTICK]["ms"]
+    run = json.loads(Path(path).read_text())
+    ours, baseline, card = run["ottava"], run["torch"], card_factor(run)
     rows = [(case, "ms", card, limits) for case, limits in MILLISECONDS.items()]
     rows += [
         (case, "ms", baseline[case.rpartition("/")[0] + "/bf16"]["ms"], limits) for case, limits in TIMES_EAGER.items()
@@ -106,11 +115,7 @@ def main(path, only=""):
         figure = ours.get(case, {}).get(field, float("nan"))
         met = figure <= target * unit
         missed += not met
-        peers = (
-            best(te, case, field),
-            best(torch_bf16 if case.endswith("/bf16") else torch, case, field, any_recipe=True),
-        )
-        figures = "".join(f"{value:9.3f}" for value in (figure, target * unit, goal * unit, *peers))
+        figures = "".join(f"{value:9.3f}" for value in (figure, target * unit, goal * unit, *peers(case, field)))
         print(f"{case + ' ' + field:44}{figures}{'' if met else '  MISSED'}")
     print(f"{len(rows) - missed} of {len(rows)} targets met")
     return int(missed > 0 or not rows)
