@@ -1,17 +1,86 @@
-"""The Python examples run, those of one page in one namespace."""
+"""Every code block of the README and the manual runs, those of one page together."""
 
+import os
 import re
+import subprocess
+import sys
+import venv
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
-EXAMPLES = {
-    page.name: re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-}
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+USERS_PROGRAM = "import sys, transformer_engine.pytorch\nassert sys.argv[1:] == ['--lr', '3e-4']"
+# The benchmark takes minutes of a GPU, so here its cases only pretend to run.
+UNTIMED = """
+import sys, torch
+from ottava import cli
+from ottava.cli import bench
+if sys.argv[1] == "bench":
+    bench.default_device, torch.cuda.get_device_name = lambda: torch.device("cuda"), lambda: "none"
+    bench.run = lambda build: {"ms": 0.01 if "Engine" in repr(build) else 10.0, "peak_gib": 1.0}
+sys.exit(cli.main())
+"""
 
 
-@pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
-def test_examples(page):
-    exec("\n".join(EXAMPLES[page]), {"__name__": "__main__"})
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def shell(commands, folder, *programs):
+    """With those folders of `programs` first on the path, and the versions that `make` installs."""
+    environment = {name: x for name, x in os.environ.items() if name not in ("TRITON_INTERPRET", "PYTHONPATH")}
+    environment["PATH"] = os.pathsep.join([*map(str, programs), environment["PATH"]])
+    environment["PIP_CONSTRAINT"] = str(ROOT / "requirements-dev.txt")
+    done = subprocess.run(["bash", "-ec", commands], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture
+def clone(tmp_path):
+    subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
+    return tmp_path / "clone"
+
+
+@pytest.fixture
+def clean(tmp_path):
+    """The programs of an empty environment."""
+    venv.create(tmp_path / "clean", with_pip=True)
+    return tmp_path / "clean" / "bin"
+
+
+def test_each_block_is_in_a_language_that_runs_or_is_output():
+    assert {name for text in PAGES.values() for name in re.findall(r"```(.*)", text)[::2]} == {"python", "sh", "text"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page, "python"):
+        if "onnx.export" in block:
+            pytest.importorskip("onnxscript", reason="`make test-full` installs it")
+        exec(block, namespace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh") and page != "README.md"])
+def test_commands(page, clone):
+    (clone / "package").mkdir()
+    for path in ("train.py", "package/train.py"):
+        (clone / path).write_text(USERS_PROGRAM)
+    (clone / "ottava").write_text(f"#!{sys.executable}{UNTIMED}")
+    (clone / "ottava").chmod(0o755)
+    shell("".join(blocks(page, "sh")), clone, clone, Path(sys.executable).parent, ROOT / ".venv" / "bin")
+
+
+@pytest.mark.slow
+def test_the_readme_a_wheel_and_a_git_url_each_install_and_train(clone, clean, tmp_path):
+    assert "current" in shell("".join(blocks("README.md", "sh")), clone, clean)
+    shell("pip wheel --no-deps ./clone", tmp_path, clean)
+    for source in ("ottava-*-py3-none-any.whl", f"git+{clone.as_uri()}"):
+        assert "current" in shell(
+            f"pip uninstall -y ottava; pip install {source}; ottava train --steps 2", tmp_path, clean
+        )
