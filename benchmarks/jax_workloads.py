@@ -2,12 +2,14 @@
 
     python benchmarks/jax_workloads.py [--only mlp] [--autotune] [--hlo FOLDER]
 
-The programs of a group take turns, so that they share the card's clocks. All are compiled alike: with cuBLASLt's
-first choice for each GEMM, or under `--autotune` with XLA's defaults, which take minutes. `--hlo` saves each program.
+The programs of a group take turns at random, so that they share the card's clocks. All are compiled alike: with
+cuBLASLt's first choice for each GEMM, or under `--autotune` with XLA's defaults, which take minutes.
+`--hlo` saves each program.
 """
 
 import argparse
 import functools
+import random
 import re
 import statistics
 import sys
@@ -29,7 +31,7 @@ TOKENS, HIDDEN, FFN = 16384, 4096, 14336  # Llama 3 8B
 BATCH, LENGTH = 2, 8192
 HEADS = {128: (32, 8), 256: (16, 4)}
 SEGMENTS = [[300, 1200, 100, 4400, 2192], [808, 7384]]
-ROUNDS, CALLS = 7, 3
+ROUNDS, CALLS = 15, 3
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
@@ -97,9 +99,6 @@ def attention(dim):
         "BSHD, forced": Program(our_attention, arguments, backend="pallas"),
         "THD, forced": Program(our_attention, segmented, comparable=False, backend="pallas"),
         "dropout": Program(functools.partial(our_attention, dropout=0.1), arguments, comparable=False),
-        "dropout, forced": Program(
-            functools.partial(our_attention, dropout=0.1), arguments, comparable=False, backend="reference"
-        ),
     }
 
 
@@ -128,6 +127,14 @@ def milliseconds(call):
     return (time.perf_counter() - start) * 1e3 / CALLS
 
 
+def medians(calls):
+    rng, times = random.Random(0), {call: [] for call in calls}
+    for _ in range(ROUNDS):
+        for call in rng.sample(calls, len(calls)):
+            times[call].append(milliseconds(call))
+    return [statistics.median(times[call]) for call in calls]
+
+
 def fp8_gemms(text):
     """cuBLASLt's FP8 calls, and the dots of fusions whose operands are both FP8."""
     types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
@@ -148,8 +155,7 @@ def run(group, options, folder):
     programs = GROUPS[group]()
     calls, texts, backends = zip(*(compiled(program, options) for program in programs.values()))
     errors = [distance(call(), calls[0]()) for call in calls]
-    times = [statistics.median(each) for each in zip(*([milliseconds(c) for c in calls] for _ in range(ROUNDS)))]
-    missed = 0
+    times, missed = medians(calls), 0
     for (name, program), text, chosen, error, taken in zip(programs.items(), texts, backends, errors, times):
         speedup, count = times[0] / taken, fp8_gemms(text)
         met = speedup >= program.speedup and (name != "current" or count == 6)

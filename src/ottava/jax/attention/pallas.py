@@ -17,6 +17,7 @@ from ottava.jax.attention import kernels, scores
 from ottava.jax.attention.kernels import Reach, Tiling, Upstream
 from ottava.jax.attention.records import UNKNOWN_MESH, Call, Grads, Plan, Result, Tokens, only
 from ottava.jax.core import device
+from ottava.jax.core.manual import output_like as like
 from ottava.jax.core.matrix import in_runs
 
 
@@ -74,8 +75,8 @@ def _width(channels: int) -> int:
 def _forward(plan: AttentionPlan, tilings: Tilings, call: Call) -> Result:
     whole, tiling = _in_whole_tiles(call, tilings), tilings.forward
     batch, queries, heads, _ = whole.q.shape
-    stats = _like(whole.q, (batch, heads, queries), jnp.float32)
-    shapes = Result(_like(whole.q, (batch, queries, heads, whole.v.shape[3])), stats, stats if plan.max_logit else None)
+    stats = like(whole.q, (batch, heads, queries), jnp.float32)
+    shapes = Result(like(whole.q, (batch, queries, heads, whole.v.shape[3])), stats, stats if plan.max_logit else None)
     grid, reach = (queries // tiling.queries, heads, batch), _reach(_meetings(whole, plan.band, tiling))
     out, *rest = _launch(kernels.forward, plan, tiling, grid, shapes)(whole, reach)
     count = call.q.shape[1]
@@ -91,13 +92,13 @@ def _backward(plan: AttentionPlan, tilings: Tilings, call: Call, result: Result,
     upstream = Upstream(_padded(grad, queries, width), *(_padded(x, queries, heads).mT for x in stats))
     (_, by_query, by_key), dbias = tilings, None
     meetings, grid = _meetings(whole, plan.band, by_query), (queries // by_query.queries, heads, batch)
-    dq = _launch(kernels.query_grad, plan, by_query, grid, _like(whole.q))(whole, _reach(meetings), upstream)
+    dq = _launch(kernels.query_grad, plan, by_query, grid, like(whole.q))(whole, _reach(meetings), upstream)
     if whole.bias is not None:
         reach = _reach(meetings if len(whole.bias) > 1 else meetings.any(0, keepdims=True))
         grid = meetings[0].size, whole.bias.shape[2], len(whole.bias)
-        dbias = _launch(kernels.bias_grad, plan, by_query, grid, _like(whole.bias))(whole, reach, upstream)
+        dbias = _launch(kernels.bias_grad, plan, by_query, grid, like(whole.bias))(whole, reach, upstream)
     reach, grid = _reach(_meetings(whole, plan.band, by_key).mT), (keys // by_key.keys, groups, batch)
-    dk, dv = _launch(kernels.key_grads, plan, by_key, grid, (_like(whole.k), _like(whole.v)))(whole, reach, upstream)
+    dk, dv = _launch(kernels.key_grads, plan, by_key, grid, (like(whole.k), like(whole.v)))(whole, reach, upstream)
     return jax.tree.map(lambda g, x: g[*map(slice, x.shape)], Grads(dq, dk, dv, dbias), Grads(*call[:3], call.bias))
 
 
@@ -108,11 +109,6 @@ def _launch(kernel: Callable[..., None], plan: AttentionPlan, tiling: Tiling, gr
     params = triton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages)
     call = pl.pallas_call(body, [shapes], grid=grid, compiler_params=params, name=f"attention_{kernel.__name__}")
     return lambda *inputs: call(*inputs)[0]
-
-
-def _like(x: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
-    """A kernel's output, which inside a `shard_map` varies as `x` does."""
-    return jax.ShapeDtypeStruct(shape or x.shape, dtype or x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
 
 
 def _padded(x: Array, second: int, last: int) -> Array:

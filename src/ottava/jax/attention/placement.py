@@ -1,6 +1,5 @@
 """From the mesh, its resources and the caller's choices to the `Spread` of a call."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from ottava.jax import sharding
 from ottava.jax.attention.options import ReorderStrategy
 from ottava.jax.attention.records import Call, Context, Geometry, Plan, Spread
 from ottava.jax.attention.reorder import inverse_reorder_causal_load_balancing, reorder_causal_load_balancing
+from ottava.jax.core import manual
 
 
 class Split(NamedTuple):
@@ -49,12 +49,7 @@ def placed(plan: Plan, call: Call, split: Split) -> tuple[Plan, Call]:
     spread = Spread(mesh, (batch, None, heads))
     if (batch or heads) and not mesh.manual_axes and _uneven(spread, call) is None:
         return plan._replace(spread=spread), call
-    meshes = mesh, jax.typeof(call.q).sharding.mesh
-    return plan._replace(partitioned=any(_ranks(each, each.auto_axes) > 1 for each in meshes)), call
-
-
-def _ranks(mesh: Any, axes: Any) -> int:
-    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+    return plan._replace(partitioned=manual.is_partitioned(call.q)), call
 
 
 def _uneven(spread: Spread, call: Call) -> str | None:
@@ -67,7 +62,7 @@ def _uneven(spread: Spread, call: Call) -> str | None:
         ("key heads", groups, heads),
     )
     for name, count, axes in counts:
-        if count % (ranks := _ranks(spread.mesh, axes)):
+        if count % (ranks := manual.ranks(spread.mesh, axes)):
             return f"{count} {name} cannot be split over {axes!r}; make them a multiple of {ranks}"
     return None
 

@@ -69,8 +69,11 @@ class Quantized:
 
 def amax(x: Array, axes: int) -> Array:
     """Over the last `axes` axes, which stay. It skips NaN and keeps Inf."""
-    magnitudes = jnp.abs(x)
-    return jnp.where(magnitudes > 0, magnitudes, 0).max(tuple(range(x.ndim - axes, x.ndim)), keepdims=True, initial=0)
+    return magnitudes(x).max(tuple(range(x.ndim - axes, x.ndim)), keepdims=True, initial=0)
+
+
+def magnitudes(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) > 0, jnp.abs(x), 0)
 
 
 def quantize(matrix: Matrix, scheme: Scheme, scale: Array | None = None, seed: Array | None = None) -> Quantized:
@@ -81,18 +84,25 @@ def quantize(matrix: Matrix, scheme: Scheme, scale: Array | None = None, seed: A
     x, total = widened(matrix.values, None if scheme.rule == "delayed" else matrix.dtype), None
     if scheme.hadamard is not None:
         x = _transformed(x, scheme.hadamard)
-    if scheme.needs_amax:
-        total = _spanning_amax(matrix if scheme.hadamard is None else matrix._replace(values=x, twin=None), scheme)
+        matrix = matrix._replace(values=x, twin=None)
     if scheme.block[1]:
+        total = _spanning_amax(matrix, scheme) if scheme.needs_amax else None
         blocks = in_runs(x, scheme.block[1])
         multiplier, stored = _block_scales(_block_amax(blocks, matrix, scheme), scheme, matrix.dtype, total)
         scaled = merged(_scaled(blocks, multiplier[..., None], scheme), 2)
     else:
-        multiplier = _float_multiplier(total, scheme) if total is not None else _per_matrix(scale, matrix)
+        multiplier = spanning_multiplier(matrix, scheme, scale)
         scaled, stored = _scaled(x, multiplier, scheme), divide(1.0, multiplier)
     noise = _noise(seed, scaled.shape, matrix.columns) if scheme.stochastic else None
     codes = _encode(scaled, scheme.element, noise)
     return Quantized(codes, stored, total if scheme.rule == "e4m3" else None, scheme, columns)
+
+
+def spanning_multiplier(matrix: Matrix, scheme: Scheme, scale: Array | None) -> Array:
+    """Of a scheme whose blocks are whole rows, or the whole."""
+    return (
+        _float_multiplier(_spanning_amax(matrix, scheme), scheme) if scheme.needs_amax else _per_matrix(scale, matrix)
+    )
 
 
 def _hadamard_matrix(signs: int) -> np.ndarray:

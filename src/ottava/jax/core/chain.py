@@ -11,11 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ottava.common.functions import Activation, Norm
-from ottava.jax.core import linear
+from ottava.jax.core import activation_cast, linear
+from ottava.jax.core.activation_kernel import Source
 from ottava.jax.core.exact import widened
+from ottava.jax.core.gemm import Product
 from ottava.jax.core.linear import Linear, Saved, hollow, named
 from ottava.jax.core.manual import varying_alike
 from ottava.jax.core.matrix import Groups, Matrix
+from ottava.jax.core.quantizer import Quantizer
 from ottava.jax.core.sources import activated, normalized
 
 
@@ -50,36 +53,35 @@ def _apply(chain: Chain, inputs: Inputs) -> Array:
 
 class _Residuals(NamedTuple):
     inputs: Inputs  # without the linears; `x` is hollow unless there is a norm
-    preactivation: Array | None
+    preactivation: Product | None
     stages: tuple[Saved, ...]
 
 
 def _forward(chain: Chain, inputs: Inputs) -> tuple[Array, _Residuals]:
-    source, preactivation = _matrix(chain, inputs, inputs.x), None
+    source, preactivation, dtype = _matrix(chain, inputs, inputs.x), None, inputs.x.dtype
     if (norm := chain.norm) is not None:
         twins = [normalized(norm, _apart(inputs.x, n), *inputs.norm_parameters) for n in (0, 1)]
         source = _matrix(chain, inputs, *_constrained(twins, chain.shardings[0]))
     y, first = linear.forward(source, inputs.linears[0])
-    y, stages = named(y, chain.output_names[0]), [first]
+    stages = [first]
     if chain.activation is not None:
-        preactivation, twins = y, [activated(chain.activation, _apart(y, n)) for n in (0, 1)]
-        source = _matrix(chain, inputs, *_constrained(twins, chain.shardings[1]))._replace(activated=True)
-        y, second = linear.forward(source, inputs.linears[1])
-        y, stages = named(y, chain.output_names[1]), [first, second]
+        preactivation, last = named(y.compact(dtype), chain.output_names[0]), inputs.linears[1]
+        y, second = linear.forward(_activated(chain, inputs, last.quantizers.x, preactivation), last)
+        stages.append(second)
     kept = inputs._replace(x=hollow(inputs.x) if norm is None else inputs.x, linears=())
-    return y, _Residuals(kept, preactivation, tuple(stages))
+    return named(y.result(dtype), chain.output_names[len(stages) - 1]), _Residuals(kept, preactivation, tuple(stages))
 
 
 def _backward(chain: Chain, residuals: _Residuals, grad: Array) -> tuple[Inputs]:
-    (inputs, preactivation, stages), grad = residuals, jnp.asarray(grad)
-    source, later = _matrix(chain, inputs, grad), []
-    if chain.activation is not None and preactivation is not None:
-        grad, second = linear.backward(source, stages[1])
-        grad, activation = _constrained(grad, chain.shardings[1]), functools.partial(activated, chain.activation)
-        twins = [jax.vjp(activation, _apart(preactivation, n))[1](_apart(grad, n))[0] for n in (2, 3)]
-        source, later = _matrix(chain, inputs, *twins)._replace(activated=True), [second]
-    dx, first = linear.backward(source, stages[0])
-    dx, dnorm = _constrained(dx, chain.shardings[0]), []
+    (inputs, preactivation, stages), dtype = residuals, residuals.inputs.x.dtype
+    source, later = _matrix(chain, inputs, jnp.asarray(grad)), []
+    if preactivation is not None:
+        product, second = linear.backward(source, stages[1])
+        product = product.compact(dtype)
+        product = product._replace(values=_constrained(product.values, chain.shardings[1]))
+        source, later = _activated(chain, inputs, stages[0].linear.quantizers.dgrad, preactivation, product), [second]
+    product, first = linear.backward(source, stages[0])
+    dx, dnorm = _constrained(product.result(dtype), chain.shardings[0]), []
     if chain.norm is not None:
         pullback = jax.vjp(functools.partial(normalized, chain.norm), inputs.x, *inputs.norm_parameters)[1]
         dx, *dnorm = pullback(widened(dx))
@@ -87,6 +89,18 @@ def _backward(chain: Chain, residuals: _Residuals, grad: Array) -> tuple[Inputs]
 
 
 _apply.defvjp(_forward, _backward)
+
+
+def _activated(chain: Chain, inputs: Inputs, quantizer: Quantizer, x: Product, grad: Product | None = None) -> Matrix:
+    """The activation of `x`, or given the gradient of that, the gradient of `x`."""
+    assert chain.activation is not None
+    function, dtype = functools.partial(activated, chain.activation), inputs.x.dtype
+    if grad is None:
+        twins = _constrained([function(_apart(x.result(dtype), n)) for n in (0, 1)], chain.shardings[1])
+    else:
+        twins = [jax.vjp(function, _apart(x.result(dtype), n))[1](_apart(grad.result(dtype), n))[0] for n in (2, 3)]
+    source = Source(chain.activation, x, grad, chain.shardings[1])
+    return activation_cast.prepared(_matrix(chain, inputs, *twins)._replace(activated=True), source, quantizer)
 
 
 def _apart(x: Array, number: int) -> Array:

@@ -36,9 +36,27 @@ class _Factors(NamedTuple):
     precision: lax.Precision | None = None
 
 
+class Product(NamedTuple):
+    """A GEMM's result before its scale and bias, which whatever reads it can apply on the way."""
+
+    values: Array
+    scale: Array | None = None
+    bias: Array | None = None
+
+    def result(self, dtype: Any) -> Array:
+        """XLA folds one scale into an FP32 GEMM, and otherwise fuses this into the reader."""
+        result = self.values if self.scale is None else self.values.astype(jnp.float32) * self.scale
+        return (result if self.bias is None else result + self.bias).astype(dtype)
+
+    def compact(self, dtype: Any) -> "Product":
+        """With values of `dtype`, and at most one scale."""
+        lazy = self.values.dtype == dtype and (self.scale is None or self.scale.ndim == 0)
+        return self if lazy else Product(self.result(dtype))
+
+
 def gemm(
     a: Operand, b: Operand, axes: int, dtype: Any, promote: bool, bias: Array | None = None, stacked: bool = False
-) -> Array:
+) -> Product:
     """`a @ b.T + bias`, contracting what were the last `axes` axes of each. If `stacked`, pair by pair along axis 0."""
     factors, axes = _factors(a, b, axes, dtype, promote)
     contracted: Any = tuple(tuple(range(x.ndim - axes, x.ndim)) for x in factors[:2])
@@ -47,9 +65,7 @@ def gemm(
     first, second = _outer_scale(a), _outer_scale(b)
     first = first.reshape(first.shape + (1,) * (factors.b.ndim - axes - stacked))
     scale = first * (second[:, None] if stacked and second.ndim else second)
-    # XLA folds one scale into an FP32 GEMM, and otherwise fuses this into whatever reads the result.
-    result = product.astype(jnp.float32) * (scale.reshape(()) if scale.size == 1 else scale)
-    return (result if bias is None else result + bias).astype(dtype)
+    return Product(product, scale.reshape(()) if scale.size == 1 else scale, bias)
 
 
 def _outer_scale(operand: Operand) -> Array:

@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from ottava.jax.core.cast import Quantized
 from ottava.jax.core.exact import widened
-from ottava.jax.core.gemm import gemm
+from ottava.jax.core.gemm import Product, gemm
 from ottava.jax.core.matrix import Matrix
 from ottava.jax.core.quantizer import Operand, QuantizerSet
 
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
     linear: Linear  # hollow, and the states of its forward quantizers have advanced
 
 
-def forward(x: Matrix, linear: Linear) -> tuple[Array, Saved]:
+def forward(x: Matrix, linear: Linear) -> tuple[Product, Saved]:
     kernel, bias, quantizers = linear
     weight = Matrix(kernel, x.columns, kernel.ndim - x.stack - x.columns, kernel.dtype).T
     inputs, weights = quantizers.x.copies(x, x.dtype), quantizers.kernel.copies(weight, x.dtype)
@@ -46,14 +46,14 @@ def forward(x: Matrix, linear: Linear) -> tuple[Array, Saved]:
     return y, Saved(kept[0], kept[1], Linear(hollow(kernel), hollow(linear.bias), advanced))
 
 
-def backward(grad: Matrix, saved: Saved) -> tuple[Array, Linear]:
+def backward(grad: Matrix, saved: Saved) -> tuple[Product, Linear]:
     """The input's gradient, and the linear's. That of its quantizers is their state for the next step."""
     (kernel, bias, quantizers), groups = saved.linear, grad.groups
     grads = quantizers.dgrad.copies(grad, grad.dtype)
     weight, wide = (saved.weight, kernel.dtype) if groups is None else (groups.spread(saved.weight), jnp.float32)
     dx = gemm(grads.rowwise, weight, grad.columns, grad.dtype, quantizers.promote.dgrad, stacked=groups is not None)
-    dkernel = gemm(saved.x, grads.columnwise, grad.rows, wide, quantizers.promote.wgrad, stacked=groups is not None)
-    sums = grad.values.sum(tuple(range(grad.stack, grad.stack + grad.rows)), jnp.float32)
+    wgrad = gemm(saved.x, grads.columnwise, grad.rows, wide, quantizers.promote.wgrad, stacked=groups is not None)
+    dkernel, sums = wgrad.result(wide), grad.column_sums()
     if groups is not None:
         dkernel, sums = groups.summed(dkernel).astype(kernel.dtype), groups.summed(sums)
     dbias = None if bias is None else sums.astype(bias.dtype)

@@ -1,5 +1,6 @@
-"""What a `custom_vjp` must know to run inside a caller's `shard_map`."""
+"""What a `custom_vjp` or a kernel must know to run on a mesh, or inside a caller's `shard_map`."""
 
+import math
 from typing import Any
 
 import jax
@@ -17,3 +18,18 @@ def varying_alike(arrays: Any) -> Any:
     if not axes:
         return arrays
     return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying(x)), to="varying"), arrays)
+
+
+def output_like(x: Array, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
+    """A kernel's output, which inside a `shard_map` varies as `x` does."""
+    return jax.ShapeDtypeStruct(shape or x.shape, dtype or x.dtype, manual_axis_type=jax.typeof(x).manual_axis_type)
+
+
+def ranks(mesh: Any, axes: Any) -> int:
+    return math.prod(mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+
+def is_partitioned(x: Array) -> bool:
+    """Whether the compiler may split `x` over devices, which it cannot do to a kernel."""
+    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
+    return any(mesh.explicit_axes or ranks(mesh, mesh.auto_axes) > 1 for mesh in meshes)

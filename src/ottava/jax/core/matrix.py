@@ -36,8 +36,10 @@ class Matrix(NamedTuple):
     dtype: Any  # what it stands for; `values` may be wider
     activated: bool = False  # it is the FP32 result of an activation, or of its gradient
     groups: Groups | None = None
-    twin: Array | None = None  # the same values, computed apart, for the pass that takes their amax
+    twin: Array | None = None  # for the pass that takes the amax: the same values computed apart, or their peaks
     transposed: bool = False
+    partial_sums: Array | None = None  # of its columns, if a kernel has added most rows up
+    copies: tuple[Any, Any] | None = None  # rowwise and columnwise, if a kernel has quantized it
 
     @property
     def stack(self) -> int:
@@ -51,6 +53,10 @@ class Matrix(NamedTuple):
     @property
     def measured(self) -> Array:
         return self.values if self.twin is None else self.twin
+
+    def column_sums(self) -> Array:
+        rows = tuple(range(self.stack, self.stack + self.rows))
+        return (self.values if self.partial_sums is None else self.partial_sums).sum(rows, jnp.float32)
 
     def mapped(self, function: Callable[[Array], Array]) -> "Matrix":
         return self._replace(values=function(self.values), twin=None if self.twin is None else function(self.twin))

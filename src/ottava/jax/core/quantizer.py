@@ -39,6 +39,22 @@ class Quantizer:
     state: Scales | None = None
     key: Array | None = None  # of stochastic rounding; without one, the seed is a checksum of the tensor
 
+    @property
+    def schemes(self) -> tuple[Scheme, ...]:
+        return tuple(scheme for scheme in self.casts[:2] if scheme)
+
+    @property
+    def symmetric(self) -> Scheme | None:
+        """The scheme, if the columnwise copy is the transposed rowwise one."""
+        first, second, chained = self.casts
+        if first is None or first != second or chained:
+            return None
+        return first if first.block == TENSOR and first.hadamard is None and not first.stochastic else None
+
+    @property
+    def multiplier(self) -> Array | None:
+        return None if self.state is None else self.state.multiplier
+
     def quantize(self, x: Array) -> Quantized:
         """Codes and scales, with blocks along the last axis. They have no gradient, and leave the state as it is."""
         x = self._checked(x)
@@ -56,15 +72,16 @@ class Quantizer:
 
     def copies(self, x: Matrix, dtype: Any) -> Copies:
         """Both operands; XLA drops one that goes unused. Those left in high precision have `dtype`."""
-        first, second, chained = self.casts
-        if first is not None and first == second and not chained and _is_symmetric(first):
+        if x.copies is not None:
+            return Copies(*x.copies, self._advanced(x))
+        if self.symmetric is not None:
             stored = x.T if x.transposed else x  # XLA would transpose in FP32 before a cast, and not the codes after it
             codes = self._copy(stored, 0, dtype)
             rows = stored.values.shape[x.stack : -stored.columns]
             pair = codes, replace(codes, data=swapped(codes.data, stored.rows, stored.columns), columns=rows)
             return Copies(pair[x.transposed], pair[not x.transposed], self._advanced(stored))
         rowwise = self._copy(x, 0, dtype)
-        if isinstance(rowwise, Quantized) and chained:
+        if isinstance(rowwise, Quantized) and self.casts.chained:
             x = x._replace(values=rowwise.dequantize(dtype), dtype=dtype, activated=False, twin=None)
         return Copies(rowwise, self._copy(x.T, 1, dtype), self._advanced(x))
 
@@ -77,9 +94,8 @@ class Quantizer:
         scheme = self.casts[:2][side]
         if scheme is None:
             return x.values.astype(dtype)
-        x = x._replace(values=jax.jit(_undifferentiated)(x.values))  # bare, it fails on NumPy arrays under `vmap`
-        scale = None if self.state is None else self.state.multiplier
-        return cast.quantize(x, scheme, scale, self._seeds(x)[side] if scheme.stochastic else None)
+        x = x._replace(values=undifferentiated(x.values))
+        return cast.quantize(x, scheme, self.multiplier, self._seeds(x)[side] if scheme.stochastic else None)
 
     def _seeds(self, x: Matrix) -> Array:
         if self.key is not None:
@@ -94,11 +110,6 @@ class Quantizer:
         peak = widened(cast.amax(x.measured, x.rows + x.columns))
         peak = peak if x.groups is None else x.groups.largest(peak)
         return replace(self, state=self.state.advanced(peak, self.delay, scheme.element), key=None)
-
-
-def _is_symmetric(scheme: Scheme) -> bool:
-    """Whether the columnwise copy is the transposed rowwise one."""
-    return scheme.block == TENSOR and scheme.hadamard is None and not scheme.stochastic
 
 
 def _whole(x: Array) -> Matrix:
@@ -116,6 +127,9 @@ def _refuse(primals: Any, tangents: Any) -> NoReturn:
     raise TypeError(
         "codes have no gradient, nor quantized layers a second one; quantizer(x) passes a first one through"
     )
+
+
+undifferentiated = jax.jit(_undifferentiated)  # bare, it fails on NumPy arrays under `vmap`
 
 
 @jax.custom_vjp
@@ -156,7 +170,7 @@ class QuantizerSet:
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [scheme for quantizer in self.quantizers for scheme in quantizer.casts[:2] if scheme]
+        return [scheme for quantizer in self.quantizers for scheme in quantizer.schemes]
 
 
 def _fresh(delay: Delay | None, experts: int | None, treatment: Any, key: Array | None) -> Quantizer:

@@ -1,4 +1,4 @@
-"""Norms and activations, in FP32. XLA fuses them into the casts that follow."""
+"""Norms and activations, in FP32. They are fused into the casts that follow."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,12 @@ def normalized(norm: Norm, x: Array, gamma: Array, beta: Array | None) -> Array:
 
 def activated(activation: Activation, x: Array) -> Array:
     """`x` is `[..., 2, features]` if the activation is gated, else `[..., 1, features]`."""
-    a, u = (x[..., index, :].astype(jnp.float32) for index in (0, -1))  # `unstack`'s gradient does not fuse
+    parts = [x[..., index, :] for index in range(x.shape[-2])]  # `unstack`'s gradient does not fuse
+    return of_parts(activation, *parts)
+
+
+def of_parts(activation: Activation, *parts: Array) -> Array:
+    a, u = parts[0].astype(jnp.float32), parts[-1].astype(jnp.float32)
     if (limit := activation.limit) is not None:  # `clip` would halve the gradient of a value on the limit
         a, u = jnp.where(a > limit, limit, a), jnp.where(jnp.abs(u) > limit, jnp.sign(u) * limit, u) + activation.offset
     return _function(activation, a) * u if activation.gated else _function(activation, a)
