@@ -19,7 +19,7 @@ import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
 from ottava.pytorch.attention import core
 from ottava.pytorch.distributed import shard_tokens, unshard_tokens
-from ottava.pytorch.parallel import collectives, ring
+from ottava.pytorch.parallel import collectives, pile, ring
 
 F32 = torch.float32
 MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
@@ -151,6 +151,15 @@ def table_of_cases(mode):
 @pytest.mark.parametrize(("ranks", "mode"), WORLDS)
 def test_every_feature_in_every_mode(ranks, mode):
     on_ranks(ranks, table_of_cases, mode)
+
+
+def without_room():
+    with mock.patch.object(pile, "ROOM", 0):
+        conform([case(), case(**PACKED, softmax="learnable")], "p2p")
+
+
+def test_a_large_shard_merges_as_it_goes():
+    on_ranks(4, without_room)
 
 
 def interpreted(mode):

@@ -14,19 +14,18 @@ from ottava.pytorch.functional.merge import accumulate, merge
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
 @pytest.mark.parametrize("shape", [(37, 3, 24), (2, 19, 5, 128), (0, 2, 16)])
-def test_merge_is_the_softmax_of_both_parts(kernel_device, backend, shape):
-    """A third of the rows of each part have seen no key. The total is a view, and so are the statistics."""
-    lse = torch.randn(2, *shape[-2::-1], device=kernel_device).mul(30).permute(0, *range(len(shape) - 1, 0, -1))
-    lse.masked_fill_(torch.rand_like(lse) < 0.3, -torch.inf)
-    parts = torch.randn(2, *shape, device=kernel_device).bfloat16().masked_fill(lse.isinf()[..., None], 0)
-    want = (parts * lse.double().softmax(0).nan_to_num()[..., None]).sum(0), lse.double().logsumexp(0)
+def test_merge_is_the_softmax_of_the_parts(kernel_device, backend, shape):
+    """Half of the rows of each part have seen no key. The total is a view, and so are the statistics."""
+    lse = torch.randn(4, *shape[-2::-1], device=kernel_device).mul(30).permute(0, *range(len(shape) - 1, 0, -1))
+    lse.masked_fill_(torch.rand_like(lse) < 0.5, -torch.inf)
+    parts = torch.randn(3, *shape, device=kernel_device).bfloat16().masked_fill(lse[:3].isinf()[..., None], 0)
+    want = (parts * lse[:3].double().softmax(0).nan_to_num()[..., None]).sum(0), lse[:3].double().logsumexp(0)
     total = torch.cat((parts[0], parts[0]), -3).float().narrow(-3, 0, shape[-3])
     with ottava.force(attention_merge=backend):
-        merge(total, lse[0], parts[1], lse[1])
-    assert error(total, want[0]) < 1e-6
-    torch.testing.assert_close(lse[0], want[1].float())
-    summed = total + parts[1]
-    with ottava.force(attention_accumulate=backend):
+        merge((total, lse[3]), tuple(zip(parts, lse)))
+        assert error(total, want[0]) < 1e-6
+        torch.testing.assert_close(lse[3], want[1].float())
+        summed = total + parts[1]
         accumulate(total, parts[1])
     assert torch.equal(total, summed)
 
@@ -43,8 +42,8 @@ if __name__ == "__main__":
     empty = lambda *shape, dtype=torch.bfloat16: torch.empty(shape, dtype=dtype, device="meta")
     with compiling(int(sys.argv[1])) as built:
         lse = empty(2, 64, 4, dtype=torch.float32)
-        merge(empty(2, 64, 4, 128).float(), lse, empty(2, 64, 4, 128), lse)
+        merge((empty(2, 64, 4, 128), lse), ((empty(2, 64, 4, 128), lse),) * 8)
         accumulate(empty(2, 64, 4, 128).float(), empty(2, 64, 4, 128))
         te.parallel_cross_entropy(empty(2, 8, 50257).requires_grad_(), empty(2, 8, dtype=torch.int64)).sum().backward()
-    assert [k.name.removesuffix("_kernel") for k in built] == ["merge", "accumulate", "summary", "cross_entropy_grad"]
+    assert [k.name.removesuffix("_kernel") for k in built] == ["merge", "merge", "summary", "cross_entropy_grad"]
     assert not any(kernel.stack for kernel in built), built

@@ -109,11 +109,10 @@ def _updates(kind: Any, dtype: torch.dtype, recipe: Recipe | None, **options: An
 
 def _merged(recipe: Recipe | None) -> list[Tensor]:
     with default_device():
-        total, total_lse = torch.randn(100, 2, 3, 96), torch.randn(100, 2, 3)
-        part, part_lse = _noise(100, 2, 3, 96), torch.randn(100, 2, 3)
-    part_lse[::7] = -torch.inf  # queries that see none of the part's keys
-    merge(total, total_lse, part, part_lse)
-    return [total, total_lse]
+        total, *parts = ((_noise(100, 2, 3, 96), torch.randn(100, 2, 3)) for _ in range(4))
+    parts[0][1][::7] = -torch.inf  # queries that see none of this part's keys
+    merge(total, tuple(parts))
+    return list(total)
 
 
 def _recipe(name: str) -> Recipe | None:

@@ -1,7 +1,6 @@
-"""Adds attention over more keys, or its gradient, to an FP32 total in one pass. A row is one head of one token."""
+"""Merges attention over several sets of keys, or adds up its gradients, in one pass. A row is a head of a token."""
 
 import functools
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -17,12 +16,15 @@ def _pointers(x: tl.tuple, row: tl.tensor, inner: tl.tensor, heads: tl.tensor) -
     return x[0] + (token // inner).to(tl.int64) * x[1] + (token % inner).to(tl.int64) * x[2] + row % heads * x[3]
 
 
+@triton.jit
+def _statistic(part: tl.tuple, place: tl.tuple, real: tl.tensor) -> tl.tensor:
+    return tl.load(_pointers(part[1], *place), real, other=-float("inf"))
+
+
 @triton.jit(do_not_specialize=["rows", "inner"])
 def merge_kernel(
     total: tl.tuple,
-    total_lse: tl.tuple,
-    part: tl.tuple,
-    part_lse: tl.tuple,
+    parts: tl.tuple,
     rows: tl.tensor,
     inner: tl.tensor,
     heads: tl.tensor,
@@ -30,50 +32,37 @@ def merge_kernel(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Rows that saw none of the new keys are not touched."""
+    """The total and each part are heads, followed by their log-sum-exps if those weigh them."""
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    new = tl.load(_pointers(part_lse, row, inner, heads), row < rows, other=-float("inf"))
-    changed, statistic = new != -float("inf"), _pointers(total_lse, row, inner, heads)
-    old = tl.load(statistic, changed, other=0.0)
-    mask, target = changed[:, None] & (channel < DIM), _pointers(total, row, inner, heads)[:, None] + channel * total[4]
-    x = tl.load(target, mask)
-    y = tl.load(_pointers(part, row, inner, heads)[:, None] + channel * part[4], mask).to(tl.float32)
-    tl.store(target, x + tl.sigmoid(new - old)[:, None] * (y - x), mask)
-    tl.debug_barrier()  # several warps may read a row's statistic, and only one writes it
-    tl.store(statistic, tl.maximum(new, old) + tl.log(1 + tl.exp(-tl.abs(new - old))), changed)
-
-
-@triton.jit(do_not_specialize=["rows", "inner"])
-def accumulate_kernel(
-    total: tl.tuple,
-    part: tl.tuple,
-    rows: tl.tensor,
-    inner: tl.tensor,
-    heads: tl.tensor,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    mask = (row < rows)[:, None] & (channel < DIM)
-    target = _pointers(total, row, inner, heads)[:, None] + channel * total[4]
-    y = tl.load(_pointers(part, row, inner, heads)[:, None] + channel * part[4], mask).to(tl.float32)
-    tl.store(target, tl.load(target, mask) + y, mask)
+    place, real, result = (row, inner, heads), row < rows, tl.zeros((ROWS, WIDTH), tl.float32)
+    if len(total) > 1:
+        peak, weights = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
+        for i in tl.static_range(len(parts)):
+            peak = tl.maximum(peak, _statistic(parts[i], place, real))
+    for i in tl.static_range(len(parts)):
+        x = _pointers(parts[i][0], *place)[:, None] + channel * parts[i][0][4]
+        x = tl.load(x, real[:, None] & (channel < DIM)).to(tl.float32)
+        if len(total) > 1:
+            weight = tl.exp(_statistic(parts[i], place, real) - peak)
+            x, weights = x * weight[:, None], weights + weight
+        result += x
+    if len(total) > 1:
+        result *= tl.where(weights == 0, 0.0, 1 / weights)[:, None]
+        tl.store(_pointers(total[1], *place), peak + tl.log(weights), real)
+    tl.store(_pointers(total[0], *place)[:, None] + channel * total[0][4], result, real[:, None] & (channel < DIM))
 
 
 @functools.cache
-def _launch(kernel: Any, dim: int) -> tuple[Launch, int]:
+def _launch(dim: int) -> tuple[Launch, int]:
     width = triton.next_power_of_2(dim)
-    rows = max(1, 4096 // width)
-    return Launch(kernel, DIM=dim, WIDTH=width, ROWS=rows, num_warps=8), rows
+    rows = max(1, 2048 // width)
+    return Launch(merge_kernel, DIM=dim, WIDTH=width, ROWS=rows, num_warps=8), rows
 
 
-def _run(kernel: Any, total: Tensor, *others: Tensor) -> None:
+def merge(total: tuple[Tensor, ...], parts: tuple[tuple[Tensor, ...], ...]) -> None:
     """Heads are `[tokens, heads, dim]`, or have two dimensions of tokens."""
-    tensors = [x if total.ndim == 4 else x[None] for x in (total, *others)]
-    outer, inner, heads, dim = tensors[0].shape
-    (launch, step), rows = _launch(kernel, dim), outer * inner * heads
-    launch(total.device, (ceil_div(rows, step),), *map(strided, tensors), rows, inner, heads)
-
-
-merge, accumulate = functools.partial(_run, merge_kernel), functools.partial(_run, accumulate_kernel)
+    packed = total[0].ndim == 3
+    outer, inner, heads, dim = (1,) * packed + total[0].shape
+    target, *sources = (tuple([strided(x[None] if packed else x) for x in each]) for each in (total, *parts))
+    (launch, step), rows = _launch(dim), outer * inner * heads
+    launch(total[0].device, (ceil_div(rows, step),), target, tuple(sources), rows, inner, heads)

@@ -7,29 +7,28 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.pytorch.op import Op, needs_triton, short
 
-
-def _reference(total: Tensor, total_lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
-    share = (part_lse - total_lse).sigmoid().masked_fill(part_lse == -torch.inf, 0)
-    total.lerp_(part.float(), share[..., None])
-    total_lse.copy_(torch.logaddexp(total_lse, part_lse))
+Part = tuple[Tensor, ...]  # heads, and if they are outputs, their log-sum-exps in the same layout
 
 
-# merge(total, total_lse, part, part_lse), in place. The total is FP32, and statistics are laid out like the heads.
+def _reference(total: Part, parts: tuple[Part, ...]) -> None:
+    heads = torch.stack([part[0].float() for part in parts])
+    if len(total) > 1:
+        lses = torch.stack([part[1] for part in parts])
+        total[1].copy_(lses.logsumexp(0))
+        heads *= lses.softmax(0).masked_fill(total[1] == -torch.inf, 0)[..., None]
+    total[0].copy_(heads.sum(0))
+
+
+# merge(total, parts) overwrites the total with the softmax-weighted mean of outputs, or the sum of gradients, in FP32.
 merge = Op(
     "attention_merge",
-    lambda total, total_lse, part, part_lse: (short(part.dtype), part.device),
+    lambda total, parts: (f"{short(total[0].dtype)} {'outputs' if len(total) > 1 else 'gradients'}", total[0].device),
     lambda *_: None,
     [Backend("triton", lambda *args: kernels.merge.merge(*args), needs_triton), Backend("reference", _reference)],
-    mutates=("total", "total_lse"),
-)
-# accumulate(total, part): `total += part`, for an FP32 total. Torch does not vectorize a sum of two dtypes.
-accumulate = Op(
-    "attention_accumulate",
-    lambda total, part: (short(part.dtype), part.device),
-    lambda *_: None,
-    [
-        Backend("triton", lambda *args: kernels.merge.accumulate(*args), needs_triton),
-        Backend("reference", Tensor.add_),
-    ],
     mutates=("total",),
 )
+
+
+def accumulate(total: Tensor, part: Tensor) -> None:
+    """`total += part`. Torch does not vectorize a sum of two dtypes."""
+    merge((total,), ((total,), (part,)))

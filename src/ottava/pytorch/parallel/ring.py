@@ -11,9 +11,10 @@ from ottava.kernels.attention.records import Call, Grads, Result, empty_result
 from ottava.pytorch import tree
 from ottava.pytorch.attention import core, fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
-from ottava.pytorch.functional.merge import accumulate, merge
+from ottava.pytorch.functional.merge import accumulate
 from ottava.pytorch.parallel import collectives, routes
 from ottava.pytorch.parallel.blocks import Shard
+from ottava.pytorch.parallel.pile import Pile
 from ottava.pytorch.parallel.routes import Leg
 
 Route = Callable[[Shard], list[Leg]]
@@ -47,16 +48,19 @@ class _Attention(torch.autograd.Function):
 
 def forward(shard: Shard, route: Route, sinks: Tensor | None) -> Result:
     """A sink joins once all keys have, so it counts once."""
-    whole = shard.call
-    in_fp32 = whole._replace(q=whole.q.new_empty(*whole.q.shape[:-1], 0, dtype=torch.float32))
-    total = empty_result(in_fp32, blank=True)
+    whole, pile = shard.call, Pile(shard)
+    dtype = whole.q.dtype if sinks is None else torch.float32
+    total = empty_result(whole._replace(q=whole.q.new_empty(*whole.q.shape[:-1], 0, dtype=dtype)))
+    if total.peaks is not None:
+        total.peaks.fill_(-torch.inf)
     for leg, keys_and_values in routes.travel(shard, route(shard)):
         for block in leg.blocks:
             call = shard.call_of(block, keys_and_values, leg.held)
-            part, so_far = attend(fp8.encoded(call) if call.plan.fp8 else call), _rows(shard, total, block.queries)
-            merge(so_far.out, call.in_layout(so_far.lse), part.out, call.in_layout(part.lse))
-            if so_far.peaks is not None:
-                so_far.peaks.clamp_min_(part.peaks)
+            part = attend(fp8.encoded(call) if call.plan.fp8 else call)
+            pile.add(block.queries, part.out, call.in_layout(part.lse))
+            if total.peaks is not None:
+                shard.cut(total.peaks, shard.own, block.queries, 2).clamp_min_(part.peaks)
+    pile.merge_into(total.out, whole.in_layout(total.lse))
     total = core.with_sinks(whole, total, sinks)
     return total._replace(out=total.out.to(whole.q.dtype))
 
@@ -64,14 +68,14 @@ def forward(shard: Shard, route: Route, sinks: Tensor | None) -> Result:
 def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     """Each leg's gradients travel home during the next."""
     q, k, v = shard.call[:3]
-    dq, dkv = _zeros(q), _zeros(k, k.shape[-1] + v.shape[-1])
+    pile, dkv = Pile(shard), _zeros(k, k.shape[-1] + v.shape[-1])
     dbias = _zeros(shard.call.terms.bias) if for_bias else None
 
     def differentiate(block: Block, keys_and_values: Tensor, held: Chunks) -> Tensor:
         """Adds to the gradients that stay on this rank, and returns those of the block's keys and values."""
         call, rows = shard.call_of(block, keys_and_values, held), _rows(shard, result, block.queries)
         grads = _block_grads(call, rows, shard.cut(grad, shard.own, block.queries), for_bias)
-        accumulate(shard.cut(dq, shard.own, block.queries), grads.q)
+        pile.add(block.queries, grads.q)
         if dbias is not None:
             shard.scores(dbias, block).add_(grads.bias)
         return torch.cat((grads.k, grads.v), -1)
@@ -82,10 +86,11 @@ def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias:
         repayments.append(leg.repay(_owed(shard, leg, keys_and_values, parts)))
         if len(repayments) > 1:
             repayments.pop(0)(dkv)
+    pile.merge_into(dq := q.new_empty(q.shape))
     for repayment in repayments:
         repayment(dkv)
     dk, dv = (x.to(k.dtype) for x in dkv.split((k.shape[-1], v.shape[-1]), -1))
-    return Grads(dq.to(q.dtype), dk, dv, dbias)
+    return Grads(dq, dk, dv, dbias)
 
 
 def _owed(shard: Shard, leg: Leg, keys_and_values: Tensor, parts: Iterator[Tensor]) -> Tensor:
@@ -106,8 +111,7 @@ def _block_grads(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Gr
 
 
 def _rows(shard: Shard, result: Result, queries: Chunks) -> Result:
-    lse, peaks = (x if x is None else shard.cut(x, shard.own, queries, 2) for x in result[1:])
-    return Result(shard.cut(result.out, shard.own, queries), lse, peaks)  # type: ignore[arg-type]
+    return Result(shard.cut(result.out, shard.own, queries), shard.cut(result.lse, shard.own, queries, 2))
 
 
 def _zeros(like: Any, last: int | None = None) -> Tensor:
