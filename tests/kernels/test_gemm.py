@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support.common import error
+from support.common import calls_cublaslt, error
 
 import ottava
 from ottava.common.formats import E2M1, E4M3, E5M2, ROW, TENSOR, Scheme
+from ottava.kernels import cublaslt
 from ottava.kernels.records import Request
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
@@ -78,6 +79,29 @@ def test_a_forced_backend_never_falls_back(device):
 @pytest.mark.parametrize(("a", "b"), CUBLASLT, ids=str)
 def test_cublaslt(device, a, b, shape, dtype, bias):
     check("cublaslt", (a, b), shape, device, dtype, bias)
+    if calls_cublaslt(device) and a != ROWS:
+        m = shape[0] + -shape[0] % 4 * (a == BLOCK_1D)
+        check("cublaslt-direct", (a, b), (m, *shape[1:]), device, dtype, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scheme", [TENSOR_4, BLOCK_1D], ids=str)
+def test_cublaslt_accumulates_into_a_strided_matrix(device, scheme, dtype):
+    (a, x), (b, y) = (operand(rows, 200, scheme, device) for rows in (132, 64))
+    whole = torch.randn(132, 80, device=device, dtype=dtype)
+    want = whole.double()
+    want[:, :64] += x @ y.T
+    with ottava.force(gemm="cublaslt" + "-direct" * calls_cublaslt(device)):
+        gemm(a, b, dtype, into=whole[:, :64])
+    assert error(whole, want) < LIMITS[dtype]
+
+
+def test_cublaslt_is_called_only_on_scales_that_lie_as_it_reads_them(device):
+    a, b = (operand(rows, 512, scheme, device)[0] for rows, scheme in ((8, BLOCK_1D), (512, BLOCK_2D)))
+    assert cublaslt.can_read(a) and cublaslt.can_read(b)
+    for copy in a._replace(data=a.data[:4]), a._replace(scale=a.scale.contiguous()), b._replace(scale=b.scale.T):
+        assert not cublaslt.can_read(copy)
 
 
 @pytest.mark.gpu
@@ -86,6 +110,8 @@ def test_cublaslt(device, a, b, shape, dtype, bias):
 def test_a_long_contraction_keeps_its_precision(device, backend, scheme):
     """Same-signed terms make a sum that is not promoted drift by several percent."""
     check(backend, (scheme, scheme), (128, 128, 65536), device, positive=True)
+    if backend == "cublaslt" and calls_cublaslt(device) and scheme != ROWS:
+        check("cublaslt-direct", (scheme, scheme), (128, 128, 65536), device, positive=True)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.common import QUANTIZED, RECIPES, assert_identical, error, output_grad, step, under
+from support.common import QUANTIZED, RECIPES, assert_identical, calls_cublaslt, error, output_grad, step, under
 
 import ottava
 import ottava.pytorch as te
@@ -67,7 +67,9 @@ def expected_gemms(name, device):
         return {"torch"}
     if device.type == "cpu":
         return {"reference"}
-    return {"decoded"} if name[:2] in ("mx", "nv") and not te.is_mxfp8_available(native=True) else {"cublaslt"}
+    if name[:2] in ("mx", "nv") and not te.is_mxfp8_available(native=True):
+        return {"decoded"}
+    return {"cublaslt" + "-direct" * (calls_cublaslt(device) and name != "rowwise")}
 
 
 @pytest.mark.parametrize("name", RECIPES)

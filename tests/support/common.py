@@ -48,3 +48,8 @@ def step(module, x, chosen=None, call=None, grad=None):
         out = (call or module)(x)
     out.backward(output_grad(out) if grad is None else grad)
     return {"out": out.detach(), "x": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
+
+
+def calls_cublaslt(device):
+    """Whether the direct backend is to be expected."""
+    return device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)

@@ -13,6 +13,7 @@ class Hardware(NamedTuple):
     triton: tuple[int, ...] = ()  # empty where it is not installed
     interpreted: bool = False  # Triton's interpreter runs the kernels
     cudnn_frontend: tuple[int, ...] = ()  # empty where nvidia-cudnn-frontend is not installed
+    cublaslt: bool = False  # torch's copy is a shared library, which we can call
 
     @property
     def has_fp8(self) -> bool:

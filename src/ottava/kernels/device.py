@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ottava import kernels
 from ottava.common.hardware import Hardware
 
 
@@ -39,6 +40,7 @@ def _probe(device: torch.device) -> Hardware:
         cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100),
         triton=_version(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
         cudnn_frontend=_installed("nvidia-cudnn-frontend"),
+        cublaslt=kernels.cublaslt.library() is not None,
     )
 
 

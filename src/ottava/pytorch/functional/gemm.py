@@ -10,6 +10,7 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
+from ottava.kernels import cublaslt
 from ottava.kernels.records import Quantized
 from ottava.pytorch.functional import reference
 from ottava.pytorch.op import Op, short
@@ -27,6 +28,7 @@ class _Problem(NamedTuple):
     swizzled: bool
     empty: bool
     n: int  # output columns: always a feature count
+    standard: bool  # both operands are quantized, and everything lies in memory as cuBLASLt wants it
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -75,7 +77,9 @@ def _problem(
     kinds = [x.scheme if isinstance(x, Quantized) else x.dtype for x in (a, b)]
     swizzled = isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled
     bias_dtype = None if bias is None else bias.dtype
-    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n)
+    standard = all(isinstance(x, Quantized) and cublaslt.can_read(x) for x in (a, b))
+    standard = standard and all(x is None or cublaslt.can_address(x) for x in (bias, into.matrix))
+    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n, standard)
     return problem, _data(a).device
 
 
@@ -161,6 +165,24 @@ def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:
     if len(problem.schemes) < 2:
         return "needs two quantized operands"
     return "takes no empty matrix" if problem.empty else None
+
+
+def _direct(
+    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
+) -> Tensor:
+    out = _empty(a, b, dtype, bias, promote, into)
+    cublaslt.gemm(a, b, out, bias, promote, into.adds)
+    return out
+
+
+def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
+    if reason := _cublaslt_declines(problem, hardware):
+        return reason
+    if hardware.capability != 90 or hardware.cuda < (12, 9) or not hardware.cublaslt:
+        return "needs SM90, and torch's cuBLASLt as a shared library of CUDA 12.9 or newer"
+    if any(scheme.block not in cublaslt.SCALINGS for scheme in problem.schemes):
+        return "takes one scale for a tensor, or 128-blocks"
+    return None if problem.standard else "needs rows aligned to 16 bytes, and those of 128-blocks in fours"
 
 
 def _cublaslt_declines(problem: _Problem, hardware: Hardware) -> str | None:
@@ -253,6 +275,7 @@ _gemm = Op(
     _empty,
     [
         Backend("torch", _torch, _torch_declines),
+        Backend("cublaslt-direct", _direct, _direct_declines),
         Backend("cublaslt", _cublaslt, _cublaslt_declines),
         Backend("triton", _triton, _triton_declines),
         Backend("decoded", _decoded, lambda p, hw: _quantized_declines(p, hw) or hw.without_triton(), emulated=True),

@@ -1,0 +1,162 @@
+"""cuBLASLt's FP8 GEMM, called in the copy of the library that torch has loaded.
+
+Torch describes the product and asks for an algorithm on every call, which takes longer than a small GEMM does. It also
+cannot add to the result. Here a `_Plan` does the first once for each shape. The numbers are those of `cublasLt.h`.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava.common.formats import TENSOR, ceil_div, round_up
+from ottava.kernels.device import watcher
+from ottava.kernels.records import Quantized
+
+_DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
+SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
+_COMPUTE_32F, _TRANSPOSED, _BIASED = 68, 1, 4
+_TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 3, 7, 8, 17, 18, 25, 31, 32
+_MAX_WORKSPACE, _ALIGNMENTS = 1, (5, 6, 7, 8)
+_ZERO, _ONE = c_float(0), c_float(1)
+
+
+class _Heuristic(ctypes.Structure):
+    _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
+
+
+@functools.cache
+def library() -> Any:
+    """None if torch has not loaded it as a shared library."""
+    if torch.version.cuda is None or not hasattr(os, "RTLD_NOLOAD"):
+        return None
+    try:
+        found = ctypes.CDLL(f"libcublasLt.so.{torch.version.cuda.partition('.')[0]}", os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    found.cublasLtMatmul.argtypes = *[c_void_p] * 14, c_size_t, c_void_p
+    found.cublasLtGetStatusString.restype = ctypes.c_char_p
+    return found
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLASLt failed: {library().cublasLtGetStatusString(status).decode()}")
+
+
+@functools.cache
+def _handle(device: int) -> c_void_p:
+    _check(library().cublasLtCreate(byref(handle := c_void_p())))
+    return handle
+
+
+class _Object:
+    """One of the library's descriptors, which lives as long as this does."""
+
+    def __init__(self, kind: str, *args: Any) -> None:
+        self._as_parameter_, self._set = c_void_p(), getattr(library(), f"cublasLt{kind}SetAttribute")
+        _check(getattr(library(), f"cublasLt{kind}Create")(byref(self._as_parameter_), *args))
+        weakref.finalize(self, getattr(library(), f"cublasLt{kind}Destroy"), self._as_parameter_).atexit = False
+
+    def __setitem__(self, attribute: int, value: Any) -> None:
+        _check(self._set(self._as_parameter_, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
+
+
+class _Matrix(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pitch: int
+
+
+class _Product(NamedTuple):
+    device: int
+    matrices: tuple[_Matrix, ...]  # `a`, `b` and the result
+    blocks: tuple[tuple[int, int], ...]
+    biased: bool
+    promote: bool
+    accumulate: bool
+
+
+class _Plan:
+    """The library is column-major, so it computes the transpose: its A is `b`, and its B is `a`."""
+
+    def __init__(self, product: _Product) -> None:
+        self.handle, self.lock = _handle(product.device), threading.Lock()
+        self.factors = byref(_ONE), byref(_ONE if product.accumulate else _ZERO)
+        self.layouts = [
+            _Object("MatrixLayout", _DTYPES[dtype], c_uint64(columns), c_uint64(rows), c_int64(pitch))
+            for dtype, (rows, columns), pitch in product.matrices
+        ]
+        self.operation = operation = _Object("MatmulDesc", _COMPUTE_32F, _DTYPES[torch.float32])
+        operation[_TRANSA] = c_int(_TRANSPOSED)
+        operation[_B_SCALING], operation[_A_SCALING] = (c_int(SCALINGS[block]) for block in product.blocks)
+        operation[_FAST_ACCUM] = c_int8(not product.promote and product.blocks[0] == TENSOR)
+        if product.biased:
+            operation[_EPILOGUE] = c_int(_BIASED)
+        self._point(16, 16, 16 if product.biased else None)  # the heuristic reads only their alignment
+        self.choice = self._choose()
+
+    def _point(self, a_scale: int, b_scale: int, bias: int | None) -> None:
+        self.operation[_B_SCALE], self.operation[_A_SCALE] = c_void_p(a_scale), c_void_p(b_scale)
+        if bias is not None:
+            self.operation[_BIAS] = c_void_p(bias)
+
+    def _choose(self) -> _Heuristic:
+        (a, b, out), limits, choice, count = self.layouts, _Object("MatmulPreference"), _Heuristic(), c_int()
+        limits[_MAX_WORKSPACE] = c_uint64(2**25)
+        for alignment in _ALIGNMENTS:
+            limits[alignment] = c_int(16)
+        choose = library().cublasLtMatmulAlgoGetHeuristic
+        _check(choose(self.handle, self.operation, b, a, out, out, limits, 1, byref(choice), byref(count)))
+        if not count.value:
+            raise RuntimeError("cuBLASLt has no algorithm for this product; run it under ottava.force(gemm='triton')")
+        return choice
+
+    def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
+        (a_layout, b_layout, layout), (alpha, beta), choice = self.layouts, self.factors, self.choice
+        with self.lock:  # the pointers are part of the shared descriptor
+            self._point(*pointers)
+            _check(library().cublasLtMatmul(
+                self.handle, self.operation, alpha, b, b_layout, a, a_layout, beta, out, layout, out, layout,
+                byref(choice), workspace, choice.workspace, stream,
+            ))  # fmt: skip
+
+
+_plan = functools.lru_cache(4096)(_Plan)
+
+
+def can_address(matrix: Tensor) -> bool:
+    *pitches, step = matrix.stride()
+    return step == 1 and (matrix.data_ptr() | sum(pitches) * matrix.itemsize) % 16 == 0
+
+
+def can_read(copy: Quantized) -> bool:
+    """The library takes no strides for scales: they must lie as `empty_quantized` lays them out."""
+    (rows, width), block, scale = copy.data.shape, copy.scheme.block, copy.scale
+    if not can_address(copy.data) or copy.data.stride(0) < width or scale.data_ptr() % 16:
+        return False
+    if block == (1, 128):
+        return rows % 4 == 0 and scale.stride() == (1, rows)
+    return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
+
+
+def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
+    """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
+    index = out.device.index
+    if index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
+            return gemm(a, b, out, bias, promote, accumulate)
+    matrices = tuple([_Matrix(x.dtype, x.shape, max(x.stride(0), x.shape[1])) for x in (a.data, b.data, out)])
+    plan = _plan(_Product(index, matrices, (a.scheme.block, b.scheme.block), bias is not None, promote, accumulate))
+    size = plan.choice.workspace
+    workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
+    tensors = a.data, b.data, out, workspace, a.scale, b.scale, bias
+    plan(torch._C._cuda_getCurrentRawStream(index), *[x if x is None else x.data_ptr() for x in tensors])
+    if watcher.recorder is not None:
+        watcher.recorder.launch(plan, (), tensors)
