@@ -92,7 +92,7 @@ def test_cublaslt_accumulates_into_a_strided_matrix(device, scheme, dtype):
     whole = torch.randn(132, 80, device=device, dtype=dtype)
     want = whole.double()
     want[:, :64] += x @ y.T
-    with ottava.force(gemm="cublaslt" + "-direct" * calls_cublaslt(device)):
+    with ottava.force(gemm="cublaslt" + "-direct" * (calls_cublaslt(device) and dtype == torch.float32)):
         gemm(a, b, dtype, into=whole[:, :64])
     assert error(whole, want) < LIMITS[dtype]
 

@@ -182,6 +182,8 @@ def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
         return "needs SM90, and torch's cuBLASLt as a shared library of CUDA 12.9 or newer"
     if any(scheme.block not in cublaslt.SCALINGS for scheme in problem.schemes):
         return "takes one scale for a tensor, or 128-blocks"
+    if problem.accumulate and problem.dtype != torch.float32:
+        return "would round the product before it adds that to 16 bits"
     return None if problem.standard else "needs rows aligned to 16 bytes, and those of 128-blocks in fours"
 
 
