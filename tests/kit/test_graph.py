@@ -1,6 +1,7 @@
 """`make_graphed_callables`. Without a GPU, `support.graphs` stands in for the graphs, and no memory is shared."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -172,6 +173,22 @@ def test_calls_that_a_graph_cannot_serve(device):
     layer.weight.data = layer.weight.data.clone()
     with pytest.raises(RuntimeError, match="memory has moved"):
         layer(x, is_first_microbatch=True)
+
+
+@pytest.mark.gpu
+def test_a_dead_graph_is_not_collected_during_a_capture(device):
+    def collecting(x):
+        if torch.cuda.is_current_stream_capturing():
+            gc.collect()
+        return 2 * x
+
+    x = noise(device)
+    gc.disable()
+    try:
+        te.make_graphed_callables(te.Linear(128, 128, params_dtype=BF16), (x,))
+        assert_identical(te.make_graphed_callables(collecting, (x,))(x), 2 * x)
+    finally:
+        gc.enable()
 
 
 def test_fused_gradients_raise_their_flag(device):

@@ -1,6 +1,7 @@
 """`make_graphed_callables`: the forward and backward passes of some modules as CUDA graphs, among eager code."""
 
 import contextlib
+import gc
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -147,6 +148,7 @@ def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: H
 
 def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
     """Returns the cached weights, which now belong to the graphs. A layer with an empty cache quantizes afresh."""
+    gc.collect()  # a dead graph that was collected during a capture would spoil it
     layers = warmup.all_layers()
     try:
         for layer in layers:
