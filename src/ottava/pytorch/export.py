@@ -56,7 +56,8 @@ def _require(condition: object, feature: str) -> None:
 def _through_fp8(x: Tensor, scale: Tensor, element: Element) -> Tensor:
     zero = torch.tensor(0.0, dtype=CODE_DTYPES[element], device=x.device)
     codes = torch.onnx.ops.symbolic("QuantizeLinear", (x, scale, zero), dtype=zero.dtype, shape=x.shape)
-    return torch.onnx.ops.symbolic("DequantizeLinear", (codes, scale), dtype=x.dtype, shape=x.shape)
+    decoded = torch.onnx.ops.symbolic("DequantizeLinear", (codes, scale), dtype=x.dtype, shape=x.shape)
+    return decoded.to(x.device)  # torch puts a symbolic result on the CPU
 
 
 def _scale(amax: Tensor, scheme: Scheme) -> Tensor:
