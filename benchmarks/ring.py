@@ -6,11 +6,13 @@ python ring.py [tokens] [ranks]
 """
 
 import math
+import random
+import statistics
 import sys
+import time
 from unittest import mock
 
 import torch
-from triton.testing import do_bench
 
 import ottava.pytorch as te
 from ottava.pytorch.parallel import collectives
@@ -18,6 +20,7 @@ from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.context import Context
 
 HEADS = {"d128": (32, 8, 128), "d256": (16, 4, 256)}
+ROUNDS = 7
 
 
 def noise(*shape):
@@ -58,12 +61,27 @@ def contexts(size, key_heads):
         yield f"a2a, rank {middle.rank}", Context(middle, Ranks())
 
 
+def milliseconds(step, calls):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
 def main(tokens=65536, ranks=8):
+    """The steps take turns at random, so that they share the card's clocks."""
     for name, heads in HEADS.items():
-        share = do_bench(stepper(tokens, *heads), 100, 700, return_mode="median") / ranks
+        steps = {"alone": stepper(tokens, *heads)}
+        steps |= {label: stepper(tokens, *heads, context) for label, context in contexts(ranks, heads[1])}
+        rng, times = random.Random(0), {label: [] for label in steps}
+        for _ in range(ROUNDS):
+            for label in rng.sample(list(steps), len(steps)):
+                times[label].append(milliseconds(steps[label], 1 if label == "alone" else ranks))
+        share = statistics.median(times.pop("alone")) / ranks
         print(f"{name}: 1/{ranks} of one device takes {share:.2f} ms")
-        for label, context in contexts(ranks, heads[1]):
-            own = do_bench(stepper(tokens, *heads, context), 100, 500, return_mode="median")
+        for label, own in zip(times, map(statistics.median, times.values())):
             print(f"    {label}: {own:.2f} ms, {own / share:.3f} times that", flush=True)
 
 

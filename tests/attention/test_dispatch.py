@@ -63,8 +63,8 @@ def test_cudnn_boundary(taken, refused, words):
     ("changes", "hardware", "backend"),
     [
         ({}, gpu(90), "hopper"),
-        ({"size": "small"}, gpu(90), "cudnn"),
-        ({"size": "small", "band": WINDOW}, gpu(90), "hopper"),
+        ({"dims": (80, 80)}, gpu(90), "cudnn"),
+        ({"dims": (80, 80), "band": WINDOW}, gpu(90), "hopper"),
         ({"dims": (192, 128)}, gpu(90), "cudnn"),
         ({"size": "decode", "backward": False}, gpu(90), "triton"),
         ({"aligned": False}, gpu(90), "triton"),
@@ -82,7 +82,7 @@ def test_cudnn_boundary(taken, refused, words):
         ({"switches": Switches(deterministic=True), "dims": (128, 128)}, gpu(90), "triton"),
         ({"switches": Switches(deterministic=True), "features": ("bias", "summed bias")}, gpu(90), "reference"),
         ({"switches": Switches(kernels=False)}, gpu(90), "cudnn"),
-        ({"switches": Switches(cudnn=False), "size": "small"}, gpu(90), "hopper"),
+        ({"switches": Switches(cudnn=False), "dims": (80, 80)}, gpu(90), "hopper"),
         ({"switches": Switches(cudnn=False, kernels=False)}, gpu(90), "reference"),
     ],
 )
@@ -107,5 +107,5 @@ def test_debug_logs_each_choice_once(level, monkeypatch, caplog):
     with caplog.at_level(logging.INFO):
         for _ in range(2):
             te.DotProductAttention(2, 8)(x, x, x)
-    assert caplog.text.count("(float32, d=8/8, dense, causal, small): reference") == (level > 0)
+    assert caplog.text.count("(float32, d=8/8, dense, causal): reference") == (level > 0)
     assert ("not cudnn: needs an NVIDIA GPU" in caplog.text) == (level > 1)

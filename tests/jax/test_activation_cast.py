@@ -105,7 +105,7 @@ def test_it_says_why_not(mesh_of, as_h100):
         assert report.backends("activation_cast") == {"xla"}
         return str(report)
 
-    assert "multiples of 128" in reasons(*arguments("current", tokens=100))
+    assert "multiples of 64" in reasons(*arguments("current", tokens=100))
     assert "needs 16 bits" in reasons(*arguments("current", dtype=jnp.float32))
     with jax.set_mesh(mesh_of(data=2)):
         assert "unless dot_2_input_axes say how" in reasons(*arguments("current"))

@@ -182,7 +182,7 @@ def test_the_portable_kernels_take_the_blocks(mode):
 
 
 def on_hopper(mode):
-    """Small calls would go to cuDNN, and FP32 ones go to the portable kernels."""
+    """The other cases have narrow or FP32 heads, which go to other backends."""
     long = case((1608,), dtype=BF16, dims=(128, 128))
     packed = long._replace(queries=(700, 9, 1100), layout="thd", mask="padding_causal", softmax="learnable")
     with ottava.force(attention="hopper", attention_grad="hopper"):

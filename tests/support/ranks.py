@@ -50,6 +50,7 @@ def _answer(pipe, timeout):
 @contextlib.contextmanager
 def timeline(*functions):
     """The order in which collectives start, are waited for, and each `(module, name)` is called."""
+    from ottava import explain
     from ottava.pytorch.parallel import collectives
 
     events, started = [], collectives._started
@@ -58,6 +59,7 @@ def timeline(*functions):
         return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
 
     with contextlib.ExitStack() as stack:
+        stack.enter_context(explain())  # or a tape might repeat the calls unseen
         start = logged("start", lambda result: logged("wait", started(result)))
         stack.enter_context(mock.patch.object(collectives, "_started", start))
         for module, name in functions:

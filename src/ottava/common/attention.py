@@ -167,7 +167,7 @@ class Problem(NamedTuple):
     band: Band = Band()
     storage: str = "dense"  # or "padded", "packed", "paged"
     lengths: str = "equal"  # or "fewer queries", "more queries", "unknown"
-    size: str = "large"  # or "small": the host sets the pace; "decode": a few queries; "empty"
+    size: str = "large"  # or "decode": a few queries; or "empty"
     features: tuple[str, ...] = ()  # of the score, and of the result
     grouped: bool = False
     aligned: bool = True  # each head is contiguous, and starts at a multiple of 16 bytes

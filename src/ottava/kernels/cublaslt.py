@@ -157,6 +157,7 @@ def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: 
     size = plan.choice.workspace
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
     tensors = a.data, b.data, out, workspace, a.scale, b.scale, bias
-    plan(torch._C._cuda_getCurrentRawStream(index), *[x if x is None else x.data_ptr() for x in tensors])
+    addresses: Any = [x if x is None else x.data_ptr() for x in tensors]
+    plan(torch._C._cuda_getCurrentRawStream(index), *addresses)
     if watcher.recorder is not None:
         watcher.recorder.launch(plan, (), tensors)

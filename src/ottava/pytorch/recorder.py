@@ -4,7 +4,6 @@ Three things make the tape cheaper than the calls that it repeats. Launches get 
 vanish. Allocations skip torch's dispatcher. All zeroed FP32 buffers share one allocation, and so one launch.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -157,6 +156,6 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _rebased(descriptor: Any, base: Tensor | None) -> Any:
-    descriptor = copy.copy(descriptor)
-    descriptor.base = base
-    return descriptor
+    twin = object.__new__(type(descriptor))  # `copy.copy` takes as long as a launch
+    vars(twin).update(vars(descriptor), base=base)
+    return twin

@@ -24,8 +24,8 @@ class Tiling(NamedTuple):
     warps: int
 
 
-TRANSPOSING, STREAMING = Tiling(128, 64, 8), Tiling(32, 128, 4)
-UNIT = 128  # every side of a tile divides it
+TRANSPOSING, STREAMING = Tiling(64, 64, 4), Tiling(32, 64, 4)
+UNIT = 64  # every side of a tile divides it
 
 
 class Source(NamedTuple):

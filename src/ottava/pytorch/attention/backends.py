@@ -19,7 +19,6 @@ from ottava.pytorch.attention.sequences import packed
 from ottava.pytorch.op import Op, short
 from ottava.pytorch.trial import Noise, trial
 
-SMALL = 2**34  # query elements times keys, under which a kernel takes less time than its launch
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
 
 
@@ -33,9 +32,9 @@ def _aligned(x: Tensor) -> bool:
 
 def _geometry(call: Call) -> tuple[str, str, str]:
     """The storage, lengths and size of the problem."""
-    sequences, (queries, keys), elements = call.sequences, call.longest, call.q.numel()
-    size = "decode" if queries <= DECODE else "small" if elements * keys < SMALL else "large"
-    if not (elements and queries and keys and call.k.numel()):
+    sequences, (queries, keys) = call.sequences, call.longest
+    size = "decode" if queries <= DECODE else "large"
+    if not (call.q.numel() and queries and keys and call.k.numel()):
         size = "empty"
     if sequences is None:
         return "dense", "equal" if queries == keys else "fewer queries" if queries < keys else "more queries", size
@@ -93,8 +92,6 @@ def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
         return "does not split the keys"
     if cudnn.op_declines(problem, hardware) is not None:
         return None
-    if problem.size == "small":
-        return "takes longer to launch than cuDNN"
     exact = problem.dims[0] == problem.dims[1] and problem.dims[0] in (64, 128, 256)
     return None if exact else "would fill these heads up with zeros, and cuDNN need not"
 
