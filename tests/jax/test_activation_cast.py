@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from jax import P
 from support.common import RECIPES
 from support.for_jax import draw, error, with_grads
@@ -75,9 +76,11 @@ def test_overflow_saturates_and_nan_stays(as_h100, name):
 @pytest.mark.slow
 def test_under_vmap_and_a_second_derivative(as_h100):
     x, *rest = arguments("none")
-    slope = jax.grad(lambda x, *rest: jnp.square(mlp()(x, *rest).astype(jnp.float32)).sum())
+    loss = lambda *operands: jnp.square(mlp()(*operands).astype(jnp.float32)).sum()
+    slope = jax.grad(loss)
     check(jax.vmap(mlp(), (0, None, None, None, None)), (x, *arguments("delayed")[1:]))
     check(slope, (x, *rest))
+    check(jax.grad(loss, argnums=3), (x, *rest))
     with pytest.raises(TypeError, match="nor quantized layers a second one"):
         jax.eval_shape(with_grads(slope), *arguments("current"))
 
@@ -99,9 +102,9 @@ def test_the_real_kernel_in_a_shard_map_of_ours_or_the_callers(as_h100):
 
 
 def test_it_says_why_not(mesh_of, as_h100):
-    def reasons(*operands):
+    def reasons(*operands, **options):
         with ottava.explain() as report:
-            jax.eval_shape(mlp(), *operands)
+            jax.eval_shape(mlp(**options), *operands)
         assert report.backends("activation_cast") == {"xla"}
         return str(report)
 
@@ -109,3 +112,5 @@ def test_it_says_why_not(mesh_of, as_h100):
     assert "needs 16 bits" in reasons(*arguments("current", dtype=jnp.float32))
     with jax.set_mesh(mesh_of(data=2)):
         assert "unless dot_2_input_axes say how" in reasons(*arguments("current"))
+        with nn.logical_axis_rules([("batch", "data"), ("mlp", P.UNCONSTRAINED)]):
+            assert "say how" in reasons(*arguments("current"), dot_2_input_axes=("batch", None, "mlp"))

@@ -24,6 +24,7 @@ SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
 _COMPUTE_32F, _TRANSPOSED, _BIASED = 68, 1, 4
 _TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 3, 7, 8, 17, 18, 25, 31, 32
 _MAX_WORKSPACE, _ALIGNMENTS = 1, (5, 6, 7, 8)
+ALIGNMENT, WORKSPACE = 16, 2**25  # bytes
 _ZERO, _ONE = c_float(0), c_float(1)
 
 
@@ -99,7 +100,7 @@ class _Plan:
         operation[_FAST_ACCUM] = c_int8(not product.promote and product.blocks[0] == TENSOR)
         if product.biased:
             operation[_EPILOGUE] = c_int(_BIASED)
-        self._point(16, 16, 16 if product.biased else None)  # the heuristic reads only their alignment
+        self._point(ALIGNMENT, ALIGNMENT, ALIGNMENT if product.biased else None)  # stand-ins, for the heuristic
         self.choice = self._choose()
 
     def _point(self, a_scale: int, b_scale: int, bias: int | None) -> None:
@@ -109,9 +110,9 @@ class _Plan:
 
     def _choose(self) -> _Heuristic:
         (a, b, out), limits, choice, count = self.layouts, _Object("MatmulPreference"), _Heuristic(), c_int()
-        limits[_MAX_WORKSPACE] = c_uint64(2**25)
+        limits[_MAX_WORKSPACE] = c_uint64(WORKSPACE)
         for alignment in _ALIGNMENTS:
-            limits[alignment] = c_int(16)
+            limits[alignment] = c_int(ALIGNMENT)
         choose = library().cublasLtMatmulAlgoGetHeuristic
         _check(choose(self.handle, self.operation, b, a, out, out, limits, 1, byref(choice), byref(count)))
         if not count.value:
@@ -133,13 +134,13 @@ _plan = functools.lru_cache(4096)(_Plan)
 
 def can_address(matrix: Tensor) -> bool:
     *pitches, step = matrix.stride()
-    return step == 1 and (matrix.data_ptr() | sum(pitches) * matrix.itemsize) % 16 == 0
+    return step == 1 and (matrix.data_ptr() | sum(pitches) * matrix.itemsize) % ALIGNMENT == 0
 
 
 def can_read(copy: Quantized) -> bool:
     """The library takes no strides for scales: they must lie as `empty_quantized` lays them out."""
     (rows, width), block, scale = copy.data.shape, copy.scheme.block, copy.scale
-    if not can_address(copy.data) or copy.data.stride(0) < width or scale.data_ptr() % 16:
+    if not can_address(copy.data) or copy.data.stride(0) < width or scale.data_ptr() % ALIGNMENT:
         return False
     if block == (1, 128):
         return rows % 4 == 0 and scale.stride() == (1, rows)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
+from ottava.kernels import codec
 from ottava.kernels.launch import Launch, strided
 
 
@@ -36,7 +37,7 @@ def merge_kernel(
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     place, real, result = (row, inner, heads), row < rows, tl.zeros((ROWS, WIDTH), tl.float32)
     if len(total) > 1:
-        peak, weights = tl.full((ROWS,), -3e38, tl.float32), tl.zeros((ROWS,), tl.float32)
+        peak, weights = tl.full((ROWS,), -codec.F32_MAX, tl.float32), tl.zeros((ROWS,), tl.float32)
         for i in tl.static_range(len(parts)):
             peak = tl.maximum(peak, _statistic(parts[i], place, real))
     for i in tl.static_range(len(parts)):

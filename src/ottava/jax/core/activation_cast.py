@@ -5,11 +5,14 @@ both copies of a per-tensor scheme. For any other it stores 16 bits, which that 
 """
 
 import dataclasses
+import functools
 import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import ROW, Casts
@@ -23,6 +26,8 @@ from ottava.jax.core.quantizer import Quantizer, undifferentiated
 
 def prepared(matrix: Matrix, source: Source, quantizer: Quantizer) -> Matrix:
     """`matrix`, which XLA would compute from `source`, with whatever a backend has done ahead for `quantizer`."""
+    if source.sharding is not None and PartitionSpec.UNCONSTRAINED in source.spec():
+        source = source._replace(sharding=None)
     values, (*tokens, features) = source.x.values, source.local_shape()
     count = math.prod(tokens)
     tiled = count % UNIT == 0 and features % UNIT == 0 and 0 < count * features * values.shape[-2] < 2**31
@@ -63,18 +68,21 @@ def _pallas(matrix: Matrix, source: Source, quantizer: Quantizer) -> Matrix:
     if quantizer.symmetric is not None:
         return _as_codes(matrix, source, job._replace(scheme=quantizer.symmetric), quantizer)
     measured = [scheme.block for scheme in quantizer.schemes if scheme.needs_amax]
-    made = run(job._replace(peaks=bool(measured) and ROW not in measured), source, lax.stop_gradient(source[1:3]))
-    twin = matrix.twin if ROW in measured else made.peaks
-    return matrix._replace(values=_standing_in(made.values, matrix.values), twin=twin, partial_sums=made.sums)
+    made = run(job._replace(peaks=bool(measured) and ROW not in measured), source.mapped(lax.stop_gradient))
+    twin, sums = matrix.twin if ROW in measured else made.peaks, None
+    if made.sums is not None:
+        total = functools.partial(jnp.sum, axis=tuple(range(matrix.rows)), keepdims=True)
+        sums = _standing_in(total(made.sums), total(matrix.values))
+    return matrix._replace(values=_standing_in(made.values, matrix.values), twin=twin, partial_sums=sums)
 
 
 def _as_codes(matrix: Matrix, source: Source, job: Job, quantizer: Quantizer) -> Matrix:
-    scheme, operands = job.scheme, jax.tree.map(undifferentiated, source[1:3])
+    scheme, source = job.scheme, source.mapped(undifferentiated)
     assert scheme is not None
     if scheme.needs_amax:
-        matrix = matrix._replace(twin=run(job._replace(stores=False, peaks=True, sums=False), source, operands).peaks)
+        matrix = matrix._replace(twin=run(job._replace(stores=False, peaks=True, sums=False), source).peaks)
     multiplier = cast.spanning_multiplier(matrix, scheme, quantizer.multiplier)
-    made = run(job._replace(peaks=not scheme.needs_amax), source, operands, multiplier.reshape(1))
+    made = run(job._replace(peaks=not scheme.needs_amax), source, multiplier.reshape(1))
     rows, columns = matrix.values.shape[: matrix.rows], matrix.values.shape[matrix.rows :]
     rowwise = cast.Quantized(made.values, divide(1.0, multiplier), None, scheme, columns)
     copies = rowwise, dataclasses.replace(rowwise, data=made.flipped, columns=rows)

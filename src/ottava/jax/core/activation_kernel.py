@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,9 @@ class Source(NamedTuple):
     grad: Product | None
     sharding: NamedSharding | None  # of `[*tokens, features]`
 
+    def mapped(self, function: Callable[[Array], Array]) -> "Source":
+        return self._replace(x=jax.tree.map(function, self.x), grad=jax.tree.map(function, self.grad))
+
     def spec(self) -> tuple[Any, ...]:
         """The mesh axes of each axis of `[*tokens, features]`."""
         named, count = () if self.sharding is None else self.sharding.spec, self.x.values.ndim - 1
@@ -67,7 +71,7 @@ class Outputs(NamedTuple):
     sums: Any
 
 
-def run(job: Job, source: Source, operands: Any, multiplier: Array | None = None) -> Outputs:
+def run(job: Job, source: Source, multiplier: Array | None = None) -> Outputs:
     """An activation's own results have no axis of parts."""
     function: Any = functools.partial(_on_one_device, job, TRANSPOSING if job.scheme and job.stores else STREAMING)
     if source.sharding is not None:
@@ -77,7 +81,7 @@ def run(job: Job, source: Source, operands: Any, multiplier: Array | None = None
         ins = x, source.grad and Product(PartitionSpec(*tokens, features), whole, whole), whole  # type: ignore[arg-type]
         outs = Outputs(alike, PartitionSpec(None, features, *tokens), alike, alike)
         function = jax.shard_map(function, mesh=source.sharding.mesh, in_specs=ins, out_specs=outs, check_vma=False)
-    made = function(*operands, multiplier)
+    made = function(source.x, source.grad, multiplier)
     if source.grad is not None:
         return made
     return Outputs(*(x if x is None else x.squeeze(axis) for x, axis in zip(made, (-2, 0, -2, -2))))

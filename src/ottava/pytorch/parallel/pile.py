@@ -32,5 +32,7 @@ class Pile:
             if parts:
                 merge(rows, tuple(parts))
             else:
-                for x, blank in zip(rows, (0, -torch.inf)):
-                    x.fill_(blank)
+                heads, *lses = rows
+                heads.zero_()
+                for lse in lses:
+                    lse.fill_(-torch.inf)

@@ -50,7 +50,8 @@ def forward(shard: Shard, route: Route, sinks: Tensor | None) -> Result:
     """A sink joins once all keys have, so it counts once."""
     whole, pile = shard.call, Pile(shard)
     dtype = whole.q.dtype if sinks is None else torch.float32
-    total = empty_result(whole._replace(q=whole.q.new_empty(*whole.q.shape[:-1], 0, dtype=dtype)))
+    hollow = whole.q.new_empty(*whole.q.shape[:-1], 0, dtype=dtype)  # a result takes its dtype from the queries
+    total = empty_result(whole._replace(q=hollow))
     if total.peaks is not None:
         total.peaks.fill_(-torch.inf)
     for leg, keys_and_values in routes.travel(shard, route(shard)):
