@@ -68,7 +68,8 @@ def dense(sm, name):
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
-    return {"table", "grouped_cast", "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
+    casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
+    return {"table", *casts, "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
 
 
 def attention(sm, name):
