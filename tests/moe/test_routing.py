@@ -142,6 +142,8 @@ def test_padding(place):
     assert_identical(permuted, F.pad(x, (0, 0, 0, 1))[[0, 1, 2, 3, 0, 2, 3, 3]])
     assert weights.tolist() == [*probs[:, 0].tolist(), 0, *probs[::2, 2].tolist(), 0, 0]
     assert_identical(te.moe_unpermute(permuted, row_map, pad_offsets=offsets), x * mask.sum(1, keepdim=True))
+    with pytest.raises(ValueError, match=r"but routing_map has \[3, 0, 2\]"):
+        te.moe_permute_and_pad_with_probs(x, probs, mask, mask.sum(0) // 2, 4)
 
 
 def test_sorting_chunks(place):

@@ -106,6 +106,9 @@ def moe_permute_and_pad_with_probs(
     check_sizes(align_size=align_size)
     _check("routing_map", routing_map, (x.shape[0], None), x)
     _check("tokens_per_expert", tokens_per_expert, routing_map.shape[1:], tokens_per_expert)
+    given, counted = tokens_per_expert.tolist(), routing_map.count_nonzero(0).tolist()
+    if given != counted:
+        raise ValueError(f"tokens_per_expert is {given}, but routing_map has {counted}; pass routing_map.sum(0)")
     padding = -tokens_per_expert % align_size
     sizes = tokens_per_expert + padding
     pad_offsets = (padding.cumsum(0) - padding).to(x.device) if padding.any() else None
