@@ -9,9 +9,7 @@ cuBLASLt's first choice for each GEMM, or under `--autotune` with XLA's defaults
 
 import argparse
 import functools
-import random
 import re
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -20,6 +18,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from turns import medians
 
 import ottava
 from ottava.cli.options import RECIPES
@@ -127,14 +126,6 @@ def milliseconds(call):
     return (time.perf_counter() - start) * 1e3 / CALLS
 
 
-def medians(calls):
-    rng, times = random.Random(0), {call: [] for call in calls}
-    for _ in range(ROUNDS):
-        for call in rng.sample(calls, len(calls)):
-            times[call].append(milliseconds(call))
-    return [statistics.median(times[call]) for call in calls]
-
-
 def fp8_gemms(text):
     """cuBLASLt's FP8 calls, and the dots of fusions whose operands are both FP8."""
     types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", text))
@@ -155,7 +146,7 @@ def run(group, options, folder):
     programs = GROUPS[group]()
     calls, texts, backends = zip(*(compiled(program, options) for program in programs.values()))
     errors = [distance(call(), calls[0]()) for call in calls]
-    times, missed = medians(calls), 0
+    times, missed = medians([functools.partial(milliseconds, call) for call in calls], ROUNDS), 0
     for (name, program), text, chosen, error, taken in zip(programs.items(), texts, backends, errors, times):
         speedup, count = times[0] / taken, fp8_gemms(text)
         met = speedup >= program.speedup and (name != "current" or count == 6)

@@ -6,13 +6,13 @@ python ring.py [tokens] [ranks]
 """
 
 import math
-import random
-import statistics
 import sys
 import time
+from functools import partial
 from unittest import mock
 
 import torch
+from turns import medians
 
 import ottava.pytorch as te
 from ottava.pytorch.parallel import collectives
@@ -71,17 +71,13 @@ def milliseconds(step, calls):
 
 
 def main(tokens=65536, ranks=8):
-    """The steps take turns at random, so that they share the card's clocks."""
     for name, heads in HEADS.items():
-        steps = {"alone": stepper(tokens, *heads)}
-        steps |= {label: stepper(tokens, *heads, context) for label, context in contexts(ranks, heads[1])}
-        rng, times = random.Random(0), {label: [] for label in steps}
-        for _ in range(ROUNDS):
-            for label in rng.sample(list(steps), len(steps)):
-                times[label].append(milliseconds(steps[label], 1 if label == "alone" else ranks))
-        share = statistics.median(times.pop("alone")) / ranks
+        alone = partial(milliseconds, stepper(tokens, *heads), 1)
+        shards = {label: stepper(tokens, *heads, context) for label, context in contexts(ranks, heads[1])}
+        whole, *times = medians([alone, *(partial(milliseconds, step, ranks) for step in shards.values())], ROUNDS)
+        share = whole / ranks
         print(f"{name}: 1/{ranks} of one device takes {share:.2f} ms")
-        for label, own in zip(times, map(statistics.median, times.values())):
+        for label, own in zip(shards, times):
             print(f"    {label}: {own:.2f} ms, {own / share:.3f} times that", flush=True)
 
 
