@@ -9,14 +9,16 @@ import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ottava.common.formats import TENSOR, ceil_div, round_up
-from ottava.kernels.device import watcher
+from ottava.kernels.device import hardware_of, watcher
 from ottava.kernels.records import Quantized
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -66,7 +68,12 @@ class _Object:
         weakref.finalize(self, getattr(library(), f"cublasLt{kind}Destroy"), self._as_parameter_).atexit = False
 
     def __setitem__(self, attribute: int, value: Any) -> None:
-        _check(self._set(self._as_parameter_, attribute, byref(value), c_size_t(ctypes.sizeof(value))))
+        _check(self.setter(attribute, value)())
+
+    def setter(self, attribute: int, value: Any) -> Callable[[], int]:
+        """Sets the attribute to what `value` holds by then."""
+        size = c_size_t(ctypes.sizeof(value))
+        return functools.partial(self._set, self._as_parameter_, attribute, byref(value), size)
 
 
 class _Matrix(NamedTuple):
@@ -82,6 +89,7 @@ class _Product(NamedTuple):
     biased: bool
     promote: bool
     accumulate: bool
+    workspace: int  # the most that the library may ask for
 
 
 class _Plan:
@@ -100,17 +108,23 @@ class _Plan:
         operation[_FAST_ACCUM] = c_int8(not product.promote and product.blocks[0] == TENSOR)
         if product.biased:
             operation[_EPILOGUE] = c_int(_BIASED)
-        self._point(ALIGNMENT, ALIGNMENT, ALIGNMENT if product.biased else None)  # stand-ins, for the heuristic
-        self.choice = self._choose()
+        cells = {attribute: c_void_p() for attribute in (_B_SCALE, _A_SCALE, _BIAS)[: 2 + product.biased]}
+        self.pointers = [(cell, operation.setter(attribute, cell)) for attribute, cell in cells.items()]
+        self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
+        self.choice = self._choose(product.workspace)
+        self.workspace = self.choice.workspace
+        # Everything that ctypes can be spared converting on each call.
+        first, second, out = (layout._as_parameter_ for layout in self.layouts)
+        self.bound = self.handle, operation._as_parameter_, first, second, out, byref(self.choice)
 
-    def _point(self, a_scale: int, b_scale: int, bias: int | None) -> None:
-        self.operation[_B_SCALE], self.operation[_A_SCALE] = c_void_p(a_scale), c_void_p(b_scale)
-        if bias is not None:
-            self.operation[_BIAS] = c_void_p(bias)
+    def _point(self, addresses: Sequence[int]) -> None:
+        for (cell, assign), address in zip(self.pointers, addresses):
+            cell.value = address
+            _check(assign())
 
-    def _choose(self) -> _Heuristic:
+    def _choose(self, workspace: int) -> _Heuristic:
         (a, b, out), limits, choice, count = self.layouts, _Object("MatmulPreference"), _Heuristic(), c_int()
-        limits[_MAX_WORKSPACE] = c_uint64(WORKSPACE)
+        limits[_MAX_WORKSPACE] = c_uint64(workspace)
         for alignment in _ALIGNMENTS:
             limits[alignment] = c_int(ALIGNMENT)
         choose = library().cublasLtMatmulAlgoGetHeuristic
@@ -120,12 +134,12 @@ class _Plan:
         return choice
 
     def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
-        (a_layout, b_layout, layout), (alpha, beta), choice = self.layouts, self.factors, self.choice
+        (handle, operation, a_layout, b_layout, layout, choice), (alpha, beta) = self.bound, self.factors
         with self.lock:  # the pointers are part of the shared descriptor
-            self._point(*pointers)
+            self._point(pointers)
             _check(library().cublasLtMatmul(
-                self.handle, self.operation, alpha, b, b_layout, a, a_layout, beta, out, layout, out, layout,
-                byref(choice), workspace, choice.workspace, stream,
+                handle, operation, alpha, b, b_layout, a, a_layout, beta, out, layout, out, layout,
+                choice, workspace, self.workspace, stream,
             ))  # fmt: skip
 
 
@@ -147,6 +161,15 @@ def can_read(copy: Quantized) -> bool:
     return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
 
 
+def _workspace(out: Tensor) -> int:
+    """Without one, the library deals its tiles in a fixed order, which is 2 to 3% faster and saves a memset.
+
+    It needs one to split the sums of a small result, and to work around processors that a collective has taken.
+    """
+    small = out.numel() < 2 * hardware_of(out.device).processors * 128 * 128
+    return WORKSPACE if small or (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) else 0
+
+
 def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
     """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
     index = out.device.index
@@ -154,8 +177,9 @@ def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: 
         with torch.cuda.device(index):
             return gemm(a, b, out, bias, promote, accumulate)
     matrices = tuple([_Matrix(x.dtype, x.shape, max(x.stride(0), x.shape[1])) for x in (a.data, b.data, out)])
-    plan = _plan(_Product(index, matrices, (a.scheme.block, b.scheme.block), bias is not None, promote, accumulate))
-    size = plan.choice.workspace
+    blocks = a.scheme.block, b.scheme.block
+    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, _workspace(out)))
+    size = plan.workspace
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
     tensors = a.data, b.data, out, workspace, a.scale, b.scale, bias
     addresses: Any = [x if x is None else x.data_ptr() for x in tensors]

@@ -1,9 +1,10 @@
 """Records a tape: each torch call and kernel launch becomes a line of a Python function.
 
 Three things make the tape cheaper than the calls that it repeats. Launches get addresses, so views made only for them
-vanish. Allocations skip torch's dispatcher. All zeroed FP32 buffers share one allocation, and so one launch.
+vanish. Allocations skip torch's dispatcher. Zeroed FP32 buffers and FP32 scalars share a pool, which one launch clears.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from ottava.pytorch import internals
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 _ZEROS = (torch.zeros, Tensor.new_zeros)
-_VIEWS = frozenset({"__get__", "__getitem__", "as_strided", "contiguous", "flatten", "reshape", "to", "view"})
+_VIEWS = frozenset(
+    {"__get__", "__getitem__", "as_strided", "contiguous", "expand", "flatten", "reshape", "to", "transpose", "view"}
+)
 # Reads that the signature fixes; `storage_offset` is not one.
 # Any other call that returns no tensor may steer the Python, and spoils the tape.
 _METADATA = frozenset(
@@ -41,10 +44,17 @@ class _Place(NamedTuple):
     offset: int
 
 
+class _Address(int):
+    """All that a launcher asks of a tensor."""
+
+    data_ptr = int.__index__
+
+
 class Recorder(TorchFunctionMode):
     def __init__(self, inputs: tuple[Tensor | None, ...]) -> None:
         super().__init__()
-        self.places, self.count, self.zeros = WeakIdKeyDictionary(), 0, 0
+        self.places, self.count = WeakIdKeyDictionary(), 0
+        self.pooled, self.zeroed = 0, False  # the pool's elements, and whether any must be 0
         self.constants: dict[str, Any] = {}
         self.lines: list[_Line] = []
         self.reads: list[str] = []
@@ -74,12 +84,11 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
         layout, source, pure = (tuple(result.shape), result.stride()), None, True
-        if func in _ALLOCATORS and result.is_cuda and result.device == self.device:
-            call = self._call(internals.empty_on_current_gpu, *layout, result.dtype)
-        elif func in _ZEROS and result.dtype == torch.float32 and result.device == self.device:
-            self.reads.append("zeros")
-            call = f"{self._code(internals.alias)}(zeros, *{self._code(layout)}, {self.zeros})"
-            self.zeros += round_up(result.numel(), 32)
+        poolable = func in _ZEROS or (func in _ALLOCATORS and result.numel() == 1)
+        if poolable and result.dtype == torch.float32 and result.device == self.device:
+            return self._take_from_pool(result, func in _ZEROS)
+        if func in _ALLOCATORS and result.device == self.device:
+            call = self._allocation(*layout, result.dtype)
         elif func is torch.ops.aten._unsafe_view.default:
             call, source = self._call(internals.alias, args[0], *layout, 0), args[0]
         else:
@@ -88,6 +97,18 @@ class Recorder(TorchFunctionMode):
             source = args[0] if pure else None
         name = self._define(result, source)
         self._write(f"{name} = {call}", [name], pure)
+
+    def _allocation(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> str:
+        if self.device.type == "cuda":
+            return self._call(internals.empty_on_current_gpu, shape, strides, dtype)
+        return self._call(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+    def _take_from_pool(self, tensor: Tensor, zeroed: bool) -> None:
+        name, layout = self._define(tensor), self._code((tuple(tensor.shape), tensor.stride()))
+        self.places[tensor] = _Place(name, "pool", 4 * self.pooled)
+        self.reads.append("pool")
+        self._write(f"{name} = {self._code(internals.alias)}(pool, *{layout}, {self.pooled})", [name], pure=True)
+        self.pooled, self.zeroed = self.pooled + round_up(tensor.numel(), 32), self.zeroed or zeroed
 
     def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None:
         """`run(*before, stream, *after)`."""
@@ -99,10 +120,10 @@ class Recorder(TorchFunctionMode):
         self._write(f"return {self._code(result)}", [])
         if self.spoilt:
             return None
-        zeros = self._call(torch.zeros, self.zeros, dtype=torch.float32, device=self.device)
+        pool = self._allocation((self.pooled,), (1,), torch.float32) + ".zero_()" * self.zeroed
         body: list[str] = []
         live: set[str] = set()
-        for line in reversed([_Line(f"zeros = {zeros}", [], ["zeros"], pure=True), *self.lines]):
+        for line in reversed([_Line(f"pool = {pool}", [], ["pool"], pure=True), *self.lines]):
             if not line.pure or live.intersection(line.defines):
                 body += [*(f"del {name}" for name in {*line.reads, *line.defines} - live), line.code]
                 live.update(line.reads)
@@ -136,7 +157,7 @@ class Recorder(TorchFunctionMode):
             self.reads.append(root if address else name)
             return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}" if address else name
         if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor
-            return self._call(_rebased, _rebased(value, None), value.base)
+            return f"{self._code(_moving(value))}({self._code(value.base, address=True)})"
         if isinstance(value, (tuple, list)) and _holds_tensors(value):
             items = "".join(f"{self._code(item, address)}, " for item in value)
             return f"({items})" if type(value) in (tuple, list) else f"{self._code(type(value))}({items})"
@@ -155,7 +176,14 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or isinstance(getattr(value, "base", None), Tensor)
 
 
-def _rebased(descriptor: Any, base: Tensor | None) -> Any:
-    twin = object.__new__(type(descriptor))  # `copy.copy` takes as long as a launch
-    vars(twin).update(vars(descriptor), base=base)
-    return twin
+def _moving(descriptor: Any) -> Callable[[int], Any]:
+    """Gives the like of `descriptor` at an address. Those recur, since torch's allocator repeats itself."""
+    kind, fields = type(descriptor), vars(descriptor) | {"base": None}
+
+    @functools.lru_cache(64)
+    def at(address: int) -> Any:
+        twin: Any = object.__new__(kind)
+        vars(twin).update(fields, base=_Address(address))
+        return twin
+
+    return at
