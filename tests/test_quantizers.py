@@ -48,8 +48,9 @@ def test_scales_go_to_the_callers_buffers_whatever_their_pitch(kernel_device, el
     shapes = (64, width // 32 + gaps[0]), (2, width + gaps[1])
     rows, columns = (torch.full(shape, 0xAB, dtype=torch.uint8, device=kernel_device) for shape in shapes)
     out = quantizer.make_empty(x.shape, dtype=x.dtype, rowwise_scale_inv=rows, columnwise_scale_inv=columns)
-    with ottava.force(cast="triton"):
+    with ottava.explain() as report:
         assert quantizer.quantize(x, out=out) is out
+    assert report.backends("cast") in ({"gluon"}, {"triton"})
     with ottava.force(cast="reference"):
         want = quantizer(x)
     assert_identical([out._rowwise_data, out._columnwise_data], [want._rowwise_data, want._columnwise_data])

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support.common import error, output_grad
+from support.common import error, output_grad, step
 from support.experts import expert_mlp, expert_step
 from support.hardware import GPUS
 
@@ -14,10 +14,12 @@ import ottava.pytorch as te
 from ottava import cli
 from ottava.cli import check
 from ottava.common.attention import FAR, Band, Problem
+from ottava.common.formats import E2M1, Scheme
 from ottava.kernels.device import hardware_of
+from ottava.kernels.records import Request
 from ottava.pytorch import trial
 from ottava.pytorch.attention import backends, reference
-from ottava.pytorch.functional import gemm, grouped_gemm
+from ottava.pytorch.functional import cast, gemm, grouped_gemm
 
 pytest.importorskip("triton")
 UNPROVEN = GPUS[90]._replace(triton=(3, 99))
@@ -70,7 +72,7 @@ def test_bench_refuses_bad_flags(flags, message, capsys):
 def afresh(monkeypatch, device):
     """No verdict or warning is remembered, and trials run on the test's device."""
     monkeypatch.setattr(trial, "_device", lambda: device)
-    for op in (backends.attend, backends.attend_grad, grouped_gemm._gemm):
+    for op in (backends.attend, backends.attend_grad, grouped_gemm._gemm, cast._cast):
         monkeypatch.setattr(op.dispatcher, "_choices", {})
     trial._warn_once.cache_clear()
 
@@ -117,6 +119,17 @@ def test_the_grouped_trial_poses_each_problem(afresh, monkeypatch, device, name)
         assert {grouped_gemm._gluon_trial(problem, UNPROVEN)[:12] for problem in set(problems)} == {"was off by 1"}
 
 
+@pytest.mark.parametrize("source", ["tensor", "norm", "activation", "activation gradient"])
+def test_the_cast_trial_tells_right_from_wrong(afresh, monkeypatch, source):
+    scheme = Scheme(E2M1, (1, 16), "e4m3", stochastic=True)
+    problem = cast.CastProblem(source, Request(scheme, scheme, True, True), dtype=torch.bfloat16)
+    monkeypatch.setattr(cast, "_cast_gluon", cast._cast_reference)
+    assert cast._gluon_trial(problem, UNPROVEN) is None
+    monkeypatch.setattr(cast, "_cast_gluon", lambda *args: cast._cast_reference(*args[:4], args[4] + 1, None))
+    with pytest.warns(UserWarning, match="Hopper cast"):
+        assert cast._gluon_trial(problem, UNPROVEN).startswith("was off")
+
+
 @pytest.mark.gpu
 def test_the_real_kernels_pass_their_trials(afresh, monkeypatch, device):
     if hardware_of(device).capability != 90:
@@ -129,5 +142,8 @@ def test_the_real_kernels_pass_their_trials(afresh, monkeypatch, device):
         out = layer(heads, heads, heads)
         out.backward(output_grad(out))
         results = [expert_step(experts, x, [500, 12], x[:, 0], name)["out"] for name in ("block", "none")]
+        for name in ("block", "nvfp4"):
+            step(te.LayerNormMLP(256, 256, activation="swiglu", params_dtype=x.dtype, device=device), x, name)
+    assert "gluon" in report.backends("cast")
     assert report.backends("attention") == report.backends("attention_grad") == {"hopper"}
     assert report.backends("grouped_gemm") == {"gluon"} and error(*results) < 0.1

@@ -1,5 +1,6 @@
 """The cast kernels against the reference, byte for byte. test_numerics.py holds the reference to the specification."""
 
+import itertools
 import random
 
 import pytest
@@ -10,6 +11,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common.formats import E2M1, E4M3, E5M2, HADAMARD_SIGNS, ROW, TENSOR, Scheme, both_ways
 from ottava.common.functions import ACTIVATIONS, Norm
+from ottava.kernels.device import hardware_of
 from ottava.kernels.records import Activated, ActivationGrad, Basis, Request, describe, rows_per_scale
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
@@ -65,11 +67,20 @@ def stored(copy):
     return {"codes": codes, "scale": scale, "amax": copy.amax}
 
 
+def run_kernels(source, scheme, **options):
+    """`run` on each kernel that must take this."""
+    _, _, dtype, device = describe(source)
+    blocks = scheme.block in ((1, 16), (1, 32), (1, 128), (128, 128)) and scheme.hadamard is None
+    gluon = blocks and dtype.itemsize == 2 and hardware_of(device).without_gluon() is None
+    return [run(source, scheme, backend, **options) for backend in ("triton", "gluon")[: 1 + gluon]]
+
+
 def assert_same_bytes(source, scheme, **options):
-    (got, got_amax), (want, want_amax) = (run(source, scheme, name, **options) for name in ("triton", "reference"))
-    assert_identical(stored(got.rowwise), stored(want.rowwise))
-    assert_identical(stored(got.columnwise), stored(want.columnwise))
-    assert_identical(got_amax, want_amax)
+    want, want_amax = run(source, scheme, "reference", **options)
+    for got, got_amax in run_kernels(source, scheme, **options):
+        assert_identical(stored(got.rowwise), stored(want.rowwise))
+        assert_identical(stored(got.columnwise), stored(want.columnwise))
+        assert_identical(got_amax, want_amax)
 
 
 @pytest.mark.parametrize("shape", [(256, 256), (133, 300), (1, 7), (0, 64)])
@@ -105,14 +116,25 @@ def test_any_shape_stride_and_dtype(kernel_device, seed):
     assert_same_bytes(x, rng.choice(list(SCHEMES.values())))
 
 
+@pytest.mark.parametrize("name", ["block", "block-2d", "mxfp8", "nvfp4"])
+def test_fp16_from_an_unaligned_view(kernel_device, name):
+    assert_same_bytes(spread(140, 201, kernel_device, torch.float16)[1:, 1:], SCHEMES[name])
+
+
+def test_e2m1_at_every_tie_and_beside_it(kernel_device):
+    ties = torch.tensor([0.0, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    row = torch.cat([ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1), torch.full([8], 6.0)])
+    assert_same_bytes(torch.stack([row, -row]).to(kernel_device), SCHEMES["mxfp4"])
+
+
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("name", ["delayed", "current", "row", "block", "mxfp8", "nvfp4", "mxfp4"])
 def test_extreme_values(kernel_device, name, keep):
     x = spread(64, 256, kernel_device)
     x[8], x[9], x[10, 0], x[11, 130], x[40, 200] = 1e-39, 3e38, torch.inf, -torch.inf, torch.nan
     scheme = SCHEMES[name]._replace(keep_nonfinite=keep)
-    got, want = (run(x, scheme, backend)[0] for backend in ("triton", "reference"))
-    for side in range(2):
+    want, _ = run(x, scheme, "reference")
+    for (got, _), side in itertools.product(run_kernels(x, scheme), range(2)):
         assert_identical(reference.dequantize(got[side]), reference.dequantize(want[side]))
 
 
@@ -124,7 +146,7 @@ def test_swizzled_scales(kernel_device, name):
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
 def test_software_conversion_before_hopper(kernel_device, monkeypatch, name):
     known = ottava.kernels.device.known
-    monkeypatch.setitem(known, kernel_device, ottava.kernels.device.hardware_of(kernel_device)._replace(capability=80))
+    monkeypatch.setitem(known, kernel_device, hardware_of(kernel_device)._replace(capability=80))
     assert_same_bytes(spread(128, 256, kernel_device), SCHEMES[name])
 
 
@@ -149,12 +171,13 @@ def test_fused_producers(kernel_device, name, producer):
     """An approximate exp may flip a rare rounding, so nearly all values must agree."""
     source = producers(kernel_device, 128 if name == "block" else 96)[producer]
     scheme = SCHEMES.get(name, HADAMARD)
-    got, want = (run(source, scheme, backend, plain=True, sums=True)[0] for backend in ("triton", "reference"))
-    for side in range(2):
-        agree = torch.isclose(reference.dequantize(got[side]), reference.dequantize(want[side]), rtol=1e-5)
-        assert agree.float().mean() > 0.998
-    assert error(got.plain, want.plain) < 3e-4
-    assert error(got.sums, want.sums) < 1e-5
+    want, _ = run(source, scheme, "reference", plain=True, sums=True)
+    for got, _ in run_kernels(source, scheme, plain=True, sums=True):
+        for side in range(2):
+            agree = torch.isclose(reference.dequantize(got[side]), reference.dequantize(want[side]), rtol=1e-5)
+            assert agree.float().mean() > 0.998
+        assert error(got.plain, want.plain) < 3e-4
+        assert error(got.sums, want.sums) < 1e-5
 
 
 def test_the_unfused_backend_can_be_forced(kernel_device):

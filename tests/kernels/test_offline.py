@@ -62,7 +62,8 @@ def dense(sm, name):
     table = empty(8, 1, 1, 64, dtype=torch.float32)
     for interleaved in (False, True):
         apply_fused_qkv_rotary_pos_emb(empty(8, 2, 2, 512), table, table, [256, 128, 128], interleaved=interleaved)
-    return {"cast", "norm", "norm_grad", "rope"}
+    in_blocks = sm == 90 and name in ("block", "mxfp8", "mxfp4")
+    return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
 
 
 def experts(sm, name):

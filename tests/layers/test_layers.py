@@ -85,7 +85,7 @@ def test_each_recipe_is_as_close_as_its_format_allows(device, kind, name):
     assert_within(got, want, NOISE[name] * (2 if options else 1))
     assert name == "none" or error(got["out"], want["out"]) > 0.02, "nothing was quantized"
     assert (report.backends("gemm") or report.backends("linear")) == expected_gemms(name, device)
-    assert report.backends("cast") <= {"triton" if device.type == "cuda" else "reference"}
+    assert report.backends("cast") <= ({"gluon", "triton"} if device.type == "cuda" else {"reference"})
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -21,9 +21,10 @@ def check(name, device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_default_backends(device, name):
-    assert check(name, device) <= ({"triton", "triton-unfused"} if device.type == "cuda" else {"reference"})
+    assert check(name, device) <= ({"gluon", "triton", "triton-unfused"} if device.type == "cuda" else {"reference"})
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("quantize-")])
 def test_cast_kernels(kernel_device, name):
-    assert check(name, kernel_device) == {"triton"}
+    with ottava.force(cast="triton"):
+        assert check(name, kernel_device) == {"triton"}

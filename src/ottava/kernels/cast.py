@@ -4,6 +4,7 @@ The columnwise copy is the rowwise code applied to the transposed tile. Strides 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +20,12 @@ from ottava.kernels.sources import Producer, Tiling
 
 
 @triton.jit
-def _corner(tile: tl.tensor, columns: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _indices(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, x.shape[AXIS])
+
+
+@triton.jit
+def corner(tile: tl.tensor, columns: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     across = tl.cdiv(columns, TILING.columns)
     return tile // across * TILING.rows, tile % across * TILING.columns
 
@@ -107,7 +113,7 @@ def measure_kernel(
     TILING: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = source[0][0].dtype.element_ty
-    top, left = _corner(tl.program_id(0), columns, TILING)
+    top, left = corner(tl.program_id(0), columns, TILING)
     tiles = _tiles(source, top, left, rows, columns, PRODUCER, TILING)
     for half in tl.static_range(1 + PRODUCER.paired):
         x = sources.in_order(tiles[half], TILING)
@@ -126,7 +132,9 @@ def _block_amax(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
         magnitude = tl.minimum(magnitude, codec.INF)  # turns NaN into Inf
     amax = tl.max(magnitude, 2)
     HEIGHT: tl.constexpr = SCHEME.block[0]
-    if HEIGHT > 1:
+    if x.shape[0] == HEIGHT:  # without the reshapes, which would cost Gluon its layout
+        amax = tl.broadcast_to(tl.max(amax, 0, keep_dims=True), amax.shape)
+    elif HEIGHT > 1:
         stacked = amax.reshape(x.shape[0] // HEIGHT, HEIGHT, x.shape[1])
         amax = tl.broadcast_to(tl.max(stacked, 1, keep_dims=True), stacked.shape).reshape(x.shape[0], x.shape[1])
     return amax
@@ -177,14 +185,20 @@ def requantized(x: tl.tensor, basis: tl.tensor, noise: tl.tensor, SCHEME: tl.con
 
 @triton.jit
 def _scale_blocks(
-    x: tl.tensor, copy: tl.tuple, place: tl.tuple, dtype: tl.constexpr, SCHEME: tl.constexpr, SWIZZLED: tl.constexpr
+    x: tl.tensor,
+    copy: tl.tuple,
+    place: tl.tuple,
+    dtype: tl.constexpr,
+    SCHEME: tl.constexpr,
+    SWIZZLED: tl.constexpr,
+    INDICES: tl.constexpr,
 ) -> tl.tensor:
     """Store the scales of blocks that fit in the tile, and return the scaled tile."""
     top, left, bottom, right = place
     WIDTH: tl.constexpr = SCHEME.block[1]
     blocks = x.reshape(x.shape[0], x.shape[1] // WIDTH, WIDTH)
     multiplier, scale = _block_scales(blocks, copy[2], dtype, copy[1][0].dtype.element_ty, SCHEME)
-    row, block = top + tl.arange(0, x.shape[0]), left // WIDTH + tl.arange(0, blocks.shape[1])
+    row, block = top + INDICES(scale, 0), left // WIDTH + INDICES(scale, 1)
     wanted = row < bottom
     if SCHEME.block[0] == 128:
         row, wanted = row // 128, wanted & (row % 128 == 0)
@@ -223,8 +237,12 @@ def cast_copy(
     dtype: tl.constexpr,
     SCHEME: tl.constexpr,
     SWIZZLED: tl.constexpr,
+    INDICES: tl.constexpr = _indices,
 ) -> None:
-    """Quantize a tile along its rows. `copy` is (data, scales, basis); `place` is its corner and the matrix's end."""
+    """Quantize a tile along its rows. `copy` is (data, scales, basis); `place` is its corner and the matrix's end.
+
+    Gluon brings its own `INDICES`, since its ranges need a layout.
+    """
     top, left, bottom, right = place
     data, row_stride, column_stride = copy[0]
     ELEMENT: tl.constexpr = SCHEME.element
@@ -232,15 +250,15 @@ def cast_copy(
     if SCHEME.block[1] == 0:
         scaled = _scale_rows(x, copy, place, slot, SCHEME)
     else:
-        scaled = _scale_blocks(x, copy, (top, left, bottom, _padded(right, SCHEME)), dtype, SCHEME, SWIZZLED)
+        scaled = _scale_blocks(x, copy, (top, left, bottom, _padded(right, SCHEME)), dtype, SCHEME, SWIZZLED, INDICES)
     if SCHEME.keep_nonfinite and ELEMENT.bits == 8:
         scaled += x * 0.0  # NaN where x is Inf
 
-    row = top + tl.arange(0, x.shape[0])
     if SCHEME.stochastic:
-        codes = codec.encode(scaled, ELEMENT, codec.noise_at(seed, row, left + tl.arange(0, x.shape[1])))
+        noise = codec.noise_at(seed, top + INDICES(scaled, 0), left + INDICES(scaled, 1))
+        codes = codec.encode(scaled, ELEMENT, noise)
     elif ELEMENT.bits == 4:
-        codes = codec.encode(scaled, ELEMENT)
+        codes = codec.encode_e2m1(scaled)
     else:
         codes = codec.narrow(scaled, data.dtype.element_ty, ELEMENT)
     PER_BYTE: tl.constexpr = 8 // ELEMENT.bits
@@ -249,7 +267,7 @@ def cast_copy(
         codes = low + high * 16
     if not codes.dtype.is_floating():
         codes = codes.to(tl.uint8).to(data.dtype.element_ty, bitcast=True)
-    column = tl.multiple_of(left // PER_BYTE, 16) + tl.arange(0, codes.shape[1])
+    row, column = top + INDICES(codes, 0), tl.multiple_of(left // PER_BYTE, 16) + INDICES(codes, 1)
     end = tl.multiple_of(_padded(right, SCHEME) // PER_BYTE, 16)
     offset = row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
     tl.store(data + offset, codes, (row < bottom)[:, None] & (column < end)[None, :])
@@ -258,6 +276,29 @@ def cast_copy(
 @triton.jit
 def _padded(width: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     return tl.cdiv(width, SCHEME.alignment) * SCHEME.alignment
+
+
+@triton.jit
+def write_uncast(
+    x: tl.tensor,
+    at: tl.tuple,
+    place: tl.tuple,
+    width: tl.tensor,
+    plain: tl.tensor,
+    sums: tl.tensor,
+    amax: tl.tensor,
+    slot: tl.tensor,
+) -> None:
+    """The tile itself, its column sums and its amax, each if it is wanted. `at` numbers its rows and columns."""
+    row, column = at
+    top, _, bottom, right = place
+    if plain is not None:
+        mask = (row < bottom)[:, None] & (column < right)[None, :]
+        tl.store(plain + row.to(tl.int64)[:, None] * width + column[None, :], x.to(plain.dtype.element_ty), mask)
+    if sums is not None:
+        tl.store(sums + (top // x.shape[0]).to(tl.int64) * width + column, tl.sum(x, 0), column < right)
+    if amax is not None:
+        codec.raise_amax(amax + slot, peak_of(x))
 
 
 @triton.jit(do_not_specialize=["rows", "slot"])
@@ -280,7 +321,7 @@ def cast_kernel(
     ROWWISE: tl.constexpr = REQUEST.rowwise
     COLUMNWISE: tl.constexpr = REQUEST.columnwise
     # Backwards, since whatever wrote or measured the source left its last tiles in L2.
-    top, left = _corner(tl.num_programs(0) - 1 - tl.program_id(0), columns, TILING)
+    top, left = corner(tl.num_programs(0) - 1 - tl.program_id(0), columns, TILING)
     tiles = _tiles(source, top, left, rows, columns, PRODUCER, TILING)
     width = columns * (1 + PRODUCER.paired)
     row_seed, column_seed = 0, 0
@@ -288,14 +329,8 @@ def cast_kernel(
         row_seed, column_seed = tl.load(seeds), tl.load(seeds + 1)
     for half in tl.static_range(1 + PRODUCER.paired):
         x, start, end = tiles[half], left + half * columns, (half + 1) * columns
-        column = start + tl.arange(0, TILING.columns)
-        if plain is not None:
-            row = sources.dealt_rows(top, TILING)[:, None]
-            tl.store(plain + row.to(tl.int64) * width + column, x.to(DTYPE), (row < rows) & (column < end))
-        if sums is not None:
-            tl.store(sums + (top // TILING.rows).to(tl.int64) * width + column, tl.sum(x, 0), column < end)
-        if amax is not None:
-            codec.raise_amax(amax + slot, peak_of(x))
+        at = sources.dealt_rows(top, TILING), start + tl.arange(0, TILING.columns)
+        write_uncast(x, at, (top, start, rows, end), width, plain, sums, amax, slot)
         x = sources.in_order(x, TILING)
         stored = as_stored(x, DTYPE, PRODUCER)
         if ROWWISE is not None:
@@ -357,12 +392,18 @@ def _copy(copy: Quantized | None, basis: Tensor | None) -> tuple[Any, ...] | Non
     return strided(coded(copy.data)), strided(coded(copy.scale)), 0 if basis is None else basis
 
 
-def cast(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand
+def quantize(
+    source: Source,
+    request: Request,
+    basis: Basis,
+    amax: Tensor | None,
+    seeds: Tensor | None,
+    into: Operand,
+    launch_for: Callable[[Producer, Request], tuple[Launch, Tiling]] = _cast_launch,
 ) -> None:
     rows, columns, _, device = describe(source)
     producer, arguments = sources.split(source)
-    launch, tiling = _cast_launch(producer, request)
+    launch, tiling = launch_for(producer, request)
     partials = None
     if into.sums is not None:
         partials = torch.empty(ceil_div(max(rows, 1), tiling.rows), columns, dtype=torch.float32, device=device)

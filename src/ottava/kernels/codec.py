@@ -60,6 +60,17 @@ def encode(x: tl.tensor, ELEMENT: tl.constexpr, noise: tl.tensor = None) -> tl.t
 
 
 @triton.jit
+def encode_e2m1(x: tl.tensor) -> tl.tensor:
+    """`encode` without noise, as the last byte, in half the integer instructions.
+
+    The code of a magnitude m is `min(2m, m + 2, m / 2 + 4, 7)`, rounded. Adding 2^23 rounds each line.
+    """
+    m = tl.abs(x)
+    steep, middle, flat = bits(m * 2.0 + 2.0**23), bits(m + (2.0**23 + 2)), bits(m * 0.5 + (2.0**23 + 4))
+    return tl.minimum(tl.minimum(steep, middle), tl.minimum(flat, 0x4B000007)) | (bits(x) >> 28) & 8
+
+
+@triton.jit
 def decode(code: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     """FP32 values of codes, given in their own dtype or as integers."""
     if code.dtype.is_floating():

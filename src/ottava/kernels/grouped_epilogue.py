@@ -9,7 +9,7 @@ from typing import Any
 
 from ottava.kernels import cast, codec, grouped_cast, hopper, sources
 from ottava.kernels.groups import Fused, Groups
-from ottava.kernels.hopper import Shared, gl, gluon
+from ottava.kernels.hopper import Shared, gl, gluon, indices
 
 # A tile's header: where its result goes, how many rows of that exist, its stages, its expert, its scale and its slab.
 ROW, COLUMN, LIVE, STEPS, GROUP, FACTOR, SLAB = (gl.constexpr(field) for field in range(7))
@@ -28,11 +28,6 @@ def field(header: Shared, FIELD: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _indices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, x.shape[AXIS], gl.SliceLayout(1 - AXIS, x.type.layout))
-
-
-@gluon.jit
 def _pointers(lines: gl.tensor, step: gl.tensor) -> gl.tensor:
     """Each line starts on 16 bytes. Triton forgets that of whatever enters a warp partition."""
     return gl.multiple_of(lines[:, None] + step[None, :], [16, 16])
@@ -45,7 +40,7 @@ def _product(total: gl.tensor, left: gl.tensor, header: Shared, result: gl.tuple
     if CONFIG.a.scaled_after or CONFIG.b.scaled_after:
         total *= field(header, FACTOR).to(gl.float32, bitcast=True)
     if bias.dtype.is_ptr():
-        group, column = field(header, GROUP), left + _indices(total, 1)
+        group, column = field(header, GROUP), left + indices(total, 1)
         total += gl.load(bias + group * N + column, (column < N) & (group < experts), 0.0).to(gl.float32)[None, :]
     return total
 
@@ -71,7 +66,7 @@ def _store(
             _stage(x, buffer, BUFFERS - 1)
             hopper.tma_store(target, hopper.ragged(top, top + live, left), buffer)
     else:
-        row, column = _indices(x, 0)[:, None], left + _indices(x, 1)[None, :]
+        row, column = indices(x, 0)[:, None], left + indices(x, 1)[None, :]
         pointers, mask = out + (top + row).to(gl.int64) * pitch + column, (row < live) & (column < N)
         if CONFIG.accumulate:
             x += gl.load(pointers, mask).to(gl.float32)
@@ -96,7 +91,7 @@ def _cast(x: gl.tensor, copy: gl.tuple, place: gl.tuple, multiplier: gl.tensor, 
     DTYPE: gl.constexpr = x.dtype
     slab, line, step = place
     data, scale = copy
-    x, lines = hopper.widened(x), line + _indices(x, 0)
+    x, lines = hopper.widened(x), line + indices(x, 0)
     if SCHEME.microscaled:
         codes = cast.requantized(x, 0, 0, SCHEME)
         codes = gl.convert_layout(codes, x.type.layout, assert_trivial=True)
@@ -112,7 +107,7 @@ def _cast(x: gl.tensor, copy: gl.tuple, place: gl.tuple, multiplier: gl.tensor, 
         if SCHEME.keep_nonfinite:
             scaled += x * 0.0  # NaN where x is Inf
         codes = scaled.to(data[0].dtype.element_ty)
-    gl.store(_pointers(data[0] + slab * data[1] + step + lines * data[2], _indices(x, 1)), codes)
+    gl.store(_pointers(data[0] + slab * data[1] + step + lines * data[2], indices(x, 1)), codes)
 
 
 @gluon.jit
@@ -161,7 +156,7 @@ def _live_rows(header: Shared, experts: gl.tensor, SIDE: gl.constexpr) -> gl.tup
 @gluon.jit
 def _row_factors(factors: gl.tensor, top: gl.tensor, live: gl.tensor, like: gl.tensor) -> gl.tensor:
     """0 past the live rows, which clears them: the padding of a quantized operand keeps their products finite."""
-    row = _indices(like, 0)
+    row = indices(like, 0)
     if factors.dtype.is_ptr():
         return gl.load(factors + top + row, row < live, 0.0).to(gl.float32)
     else:
@@ -248,7 +243,7 @@ def _differentiate(
             value, slope = sources.ungated(hopper.widened(a), FUNCTION)
             x = _weighted(grad * slope, factor, a.dtype)
         if REQUEST.sums:
-            row, echoes = _indices(a, 0), ends[1][1] + gl.cast(column // 128, gl.int64) * ends[2] + top
+            row, echoes = indices(a, 0), ends[1][1] + gl.cast(column // 128, gl.int64) * ends[2] + top
             gl.store(echoes + row, gl.sum(grad * value, 1), row < field(header, LIVE) - 64 * SIDE)
         _emit(x, near, header, result, ends, SIDE, REQUEST)
         if FUNCTION.gated:

@@ -97,6 +97,11 @@ def named_barrier(OP: gl.constexpr, ID: gl.constexpr) -> None:
 
 
 @gluon.jit
+def indices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, x.shape[AXIS], gl.SliceLayout(1 - AXIS, x.type.layout))
+
+
+@gluon.jit
 def widened(x: gl.tensor) -> gl.tensor:
     """`x.to(float32)`, for which ptxas spends two instructions on every other BF16."""
     if x.dtype.is_bf16():

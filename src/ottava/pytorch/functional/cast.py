@@ -1,5 +1,7 @@
 """Quantization ops: `measure` takes amaxes, `cast` writes codes and scales, `dequantize` reads them."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,12 +24,15 @@ from ottava.kernels.records import (
 )
 from ottava.pytorch.functional import reference, sources
 from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.trial import Noise, trial
 
 
 class CastProblem(NamedTuple):
     source: str
     request: Request
     straddles: bool = False  # a block or a row's padding would span both halves of a gated gradient
+    dtype: torch.dtype = torch.float32
+    strided: bool = False  # a copy's codes are to lie apart, as those of a columnwise one stored untransposed do
 
     def __str__(self) -> str:
         outputs = [f"{name} {scheme}" for name, scheme in zip(Request._fields, self.request[:2]) if scheme]
@@ -116,7 +121,9 @@ def empty_operand(source: Source, request: Request, basis: Basis) -> Operand:
 def _cast_problem(
     source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
 ) -> tuple[CastProblem, torch.device]:
-    return CastProblem(sources.label(source), request, straddles(source, request)), describe(source)[3]
+    _, _, dtype, device = describe(source)
+    strided = into is not None and any(copy is not None and copy.data.stride(1) != 1 for copy in into[:2])
+    return CastProblem(sources.label(source), request, straddles(source, request), dtype, strided), device
 
 
 def _cast_empty(
@@ -125,17 +132,23 @@ def _cast_empty(
     return into or empty_operand(source, request, basis)
 
 
-def _cast_triton(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
-) -> Operand:
-    into = into or empty_operand(source, request, basis)
-    kernels.cast.cast(source, request, basis, amax, seeds, into)
-    return into
+def _launching(family: str) -> Callable[..., Operand]:
+    def run(
+        source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
+    ) -> Operand:
+        into = into or empty_operand(source, request, basis)
+        getattr(kernels, family).quantize(source, request, basis, amax, seeds, into)
+        return into
+
+    return run
+
+
+_cast_gluon, _cast_triton = _launching("cast_hopper"), _launching("cast")
 
 
 def _cast_unfused(source: Source, *rest: object) -> Operand:
     matrix = _cast_triton(source, Request(plain=True), Basis(), None, None, None).plain
-    return _cast_triton(matrix, *rest)  # type: ignore[arg-type]
+    return _cast_triton(matrix, *rest)
 
 
 def _cast_reference(
@@ -164,11 +177,38 @@ def _fusion_declines(problem: CastProblem, hardware: Hardware) -> str | None:
     return hardware.without_triton() or (halves if problem.straddles else None)
 
 
+def _gluon_declines(problem: CastProblem, hardware: Hardware) -> str | None:
+    if reason := hardware.without_gluon() or _fusion_declines(problem, hardware):
+        return reason
+    schemes = [scheme for scheme in problem.request[:2] if scheme]
+    if problem.dtype.itemsize != 2 or not schemes or not all(scheme.block[1] for scheme in schemes):
+        return "is for 16-bit sources and scales in blocks"
+    if any(scheme.hadamard is not None or scheme.block[0] not in (1, 128) for scheme in schemes):
+        return "has no Hadamard transform, and no 2-D blocks but 128x128"
+    return None
+
+
+def _gluon_yields(problem: CastProblem, hardware: Hardware) -> str | None:
+    return "would store these codes one by one" if problem.strided else None
+
+
+def _gluon_attempt(problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    source, request = sources.sample(problem.source, partial(noise, dtype=problem.dtype)), problem.request
+    basis, stochastic = measure(source, *request[:2]), any(scheme and scheme.stochastic for scheme in request[:2])
+    seeds = noise(2, dtype=torch.int32) if stochastic else None
+    got, want = (run(source, request, basis, None, seeds, None) for run in (_cast_gluon, _cast_reference))
+    for ours, theirs in zip(got, want):
+        if ours is not None:
+            yield tuple([reference.dequantize(x) if isinstance(x, Quantized) else x for x in (ours, theirs)])
+
+
+_gluon_trial = trial("cast", _gluon_attempt)
 _cast = Op(
     "cast",
     _cast_problem,
     _cast_empty,
     [
+        Backend("gluon", _cast_gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial),
         Backend("triton", _cast_triton, _fusion_declines),
         Backend("triton-unfused", _cast_unfused, needs_triton),
         Backend("reference", _cast_reference),

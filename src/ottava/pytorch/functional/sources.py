@@ -1,10 +1,12 @@
 """The reference for each `Source`: the whole matrix, in FP32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from ottava.common.functions import Activation, Norm
-from ottava.kernels.records import Activated, Normalized, Source
+from ottava.common.functions import ACTIVATIONS, Activation, Norm
+from ottava.kernels.records import Activated, ActivationGrad, Normalized, Source
 
 
 def compute(source: Source) -> Tensor:
@@ -42,6 +44,14 @@ def label(source: Source) -> str:
     if isinstance(source, Normalized):
         return "norm"
     return "activation" if isinstance(source, Activated) else "activation gradient"
+
+
+def sample(kind: str, noise: Callable[..., Tensor]) -> Source:
+    """A small source whose `label` is `kind`."""
+    x, swiglu = noise(200, 512), ACTIVATIONS["swiglu"]
+    normalized = with_statistics(x, noise(512), noise(512), Norm(True, 1e-5, False))
+    options = x, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu)
+    return next(source for source in options if label(source) == kind)
 
 
 def with_statistics(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Normalized:
