@@ -34,6 +34,7 @@ RAGGED = [
     Case((1, 1), (600, 600), mask="causal_bottom_right", heads=(6, 2), max_logit=True),
     Case((140, 77), **PACKED, dims=(128, 128), gap=5, fp8=True),
     Case((160,), **WIDE, window=(50, 0), fp8=True, recompute=True),
+    Case((300, 77), **PACKED, dims=(64, 64), window=(200, 0), fp8=True),
 ]
 SCORED = [
     Case(mask="arbitrary", bias_dims="bq", dims=(24, 40), heads=(3, 1)),

@@ -238,7 +238,7 @@ def test_deterministic_mode_repeats_its_bits(dim, device, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dim", "fp8"), [(128, False), (256, False), (128, True), (256, True)])
+@pytest.mark.parametrize(("dim", "fp8"), [(128, False), (256, False), (64, True), (128, True), (256, True)])
 def test_131072_tokens_train(dim, fp8, device):
     """The last queries are checked, and so the last keys, which no others see."""
     tensors, layer = (

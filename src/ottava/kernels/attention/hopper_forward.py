@@ -136,13 +136,20 @@ def _thread_sums(p: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _softmax_step(s: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor, SPEC: gl.constexpr) -> tuple:
+def _softmax_step(
+    s: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor, SPEC: gl.constexpr, HALF: gl.constexpr = None
+) -> tuple:
+    """Given their `HALF`, the warpgroups take turns at the exponentials."""
     risen = gl.maximum(peak, gl.max(s, 1) * scale)
+    if HALF is not None:
+        hopper.named_barrier("sync", 8 + HALF)
     if SPEC.fp8:
         p = gl.exp2(s * scale[:, None] - (risen - LIFT)[:, None])
     else:
         p = gl.exp2(s * scale - risen[:, None])
     decay = gl.exp2(peak - risen)
+    if HALF is not None:
+        hopper.named_barrier("arrive", 9 - HALF)
     partial = _thread_sums(p)
     return p, risen, partial + total * _spread(decay, partial), decay
 
@@ -244,6 +251,36 @@ def _sweep_fp8(job: gl.tuple, rings: gl.tuple, walk: gl.tuple, SPEC: gl.constexp
 
 
 @gluon.jit
+def _sweep_narrow_fp8(job: gl.tuple, rings: gl.tuple, walk: gl.tuple, SPEC: gl.constexpr, HALF: gl.constexpr) -> tuple:
+    """With 64 channels the exponentials set the pace, and a fresh product has room to wait behind the next softmax."""
+    q, scale, reach = job
+    q_rings, k_ring, v_ring = rings
+    n, key, steps, done, peak = walk
+    acquire(k_ring, n)
+    s, o = _scores(q, k_ring, n, False), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
+    release(k_ring, n)
+    p, peak, total, decay = _softmax_step(_masked(s, reach, key, SPEC), peak, 0.0, scale, SPEC, HALF)
+    for _ in range(steps - 1):
+        key -= 128
+        acquire(k_ring, n + 1)
+        codes, values, owed = as_operand(p, o, q.dtype), acquire(v_ring, n).permute((1, 0)), decay
+        scores = _scores(q, k_ring, n + 1, True)
+        product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
+        scores = hopper.mma_wait(1, [scores])
+        release(k_ring, n + 1)
+        p, peak, total, decay = _softmax_step(_masked(scores, reach, key, SPEC), peak, total, scale, SPEC, HALF)
+        acquire(v_ring, n)  # ends the basic block, as in `_step`
+        product, p = hopper.mma_wait(0, [product, p])
+        release(v_ring, n)
+        o = hopper.pinned_fma(o, _spread(owed, o), product)
+        n += 1
+    release(q_rings[HALF], done)
+    o = _promoted(o, decay, as_operand(p, o, q.dtype), acquire(v_ring, n))
+    release(v_ring, n)
+    return (o,), peak, total
+
+
+@gluon.jit
 def _finish(
     outputs: gl.tuple,
     staging: Shared,
@@ -301,7 +338,9 @@ def _consume(
                 q = q.load(gl.DotOperandLayout(0, SCORES, 32 // BITS))
                 release(q_ring, done)
             walk = n, key, steps, done, gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
-            if SPEC.fp8:
+            if SPEC.fp8 and WIDTH == 64:
+                state = _sweep_narrow_fp8((q, scale, reach), rings, walk, SPEC, HALF)
+            elif SPEC.fp8:
                 state = _sweep_fp8((q, scale, reach), rings, walk, SPEC, HALF)
             else:
                 state = _sweep((q, scale, reach), rings, walk, SPEC, HALF)
