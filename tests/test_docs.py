@@ -19,7 +19,7 @@ from ottava import cli
 from ottava.cli import bench
 if sys.argv[1] == "bench":
     bench.default_device, torch.cuda.get_device_name = lambda: torch.device("cuda"), lambda: "none"
-    bench.run = lambda build: {"ms": 0.01 if "Engine" in repr(build) else 10.0, "peak_gib": 1.0}
+    bench.run = lambda build, graph: {"ms": 0.01 if "Engine" in repr(build) else 10.0, "peak_gib": 1.0}
 sys.exit(cli.main())
 """
 

@@ -60,6 +60,15 @@ def test_bench_sets_a_case_beside_its_peer(capsys):
     assert "linear/host-128/current {:.3f} {:.3f}".format(*times) in " ".join(shown.err.split())
 
 
+def test_bench_replays_graphs_on_a_gpu_and_refuses_them_elsewhere(capsys):
+    status = cli.main(["bench", "--only", "host-128/current", "--lib", "ottava,torch", "--graph", "--json"])
+    shown = capsys.readouterr()
+    if torch.cuda.is_available():
+        assert status == 0 and list(json.loads(shown.out)["ottava"]["linear/host-128/current"]) == ["ms"]
+    else:
+        assert status == 2 and "--graph needs a GPU" in shown.err
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [(["--only", "lineer"], "in no case's name"), (["--only", "d64", "--lib", "te"], "is unknown")],

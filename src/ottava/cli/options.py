@@ -77,6 +77,7 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
 def add_bench_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", type=_names, metavar="A,B", help="the cases whose names, family/shape/recipe, hold one of these")
+    add("--graph", action="store_true", help="replay each case from a CUDA graph, which leaves out the host's time")
     libraries = "ottava, transformer_engine, torch, compiled, torchao"
     add("--lib", type=_names, metavar="A,B", help=f"of {libraries} (default: all that are installed)")
     add("--json", action="store_true", help="print the results as JSON, and the table to stderr")

@@ -52,13 +52,15 @@ def main(arguments: argparse.Namespace) -> int:
     device = default_device()
     if device.type != "cuda" and not arguments.only:
         raise UsageError("without a GPU the whole benchmark would take hours; pick small cases, as in --only host-128")
+    if device.type != "cuda" and arguments.graph:
+        raise UsageError("--graph needs a GPU; leave it out")
     libraries, wanted = _libraries(arguments.lib), _wanted(arguments.only)
     results: dict[str, dict[str, Figures]] = {library: {} for library in libraries}
     for library in libraries:
         _, cases, key = LIBRARIES[library]
         for name, build in cases():
             if key(name) in map(key, wanted):
-                results[library][name] = figures = run(build)
+                results[library][name] = figures = run(build, arguments.graph)
                 print(library, name, *figures.values(), file=sys.stderr)
     Console(stderr=arguments.json).print(_table(wanted, results))
     if arguments.json:
@@ -83,16 +85,27 @@ def _wanted(parts: Sequence[str] | None) -> list[str]:
     return [name for name in names if not parts or any(part in name for part in parts)]
 
 
-def run(build: Callable[[], Step]) -> Figures:
+def run(build: Callable[[], Step], graph: bool = False) -> Figures:
     gc.collect()  # the last case's tensors
     torch.cuda.empty_cache()
     torch.manual_seed(0)
     try:
         with default_device():
             step = build()
-        return measure(step)
+        return {"ms": measure(_captured(step))["ms"]} if graph else measure(step)  # a replay allocates nothing
     except Exception as error:  # that a library cannot run a case is a result too
         return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:140]}
+
+
+def _captured(step: Step) -> Step:
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    with torch.cuda.graph(graph, stream=side):
+        step()
+    return graph.replay
 
 
 def measure(step: Step) -> Figures:
