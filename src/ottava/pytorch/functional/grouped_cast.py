@@ -89,8 +89,12 @@ def empty_basis(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -
     return _needed(_empty_amaxes, rows, rowwise, columnwise)
 
 
+def needing_amax(*schemes: Scheme | None) -> list[Scheme | None]:
+    return [scheme if scheme and scheme.needs_amax else None for scheme in schemes]
+
+
 def _needed(take: Callable[..., GroupedBasis], rows: Rows, *schemes: Scheme | None) -> GroupedBasis:
-    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in schemes)
+    rowwise, columnwise = needing_amax(*schemes)
     if rowwise is None and columnwise is None:
         return GroupedBasis()
     if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:

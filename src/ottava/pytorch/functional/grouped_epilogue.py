@@ -15,7 +15,15 @@ from ottava.kernels.groups import Epilogue, Fused, GroupedBasis, GroupedOperand,
 from ottava.kernels.records import Activated, ActivationGrad, Request
 from ottava.pytorch.functional import grouped_gemm as gemms
 from ottava.pytorch.functional.cast import CastProblem
-from ottava.pytorch.functional.grouped_cast import Rows, cast, dequantize, empty_basis, empty_operand, measure
+from ottava.pytorch.functional.grouped_cast import (
+    Rows,
+    cast,
+    dequantize,
+    empty_basis,
+    empty_operand,
+    measure,
+    needing_amax,
+)
 from ottava.pytorch.op import Op
 from ottava.pytorch.trial import Noise, trial
 
@@ -81,8 +89,7 @@ def _problem(
 ) -> tuple[_Problem, torch.device]:
     product, activation, factors, x = pending
     gemm, device = gemms.problem_of(product, None, False)
-    schemes = basis[:2] if isinstance(basis, Casts) else (None, None)
-    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in schemes)
+    rowwise, columnwise = needing_amax(*basis[:2]) if isinstance(basis, Casts) else (None, None)
     measured = Casts(rowwise, columnwise)
     width = product.shape[1] // (1 + (activation.gated and x is None))
     aligned = (x is None or gemms.addressable(x)) and (factors is None or factors.is_contiguous())
@@ -113,7 +120,7 @@ def _apart(
 def _gluon(
     pending: Pending, request: Request, basis: GroupedBasis | Casts, amax: Tensor | None, into: Finished | None
 ) -> Finished:
-    if isinstance(basis, Casts) and any(scheme and scheme.needs_amax for scheme in basis[:2]):
+    if isinstance(basis, Casts) and any(needing_amax(*basis[:2])):
         return _gluon_then_cast(pending, request, basis)
     made, (product, activation, factors, x) = _empty(pending, request, basis, into), pending
     (rows, columns), grad = product.shape, made.operand.factor_grad
@@ -135,7 +142,7 @@ def _gluon_then_cast(pending: Pending, request: Request, measured: Casts) -> Fin
     amax = torch.zeros(groups.experts, groups.amax_parts, dtype=torch.float32, device=device)
     wide, _, x = _gluon(pending, Request(plain=True, sums=request.sums), GroupedBasis(stride=amax.shape[1]), amax, None)
     assert wide.plain is not None
-    basis = GroupedBasis(*[amax if scheme and scheme.needs_amax else None for scheme in measured[:2]])  # type: ignore[arg-type]
+    basis = GroupedBasis(*[amax if scheme else None for scheme in needing_amax(*measured[:2])])  # type: ignore[arg-type]
     copies = cast(Rows(wide.plain, groups), Request(*request[:2]), basis)
     return Finished(GroupedOperand(*copies[:2], wide.plain if request.plain else None, wide.factor_grad), basis, x)
 
