@@ -99,6 +99,8 @@ def card_factor(run):
 
 def main(path, only=""):
     run = json.loads(Path(path).read_text())
+    if run.get("graph"):
+        sys.exit(f"{path} holds replays of CUDA graphs, and the targets are for eager calls; run without --graph")
     ours, baseline, card = run["ottava"], run["torch"], card_factor(run)
     rows = [(case, "ms", card, limits) for case, limits in MILLISECONDS.items()]
     rows += [

@@ -52,7 +52,7 @@ def gemm_backend(layer, x, recipe):
 
 def dense(sm, name):
     place = {"device": "meta", "params_dtype": torch.bfloat16}
-    mlp = te.LayerNormMLP(256, 512, normalization="RMSNorm", activation="swiglu", bias=False, **place)
+    mlp = te.LayerNormMLP(256, 512, normalization="RMSNorm", activation="swiglu", bias=name == "block", **place)
     odd = te.LayerNormLinear(72, 72, **place)
     backends = gemm_backend(mlp, empty(1024, 256), name), gemm_backend(odd, empty(33, 72), name)
     assert backends == (("torch", "torch") if name == "none" else EXPECTED[sm][name])
@@ -62,7 +62,7 @@ def dense(sm, name):
     table = empty(8, 1, 1, 64, dtype=torch.float32)
     for interleaved in (False, True):
         apply_fused_qkv_rotary_pos_emb(empty(8, 2, 2, 512), table, table, [256, 128, 128], interleaved=interleaved)
-    in_blocks = sm == 90 and name in ("block", "mxfp8", "mxfp4")
+    in_blocks = sm == 90 and name in ("block", "mxfp8")  # the 4-bit recipes rotate, or have 2-D blocks
     return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
 
 
@@ -123,6 +123,7 @@ def main(sm, workload, variant):
     for kernel in built:
         assert kernel.shared <= GPUS[sm].shared_memory, kernel
         assert "maxnreg" not in kernel.constants or variant != "hopper" or kernel.stack <= 32, kernel
+        assert kernel.name != "cast_hopper_kernel" or kernel.stack <= 32, kernel
 
 
 if __name__ == "__main__":

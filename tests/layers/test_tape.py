@@ -1,6 +1,7 @@
 """Taped calls repeat the bits of planned ones. Without a GPU, the CPU's torch calls are taped in its place."""
 
 import copy
+import dataclasses
 import weakref
 
 import pytest
@@ -22,6 +23,12 @@ def device(device, monkeypatch):
         monkeypatch.setattr(tape, "_current_stream", lambda: 0)
     block._taped_forward.tapes.clear()
     return device
+
+
+@dataclasses.dataclass
+class Descriptor:
+    base: torch.Tensor
+    shape: list
 
 
 def counted(function):
@@ -68,6 +75,25 @@ def test_launches_get_the_addresses_of_views_and_fresh_zeros(device):
         first, second = taped(None, x)
         assert first.tolist() == [1, 1, 1] and second.tolist() == [0, 0]
     assert launches[-1][::2] == (7, (x[1, 2].data_ptr(), 5)) and launches[-1][3] == second.data_ptr()
+
+
+def test_scalars_of_one_repeat_are_not_those_of_another(device):
+    taped, calls = counted(lambda _, x: [x.new_empty(1).copy_(x * factor) for factor in (2, 3)])
+    kept = [taped(None, torch.full((1,), float(number), device=device)) for number in range(5)]
+    assert len(calls) == 2 and [[x.item() for x in pair] for pair in kept] == [[2 * n, 3 * n] for n in range(5)]
+
+
+def test_descriptors_follow_their_tensors(device):
+    launches = []
+
+    def function(_, x):
+        if tape.watcher.recorder:
+            tape.watcher.recorder.launch(lambda _, it: launches.append(it), (), (Descriptor(x[1:], [3]),))
+
+    taped, _ = counted(function)
+    for x in (inputs := torch.zeros(5, 4, device=device)):
+        taped(None, x)
+    assert [(it.base.data_ptr(), it.shape) for it in launches] == [(x[1:].data_ptr(), [3]) for x in inputs[2:]]
 
 
 def test_tapes_hold_no_tensors_and_are_bounded(device, monkeypatch):

@@ -115,20 +115,24 @@ def _merged(recipe: Recipe | None) -> list[Tensor]:
     return list(total)
 
 
-def _recipe(name: str) -> Recipe | None:
+def _recipe(name: str, **options: bool) -> Recipe | None:
     """Stochastic rounding would differ from run to run."""
-    options = {"disable_stochastic_rounding": True} if name.endswith("fp4") else {}
+    options |= {"disable_stochastic_rounding": True} if name.endswith("fp4") else {}
     return RECIPES[name](**options)
 
 
 def cases() -> Iterator[Case]:
     yield Case("attention, 256 wide", _passes(_attention, 256))
     yield Case("attention, packed, in a window", _passes(_attention, 128, True, window_size=(70, 0)))
-    yield Case("attention, FP8", _passes(_attention, 128), Float8CurrentScaling(fp8_dpa=True))
+    for dim in (64, 128):
+        yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))
     yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
     yield Case("attention, rotary", _passes(_rotary_attention))
     for name in RECIPES:
         yield Case(f"MLP, {name}", _passes(_mlp), _recipe(name))
+    yield Case(
+        "MLP, nvfp4 in plain blocks", _passes(_mlp), _recipe("nvfp4", disable_rht=True, disable_2d_quantization=True)
+    )
     for name in ("bf16", "current", "block", "mxfp8"):
         yield Case(f"experts, {name}", _passes(_experts), _recipe(name))
     yield Case("odd linear, current", _passes(_odd_linear), _recipe("current"))

@@ -107,6 +107,10 @@ def both_ways(scheme: Scheme) -> Casts:
     return Casts(changed(scheme, hadamard=None) if scheme.hadamard is not None else scheme, scheme)
 
 
+def needing_amax(*schemes: Scheme | None) -> list[Scheme | None]:
+    return [scheme if scheme and scheme.needs_amax else None for scheme in schemes]
+
+
 def ceil_div(n: int, divisor: int) -> int:
     return (n + divisor - 1) // divisor
 

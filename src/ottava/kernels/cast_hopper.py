@@ -52,12 +52,14 @@ def cast_hopper_kernel(
     COLUMNWISE: gl.constexpr = REQUEST.columnwise
     LOAD: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     top, left = cast.corner(gl.num_programs(0) - 1 - gl.program_id(0), columns, TILING)
-    row, column = top + gl.arange(0, 128, gl.SliceLayout(1, LOAD)), left + gl.arange(0, 128, gl.SliceLayout(0, LOAD))
+    row = top + gl.arange(0, TILING.rows, gl.SliceLayout(1, LOAD))
+    column = left + gl.arange(0, TILING.columns, gl.SliceLayout(0, LOAD))
     tiles = sources.produce(source, row, column, rows, columns, PRODUCER)
-    staged, width = (), columns * (1 + PRODUCER.paired)
+    staged: gl.tuple = ()
+    width = columns * (1 + PRODUCER.paired)
     for half in gl.static_range(1 + PRODUCER.paired):
         place = top, left + half * columns, rows, (half + 1) * columns
-        staged += (gl.allocate_shared_memory(DTYPE, [128, 128], _swizzled(), tiles[half].to(DTYPE)),)
+        staged += (gl.allocate_shared_memory(DTYPE, tiles[half].shape, _swizzled(), tiles[half].to(DTYPE)),)
         cast.write_uncast(tiles[half], (row, column + half * columns), place, width, plain, sums, amax, slot)
     row_seed, column_seed = 0, 0
     if seeds is not None:
@@ -71,16 +73,18 @@ def cast_hopper_kernel(
             _cast_lines(transposed, columnwise, (start, top, end, rows), column_seed, COLUMNWISE, REQUEST.swizzled)
 
 
-def tiling_for(producer: Producer, request: Request) -> Tiling:
-    """From a sweep on an H100. The caps keep two or three programs on a processor."""
+def cast_tiling(producer: Producer, request: Request) -> Tiling:
+    """From a sweep on an H100. The caps keep two or three programs on a processor, where that spills nothing."""
     if producer.paired:
-        return Tiling(128, 128, 16, 64)
-    return Tiling(128, 128, 8, 80 if any(scheme and scheme.element.bits == 4 for scheme in request[:2]) else None)
+        return Tiling(128, 128, 16, None if request.sums or request.stochastic else 64, dealt=False)
+    four_bits = any(scheme and scheme.element.bits == 4 for scheme in request[:2])
+    capped = four_bits and producer.kind == "load" and not request.stochastic
+    return Tiling(128, 128, 8, 80 if capped else None, dealt=False)
 
 
 @functools.cache
 def _launch(producer: Producer, request: Request) -> tuple[Launch, Tiling]:
-    tiling = tiling_for(producer, request)
+    tiling = cast_tiling(producer, request)
     constants = {"PRODUCER": producer, "REQUEST": request, "TILING": tiling}
     return Launch(cast_hopper_kernel, **constants, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
 

@@ -89,7 +89,7 @@ class _Product(NamedTuple):
     biased: bool
     promote: bool
     accumulate: bool
-    workspace: int  # the most that the library may ask for
+    workspace: int  # the most that the library may ask for, if it can do with that
 
 
 class _Plan:
@@ -111,27 +111,27 @@ class _Plan:
         cells = {attribute: c_void_p() for attribute in (_B_SCALE, _A_SCALE, _BIAS)[: 2 + product.biased]}
         self.pointers = [(cell, operation.setter(attribute, cell)) for attribute, cell in cells.items()]
         self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
-        self.choice = self._choose(product.workspace)
-        self.workspace = self.choice.workspace
+        choice = self._choose(product.workspace) or self._choose(WORKSPACE)
+        if choice is None:
+            raise RuntimeError("cuBLASLt has no algorithm for this product; run it under ottava.force(gemm='triton')")
+        self.workspace = choice.workspace
         # Everything that ctypes can be spared converting on each call.
         first, second, out = (layout._as_parameter_ for layout in self.layouts)
-        self.bound = self.handle, operation._as_parameter_, first, second, out, byref(self.choice)
+        self.bound = self.handle, operation._as_parameter_, first, second, out, byref(choice)
 
     def _point(self, addresses: Sequence[int]) -> None:
         for (cell, assign), address in zip(self.pointers, addresses):
             cell.value = address
             _check(assign())
 
-    def _choose(self, workspace: int) -> _Heuristic:
+    def _choose(self, workspace: int) -> _Heuristic | None:
         (a, b, out), limits, choice, count = self.layouts, _Object("MatmulPreference"), _Heuristic(), c_int()
         limits[_MAX_WORKSPACE] = c_uint64(workspace)
         for alignment in _ALIGNMENTS:
             limits[alignment] = c_int(ALIGNMENT)
         choose = library().cublasLtMatmulAlgoGetHeuristic
         _check(choose(self.handle, self.operation, b, a, out, out, limits, 1, byref(choice), byref(count)))
-        if not count.value:
-            raise RuntimeError("cuBLASLt has no algorithm for this product; run it under ottava.force(gemm='triton')")
-        return choice
+        return choice if count.value else None
 
     def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
         (handle, operation, a_layout, b_layout, layout, choice), (alpha, beta) = self.bound, self.factors

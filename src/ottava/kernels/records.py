@@ -109,6 +109,10 @@ class Request(NamedTuple):
     sums: bool = False  # its column sums, in FP32
     swizzled: bool = False
 
+    @property
+    def stochastic(self) -> bool:
+        return any(scheme.stochastic for scheme in (self.rowwise, self.columnwise) if scheme)
+
 
 def straddles(source: Source, request: Request) -> bool:
     """Whether a block, or a row's padding, would span both halves of a gated gradient."""

@@ -157,7 +157,7 @@ class Recorder(TorchFunctionMode):
             self.reads.append(root if address else name)
             return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}" if address else name
         if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor
-            return f"{self._code(_moving(value))}({self._code(value.base, address=True)})"
+            return f"{self._code(_relocator(value))}({self._code(value.base, address=True)})"
         if isinstance(value, (tuple, list)) and _holds_tensors(value):
             items = "".join(f"{self._code(item, address)}, " for item in value)
             return f"({items})" if type(value) in (tuple, list) else f"{self._code(type(value))}({items})"
@@ -176,7 +176,7 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(value, Tensor) or isinstance(getattr(value, "base", None), Tensor)
 
 
-def _moving(descriptor: Any) -> Callable[[int], Any]:
+def _relocator(descriptor: Any) -> Callable[[int], Any]:
     """Gives the like of `descriptor` at an address. Those recur, since torch's allocator repeats itself."""
     kind, fields = type(descriptor), vars(descriptor) | {"base": None}
 

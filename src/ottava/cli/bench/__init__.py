@@ -26,6 +26,7 @@ from ottava.pytorch.quantization import default_device
 from ottava.pytorch.tape import PATIENCE
 
 Figures = dict[str, Any]  # "ms" and "peak_gib", or "error"
+WARM_UP = PATIENCE + 3  # calls, after which every library's caches are warm
 
 
 class Library(NamedTuple):
@@ -62,9 +63,12 @@ def main(arguments: argparse.Namespace) -> int:
             if key(name) in map(key, wanted):
                 results[library][name] = figures = run(build, arguments.graph)
                 print(library, name, *figures.values(), file=sys.stderr)
+                if arguments.graph and "error" in figures:  # a failed capture leaves torch's streams in disorder
+                    raise UsageError(f"--graph cannot go on after {library} failed in {name}; leave that case out")
     Console(stderr=arguments.json).print(_table(wanted, results))
     if arguments.json:
-        print(json.dumps({"device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu", **results}))
+        name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+        print(json.dumps({"device": name, "graph": arguments.graph, **results}))
     return int(any("error" in figures for figures in results.get("ottava", {}).values()))
 
 
@@ -101,7 +105,7 @@ def _captured(step: Step) -> Step:
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
-        for _ in range(3):
+        for _ in range(WARM_UP):
             step()
     with torch.cuda.graph(graph, stream=side):
         step()
@@ -119,7 +123,7 @@ def measure(step: Step) -> Figures:
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls * 1e3
 
-    burst(PATIENCE + 3)  # every library's caches are then warm
+    burst(WARM_UP)
     calls = max(2, min(300, int(60 / burst(2))))
     if gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.common.formats import ROW, Scheme
+from ottava.common.formats import ROW, Scheme, needing_amax
 from ottava.common.hardware import Hardware
 from ottava.kernels.records import (
     Basis,
@@ -42,7 +42,7 @@ class CastProblem(NamedTuple):
 
 def measure(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
     """The amaxes that these schemes need before a cast, in one pass."""
-    rowwise, columnwise = (scheme if scheme and scheme.needs_amax else None for scheme in (rowwise, columnwise))
+    rowwise, columnwise = needing_amax(rowwise, columnwise)
     if rowwise is None and columnwise is None:
         return Basis()
     if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:
@@ -97,9 +97,7 @@ def cast(
 
 def seeds_for(request: Request, device: torch.device) -> Tensor | None:
     """One for each copy, if either rounds stochastically."""
-    if (request.rowwise and request.rowwise.stochastic) or (request.columnwise and request.columnwise.stochastic):
-        return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
-    return None
+    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device) if request.stochastic else None
 
 
 def materialize(source: Source) -> Tensor:
@@ -194,12 +192,13 @@ def _gluon_yields(problem: CastProblem, hardware: Hardware) -> str | None:
 
 def _gluon_attempt(problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     source, request = sources.sample(problem.source, partial(noise, dtype=problem.dtype)), problem.request
-    basis, stochastic = measure(source, *request[:2]), any(scheme and scheme.stochastic for scheme in request[:2])
-    seeds = noise(2, dtype=torch.int32) if stochastic else None
-    got, want = (run(source, request, basis, None, seeds, None) for run in (_cast_gluon, _cast_reference))
-    for ours, theirs in zip(got, want):
-        if ours is not None:
-            yield tuple([reference.dequantize(x) if isinstance(x, Quantized) else x for x in (ours, theirs)])
+    basis, seeds = measure(source, *request[:2]), noise(2, dtype=torch.int32) if request.stochastic else None
+    operands = (run(source, request, basis, None, seeds, None) for run in (_cast_gluon, _cast_reference))
+    return zip(*map(_values, operands))
+
+
+def _values(operand: Operand) -> list[Tensor]:
+    return [reference.dequantize(x) if isinstance(x, Quantized) else x for x in operand if x is not None]
 
 
 _gluon_trial = trial("cast", _gluon_attempt)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.common.formats import ROW, Scheme, ceil_div
+from ottava.common.formats import ROW, Scheme, ceil_div, needing_amax
 from ottava.kernels.groups import SLAB, Grouped, GroupedBasis, GroupedOperand, Groups, empty_grouped, form_of
 from ottava.kernels.records import Activated, ActivationGrad, Request, Source, describe, empty_quantized
 from ottava.pytorch.functional import reference, sources
@@ -87,10 +87,6 @@ def measure(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> Gr
 
 def empty_basis(rows: Rows, rowwise: Scheme | None, columnwise: Scheme | None) -> GroupedBasis:
     return _needed(_empty_amaxes, rows, rowwise, columnwise)
-
-
-def needing_amax(*schemes: Scheme | None) -> list[Scheme | None]:
-    return [scheme if scheme and scheme.needs_amax else None for scheme in schemes]
 
 
 def _needed(take: Callable[..., GroupedBasis], rows: Rows, *schemes: Scheme | None) -> GroupedBasis:

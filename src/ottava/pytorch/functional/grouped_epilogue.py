@@ -8,22 +8,14 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common import dispatch
-from ottava.common.formats import TENSOR, Casts, Scheme
+from ottava.common.formats import TENSOR, Casts, Scheme, needing_amax
 from ottava.common.functions import Activation
 from ottava.common.hardware import Hardware
 from ottava.kernels.groups import Epilogue, Fused, GroupedBasis, GroupedOperand, Groups
 from ottava.kernels.records import Activated, ActivationGrad, Request
 from ottava.pytorch.functional import grouped_gemm as gemms
 from ottava.pytorch.functional.cast import CastProblem
-from ottava.pytorch.functional.grouped_cast import (
-    Rows,
-    cast,
-    dequantize,
-    empty_basis,
-    empty_operand,
-    measure,
-    needing_amax,
-)
+from ottava.pytorch.functional.grouped_cast import Rows, cast, dequantize, empty_basis, empty_operand, measure
 from ottava.pytorch.op import Op
 from ottava.pytorch.trial import Noise, trial
 
