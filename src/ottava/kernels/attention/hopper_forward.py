@@ -139,7 +139,7 @@ def _thread_sums(p: gl.tensor) -> gl.tensor:
 def _softmax_step(
     s: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor, SPEC: gl.constexpr, HALF: gl.constexpr = None
 ) -> tuple:
-    """Given their `HALF`, the warpgroups take turns at the exponentials."""
+    """Given their `HALF`, the warpgroups pass a turn here, which staggers their exponentials."""
     risen = gl.maximum(peak, gl.max(s, 1) * scale)
     if HALF is not None:
         hopper.named_barrier("sync", 8 + HALF)
