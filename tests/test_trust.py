@@ -34,6 +34,14 @@ def test_check_passes_and_names_the_machine(capsys, device):
     assert {"adam", "sgd", "cross_entropy", "cross_entropy_grad", "attention_merge"} <= set(shown.split())
 
 
+def test_check_shows_a_reason_with_its_brackets(capsys, monkeypatch):
+    finding = check.Finding("attention", "cudnn-frontend", "any", declined="needs ottava[cudnn]")
+    monkeypatch.setattr(check, "default_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(check, "examine", lambda case: [finding])
+    assert cli.main(["check"]) == 0
+    assert "not run: needs ottava[cudnn]" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["Adam", "cross entropy", "merging"])
 def test_the_kernels_beside_the_layers_pass_their_cases(kernel_device, name):

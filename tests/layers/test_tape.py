@@ -12,6 +12,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
 from ottava.pytorch import block, tape
+from ottava.pytorch.ops import activation
 from ottava.pytorch.tape import PATIENCE, Taped
 
 
@@ -136,6 +137,24 @@ def test_projections_with_rope(device):
         return torch.cat(te.attention.rope.apply_fused_qkv_rotary_pos_emb(qkv, angles, angles, [32, 32, 32]), 2)
 
     assert_repeats(layer, (9, 2, 64), "current", call)
+
+
+@pytest.mark.parametrize("trains_factors", [False, True])
+def test_an_activation_on_its_own(device, trains_factors):
+    def results(x, factors, grad):
+        y = te.ops.ScaledSwiGLU()(x, factors)
+        return y, *torch.autograd.grad(y, [x, factors][: 1 + trains_factors], grad)
+
+    for taped in (tapes := (activation._activated, activation._gradients)):
+        taped.tapes.clear()
+    for _ in range(PATIENCE + 4):
+        x, factors, grad = (torch.randn(shape, device=device) for shape in [(3, 11, 48), (3, 11), (3, 11, 24)])
+        inputs = x.requires_grad_(), factors.requires_grad_(trains_factors), grad
+        got = results(*inputs)
+        with ottava.explain():
+            assert_identical(got, results(*inputs))
+    on_gpu = device.type == "cuda"  # the reference assigns to slices, which spoils a tape
+    assert [callable(entry) for taped in tapes for entry in taped.tapes.values()] == [on_gpu, on_gpu]
 
 
 def test_a_users_quantizer_is_called_every_time(device):

@@ -184,3 +184,12 @@ def test_padding_round_trip(device):
 def test_glu_interleaving():
     mixed = te.interleave_glu_tensor(torch.arange(8), 2)
     assert mixed.tolist() == [0, 1, 4, 5, 2, 3, 6, 7] and te.deinterleave_glu_tensor(mixed, 2).tolist() == [*range(8)]
+
+
+def test_a_parametrized_expert(device):
+    layer, x = grouped(device, bias=False), tokens(device)
+    want = layer(x, SIZES)
+    torch.nn.utils.parametrize.register_parametrization(layer, "weight1", torch.nn.Tanh())
+    got = layer(x, SIZES)
+    assert torch.equal(got[:5], want[:5])
+    assert error(got[5:49], x[5:49].double() @ layer.parametrizations.weight1.original.double().tanh().T) < 1e-5

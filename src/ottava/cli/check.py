@@ -43,8 +43,9 @@ class Finding(NamedTuple):
 
 
 def main(_arguments: argparse.Namespace) -> int:
-    device, console, chosen = default_device(), Console(), list(cases())
-    console.print(_versions(device), highlight=False, markup=False)
+    device, chosen = default_device(), list(cases())
+    console = Console(markup=False, highlight=False)  # a reason may name an extra, in brackets
+    console.print(_versions(device))
     with console.status("compiling and comparing"):
         if device.type == "cuda":
             workers, context = min(WORKERS, os.cpu_count() or 1), multiprocessing.get_context("spawn")

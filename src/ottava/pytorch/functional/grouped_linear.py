@@ -1,5 +1,7 @@
 """How grouped tokens and expert weights become the operands of the three GEMMs, and what backward keeps of them."""
 
+import itertools
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -126,7 +128,8 @@ def side_by_side(parts: tuple[Tensor, ...]) -> Tensor | None:
     address, size = first.data_ptr(), first.nbytes
     if first.untyped_storage().nbytes() < first.storage_offset() * first.itemsize + len(parts) * size:
         return None
-    if not all(part.data_ptr() == address + index * size and part.is_contiguous() for index, part in enumerate(parts)):
+    adjacent = all(map(operator.eq, map(Tensor.data_ptr, parts), itertools.count(address, size)))
+    if not adjacent or not all(map(Tensor.is_contiguous, parts)):
         return None
     return first.detach().as_strided((len(parts) * first.shape[0], *first.shape[1:]), first.stride())
 

@@ -1,5 +1,6 @@
 """Autograd for experts. A grouped linear, or two around an activation, is one node."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -73,7 +74,7 @@ class _Experts(torch.autograd.Function):
 
         def gradients(scales: Any) -> list[Tensor | None]:
             dx, dprobs, *wholes = ctx.backward_pass(None, grad, *scales, *saved)
-            return [dx, dprobs, *(part for whole, parts in zip(wholes, ctx.parts) for part in _split(whole, *parts))]
+            return [dx, dprobs, *itertools.chain(*(_split(whole, *parts) for whole, parts in zip(wholes, ctx.parts)))]
 
         return None, None, None, *block.with_backward_scales(ctx.delayed, grad, ctx.needs_input_grad[3:], gradients)
 

@@ -68,7 +68,7 @@ class ExpertLinears(TransformerEngineBaseModule):
     def _lay_side_by_side(self, everywhere: bool) -> None:
         """A parameter inside a larger buffer was put there on purpose, as by Megatron's DDP, and normally stays."""
         for names in filter(None, self._names[0]):
-            parts = tuple(getattr(self, name) for name in names)
+            parts = self._parts(names)
             alike = {(type(p), p.device, p.dtype) for p in parts} == {(nn.Parameter, parts[0].device, parts[0].dtype)}
             if not alike or parts[0].is_meta or side_by_side(parts) is not None:
                 continue
@@ -101,13 +101,18 @@ class ExpertLinears(TransformerEngineBaseModule):
 
     def _bank(self, with_bias: bool = True) -> Bank:
         weights, biases = self._names[0]
-        biases = biases if with_bias else ()
-        parts = self._decoded(weights) if self._storage else tuple([getattr(self, name) for name in weights])
-        return Bank(parts, tuple([getattr(self, name) for name in biases]))
+        return Bank(
+            (self._decoded if self._storage else self._parts)(weights), self._parts(biases if with_bias else ())
+        )
+
+    def _parts(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
+        """`getattr` is too slow for hundreds of experts, so it is kept for parametrized ones and their like."""
+        own: Any = self._parameters
+        return tuple([own[name] if name in own else getattr(self, name) for name in names])
 
     @torch.compiler.disable(reason="weights that are stored quantized are decoded in eager mode")
     def _decoded(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
-        return tuple([dequantized(getattr(self, name)) for name in names])
+        return tuple(map(dequantized, self._parts(names)))
 
     def extra_repr(self) -> str:
         features = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -14,31 +14,44 @@ from ottava.pytorch.checks import check_sizes, compute_dtype
 from ottava.pytorch.functional import cast, grouped_cast
 from ottava.pytorch.functional.grouped_cast import Rows
 from ottava.pytorch.ops.op import BasicOperation, check_extra_inputs
+from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)
+
+
+@Taped
+def _activated(activation: Activation, x: Tensor, factors: Tensor | None) -> Tensor | None:
+    rows = Rows(Activated(x, activation), Groups(None, 1, x.shape[0]), factors)
+    return grouped_cast.cast(rows, Request(plain=True), GroupedBasis()).plain
+
+
+@Taped
+def _gradients(job: tuple[Activation, bool], x: Tensor, factors: Tensor | None, grad: Tensor) -> tuple[Any, Any]:
+    activation, wants_factors = job
+    rows = Rows(ActivationGrad(x, grad, activation), Groups(None, 1, x.shape[0]), factors)
+    made = grouped_cast.cast(rows, Request(plain=True, sums=wants_factors), GroupedBasis())
+    return made.plain, made.factor_grad
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, factors: Tensor | None, activation: Activation, caches_fp8: bool) -> Tensor:
         matrix = as_matrix(x)
-        rows = Rows(Activated(matrix, activation), Groups(None, 1, matrix.shape[0]), factors)
-        y = grouped_cast.cast(rows, Request(plain=True), GroupedBasis()).plain
+        y = _activated(activation, matrix, factors)
         kept = (
             cast.cast(matrix, Request(_CACHED), cast.measure(matrix, _CACHED, None)).rowwise if caches_fp8 else matrix
         )
         tree.save(ctx, (kept, factors, activation))
         ctx.shape, ctx.dtype = x.shape, x.dtype
-        return internals.unflatten_rows(y, x.shape)  # type: ignore[arg-type]
+        return internals.unflatten_rows(y, x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, factors, activation = tree.load(ctx)
         x = cast.dequantize(x, ctx.shape[-1], ctx.dtype) if isinstance(x, Quantized) else x
-        rows = Rows(ActivationGrad(x, as_matrix(grad), activation), Groups(None, 1, x.shape[0]), factors)
-        made: Any = grouped_cast.cast(rows, Request(plain=True, sums=ctx.needs_input_grad[1]), GroupedBasis())
-        return made.plain.view(ctx.shape), made.factor_grad, None, None
+        dx, factor_grad = _gradients((activation, ctx.needs_input_grad[1]), x, factors, as_matrix(grad))
+        return dx.view(ctx.shape), factor_grad, None, None
 
 
 @torch.compiler.allow_in_graph
