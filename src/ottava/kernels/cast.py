@@ -167,15 +167,21 @@ def _block_scales(
 
 
 @triton.jit
+def scaled_by(x: tl.tensor, multiplier: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    scaled = x * multiplier
+    if SCHEME.keep_nonfinite and SCHEME.element.bits == 8:
+        scaled += x * 0.0  # NaN where x is Inf
+    return scaled
+
+
+@triton.jit
 def requantized(x: tl.tensor, basis: tl.tensor, noise: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     """A tile's codes times their microscales, which BF16 holds exactly."""
     ELEMENT: tl.constexpr = SCHEME.element
     x = _transformed(x, SCHEME)
     blocks = x.reshape(x.shape[0], x.shape[1] // SCHEME.block[1], SCHEME.block[1])
     multiplier, scale = _block_scales(blocks, basis, tl.bfloat16, tl.uint8, SCHEME)
-    scaled = blocks * multiplier[:, :, None]
-    if SCHEME.keep_nonfinite and SCHEME.element.bits == 8:
-        scaled += blocks * 0.0
+    scaled = scaled_by(blocks, multiplier[:, :, None], SCHEME)
     if SCHEME.stochastic:
         codes = codec.decode(codec.encode(scaled, ELEMENT, noise.reshape(blocks.shape)), ELEMENT)
     else:
@@ -204,7 +210,7 @@ def _scale_blocks(
         row, wanted = row // 128, wanted & (row % 128 == 0)
     mask = wanted[:, None] & (block * WIDTH < right)[None, :]
     tl.store(codec.scale_offsets(copy[1], row, block, SWIZZLED), scale, mask)
-    return (blocks * multiplier[:, :, None]).reshape(x.shape[0], x.shape[1])
+    return scaled_by(blocks, multiplier[:, :, None], SCHEME).reshape(x.shape[0], x.shape[1])
 
 
 @triton.jit
@@ -224,7 +230,7 @@ def _scale_rows(x: tl.tensor, copy: tl.tuple, place: tl.tuple, slot: tl.tensor, 
         else:
             multiplier, scale = codec.float_scale(_total(basis), SCHEME, codec.F32_MAX)
         tl.store(scales[0], scale, (top == 0) & (left == 0))
-    return x * multiplier
+    return scaled_by(x, multiplier, SCHEME)
 
 
 @triton.jit
@@ -251,8 +257,6 @@ def cast_copy(
         scaled = _scale_rows(x, copy, place, slot, SCHEME)
     else:
         scaled = _scale_blocks(x, copy, (top, left, bottom, _padded(right, SCHEME)), dtype, SCHEME, SWIZZLED, INDICES)
-    if SCHEME.keep_nonfinite and ELEMENT.bits == 8:
-        scaled += x * 0.0  # NaN where x is Inf
 
     if SCHEME.stochastic:
         noise = codec.noise_at(seed, top + INDICES(scaled, 0), left + INDICES(scaled, 1))

@@ -103,10 +103,7 @@ def _cast(x: gl.tensor, copy: gl.tuple, place: gl.tuple, multiplier: gl.tensor, 
             factor, stored = codec.float_scale(gl.max(gl.abs(x), 1), SCHEME, codec.largest(DTYPE))
             gl.store(scale[0] + slab * scale[1] + lines * scale[2] + step // 128 * scale[3], stored)
             factor = factor[:, None]
-        scaled = x * factor
-        if SCHEME.keep_nonfinite:
-            scaled += x * 0.0  # NaN where x is Inf
-        codes = scaled.to(data[0].dtype.element_ty)
+        codes = cast.scaled_by(x, factor, SCHEME).to(data[0].dtype.element_ty)
     gl.store(_pointers(data[0] + slab * data[1] + step + lines * data[2], indices(x, 1)), codes)
 
 
