@@ -231,6 +231,17 @@ def test_torch_autocast(device, name, dtype):
     assert got.pop("out").dtype == dtype and {grad.dtype for grad in got.values()} == {torch.float32}
 
 
+@pytest.mark.parametrize("name", ["none", "current"])
+@pytest.mark.parametrize("stored, dtype", [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_split_parameters_under_torch_autocast_to_the_other_half(device, name, stored, dtype):
+    layer = build(te.Linear, 32, 48, parameters_split=("q", "k"), dtype=stored, device=device)
+    x = torch.randn(8, 32, device=device)
+    got = step(layer, x, name, torch.autocast(device.type, dtype)(layer))
+    weight, bias = (torch.cat([getattr(layer, f"{part}_{key}") for part in "qk"]) for key in ("weight", "bias"))
+    assert error(got["out"], F.linear(x.double(), weight.double(), bias.double())) < 2 * NOISE[name]
+    assert got["out"].dtype == dtype and got["q_weight"].dtype == got["k_bias"].dtype == stored
+
+
 @pytest.mark.parametrize("name", ["current", "block", "nvfp4"])
 def test_backward_override(device, name):
     layer, x = build(te.Linear, 128, 128, device=device), torch.randn(48, 128, device=device)

@@ -133,7 +133,12 @@ def _custom_copies(source: Source, quantizer: Any, needs: Needs, dtype: torch.dt
 
 
 def joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    if len(parts) == 1:
+        return parts[0]
+    if not parts[0].is_cpu:
+        return torch.cat(parts)
+    with torch.autocast("cpu", enabled=False):  # under it, `cat` refuses the other 16-bit dtype
+        return torch.cat(parts)
 
 
 def ready(lazy: Lazy) -> Matrix:

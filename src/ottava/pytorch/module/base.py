@@ -14,6 +14,7 @@ from ottava.common.recipe import Recipe
 from ottava.pytorch import block, quantization
 from ottava.pytorch.block import Affine, Chain, Hooks, Inputs
 from ottava.pytorch.checks import check_model
+from ottava.pytorch.functional.linear import joined
 from ottava.pytorch.module import calls, state, storage, weights
 from ottava.pytorch.module.calls import Plans
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
@@ -142,7 +143,7 @@ class TransformerEngineBaseModule(Initialized):
         parts, bias = tuple([getattr(self, name) for name in weight_names]), getattr(self, bias_names[0])
         if bias is None or bias.numel() == 0:
             return Affine(parts, None)
-        return Affine(parts, bias if len(parts) == 1 else torch.cat([getattr(self, name) for name in bias_names]))
+        return Affine(parts, bias if len(parts) == 1 else joined(tuple([getattr(self, name) for name in bias_names])))
 
     def _plans(self, scope: Scope | None) -> Plans:
         """An `autocast`'s recipe outranks the bound one, which outranks the default."""
