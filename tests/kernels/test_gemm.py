@@ -1,5 +1,7 @@
 """Every GEMM backend against the float64 product of the decoded operands."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.common import calls_cublaslt, error
@@ -95,6 +97,23 @@ def test_cublaslt_accumulates_into_a_strided_matrix(device, scheme, dtype):
     with ottava.force(gemm="cublaslt" + "-direct" * (calls_cublaslt(device) and dtype == torch.float32)):
         gemm(a, b, dtype, into=whole[:, :64])
     assert error(whole, want) < LIMITS[dtype]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)])
+@pytest.mark.parametrize("shape", [(4096, 3072, 256), (8191, 4112, 144)])
+def test_cublaslt_on_many_short_sums(device, shape, dtype, bias):
+    backend = "cublaslt" + "-direct" * calls_cublaslt(device)
+    check(backend, (TENSOR_4, TENSOR_4), shape, device, dtype, bias, promote=False)
+
+
+def test_only_many_short_fast_sums_take_a_ping_pong_kernel():
+    offers = first, ping_pong, _ = [SimpleNamespace(tile=tile) for tile in (23, 29, 201)]
+    short, long = ([cublaslt._Matrix(torch.float8_e4m3fn, (8192, k), k)] for k in (1024, 8192))
+    product = cublaslt._Product(0, short, (TENSOR, TENSOR), False, False, False, small=False, distributed=False)
+    assert product.pick(offers) is ping_pong and product.pick([first]) is first
+    for change in {"matrices": long}, {"promote": True}, {"small": True}, {"blocks": ((1, 128), (128, 128))}:
+        assert product._replace(**change).pick(offers) is first
 
 
 def test_cublaslt_is_called_only_on_scales_that_lie_as_it_reads_them(device):

@@ -25,13 +25,21 @@ _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_
 SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
 _COMPUTE_32F, _TRANSPOSED, _BIASED = 68, 1, 4
 _TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 3, 7, 8, 17, 18, 25, 31, 32
-_MAX_WORKSPACE, _ALIGNMENTS = 1, (5, 6, 7, 8)
+_MAX_WORKSPACE, _ALIGNMENTS, _TILE = 1, (5, 6, 7, 8), 1
+_PING_PONG_TILES = 29, 197, 201  # 128x160, 168x128 and 176x128
+SHORT_SUM, _OFFERS = 4096, 8
 ALIGNMENT, WORKSPACE = 16, 2**25  # bytes
 _ZERO, _ONE = c_float(0), c_float(1)
 
 
 class _Heuristic(ctypes.Structure):
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
+
+    @property
+    def tile(self) -> int:
+        read, tile = library().cublasLtMatmulAlgoConfigGetAttribute, c_int()
+        _check(read(byref(self), _TILE, byref(tile), c_size_t(ctypes.sizeof(tile)), byref(c_size_t())))
+        return tile.value
 
 
 @functools.cache
@@ -89,7 +97,26 @@ class _Product(NamedTuple):
     biased: bool
     promote: bool
     accumulate: bool
-    workspace: int  # the most that the library may ask for, if it can do with that
+    small: bool  # the result has fewer than two tiles for each processor
+    distributed: bool
+
+    @property
+    def fast(self) -> bool:
+        return not self.promote and self.blocks[0] == TENSOR
+
+    @property
+    def workspace(self) -> int:
+        """Without one, the library deals its tiles in a fixed order, which is 2 to 3% faster and saves a memset.
+
+        It needs one to split the sums of a small result, and to work around processors that a collective has taken.
+        """
+        return WORKSPACE if self.small or self.distributed else 0
+
+    def pick(self, offers: list[_Heuristic]) -> _Heuristic:
+        """A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums."""
+        if self.fast and not self.small and self.matrices[0].shape[1] <= SHORT_SUM:
+            return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])
+        return offers[0]
 
 
 class _Plan:
@@ -105,33 +132,35 @@ class _Plan:
         self.operation = operation = _Object("MatmulDesc", _COMPUTE_32F, _DTYPES[torch.float32])
         operation[_TRANSA] = c_int(_TRANSPOSED)
         operation[_B_SCALING], operation[_A_SCALING] = (c_int(SCALINGS[block]) for block in product.blocks)
-        operation[_FAST_ACCUM] = c_int8(not product.promote and product.blocks[0] == TENSOR)
+        operation[_FAST_ACCUM] = c_int8(product.fast)
         if product.biased:
             operation[_EPILOGUE] = c_int(_BIASED)
         cells = {attribute: c_void_p() for attribute in (_B_SCALE, _A_SCALE, _BIAS)[: 2 + product.biased]}
         self.pointers = [(cell, operation.setter(attribute, cell)) for attribute, cell in cells.items()]
         self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
-        choice = self._choose(product.workspace) or self._choose(WORKSPACE)
-        if choice is None:
+        offers = self._offers(product.workspace) or self._offers(WORKSPACE)
+        if not offers:
             raise RuntimeError("cuBLASLt has no algorithm for this product; run it under ottava.force(gemm='triton')")
-        self.workspace = choice.workspace
+        self.choice = product.pick(offers)
+        self.workspace = self.choice.workspace
         # Everything that ctypes can be spared converting on each call.
         first, second, out = (layout._as_parameter_ for layout in self.layouts)
-        self.bound = self.handle, operation._as_parameter_, first, second, out, byref(choice)
+        self.bound = self.handle, operation._as_parameter_, first, second, out, byref(self.choice)
 
     def _point(self, addresses: Sequence[int]) -> None:
         for (cell, assign), address in zip(self.pointers, addresses):
             cell.value = address
             _check(assign())
 
-    def _choose(self, workspace: int) -> _Heuristic | None:
-        (a, b, out), limits, choice, count = self.layouts, _Object("MatmulPreference"), _Heuristic(), c_int()
+    def _offers(self, workspace: int) -> list[_Heuristic]:
+        """The library's algorithms, in its order of preference."""
+        (a, b, out), limits = self.layouts, _Object("MatmulPreference")
         limits[_MAX_WORKSPACE] = c_uint64(workspace)
         for alignment in _ALIGNMENTS:
             limits[alignment] = c_int(ALIGNMENT)
-        choose = library().cublasLtMatmulAlgoGetHeuristic
-        _check(choose(self.handle, self.operation, b, a, out, out, limits, 1, byref(choice), byref(count)))
-        return choice if count.value else None
+        ask, offers, count = library().cublasLtMatmulAlgoGetHeuristic, (_Heuristic * _OFFERS)(), c_int()
+        _check(ask(self.handle, self.operation, b, a, out, out, limits, _OFFERS, offers, byref(count)))
+        return offers[: count.value]
 
     def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
         (handle, operation, a_layout, b_layout, layout, choice), (alpha, beta) = self.bound, self.factors
@@ -161,15 +190,6 @@ def can_read(copy: Quantized) -> bool:
     return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
 
 
-def _workspace(out: Tensor) -> int:
-    """Without one, the library deals its tiles in a fixed order, which is 2 to 3% faster and saves a memset.
-
-    It needs one to split the sums of a small result, and to work around processors that a collective has taken.
-    """
-    small = out.numel() < 2 * hardware_of(out.device).processors * 128 * 128
-    return WORKSPACE if small or (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1) else 0
-
-
 def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
     """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
     index = out.device.index
@@ -178,7 +198,9 @@ def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: 
             return gemm(a, b, out, bias, promote, accumulate)
     matrices = tuple([_Matrix(x.dtype, x.shape, max(x.stride(0), x.shape[1])) for x in (a.data, b.data, out)])
     blocks = a.scheme.block, b.scheme.block
-    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, _workspace(out)))
+    small = out.numel() < 2 * hardware_of(out.device).processors * 128 * 128
+    distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, small, distributed))
     size = plan.workspace
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
     tensors = a.data, b.data, out, workspace, a.scale, b.scale, bias
