@@ -1,5 +1,6 @@
 """Every GEMM backend against the float64 product of the decoded operands."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -107,13 +108,40 @@ def test_cublaslt_on_many_short_sums(device, shape, dtype, bias):
     check(backend, (TENSOR_4, TENSOR_4), shape, device, dtype, bias, promote=False)
 
 
-def test_only_many_short_fast_sums_take_a_ping_pong_kernel():
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)])
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize(("shape", "direct"), [((4104, 3080, 264), True), ((8, 16, 24), False)])
+def test_16_bit_operands_in_every_layout(device, shape, direct, transposed, dtype, bias):
+    m, n, k = shape
+    a, b = (torch.randn(rows, k, device=device, dtype=dtype) for rows in (m, n))
+    a, b = (x.T.contiguous().T if name in transposed else x for name, x in zip("ab", (a, b)))
+    bias = torch.randn(n, device=device, dtype=dtype) if bias else None
+    want = a.double() @ b.double().T + (0 if bias is None else bias.double())
+    with ottava.explain() as report:
+        assert error(gemm(a, b, dtype, bias), want) < LIMITS[dtype]
+    assert report.backends("gemm") == {"cublaslt-direct" if direct and calls_cublaslt(device) else "torch"}
+    if calls_cublaslt(device):
+        with ottava.force(gemm="cublaslt-direct"):
+            assert error(gemm(a, b, dtype, bias, into=a.new_empty(m, n), adds=False), want) < LIMITS[dtype]
+
+
+@pytest.mark.gpu
+def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(device):
+    """As it is in autograd's thread, which starts without a CUDA context."""
+    a, out = (torch.randn(4096, columns, device=device, dtype=torch.bfloat16) for columns in (256, 4096))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(gemm, a, a, torch.bfloat16, into=out, adds=False).result()
+    assert error(out, a.double() @ a.double().T) < LIMITS[torch.bfloat16]
+
+
+def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
     offers = first, ping_pong, _ = [SimpleNamespace(tile=tile) for tile in (23, 29, 201)]
-    short, long = ([cublaslt._Matrix(torch.float8_e4m3fn, (8192, k), k)] for k in (1024, 8192))
-    product = cublaslt._Product(0, short, (TENSOR, TENSOR), False, False, False, small=False, distributed=False)
-    assert product.pick(offers) is ping_pong and product.pick([first]) is first
-    for change in {"matrices": long}, {"promote": True}, {"small": True}, {"blocks": ((1, 128), (128, 128))}:
-        assert product._replace(**change).pick(offers) is first
+    fast = cublaslt._Product(0, (), (TENSOR, TENSOR), False, False, False, cublaslt.Work.SHORT_SUMS, False)
+    assert fast.pick(offers) is fast._replace(blocks=(), promote=True).pick(offers) is ping_pong
+    assert fast.pick([first]) is first
+    for change in {"work": cublaslt.Work.LONG_SUMS}, {"promote": True}, {"blocks": ((1, 128), (128, 128))}:
+        assert fast._replace(**change).pick(offers) is first
 
 
 def test_cublaslt_is_called_only_on_scales_that_lie_as_it_reads_them(device):

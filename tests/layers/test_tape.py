@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support.common import RECIPES, assert_identical, step
+from support.common import RECIPES, assert_identical, calls_cublaslt, step
 
 import ottava
 import ottava.pytorch as te
@@ -126,6 +126,15 @@ def test_layers(device, name, hidden):
     layer = te.LayerNormMLP(hidden, 128, activation="swiglu", params_dtype=torch.bfloat16, device=device)
     assert_repeats(layer, (3, 11, hidden), name)
     assert recorded() == [True] or (device.type == "cpu" and name != "none")  # some references index and assign
+
+
+@pytest.mark.gpu
+def test_a_large_layer_in_bf16(device):
+    layer = te.LayerNormMLP(1024, 4096, params_dtype=torch.bfloat16, device=device)
+    assert_repeats(layer, (2048, 1024), "none")
+    with ottava.explain() as report:
+        layer(torch.ones(2048, 1024, device=device, dtype=torch.bfloat16))
+    assert recorded() == [True] and ("cublaslt-direct" in report.backends("gemm")) == calls_cublaslt(device)
 
 
 def test_projections_with_rope(device):

@@ -1,10 +1,12 @@
-"""cuBLASLt's FP8 GEMM, called in the copy of the library that torch has loaded.
+"""cuBLASLt's GEMM, called in the copy of the library that torch has loaded.
 
 Torch describes the product and asks for an algorithm on every call, which takes longer than a small GEMM does. It also
-cannot add to the result. Here a `_Plan` does the first once for each shape. The numbers are those of `cublasLt.h`.
+cannot add an FP8 product to the result, or pick among the algorithms. Here a `_Plan` describes and picks once for each
+shape. The numbers are those of `cublasLt.h`.
 """
 
 import ctypes
+import enum
 import functools
 import os
 import threading
@@ -18,13 +20,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava.common.formats import TENSOR, ceil_div, round_up
+from ottava.common.hardware import Hardware
 from ottava.kernels.device import hardware_of, watcher
-from ottava.kernels.records import Quantized
+from ottava.kernels.records import Matrix, Quantized, data_of
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
 SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
-_COMPUTE_32F, _TRANSPOSED, _BIASED = 68, 1, 4
-_TRANSA, _EPILOGUE, _BIAS, _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 3, 7, 8, 17, 18, 25, 31, 32
+_COMPUTE_32F, _BIASED = 68, 4
+_TRANSA, _TRANSB, _EPILOGUE, _BIAS = 3, 4, 7, 8
+_A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 17, 18, 25, 31, 32
 _MAX_WORKSPACE, _ALIGNMENTS, _TILE = 1, (5, 6, 7, 8), 1
 _PING_PONG_TILES = 29, 197, 201  # 128x160, 168x128 and 176x128
 SHORT_SUM, _OFFERS = 4096, 8
@@ -85,24 +89,49 @@ class _Object:
 
 
 class _Matrix(NamedTuple):
+    """Rows as they lie in memory. If `transposed`, they are the tensor's columns."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     pitch: int
+    transposed: bool
+
+    @classmethod
+    def of(cls, x: Tensor) -> "_Matrix":
+        (rows, columns), (pitch, step) = x.shape, x.stride()
+        if step == 1:
+            return cls(x.dtype, (rows, columns), max(pitch, columns), False)
+        return cls(x.dtype, (columns, rows), max(step, rows), True)
+
+
+class Work(enum.Enum):
+    """What the choice of a kernel turns on."""
+
+    FEW_SUMS = enum.auto()  # under two tiles for each processor
+    SHORT_SUMS = enum.auto()
+    LONG_SUMS = enum.auto()
+
+    @classmethod
+    def of(cls, sums: int, length: int, hardware: Hardware) -> "Work":
+        if sums < 2 * hardware.processors * 128 * 128:
+            return cls.FEW_SUMS
+        return cls.SHORT_SUMS if length <= SHORT_SUM else cls.LONG_SUMS
 
 
 class _Product(NamedTuple):
     device: int
     matrices: tuple[_Matrix, ...]  # `a`, `b` and the result
-    blocks: tuple[tuple[int, int], ...]
+    blocks: tuple[tuple[int, int], ...]  # of the scales of `a` and `b`, if they are quantized
     biased: bool
     promote: bool
     accumulate: bool
-    small: bool  # the result has fewer than two tiles for each processor
+    work: Work
     distributed: bool
 
     @property
-    def fast(self) -> bool:
-        return not self.promote and self.blocks[0] == TENSOR
+    def promotes(self) -> bool:
+        """Whether sums leave the tensor cores now and then for FP32, which takes a second set of registers."""
+        return bool(self.blocks) and (self.promote or self.blocks[0] != TENSOR)
 
     @property
     def workspace(self) -> int:
@@ -110,32 +139,37 @@ class _Product(NamedTuple):
 
         It needs one to split the sums of a small result, and to work around processors that a collective has taken.
         """
-        return WORKSPACE if self.small or self.distributed else 0
+        return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
         """A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums."""
-        if self.fast and not self.small and self.matrices[0].shape[1] <= SHORT_SUM:
+        if self.work is Work.SHORT_SUMS and not self.promotes:
             return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])
         return offers[0]
 
 
-class _Plan:
+def _operation(product: _Product) -> _Object:
     """The library is column-major, so it computes the transpose: its A is `b`, and its B is `a`."""
+    (a, b, _), operation = product.matrices, _Object("MatmulDesc", _COMPUTE_32F, _DTYPES[torch.float32])
+    operation[_TRANSA], operation[_TRANSB] = c_int(not b.transposed), c_int(a.transposed)
+    if product.blocks:
+        operation[_B_SCALING], operation[_A_SCALING] = (c_int(SCALINGS[block]) for block in product.blocks)
+        operation[_FAST_ACCUM] = c_int8(not product.promotes)
+    if product.biased:
+        operation[_EPILOGUE] = c_int(_BIASED)
+    return operation
 
+
+class _Plan:
     def __init__(self, product: _Product) -> None:
         self.handle, self.lock = _handle(product.device), threading.Lock()
         self.factors = byref(_ONE), byref(_ONE if product.accumulate else _ZERO)
         self.layouts = [
             _Object("MatrixLayout", _DTYPES[dtype], c_uint64(columns), c_uint64(rows), c_int64(pitch))
-            for dtype, (rows, columns), pitch in product.matrices
+            for dtype, (rows, columns), pitch, _ in product.matrices
         ]
-        self.operation = operation = _Object("MatmulDesc", _COMPUTE_32F, _DTYPES[torch.float32])
-        operation[_TRANSA] = c_int(_TRANSPOSED)
-        operation[_B_SCALING], operation[_A_SCALING] = (c_int(SCALINGS[block]) for block in product.blocks)
-        operation[_FAST_ACCUM] = c_int8(product.fast)
-        if product.biased:
-            operation[_EPILOGUE] = c_int(_BIASED)
-        cells = {attribute: c_void_p() for attribute in (_B_SCALE, _A_SCALE, _BIAS)[: 2 + product.biased]}
+        self.operation = operation = _operation(product)
+        cells = {name: c_void_p() for name in (_B_SCALE, _A_SCALE) * bool(product.blocks) + (_BIAS,) * product.biased}
         self.pointers = [(cell, operation.setter(attribute, cell)) for attribute, cell in cells.items()]
         self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
         offers = self._offers(product.workspace) or self._offers(WORKSPACE)
@@ -180,8 +214,15 @@ def can_address(matrix: Tensor) -> bool:
     return step == 1 and (matrix.data_ptr() | sum(pitches) * matrix.itemsize) % ALIGNMENT == 0
 
 
-def can_read(copy: Quantized) -> bool:
+def _is_dense(rows: Tensor) -> bool:
+    """A subclass may have no memory of its own."""
+    return type(rows) in (Tensor, torch.nn.Parameter) and rows.is_cuda and rows.is_contiguous() and can_address(rows)
+
+
+def can_read(copy: Matrix) -> bool:
     """The library takes no strides for scales: they must lie as `empty_quantized` lays them out."""
+    if isinstance(copy, Tensor):
+        return _is_dense(copy if copy.stride(1) == 1 else copy.T)
     (rows, width), block, scale = copy.data.shape, copy.scheme.block, copy.scale
     if not can_address(copy.data) or copy.data.stride(0) < width or scale.data_ptr() % ALIGNMENT:
         return False
@@ -190,20 +231,20 @@ def can_read(copy: Quantized) -> bool:
     return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
 
 
-def gemm(a: Quantized, b: Quantized, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
+def gemm(a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
     """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
     index = out.device.index
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return gemm(a, b, out, bias, promote, accumulate)
-    matrices = tuple([_Matrix(x.dtype, x.shape, max(x.stride(0), x.shape[1])) for x in (a.data, b.data, out)])
-    blocks = a.scheme.block, b.scheme.block
-    small = out.numel() < 2 * hardware_of(out.device).processors * 128 * 128
+    copies, data = [x for x in (a, b) if isinstance(x, Quantized)], (data_of(a), data_of(b), out)
+    matrices, blocks = tuple([_Matrix.of(x) for x in data]), tuple([copy.scheme.block for copy in copies])
+    work = Work.of(out.numel(), data[0].shape[1], hardware_of(out.device))
     distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, small, distributed))
+    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, work, distributed))
     size = plan.workspace
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
-    tensors = a.data, b.data, out, workspace, a.scale, b.scale, bias
+    tensors = *data, workspace, *(copy.scale for copy in copies), bias
     addresses: Any = [x if x is None else x.data_ptr() for x in tensors]
     plan(torch._C._cuda_getCurrentRawStream(index), *addresses)
     if watcher.recorder is not None:

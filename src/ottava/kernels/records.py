@@ -31,6 +31,13 @@ class Quantized(NamedTuple):
         return self.data.shape[1] * (8 // self.scheme.element.bits)
 
 
+Matrix = Tensor | Quantized
+
+
+def data_of(matrix: Matrix) -> Tensor:
+    return matrix.data if isinstance(matrix, Quantized) else matrix
+
+
 def rows_per_scale(scheme: Scheme) -> int:
     """Microscaled tiles repeat their scale for each row, so that hardware reads them like 1-D blocks."""
     return 1 if scheme.microscaled else scheme.block[0]

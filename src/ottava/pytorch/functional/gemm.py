@@ -11,11 +11,11 @@ from ottava.common.dispatch import Backend
 from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels import cublaslt
-from ottava.kernels.records import Quantized
+from ottava.kernels.device import hardware_of
+from ottava.kernels.records import Matrix, Quantized, data_of
 from ottava.pytorch.functional import reference
 from ottava.pytorch.op import Op, short
 
-Matrix = Tensor | Quantized
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -28,7 +28,8 @@ class _Problem(NamedTuple):
     swizzled: bool
     empty: bool
     n: int  # output columns: always a feature count
-    standard: bool  # both operands are quantized, and everything lies in memory as cuBLASLt wants it
+    standard: bool  # everything lies in memory as cuBLASLt wants it
+    work: cublaslt.Work
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -66,27 +67,24 @@ def gemm(
     return _gemm(a, b, dtype, bias, promote, _NEW if into is None else _Target(into, adds))
 
 
-def _data(matrix: Matrix) -> Tensor:
-    return matrix.data if isinstance(matrix, Quantized) else matrix
-
-
 def _problem(
     a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> tuple[_Problem, torch.device]:
-    (m, k), n = _data(a).shape, _data(b).shape[0]
+    (m, k), n, device = data_of(a).shape, data_of(b).shape[0], data_of(a).device
     kinds = [x.scheme if isinstance(x, Quantized) else x.dtype for x in (a, b)]
     swizzled = isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled
     bias_dtype = None if bias is None else bias.dtype
-    standard = all(isinstance(x, Quantized) and cublaslt.can_read(x) for x in (a, b))
+    standard = cublaslt.can_read(a) and cublaslt.can_read(b)
     standard = standard and all(x is None or cublaslt.can_address(x) for x in (bias, into.matrix))
-    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n, standard)
-    return problem, _data(a).device
+    work = cublaslt.Work.of(m * n, k, hardware_of(device))
+    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n, standard, work)
+    return problem, device
 
 
 def _empty(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
     if into.matrix is not None:
         return into.matrix
-    return torch.empty(_data(a).shape[0], _data(b).shape[0], dtype=dtype, device=_data(a).device)
+    return torch.empty(data_of(a).shape[0], data_of(b).shape[0], dtype=dtype, device=data_of(a).device)
 
 
 def _torch(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
@@ -167,16 +165,14 @@ def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return "takes no empty matrix" if problem.empty else None
 
 
-def _direct(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
-) -> Tensor:
+def _direct(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
     out = _empty(a, b, dtype, bias, promote, into)
     cublaslt.gemm(a, b, out, bias, promote, into.adds)
     return out
 
 
 def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if reason := _cublaslt_declines(problem, hardware):
+    if reason := _cublaslt_declines(problem, hardware) if problem.schemes else _halves_decline(problem):
         return reason
     if hardware.capability != 90 or hardware.cuda < (12, 9) or not hardware.cublaslt:
         return "needs SM90, and torch's cuBLASLt as a shared library of CUDA 12.9 or newer"
@@ -185,6 +181,17 @@ def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
     if problem.accumulate and problem.dtype != torch.float32:
         return "would round the product before it adds that to 16 bits"
     return None if problem.standard else "needs rows aligned to 16 bytes, and those of 128-blocks in fours"
+
+
+def _halves_decline(problem: _Problem) -> str | None:
+    if problem.dtype not in _HALVES or {problem.a, problem.b, problem.bias or problem.a} != {problem.dtype}:
+        return "needs quantized operands, or one 16-bit dtype throughout"
+    return "needs a multiple of 8 output columns, and no empty matrix" if problem.n % 8 or problem.empty else None
+
+
+def _direct_yields(problem: _Problem, hardware: Hardware) -> str | None:
+    wins = problem.schemes or problem.work is cublaslt.Work.SHORT_SUMS
+    return None if wins else f"beats torch in 16 bits only on many sums of up to {cublaslt.SHORT_SUM} terms"
 
 
 def _cublaslt_declines(problem: _Problem, hardware: Hardware) -> str | None:
@@ -276,8 +283,8 @@ _gemm = Op(
     _problem,
     _empty,
     [
+        Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         Backend("torch", _torch, _torch_declines),
-        Backend("cublaslt-direct", _direct, _direct_declines),
         Backend("cublaslt", _cublaslt, _cublaslt_declines),
         Backend("triton", _triton, _triton_declines),
         Backend("decoded", _decoded, lambda p, hw: _quantized_declines(p, hw) or hw.without_triton(), emulated=True),

@@ -9,10 +9,10 @@ from torch import Tensor
 from ottava.common.formats import TENSOR, Casts, Scheme, round_up
 from ottava.common.plan import LinearPlan, Treatment
 from ottava.kernels.device import hardware_of
-from ottava.kernels.records import Basis, Operand, Quantized, Request, Source, describe
+from ottava.kernels.records import Basis, Matrix, Operand, Quantized, Request, Source, describe
 from ottava.pytorch import tape
 from ottava.pytorch.functional.cast import cast, dequantize, materialize, measure
-from ottava.pytorch.functional.gemm import Matrix, gemm
+from ottava.pytorch.functional.gemm import gemm
 
 
 class Slot(NamedTuple):

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ottava.common.dispatch import Backend
 from ottava.common.formats import ROW, TENSOR, Scheme, ceil_div
-from ottava.kernels.records import Quantized, empty_quantized, rows_per_scale
-from ottava.pytorch.functional.gemm import Matrix
+from ottava.kernels.records import Matrix, Quantized, empty_quantized, rows_per_scale
 from ottava.pytorch.op import Op
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks

@@ -10,10 +10,9 @@ from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import ROW, Casts, Scheme
 from ottava.common.hardware import Hardware
 from ottava.kernels.device import hardware_of
-from ottava.kernels.records import Basis, Quantized, Source, describe
+from ottava.kernels.records import Basis, Matrix, Quantized, Source, describe
 from ottava.pytorch.functional import linear
 from ottava.pytorch.functional.cast import materialize
-from ottava.pytorch.functional.gemm import Matrix
 from ottava.pytorch.functional.linear import Copies, Deferred, Needs, Slot
 from ottava.pytorch.parallel import codes, collectives
 from ottava.pytorch.parallel.collectives import Ranks

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.formats import ceil_div, round_up
-from ottava.pytorch.functional.gemm import Matrix
+from ottava.kernels.records import Matrix
 from ottava.pytorch.parallel import codes
 from ottava.pytorch.parallel.collectives import Pending
 from ottava.pytorch.parallel.gather import EVERY_RANK, Coming
