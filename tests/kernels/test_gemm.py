@@ -127,6 +127,21 @@ def test_16_bit_operands_in_every_layout(device, shape, direct, transposed, dtyp
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 333])
+def test_a_16_bit_weight_gradient_over_any_tokens(device, tokens):
+    grad, x = (torch.randn(tokens, 2304, device=device, dtype=torch.bfloat16) for _ in range(2))
+    assert error(gemm(grad.T, x.T, torch.bfloat16), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
+
+
+@pytest.mark.gpu
+def test_a_bias_that_broadcasts_is_left_to_torch(device):
+    a, bias = (torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in ((2304, 64), (1,)))
+    with ottava.explain() as report:
+        assert error(gemm(a, a, torch.bfloat16, bias), a.double() @ a.double().T + bias) < LIMITS[torch.bfloat16]
+    assert report.backends("gemm") == {"torch"}
+
+
+@pytest.mark.gpu
 def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(device):
     """As it is in autograd's thread, which starts without a CUDA context."""
     a, out = (torch.randn(4096, columns, device=device, dtype=torch.bfloat16) for columns in (256, 4096))
@@ -137,7 +152,8 @@ def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(device):
 
 def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
     offers = first, ping_pong, _ = [SimpleNamespace(tile=tile) for tile in (23, 29, 201)]
-    fast = cublaslt._Product(0, (), (TENSOR, TENSOR), False, False, False, cublaslt.Work.SHORT_SUMS, False)
+    off = dict.fromkeys(["biased", "promote", "accumulate", "distributed"], False)
+    fast = cublaslt._Product(device=0, matrices=(), blocks=(TENSOR, TENSOR), work=cublaslt.Work.SHORT_SUMS, **off)
     assert fast.pick(offers) is fast._replace(blocks=(), promote=True).pick(offers) is ping_pong
     assert fast.pick([first]) is first
     for change in {"work": cublaslt.Work.LONG_SUMS}, {"promote": True}, {"blocks": ((1, 128), (128, 128))}:

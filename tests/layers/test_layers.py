@@ -88,6 +88,15 @@ def test_each_recipe_is_as_close_as_its_format_allows(device, kind, name):
     assert report.backends("cast") <= ({"gluon", "triton"} if device.type == "cuda" else {"reference"})
 
 
+@pytest.mark.parametrize("name", ["none", "current"])
+@pytest.mark.parametrize("kind", [te.LayerNormLinear, te.RMSNorm])
+def test_a_gradient_of_zeros_without_memory(kernel_device, kind, name):
+    sizes = (32,) * (1 if kind is te.RMSNorm else 2)
+    layer, x = kind(*sizes, device=kernel_device), torch.randn(16, 32, device=kernel_device)
+    _, *grads = step(layer, x, name, lambda x: torch.sgn(layer(x))).values()
+    assert grads and not any(grad.any() for grad in grads)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(device, activation):
     layer = build(te.LayerNormMLP, 24, 40, activation=activation, device=device)

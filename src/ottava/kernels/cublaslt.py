@@ -29,9 +29,10 @@ SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
 _COMPUTE_32F, _BIASED = 68, 4
 _TRANSA, _TRANSB, _EPILOGUE, _BIAS = 3, 4, 7, 8
 _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 17, 18, 25, 31, 32
-_MAX_WORKSPACE, _ALIGNMENTS, _TILE = 1, (5, 6, 7, 8), 1
+_MAX_WORKSPACE, _REDUCTIONS, _ALIGNMENTS, _TILE, _IN_FP32 = 1, 3, (5, 6, 7, 8), 1, 2
+_OFFERS = 8  # how many algorithms to ask for
 _PING_PONG_TILES = 29, 197, 201  # 128x160, 168x128 and 176x128
-SHORT_SUM, _OFFERS = 4096, 8
+SHORT_SUM = 4096  # terms. Up to here those tiles save as much as 13% of an FP8 GEMM (H100, CUDA 13.0)
 ALIGNMENT, WORKSPACE = 16, 2**25  # bytes
 _ZERO, _ONE = c_float(0), c_float(1)
 
@@ -174,7 +175,8 @@ class _Plan:
         self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
         offers = self._offers(product.workspace) or self._offers(WORKSPACE)
         if not offers:
-            raise RuntimeError("cuBLASLt has no algorithm for this product; run it under ottava.force(gemm='triton')")
+            other = "triton" if product.blocks else "torch"
+            raise RuntimeError(f"cuBLASLt has no algorithm for this product; run it under ottava.force(gemm={other!r})")
         self.choice = product.pick(offers)
         self.workspace = self.choice.workspace
         # Everything that ctypes can be spared converting on each call.
@@ -189,7 +191,7 @@ class _Plan:
     def _offers(self, workspace: int) -> list[_Heuristic]:
         """The library's algorithms, in its order of preference."""
         (a, b, out), limits = self.layouts, _Object("MatmulPreference")
-        limits[_MAX_WORKSPACE] = c_uint64(workspace)
+        limits[_MAX_WORKSPACE], limits[_REDUCTIONS] = c_uint64(workspace), c_int(_IN_FP32)
         for alignment in _ALIGNMENTS:
             limits[alignment] = c_int(ALIGNMENT)
         ask, offers, count = library().cublasLtMatmulAlgoGetHeuristic, (_Heuristic * _OFFERS)(), c_int()
@@ -210,19 +212,21 @@ _plan = functools.lru_cache(4096)(_Plan)
 
 
 def can_address(matrix: Tensor) -> bool:
+    """A subclass may have no memory of its own."""
+    if type(matrix) not in (Tensor, torch.nn.Parameter):
+        return False
     *pitches, step = matrix.stride()
     return step == 1 and (matrix.data_ptr() | sum(pitches) * matrix.itemsize) % ALIGNMENT == 0
 
 
 def _is_dense(rows: Tensor) -> bool:
-    """A subclass may have no memory of its own."""
-    return type(rows) in (Tensor, torch.nn.Parameter) and rows.is_cuda and rows.is_contiguous() and can_address(rows)
+    return rows.stride(0) == rows.shape[1] and can_address(rows)
 
 
 def can_read(copy: Matrix) -> bool:
     """The library takes no strides for scales: they must lie as `empty_quantized` lays them out."""
     if isinstance(copy, Tensor):
-        return _is_dense(copy if copy.stride(1) == 1 else copy.T)
+        return copy.is_cuda and _is_dense(copy if copy.stride(1) == 1 else copy.T)
     (rows, width), block, scale = copy.data.shape, copy.scheme.block, copy.scale
     if not can_address(copy.data) or copy.data.stride(0) < width or scale.data_ptr() % ALIGNMENT:
         return False

@@ -137,6 +137,7 @@ class _Block(torch.autograd.Function):
         return y if norm_out is None else (y, norm_out)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor, norm_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         saved = tree.saved_tensors(ctx)
         grads = with_backward_scales(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import check_float
 from ottava.pytorch.functional.cross_entropy import Weights, summarize, write_grad
 from ottava.pytorch.parallel import collectives
@@ -90,6 +90,7 @@ class _CrossEntropy(torch.autograd.Function):
         return (losses - ctx.weights.uniform * total if smoothing else losses).view(target.shape)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logits, columns, lse = tree.saved_tensors(ctx)
         matrix = logits.detach().reshape(-1, logits.shape[-1])

@@ -1,7 +1,7 @@
 """What Ottava asks of torch's autograd engine and compiler through private names."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +11,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 T = TypeVar("T")
+Backward = TypeVar("Backward", bound=Callable[..., Any])
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]  # (tensor, shape, strides, offset)
+
+
+def materializing(backward: Backward) -> Backward:
+    """For a `backward` that launches kernels: autograd may hand it zeros that have no memory, as after `torch.sgn`."""
+
+    def wrapper(ctx: Any, *grads: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return backward(ctx, *grads)
+        return backward(ctx, *[g.clone() if g is not None and g._is_zerotensor() else g for g in grads])
+
+    return cast(Backward, wrapper)
 
 
 def backward_task() -> int:

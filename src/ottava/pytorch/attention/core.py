@@ -12,7 +12,7 @@ from torch import Tensor
 from ottava.common import attention, report
 from ottava.common.attention import AttentionPlan
 from ottava.kernels.attention.records import Call, Result
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.attention import fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
 from ottava.pytorch.tape import Taped
@@ -48,6 +48,7 @@ class _Attention(torch.autograd.Function):
         return out, largest
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor, _largest: Tensor | None = None) -> tuple[Tensor | None, ...]:
         with logged(ctx.skeleton[0].plan):
             return _backward((ctx.skeleton, *ctx.needs_input_grad[3:5]), *tree.saved_tensors(ctx), grad)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ottava.common.attention import LAYOUTS
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import check_choice, check_float, device_or_default
 from ottava.pytorch.functional.rope import Part, Rotation, pack_heads, split_heads
 from ottava.pytorch.tape import Taped
@@ -91,6 +91,7 @@ class _SplitHeads(torch.autograd.Function):
         return _split(layout, packed, *where)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         where = tree.saved_tensors(ctx)
         return None, _pack(ctx.layout, *grads, *where), *(None for _ in where)

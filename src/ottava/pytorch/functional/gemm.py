@@ -74,7 +74,7 @@ def _problem(
     kinds = [x.scheme if isinstance(x, Quantized) else x.dtype for x in (a, b)]
     swizzled = isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled
     bias_dtype = None if bias is None else bias.dtype
-    standard = cublaslt.can_read(a) and cublaslt.can_read(b)
+    standard = cublaslt.can_read(a) and cublaslt.can_read(b) and (bias is None or bias.shape == (n,))
     standard = standard and all(x is None or cublaslt.can_address(x) for x in (bias, into.matrix))
     work = cublaslt.Work.of(m * n, k, hardware_of(device))
     problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n, standard, work)
@@ -172,7 +172,8 @@ def _direct(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promo
 
 
 def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if reason := _cublaslt_declines(problem, hardware) if problem.schemes else _halves_decline(problem):
+    reason = _cublaslt_declines(problem, hardware) if problem.schemes else _halves_decline(problem)
+    if reason:
         return reason
     if hardware.capability != 90 or hardware.cuda < (12, 9) or not hardware.cublaslt:
         return "needs SM90, and torch's cuBLASLt as a shared library of CUDA 12.9 or newer"
@@ -180,7 +181,8 @@ def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
         return "takes one scale for a tensor, or 128-blocks"
     if problem.accumulate and problem.dtype != torch.float32:
         return "would round the product before it adds that to 16 bits"
-    return None if problem.standard else "needs rows aligned to 16 bytes, and those of 128-blocks in fours"
+    also = "those of 128-blocks in fours" if problem.schemes else "no gaps between them"
+    return None if problem.standard else f"needs plain tensors, with rows aligned to 16 bytes and {also}"
 
 
 def _halves_decline(problem: _Problem) -> str | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.op import Op, needs_triton, short
 
 
@@ -77,6 +77,7 @@ class _Move(torch.autograd.Function):
         return _spread(x, routes, weights, rows) if ctx.spreads else _combine(x, routes, weights)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, routes, weights, rows = tree.load(ctx)
         dx = dweights = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.functions import Routing
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.op import Op, needs_triton
 
 
@@ -107,6 +107,7 @@ class _Route(torch.autograd.Function):
         return weights, mask, indices
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         logits, mask, routing = tree.load(ctx)
         return None if grad is None else _route_grad(logits, mask, grad, routing), None, None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import Norm
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import Device, check_eps, check_sizes, compute_dtype, either
 from ottava.pytorch.functional.norm import norm_grads, normalize
 from ottava.pytorch.module.parameters import Initialized, placement
@@ -26,6 +26,7 @@ class _Normalize(torch.autograd.Function):
         return torch.ops.aten._unsafe_view.default(out, x.shape)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         normalized = tree.load(ctx)
         dx, dgamma, dbeta = norm_grads(normalized, dequantized(grad).reshape(normalized.x.shape))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.plan import LinearPlan
-from ottava.pytorch import block, tree
+from ottava.pytorch import block, internals, tree
 from ottava.pytorch.block import Call
 from ottava.pytorch.functional.grouped_linear import side_by_side
 from ottava.pytorch.moe import passes
@@ -69,6 +69,7 @@ class _Experts(torch.autograd.Function):
         return y
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = tree.saved_tensors(ctx)[: ctx.count]
 

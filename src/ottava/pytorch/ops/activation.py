@@ -47,6 +47,7 @@ class _Activate(torch.autograd.Function):
         return internals.unflatten_rows(y, x.shape)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, factors, activation = tree.load(ctx)
         x = cast.dequantize(x, ctx.shape[-1], ctx.dtype) if isinstance(x, Quantized) else x

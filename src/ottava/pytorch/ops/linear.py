@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import block, quantization
+from ottava.pytorch import block, internals, quantization
 from ottava.pytorch.block import Affine, Call, Chain, Inputs
 from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module import calls
@@ -155,6 +155,7 @@ class _Quantize(torch.autograd.Function):
         return as_quantized(as_matrix(x), call.plans[0].input, slot, x.shape)
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         def quantize(scales: FlatScales) -> Tensor:
             treatment = ctx.call.plans[0].grad_output

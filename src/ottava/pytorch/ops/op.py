@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava.pytorch import internals
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.tensor.quantized import dequantized
 
@@ -158,6 +159,7 @@ class _ByHand(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor, *extra_grads: Tensor) -> tuple[Any, ...]:
         for context, saved in zip(ctx.contexts, dealt(ctx.saved_tensors, ctx.counts)):
             context.saved_tensors = saved

@@ -6,17 +6,13 @@ import torch
 from torch import Tensor
 
 from ottava.common.formats import ceil_div, round_up
-from ottava.kernels.records import Matrix
+from ottava.kernels.records import Matrix, data_of
 from ottava.pytorch.parallel import codes
 from ottava.pytorch.parallel.collectives import Pending
 from ottava.pytorch.parallel.gather import EVERY_RANK, Coming
 
 WAVE = 2**22  # outputs that give each of an H100's multiprocessors a tile; a smaller piece would leave some idle
 Multiply = Callable[..., Tensor]  # (x, weight, dtype=, out=)
-
-
-def _data(matrix: Matrix) -> Tensor:
-    return matrix if isinstance(matrix, Tensor) else matrix.data
 
 
 def after_gather(multiply: Multiply, x: Matrix | Coming, weight: Matrix, dtype: torch.dtype) -> Tensor:
@@ -26,8 +22,8 @@ def after_gather(multiply: Multiply, x: Matrix | Coming, weight: Matrix, dtype: 
     """
     if not isinstance(x, Coming):
         return multiply(x, weight, dtype=dtype)
-    (_, rank, ranks), own = x.ranks, _data(x.own)
-    rows, columns = own.shape[0], _data(weight).shape[0]
+    (_, rank, ranks), own = x.ranks, data_of(x.own)
+    rows, columns = own.shape[0], data_of(weight).shape[0]
     if torch._C._len_torch_dispatch_stack() or rows * columns < WAVE:
         return multiply(x.of(EVERY_RANK), weight, dtype=dtype)
     y = own.new_empty(ranks * rows, columns, dtype=dtype)
@@ -42,7 +38,7 @@ def before_reduce(
     multiply: Multiply, x: Matrix, weight: Matrix, dtype: torch.dtype, reduce: Callable[[Tensor], Pending]
 ) -> Tensor:
     """Each run of output features is reduced while the next is multiplied."""
-    rows, columns = _data(x).shape[0], _data(weight).shape[0]
+    rows, columns = data_of(x).shape[0], data_of(weight).shape[0]
     if rows * columns < 2 * WAVE:
         return reduce(multiply(x, weight, dtype=dtype))()
     width = round_up(ceil_div(columns, 2 if rows * columns < 4 * WAVE else 4), codes.TILE)

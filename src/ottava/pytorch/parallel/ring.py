@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava.common.context import Block, Chunks
 from ottava.kernels.attention.records import Call, Grads, Result, empty_result
-from ottava.pytorch import tree
+from ottava.pytorch import internals, tree
 from ottava.pytorch.attention import core, fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
 from ottava.pytorch.functional.merge import accumulate
@@ -38,6 +38,7 @@ class _Attention(torch.autograd.Function):
         return result.out, largest
 
     @staticmethod
+    @internals.materializing
     def backward(ctx: Any, grad: Tensor, _largest: Tensor | None) -> tuple[Tensor | None, ...]:
         (shard, sinks, result), (for_bias, for_sinks) = tree.load(ctx), ctx.needs_input_grad[3:5]
         call, result = shard.call, result or forward(shard, ctx.route, sinks)
