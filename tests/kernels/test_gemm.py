@@ -133,11 +133,11 @@ def test_a_16_bit_weight_gradient_over_any_tokens(device, tokens):
     assert error(gemm(grad.T, x.T, torch.bfloat16), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
 
 
-@pytest.mark.gpu
 def test_a_bias_that_broadcasts_is_left_to_torch(device):
-    a, bias = (torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in ((2304, 64), (1,)))
+    """Torch may round before it adds such a bias, so the sums are small integers, which BF16 holds exactly."""
+    a = torch.randint(-1, 2, (2304, 64), device=device).bfloat16()
     with ottava.explain() as report:
-        assert error(gemm(a, a, torch.bfloat16, bias), a.double() @ a.double().T + bias) < LIMITS[torch.bfloat16]
+        assert torch.equal(gemm(a, a, torch.bfloat16, a.new_ones(1)).double(), a.double() @ a.double().T + 1)
     assert report.backends("gemm") == {"torch"}
 
 
