@@ -5,6 +5,7 @@ import concurrent.futures
 import multiprocessing
 import os
 import platform
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -49,7 +50,7 @@ def main(_arguments: argparse.Namespace) -> int:
     with console.status("compiling and comparing"):
         if device.type == "cuda":
             workers, context = min(WORKERS, os.cpu_count() or 1), multiprocessing.get_context("spawn")
-            with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+            with concurrent.futures.ProcessPoolExecutor(workers, context, _hush) as pool:
                 findings = [finding for some in pool.map(examine, chosen) for finding in some]
         else:
             findings = [finding for case in chosen for finding in examine(case)]
@@ -59,6 +60,11 @@ def main(_arguments: argparse.Namespace) -> int:
         print(f"MISMATCH {op} on {backend}, in {case!r}: {raised or f'{share:.2g} times the allowed error'}")
     print(f"{len(failures)} of {sum(finding.declined is None for finding in findings)} comparisons failed")
     return int(bool(failures))
+
+
+def _hush() -> None:
+    """Torch warns, and mends it, when a process's first backward pass starts with a matmul."""
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA context")
 
 
 def _versions(device: torch.device) -> str:
