@@ -108,9 +108,9 @@ def test_a_clients_own_recompute_gets_the_original_scales(te, device):
 
     y = Forgetting.apply(x) * 2
     y.register_hook(lambda grad: torch.enable_grad()(run)(True))
-    history = layer.scaling.forward.amax_history.clone()
+    history = layer._scaling.forward.amax_history.clone()
     y.sum().backward()
-    assert_identical((seen[1], layer.scaling.forward.amax_history), (seen[0], history))
+    assert_identical((seen[1], layer._scaling.forward.amax_history), (seen[0], history))
 
 
 def test_packed_tokens_are_dealt_in_two_chunks(te):

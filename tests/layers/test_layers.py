@@ -360,4 +360,4 @@ def test_a_layer_on_a_device_that_is_not_the_current_one():
     layer, x = build(te.LayerNormLinear, 64, 64, device="cuda:1"), torch.randn(32, 64, device="cuda:1")
     got = step(layer, x, "delayed")
     assert_within(got, exactly(layer, x), NOISE["delayed"])
-    assert got["out"].device == layer.scaling.forward.scale.device == x.device
+    assert got["out"].device == layer._scaling.forward.scale.device == x.device

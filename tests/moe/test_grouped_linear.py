@@ -147,7 +147,7 @@ def test_calibration_records_each_expert(device):
     layer, x = grouped(device), tokens(device)
     with te.autocast(enabled=False, calibrating=True):
         layer(x, SIZES)
-    inputs, weights, _ = layer.scaling.forward.amax_history[0].view(4, 3).T
+    inputs, weights, _ = layer._scaling.forward.amax_history[0].view(4, 3).T
     assert inputs.tolist() == [part.abs().max().item() if len(part) else 0 for part in x.split(SIZES)]
     assert weights.tolist() == [weight.abs().max().item() for weight in layer._bank().weights]
 

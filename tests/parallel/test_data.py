@@ -74,8 +74,8 @@ def shared_scales(wrapper):
     x[:, : 1 + dist.get_rank()] = 1
     wrapped(x).sum().backward()
     largest = torch.nn.functional.layer_norm(torch.eye(32)[0], (32,)).max()  # rank 0's
-    assert error(model[0].scaling.forward.scale[0], 448 / largest) < 1e-5
-    return [scale.tolist() for scale, _ in model[0].scaling]
+    assert error(model[0]._scaling.forward.scale[0], 448 / largest) < 1e-5
+    return [scale.tolist() for scale, _ in model[0]._scaling]
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])

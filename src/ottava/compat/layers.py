@@ -19,7 +19,7 @@ class _Plain(nn.Module):
 
 
 class _Gemm(_Plain):
-    scaling: Any
+    _scaling: Any
     num_gemms: int
     ub_name = None
 
@@ -35,14 +35,14 @@ class _Gemm(_Plain):
     def fp8_meta(self) -> dict[str, Any]:
         """Always the same dict, since Megatron-Core sets its recipe while loading and reads that back."""
         meta = vars(self).setdefault("_meta", {"recipe": None})
-        meta.update(super().fp8_meta, fp8_checkpoint=self.scaling is not None)  # type: ignore[misc]
-        if self.scaling is not None and vars(self).get("_described") is not self.scaling:
-            meta["recipe"], self._described = self._recipe(), self.scaling
+        meta.update(super().fp8_meta, fp8_checkpoint=self._scaling is not None)  # type: ignore[misc]
+        if self._scaling is not None and vars(self).get("_described") is not self._scaling:
+            meta["recipe"], self._described = self._recipe(), self._scaling
         return meta
 
     def _recipe(self) -> DelayedScaling:
         """A layer remembers only the length of the history. The next forward pass brings the other settings."""
-        return DelayedScaling(amax_history_len=self.scaling.history_len)
+        return DelayedScaling(amax_history_len=self._scaling.history_len)
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """The state allocates itself when it is first used or loaded, so this only checks."""
@@ -50,12 +50,12 @@ class _Gemm(_Plain):
             raise ValueError(f"num_gemms={num_gemms}, but this layer has {self.num_gemms}; pass that")
 
     def get_extra_state(self) -> Tensor:
-        if self.scaling is None:
+        if self._scaling is None:
             return super().get_extra_state()
         recipe = self._recipe()
         maxima = {f"fp8_{name}": value for name, value in recipe.fp8_format.value._asdict().items()}
         variables = {"fp8_checkpoint": True, "num_gemms": self.num_gemms, **maxima}
-        tensors = {key: tensor.detach().cpu() for key, tensor in self.scaling.tensors().items()}
+        tensors = {key: tensor.detach().cpu() for key, tensor in self._scaling.tensors().items()}
         stored = pickle.dumps({"recipe": recipe, **tensors, "extra_fp8_variables": variables})
         return torch.frombuffer(bytearray(stored), dtype=torch.uint8)
 

@@ -13,12 +13,12 @@ Scalings = list[tuple[Any, state.Scaling | None]]
 
 
 def saved_scalings(layers: Iterable[Any]) -> Scalings:
-    return [(layer, layer.scaling and layer.scaling.mapped(Tensor.clone)) for layer in layers]
+    return [(layer, layer._scaling and layer._scaling.mapped(Tensor.clone)) for layer in layers]
 
 
 def restore_scalings(saved: Scalings) -> None:
     for layer, before in saved:
-        if (now := layer.scaling) is not None:
+        if (now := layer._scaling) is not None:
             device = now.forward.scale.device
             before = (before or state.fresh(layer.num_gemms, now.history_len, device)).resized(now.history_len)
             state.loaded(before.tensors(), now, layer.num_gemms, device)

@@ -1,18 +1,16 @@
 """What the GEMM layers share: their parameters, the plans that a recipe gives them, and their state."""
 
 import copy
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ottava.common.formats import Casts
-from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration
+from ottava.common.plan import HIGH_PRECISION, calibration
 from ottava.common.recipe import Recipe
 from ottava.pytorch import block, quantization
-from ottava.pytorch.block import Affine, Chain, Hooks, Inputs
+from ottava.pytorch.block import Affine, Chain, Inputs
 from ottava.pytorch.checks import check_model
 from ottava.pytorch.functional.linear import joined
 from ottava.pytorch.module import calls, state, storage, weights
@@ -56,7 +54,7 @@ class TransformerEngineBaseModule(Initialized):
         super().__init__(get_rng_state_tracker, rng_tracker_name)
         self.name = name
         self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
-        self.scaling: state.Scaling | None = None
+        self._scaling: state.Scaling | None = None
         self._allocated = False  # outside a trace; Dynamo must take the same path if it starts over
         self._bound: _Binding | None = None
         self._custom: tuple[Any, Plans] | None = None  # the latest custom recipe's settings, and its answers
@@ -182,19 +180,19 @@ class TransformerEngineBaseModule(Initialized):
 
     def _allocate(self, history_len: int) -> state.Scaling:
         device = self._device()
-        if self.scaling is None or (self.scaling.forward.scale.is_meta and device.type != "meta"):
-            self.scaling = state.fresh(self.num_gemms, history_len, device)
-        if self.scaling.forward.scale.device != device:
-            self.scaling = self.scaling.mapped(lambda tensor: tensor.to(device))
-        if self.scaling.history_len != history_len:
-            self.scaling = self.scaling.resized(history_len)
+        if self._scaling is None or (self._scaling.forward.scale.is_meta and device.type != "meta"):
+            self._scaling = state.fresh(self.num_gemms, history_len, device)
+        if self._scaling.forward.scale.device != device:
+            self._scaling = self._scaling.mapped(lambda tensor: tensor.to(device))
+        if self._scaling.history_len != history_len:
+            self._scaling = self._scaling.resized(history_len)
         self._allocated = True
-        return self.scaling
+        return self._scaling
 
     def _follow_parameters(self) -> None:
         self._cache.clear()
-        if self.scaling is not None:
-            self._allocate(self.scaling.history_len)
+        if self._scaling is not None:
+            self._allocate(self._scaling.history_len)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
@@ -207,8 +205,8 @@ class TransformerEngineBaseModule(Initialized):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.scaling is not None:
-            destination.update({prefix + key: tensor.detach() for key, tensor in self.scaling.tensors().items()})
+        if self._scaling is not None:
+            destination.update({prefix + key: tensor.detach() for key, tensor in self._scaling.tensors().items()})
 
     def _checked_scaling(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored and state.checked(stored, self.num_gemms)
@@ -216,23 +214,8 @@ class TransformerEngineBaseModule(Initialized):
     def _load_scaling(self, stored: dict[str, Any]) -> None:
         """Scaling state is optional both ways: it is allocated if it arrives, and kept if it does not."""
         if stored:
-            self.scaling = state.loaded(stored, self.scaling, self.num_gemms, self._device())
+            self._scaling = state.loaded(stored, self._scaling, self.num_gemms, self._device())
         self._follow_parameters()
-
-    def _hooks(
-        self, index: int, plan: LinearPlan, parts: weights.Weights, dtype: torch.dtype, first: bool | None
-    ) -> Hooks:
-        cache = sink = None
-        if first is not None and plan.weight != Casts():
-            cache = functools.partial(self._cache.lookup, index, (plan.weight, dtype), first)
-        deliver: Any = (
-            functools.partial(weights.into_main_grad, first) if self.fuse_wgrad_accumulation else weights.into_grad
-        )
-        if self.delay_wgrad_compute:
-            sink = functools.partial(self._queue.put, index, parts, deliver)
-        elif self.fuse_wgrad_accumulation:
-            sink = functools.partial(deliver, parts)
-        return Hooks(cache, sink)
 
     def need_backward_dw(self) -> bool:
         return self.delay_wgrad_compute
@@ -248,14 +231,14 @@ class TransformerEngineBaseModule(Initialized):
 
     # Distributed checkpoints look each key of a state dict up as an attribute.
     scale_fwd, amax_history_fwd, scale_bwd, amax_history_bwd = (
-        property(lambda self, key=key: self.scaling and self.scaling.tensors()[key])  # type: ignore[misc]
+        property(lambda self, key=key: self._scaling and self._scaling.tensors()[key])  # type: ignore[misc]
         for key in state.KEYS
     )
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
         """The live delayed-scaling state under Transformer Engine's names, once it is allocated."""
-        scales = {} if self.scaling is None else dict(zip(("scaling_fwd", "scaling_bwd"), self.scaling))
+        scales = {} if self._scaling is None else dict(zip(("scaling_fwd", "scaling_bwd"), self._scaling))
         return {"num_gemms": self.num_gemms, **scales}
 
 

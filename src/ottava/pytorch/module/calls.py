@@ -15,6 +15,7 @@ from ottava.pytorch import internals, quantization, schedule
 from ottava.pytorch.block import Call, Chain, Delayed, Hooks, Inputs
 from ottava.pytorch.checks import compute_dtype
 from ottava.pytorch.functional.delayed import Scales, Update
+from ottava.pytorch.module import weights
 from ottava.pytorch.quantization import Scope
 
 Plans = tuple[LinearPlan, ...]
@@ -84,7 +85,7 @@ def _hooks(
     owners = [(layer, watcher, index) for layer, watcher in zip(layers, watching) for index in range(len(layer._names))]
     hooks = []
     for (layer, watcher, index), plan, linear in zip(owners, plans, inputs.linears):
-        own = layer._hooks(index, plan, linear.weights, inputs.x.dtype, first)
+        own = weights.hooks(layer, index, plan, linear.weights, inputs.x.dtype, first)
         hooks.append(own if watcher is None else own._replace(watch=functools.partial(watcher, index, plan)))
     return tuple(hooks)
 
@@ -158,10 +159,10 @@ def _traced_state(layer: Layer, plans: Plans, scope: Scope | None) -> tuple[Any,
         return None
     if not layer._allocated:
         _allocate_while_tracing(id(layer), delay.history_len)
-    if layer.scaling is None or layer.scaling.history_len != delay.history_len:
+    if layer._scaling is None or layer._scaling.history_len != delay.history_len:
         raise ValueError(f"amax_history_len={delay.history_len} is new to this compiled layer; call ottava.prepare")
     updating = not plans[0].calibrating or (scope is not None and scope.enabled)
-    return layer.scaling, *(_updates(plans, layer.num_gemms, delay, scope) if updating else (None, None))
+    return layer._scaling, *(_updates(plans, layer.num_gemms, delay, scope) if updating else (None, None))
 
 
 # Dynamo runs the next two functions for real, once, as it traces.

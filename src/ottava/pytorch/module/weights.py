@@ -1,5 +1,6 @@
 """What `is_first_microbatch`, `fuse_wgrad_accumulation` and `delay_wgrad_compute` do with a weight."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava.common.plan import Treatment
+from ottava.common.formats import Casts
+from ottava.common.plan import LinearPlan, Treatment
 from ottava.pytorch.functional.linear import Copies, Needs
+from ottava.pytorch.passes import Hooks
 
 Wgrad = Callable[..., Tensor]  # wgrad(dtype, into=None)
 Weights = tuple[Tensor, ...]
@@ -57,6 +60,19 @@ class WgradQueue:
         for compute in ready:
             compute()
         return bool(ready)
+
+
+def hooks(layer: Any, index: int, plan: LinearPlan, parts: Weights, dtype: torch.dtype, first: bool | None) -> Hooks:
+    """Where one call of the layer's linear number `index` finds its quantized weight, and sends its gradient."""
+    cache = sink = None
+    if first is not None and plan.weight != Casts():
+        cache = functools.partial(layer._cache.lookup, index, (plan.weight, dtype), first)
+    deliver: Any = functools.partial(into_main_grad, first) if layer.fuse_wgrad_accumulation else into_grad
+    if layer.delay_wgrad_compute:
+        sink = functools.partial(layer._queue.put, index, parts, deliver)
+    elif layer.fuse_wgrad_accumulation:
+        sink = functools.partial(deliver, parts)
+    return Hooks(cache, sink)
 
 
 def into_grad(weights: Weights, wgrad: Wgrad) -> None:
