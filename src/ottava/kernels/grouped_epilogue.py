@@ -48,8 +48,9 @@ def _product(total: gl.tensor, left: gl.tensor, header: Shared, result: gl.tuple
 @gluon.jit
 def _stage(x: gl.tensor, buffer: Shared, PENDING: gl.constexpr = 0) -> None:
     hopper.tma_store_wait(PENDING)
+    hopper.barrier()  # only the thread that began those stores has waited
     buffer.reshape([64, 128]).store(x.to(buffer.dtype))
-    hopper.fence()
+    hopper.hand_over()
 
 
 @gluon.jit

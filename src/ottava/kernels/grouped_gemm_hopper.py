@@ -224,6 +224,8 @@ def _promoted_totals(
         empty = ring.empty.index(stage)
         pending = _multiply(*_operands(ring, stage, FIRST, CONFIG), product, SIDE, CONFIG)
         scales = _scales(ring, stage, FIRST, MMA, CONFIG), _scales(ring, stage, SECOND, MMA, CONFIG)
+        if CONFIG.a.scaled_in_loop:
+            hopper.hand_over()  # the scales lay in the stage; the wgmma hides this wait
         product = hopper.mma_wait(0, [pending])
         first = _promote(first, product, *scales[0])
         pending = _multiply(*_operands(ring, stage, SECOND, CONFIG), product, SIDE, CONFIG)

@@ -91,6 +91,17 @@ def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def hand_over() -> None:
+    """Finish this warpgroup's loads and stores of shared memory, before TMA or wgmma may touch that memory.
+
+    Those two reach shared memory by another path than threads do, which no barrier orders. So each thread fences, and
+    then they meet, since one thread will signal for all. Without this, a TMA load can overtake a thread's read.
+    """
+    fence()
+    barrier()
+
+
+@gluon.jit
 def named_barrier(OP: gl.constexpr, ID: gl.constexpr) -> None:
     """Two warpgroups "sync" or "arrive". `ID` is 8 or more: Triton keeps the low ones for itself."""
     gl.inline_asm_elementwise(f"bar.{OP} {ID}, 256;", "=r", [], gl.int32, is_pure=False, pack=1)

@@ -27,6 +27,7 @@ from ottava.kernels.attention.pipeline import (
     release,
     scratch_row,
     slot,
+    take,
     write_tile,
 )
 from ottava.kernels.attention.records import Call, Result, empty_result
@@ -333,10 +334,10 @@ def _consume(
                 scale *= gl.load(pointers(scales[1], sequence, span[2], head // SPEC.group))
                 scale *= gl.load(pointers(scales[0], sequence, span[0] + rows, head), rows < span[1], other=1.0)
                 unit = gl.load(pointers(scales[2], sequence, span[2], head // SPEC.group))
-            q = acquire(q_ring, done)
             if WIDTH <= 128 and not SPEC.fp8:  # ptxas would overwrite FP8 queries in registers with the probabilities
-                q = q.load(gl.DotOperandLayout(0, SCORES, 32 // BITS))
-                release(q_ring, done)
+                q = take(q_ring, done, gl.DotOperandLayout(0, SCORES, 32 // BITS))
+            else:
+                q = acquire(q_ring, done)
             walk = n, key, steps, done, gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
             if SPEC.fp8 and WIDTH == 64:
                 state = _sweep_narrow_fp8((q, scale, reach), rings, walk, SPEC, HALF)

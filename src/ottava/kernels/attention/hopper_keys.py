@@ -127,6 +127,7 @@ def _value_consumer(
         dv = hopper.mma(operand, acquire(do_ring, n), dv, is_async=True)
         mbarrier.wait(handover[2], n & 1 ^ 1)
         handover[0].store(p)
+        hopper.hand_over()  # the other warpgroup frees the queries' stage, whose `lse` this one has read
         mbarrier.arrive(handover[1])
         dv, operand = hopper.mma_wait(0, [dv, operand])
         release(do_ring, n)
@@ -144,6 +145,7 @@ def _key_consumer(
     held = v.slice(0, 128, 1).load(gl.DotOperandLayout(0, TILE, 2))
     for n in range(job[4]):
         dp, delta = _wide_scores(held, v, acquire(do_ring, n)), _per_query(deltas, do_ring, n)
+        hopper.hand_over()  # `delta` lay in the stage
         dp = hopper.mma_wait(0, [dp]) - delta
         release(do_ring, n)
         mbarrier.wait(handover[1], n & 1)
@@ -205,7 +207,7 @@ def _joint_step(
     dv, dk = hopper.mma(p, do, dv, is_async=True), hopper.mma(ds, q, dk, is_async=True)
     mbarrier.wait(ds_ring[2].index(slot(ds_ring, n)), phase(ds_ring, n) ^ 1)
     ds_ring[0].index(slot(ds_ring, n)).slice(64 * HALF, 64).store(ds)
-    hopper.fence()
+    hopper.hand_over()  # of dS to wgmma, and of the stages that held `lse` and `delta` to TMA
     mbarrier.arrive(ds_ring[1].index(slot(ds_ring, n)))
     if LAGS:
         dq = hopper.mma_wait(2, [dq])

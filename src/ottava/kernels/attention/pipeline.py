@@ -73,6 +73,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Any:
     bars = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(bars.index(i), ARRIVALS)
+    hopper.fence()  # TMA signals these barriers too
     return bars
 
 
@@ -128,7 +129,17 @@ def acquire(ring: gl.tuple, n: gl.tensor) -> Any:
 
 @gluon.jit
 def release(ring: gl.tuple, n: gl.tensor) -> None:
+    """Free item n. If threads have read it, and not only wgmma, `hopper.hand_over` must come in between."""
     mbarrier.arrive(ring[2].index(slot(ring, n)))
+
+
+@gluon.jit
+def take(ring: gl.tuple, n: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Wait for item n, read it into registers, and free it."""
+    value = acquire(ring, n).load(LAYOUT)
+    hopper.hand_over()
+    release(ring, n)
+    return value
 
 
 @gluon.jit
@@ -137,8 +148,7 @@ def stage(staging: Shared, value: gl.tensor) -> None:
     hopper.tma_store_wait(0)
     hopper.barrier()
     staging.store(value)
-    hopper.fence()
-    hopper.barrier()
+    hopper.hand_over()
 
 
 @gluon.jit
