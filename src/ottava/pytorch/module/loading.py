@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ottava.pytorch.module import pickles
+from ottava.pytorch.module import block_fp8, pickles
 from ottava.pytorch.module.state import KEYS
 
 EXTRA_STATE = "_extra_state"
@@ -25,6 +25,7 @@ class Loadable(nn.Module):
         stored: dict[str, Any] = {}
 
         def take(*_: Any) -> None:
+            block_fp8.decode_weights(state_dict, prefix, self)
             stored.update(_scaling_in(state_dict, prefix, self))
             for name, inner in self.named_modules(prefix=prefix.removesuffix(".")):
                 if inner is not self and isinstance(inner, Loadable) and not inner._load_state_dict_pre_hooks:
