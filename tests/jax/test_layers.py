@@ -161,6 +161,17 @@ def test_a_weight_gradient_over_65536_tokens_keeps_its_precision():
         assert error(got, jax.jit(lambda *arrays: wgrad(*arrays))(x, grad)) < FP8
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_a_forward_product_of_53248_terms_keeps_its_precision(name):
+    x, kernel = abs(draw("x", 128, 53248)), abs(draw("kernel", 53248, 128))
+    forward = lambda x, kernel: linear(x, kernel, None, quantizers(name))
+    with ottava.force(gemm="xla-fp8"):
+        got = jax.jit(forward)(x, kernel)
+    with ottava.force(gemm="reference"):
+        assert error(got, jax.jit(lambda *arrays: forward(*arrays))(x, kernel)) < FP8
+
+
 @pytest.mark.slow
 def test_any_contraction_matches_fp64():
     x, kernel, dims = draw("x", 5, 3, 4, 6), draw("kernel", 6, 7, 3, 2), ((1, 3), (2, 0))

@@ -23,7 +23,7 @@ class Delay(NamedTuple):
 class Accumulation(NamedTuple):
     """For each GEMM, whether FP8 partial sums are promoted to true FP32 as they grow."""
 
-    fprop: bool = False
+    fprop: bool = True
     dgrad: bool = True
     wgrad: bool = True
 

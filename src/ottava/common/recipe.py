@@ -268,7 +268,7 @@ class Float8CurrentScaling(Recipe):
 
     use_power_2_scales: bool = _from_environment("FP8_CURRENT_SCALING_POWER_2_SCALES")
     fp8_format: Format = Format.HYBRID
-    fp8_gemm_fprop: MMParams = MMParams(False)
+    fp8_gemm_fprop: MMParams = MMParams(True)
     fp8_gemm_dgrad: MMParams = MMParams(True)
     fp8_gemm_wgrad: MMParams = MMParams(True)
     fp8_dpa: bool = False
