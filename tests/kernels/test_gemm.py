@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.common import calls_cublaslt, error
+from support.common import calls_cublaslt, kernel_error
 
 import ottava
 from ottava.common.formats import E2M1, E4M3, E5M2, ROW, TENSOR, Scheme
@@ -45,7 +45,7 @@ def check(backend, schemes, shape, device, dtype=torch.bfloat16, bias=False, pro
             gemm(a, b, dtype, bias, promote, whole[8:], adds=False)
             assert torch.equal(whole[8:], got) and whole[:8].isnan().all()
     assert got.dtype == dtype and got.is_contiguous()
-    assert error(got, x @ y.T + (0 if bias is None else bias.double())) < LIMITS[dtype]
+    assert kernel_error(got, x @ y.T + (0 if bias is None else bias.double())) < LIMITS[dtype]
 
 
 @pytest.mark.parametrize("shape", [(1, 7, 5), (300, 390, 290)])
@@ -62,7 +62,7 @@ def test_accumulates_into_a_strided_matrix(kernel_device, backend):
     want[:, :70] += x @ y.T
     with ottava.force(gemm=backend):
         gemm(a, b, torch.float32, into=whole[:, :70])
-    assert error(whole, want) < LIMITS[torch.float32]
+    assert kernel_error(whole, want) < LIMITS[torch.float32]
 
 
 @pytest.mark.parametrize("scheme", [MXFP8, NVFP4], ids=str)
@@ -97,7 +97,7 @@ def test_cublaslt_accumulates_into_a_strided_matrix(device, scheme, dtype):
     want[:, :64] += x @ y.T
     with ottava.force(gemm="cublaslt" + "-direct" * (calls_cublaslt(device) and dtype == torch.float32)):
         gemm(a, b, dtype, into=whole[:, :64])
-    assert error(whole, want) < LIMITS[dtype]
+    assert kernel_error(whole, want) < LIMITS[dtype]
 
 
 @pytest.mark.gpu
@@ -119,18 +119,18 @@ def test_16_bit_operands_in_every_layout(device, shape, direct, transposed, dtyp
     bias = torch.randn(n, device=device, dtype=dtype) if bias else None
     want = a.double() @ b.double().T + (0 if bias is None else bias.double())
     with ottava.explain() as report:
-        assert error(gemm(a, b, dtype, bias), want) < LIMITS[dtype]
+        assert kernel_error(gemm(a, b, dtype, bias), want) < LIMITS[dtype]
     assert report.backends("gemm") == {"cublaslt-direct" if direct and calls_cublaslt(device) else "torch"}
     if calls_cublaslt(device):
         with ottava.force(gemm="cublaslt-direct"):
-            assert error(gemm(a, b, dtype, bias, into=a.new_empty(m, n), adds=False), want) < LIMITS[dtype]
+            assert kernel_error(gemm(a, b, dtype, bias, into=a.new_empty(m, n), adds=False), want) < LIMITS[dtype]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 333])
 def test_a_16_bit_weight_gradient_over_any_tokens(device, tokens):
     grad, x = (torch.randn(tokens, 2304, device=device, dtype=torch.bfloat16) for _ in range(2))
-    assert error(gemm(grad.T, x.T, torch.bfloat16), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
+    assert kernel_error(gemm(grad.T, x.T, torch.bfloat16), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
 
 
 def test_a_bias_that_broadcasts_is_left_to_torch(device):
@@ -147,7 +147,7 @@ def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(device):
     a, out = (torch.randn(4096, columns, device=device, dtype=torch.bfloat16) for columns in (256, 4096))
     with ThreadPoolExecutor() as pool:
         pool.submit(gemm, a, a, torch.bfloat16, into=out, adds=False).result()
-    assert error(out, a.double() @ a.double().T) < LIMITS[torch.bfloat16]
+    assert kernel_error(out, a.double() @ a.double().T) < LIMITS[torch.bfloat16]
 
 
 def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
@@ -158,6 +158,26 @@ def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
     assert fast.pick([first]) is first
     for change in {"work": cublaslt.Work.LONG_SUMS}, {"promote": True}, {"blocks": ((1, 128), (128, 128))}:
         assert fast._replace(**change).pick(offers) is first
+
+
+def test_cublaslt_is_asked_again_with_a_workspace_if_it_has_no_algorithm_without(monkeypatch):
+    statuses = [15, 0]  # CUBLAS_STATUS_NOT_SUPPORTED, then success
+
+    def heuristic(*arguments):
+        arguments[-1]._obj.value = int(statuses[0] == 0)
+        return statuses.pop(0)
+
+    class Library:
+        cublasLtMatmulAlgoGetHeuristic = staticmethod(heuristic)
+
+        def __getattr__(self, name):
+            return lambda *arguments: 0
+
+    monkeypatch.setattr(cublaslt, "library", Library)
+    monkeypatch.setattr(cublaslt, "_handle", lambda device: None)
+    matrices = (cublaslt._Matrix.of(torch.empty(16, 16, dtype=torch.bfloat16)),) * 3
+    cublaslt._Plan(cublaslt._Product(0, matrices, (), False, True, False, cublaslt.Work.LONG_SUMS, False))
+    assert not statuses
 
 
 def test_cublaslt_is_called_only_on_scales_that_lie_as_it_reads_them(device):
@@ -187,6 +207,6 @@ def test_bf16_products_reach_fp32_unrounded(device, scheme):
         (a, x), (b, y) = (operand(rows, 96, scheme, device) for rows in (33, 40))
     total = torch.ones(33, 40, device=device)
     with ottava.force(gemm="torch" if scheme is None else "decoded"):
-        assert error(gemm(a, b, torch.float32), x @ y.T) < 1e-6
+        assert kernel_error(gemm(a, b, torch.float32), x @ y.T) < 1e-6
         gemm(a, b, torch.float32, into=total)
-    assert error(total, x @ y.T + 1) < 1e-6
+    assert kernel_error(total, x @ y.T + 1) < 1e-6

@@ -31,6 +31,20 @@ def error(got, want):
     return ((got - want).norm() / want.norm().clamp_min(1e-300)).item()
 
 
+def kernel_error(got, want):
+    """`error`, or a quarter of the worst row's if that is more: a few wrong rows vanish in a norm.
+
+    Each row is set against its own size, or against a typical row's if it is smaller.
+    """
+    whole = error(got, want)
+    if want.ndim < 2 or not want.numel():
+        return whole
+    got, want = (x.detach().double().cpu().flatten(0, -2) for x in (got, want))
+    sizes = want.norm(dim=1)
+    typical = sizes.square().mean().sqrt().clamp_min(1e-300)
+    return max(whole, ((got - want).norm(dim=1) / sizes.clamp_min(typical)).max().item() / 4)
+
+
 def assert_identical(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 

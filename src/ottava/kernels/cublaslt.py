@@ -21,12 +21,12 @@ from torch import Tensor
 
 from ottava.common.formats import TENSOR, ceil_div, round_up
 from ottava.common.hardware import Hardware
-from ottava.kernels.device import hardware_of, watcher
+from ottava.kernels.device import current_stream, hardware_of, watcher
 from ottava.kernels.records import Matrix, Quantized, data_of
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
 SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
-_COMPUTE_32F, _BIASED = 68, 4
+_COMPUTE_32F, _BIASED, _NOT_SUPPORTED = 68, 4, 15
 _TRANSA, _TRANSB, _EPILOGUE, _BIAS = 3, 4, 7, 8
 _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 17, 18, 25, 31, 32
 _MAX_WORKSPACE, _REDUCTIONS, _ALIGNMENTS, _TILE, _IN_FP32 = 1, 3, (5, 6, 7, 8), 1, 2
@@ -195,7 +195,10 @@ class _Plan:
         for alignment in _ALIGNMENTS:
             limits[alignment] = c_int(ALIGNMENT)
         ask, offers, count = library().cublasLtMatmulAlgoGetHeuristic, (_Heuristic * _OFFERS)(), c_int()
-        _check(ask(self.handle, self.operation, b, a, out, out, limits, _OFFERS, offers, byref(count)))
+        status = ask(self.handle, self.operation, b, a, out, out, limits, _OFFERS, offers, byref(count))
+        if status == _NOT_SUPPORTED:  # how the library says that it has none
+            return []
+        _check(status)
         return offers[: count.value]
 
     def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
@@ -241,6 +244,7 @@ def gemm(a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, promote: bool, 
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return gemm(a, b, out, bias, promote, accumulate)
+    stream = current_stream(index)
     copies, data = [x for x in (a, b) if isinstance(x, Quantized)], (data_of(a), data_of(b), out)
     matrices, blocks = tuple([_Matrix.of(x) for x in data]), tuple([copy.scheme.block for copy in copies])
     work = Work.of(out.numel(), data[0].shape[1], hardware_of(out.device))
@@ -250,6 +254,6 @@ def gemm(a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, promote: bool, 
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
     tensors = *data, workspace, *(copy.scale for copy in copies), bias
     addresses: Any = [x if x is None else x.data_ptr() for x in tensors]
-    plan(torch._C._cuda_getCurrentRawStream(index), *addresses)
+    plan(stream, *addresses)
     if watcher.recorder is not None:
         watcher.recorder.launch(plan, (), tensors)

@@ -13,6 +13,7 @@ from ottava.common.hardware import Hardware
 
 class _Watcher(threading.local):
     recorder: Any = None
+    has_context: bool = False
 
 
 watcher = _Watcher()
@@ -24,6 +25,17 @@ def hardware_of(device: torch.device) -> Hardware:
     if hardware is None:
         hardware = known[device] = _probe(device)
     return hardware
+
+
+def current_stream(index: int) -> int:
+    """The address of the current stream of GPU `index`, which must be the current device.
+
+    A new thread has no CUDA context until it calls the runtime. The driver needs one to make TMA descriptors.
+    """
+    if not watcher.has_context:
+        torch.cuda.set_device(index)
+        watcher.has_context = True
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def _probe(device: torch.device) -> Hardware:

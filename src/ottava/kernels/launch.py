@@ -8,7 +8,7 @@ import triton.language as tl
 from triton._C.libtriton import native_specialize_impl
 from triton.backends.compiler import BaseBackend
 
-from ottava.kernels.device import hardware_of, watcher
+from ottava.kernels.device import current_stream, hardware_of, watcher
 
 
 class _Constant:
@@ -67,7 +67,7 @@ class Launch:
         if entry is None:
             entry = self.compiled[key] = _entry(self.kernel.run(*args, grid=grid, warmup=True, **self.keywords))
         run, grid, arguments = entry[0], (*grid, 1, 1)[:3], (*entry[1], *args, *self.constants)
-        run(*grid, torch._C._cuda_getCurrentRawStream(index), *arguments)
+        run(*grid, current_stream(index), *arguments)
         if watcher.recorder is not None:
             watcher.recorder.launch(run, grid, arguments)
 

@@ -41,7 +41,17 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if torch._C._len_torch_dispatch_stack():
             return self._call_registered(args)
+        if tree.holds_negated(args):
+            args = self._with_signs_applied(args)
         return self._run(*args)
+
+    def _with_signs_applied(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Kernels read memory, and would miss a sign that a tensor keeps as a flag, as `z.conj().imag` does."""
+        if tree.holds_negated(tuple(args[index] for index in self.mutated)):
+            raise ValueError(f"{self.dispatcher.op} cannot write to a lazily negated tensor; call resolve_neg() on it")
+        tensors: list[Tensor] = []
+        skeleton = tree.strip(args, tensors, Tensor)
+        return tree.fill(skeleton, [tensor.resolve_neg() for tensor in tensors])
 
     def _run(self, *args: Any) -> Any:
         problem, device = self.problem(*args)

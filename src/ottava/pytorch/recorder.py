@@ -25,7 +25,7 @@ _VIEWS = frozenset(
 # Reads that the signature fixes; `storage_offset` is not one.
 # Any other call that returns no tensor may steer the Python, and spoils the tape.
 _METADATA = frozenset(
-    {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "numel", "size", "stride"}
+    {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_neg", "numel", "size", "stride"}
 )
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ottava.common import dispatch
-from ottava.kernels.device import watcher
+from ottava.kernels.device import current_stream, watcher
 from ottava.pytorch.recorder import Recorder
 
 PATIENCE = 8  # recording costs about as much as this many repeats save
@@ -67,7 +67,7 @@ def _signature(tensors: tuple[Tensor | None, ...]) -> tuple[Any, ...] | None:
         return None
     signature: list[Any] = [_current_device()]
     for t in tensors:
-        if t is not None and (type(t) not in _ORDINARY or t.get_device() != signature[0]):
+        if t is not None and (type(t) not in _ORDINARY or t.get_device() != signature[0] or t.is_neg()):
             return None
         signature.append(t if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15))
     return tuple(signature)
@@ -78,4 +78,4 @@ def _is_on_gpu(tensor: Tensor | None) -> bool:
 
 
 def _current_stream() -> int:
-    return torch._C._cuda_getCurrentRawStream(_current_device())
+    return current_stream(_current_device())

@@ -45,6 +45,19 @@ def fill(skeleton: Any, leaves: Sequence[Any]) -> Any:
     return skeleton
 
 
+def holds_negated(value: tuple[Any, ...]) -> bool:
+    """Whether any tensor in `value` keeps its sign as a flag, and not in its memory."""
+    for item in value:
+        if item is None:
+            continue
+        if _may_hold_leaves(type(item)):
+            if holds_negated(item):
+                return True
+        elif isinstance(item, Tensor) and item.is_neg():
+            return True
+    return False
+
+
 def save(ctx: Any, value: Any) -> None:
     """`ctx.save_for_backward` for a whole tree, so that checkpointing and offloading see each tensor."""
     leaves: list[Any] = []

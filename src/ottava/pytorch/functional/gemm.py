@@ -110,11 +110,25 @@ def _torch_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return None if widens else f"cannot give {short(problem.dtype)} from these operands here"
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """A parameter in a flat buffer may start anywhere. TMA and cuBLASLt's FP8 kernels fault on that, unchecked."""
+    if x.data_ptr() % cublaslt.ALIGNMENT == 0:
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x)
+
+
+def _aligned_copy(copy: Quantized) -> Quantized:
+    return copy._replace(data=_aligned(copy.data), scale=_aligned(copy.scale))
+
+
 def _cublaslt(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> Tensor:
     if into.adds:  # torch cannot ask for beta = 1, yet a separate addition still beats our own kernel
         return into.matrix.add_(_cublaslt(a, b, torch.float32, bias, promote, _NEW))
+    if into.matrix is not None and into.matrix.data_ptr() % cublaslt.ALIGNMENT:
+        return into.matrix.copy_(_cublaslt(a, b, dtype, bias, promote, _NEW))
+    a, b, bias = _aligned_copy(a), _aligned_copy(b), None if bias is None else _aligned(bias)
     if a.scheme.microscaled:
         return _cublaslt_microscaled(a, b, dtype, bias, into.matrix)
     if a.scheme.block[1] == 128:
@@ -246,7 +260,7 @@ def _triton(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
 ) -> Tensor:
     out = _empty(a, b, dtype, bias, promote, into)
-    kernels.gemm.gemm(_scaled(a, a.data), _scaled(b, b.data), out, bias, promote, into.adds)
+    kernels.gemm.gemm(_scaled(a, _aligned(a.data)), _scaled(b, _aligned(b.data)), out, bias, promote, into.adds)
     return out
 
 

@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     """What the rows of one launch have in common."""
 
     dtypes: tuple[torch.dtype, ...]
-    contiguous: bool  # and of no subclass, so that a kernel can take their addresses
+    contiguous: bool  # of no subclass and not lazily negated, so that a kernel can take their addresses
 
     def __str__(self) -> str:
         grad, param, *state = map(short, self.dtypes)
@@ -71,7 +71,8 @@ def _grouped(columns: Columns) -> _Groups:
     check_alike(columns)
     groups: _Groups = defaultdict(list)
     for index, row in enumerate(zip(*columns)):
-        kind = Kind(tuple([t.dtype for t in row]), all_ordinary(row) and all(map(Tensor.is_contiguous, row)))
+        addressable = all_ordinary(row) and all(t.is_contiguous() and not t.is_neg() for t in row)
+        kind = Kind(tuple([t.dtype for t in row]), addressable)
         groups[kind, row[0].device].append(index)
     return groups
 
