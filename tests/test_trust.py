@@ -164,3 +164,11 @@ def test_the_real_kernels_pass_their_trials(afresh, monkeypatch, device):
     assert "gluon" in report.backends("cast")
     assert report.backends("attention") == report.backends("attention_grad") == {"hopper"}
     assert report.backends("grouped_gemm") == {"gluon"} and error(*results) < 0.1
+
+
+def test_a_wrong_row_does_not_vanish_in_the_norm():
+    want = torch.randn(100_000, 16)
+    got = want.clone()
+    got[7] = 0
+    assert error(got, want) < check.ROUNDING < trial.TOLERANCE < trial.distance(got, want)
+    assert trial.distance(want.bfloat16(), want) < 2e-3

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.common import assert_identical, error
+from support.common import assert_identical, kernel_error
 
 import ottava
 import ottava.pytorch as te
@@ -176,8 +176,8 @@ def test_fused_producers(kernel_device, name, producer):
         for side in range(2):
             agree = torch.isclose(reference.dequantize(got[side]), reference.dequantize(want[side]), rtol=1e-5)
             assert agree.float().mean() > 0.998
-        assert error(got.plain, want.plain) < 3e-4
-        assert error(got.sums, want.sums) < 1e-5
+        assert kernel_error(got.plain, want.plain) < 3e-4
+        assert kernel_error(got.sums, want.sums) < 1e-5
 
 
 def test_the_unfused_backend_can_be_forced(kernel_device):

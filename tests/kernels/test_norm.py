@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.common import error
+from support.common import kernel_error
 
 import ottava
 from ottava.common.functions import Norm
@@ -29,10 +29,10 @@ def test_forward_and_backward(kernel_device, norm, shape, backend):
     )
     want.backward(grad.double())
     assert amax.item() == (out.abs().max().item() if rows else 0)
-    assert error(out, want) < 1e-5
-    assert error(grads.gamma, gamma.grad) < 1e-5
+    assert kernel_error(out, want) < 1e-5
+    assert kernel_error(grads.gamma, gamma.grad) < 1e-5
     torch.testing.assert_close(grads.x.double(), x.grad, rtol=1e-4, atol=1e-4)
-    assert error(grads.beta, beta.grad) < 1e-5 if norm.centered else grads.beta is None
+    assert kernel_error(grads.beta, beta.grad) < 1e-5 if norm.centered else grads.beta is None
 
 
 def test_rows_too_wide_for_the_kernel_say_so(kernel_device):
@@ -41,4 +41,4 @@ def test_rows_too_wide_for_the_kernel_say_so(kernel_device):
         out = normalize(x, torch.ones_like(x[0]), None, Norm(False, 0.0, False), True, False).out
     (decision,) = report
     assert decision.backend == "reference" and "at most 65536" in decision.declined["triton"]
-    assert error(out, F.rms_norm(x.double(), x.shape[1:], eps=0.0)) < 1e-6
+    assert kernel_error(out, F.rms_norm(x.double(), x.shape[1:], eps=0.0)) < 1e-6

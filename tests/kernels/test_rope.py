@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.common import error
+from support.common import kernel_error
 
 import ottava
 from ottava.pytorch.attention.rope import RotaryPositionEmbedding, apply_fused_qkv_rotary_pos_emb, apply_rotary_pos_emb
@@ -34,7 +34,7 @@ def check(ours, exact, x):
     grad = torch.randn_like(got)
     got.backward(grad)
     want.backward(grad.double())
-    assert error(got, want) < 1e-6 and error(x.grad, wide.grad) < 1e-6
+    assert kernel_error(got, want) < 1e-6 and kernel_error(x.grad, wide.grad) < 1e-6
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support.common import assert_identical, error, output_grad
+from support.common import assert_identical, kernel_error, output_grad
 from support.experts import FORMATS, expert_mlp, expert_step
 from support.hardware import GPUS
 
@@ -42,7 +42,7 @@ def test_same_bits_as_apart(device, name, activation):
         with ottava.force(grouped_epilogue=backend):
             steps = [expert_step(twin, x, sizes, probs, FORMATS[name](), grad=grad) for _ in range(2)]
         results.append(steps[-1] | twin.state_dict())
-    assert error(*(result.pop("probs") for result in results)) < 2**-10  # summed in another order
+    assert kernel_error(*(result.pop("probs") for result in results)) < 2**-10  # summed in another order
     assert_identical(*results)
 
 

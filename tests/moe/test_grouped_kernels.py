@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support.common import RECIPES, assert_identical, error
+from support.common import RECIPES, assert_identical, kernel_error
 
 import ottava
 from ottava.common.formats import E4M3, E5M2, ROW, TENSOR, Scheme
@@ -142,10 +142,10 @@ def test_activations_and_row_factors(kernel_device, function, width, scheme):
             got = cast(rows, request, measure(rows, scheme, scheme))
         with ottava.force(**REFERENCE):
             want = cast(rows, request, measure(rows, scheme, scheme))
-        assert error(got.plain, want.plain) < 2e-6
-        assert not request.sums or error(got.factor_grad, want.factor_grad) < 2e-6
+        assert kernel_error(got.plain, want.plain) < 2e-6
+        assert not request.sums or kernel_error(got.factor_grad, want.factor_grad) < 2e-6
         for a, b in zip(got[:2], want[:2]):  # a rounding may flip
-            assert error(decoded(a, slice(2)), decoded(b, slice(2))) < 3e-3
+            assert kernel_error(decoded(a, slice(2)), decoded(b, slice(2))) < 3e-3
 
 
 def operand(x, groups, scheme, columnwise):
@@ -178,7 +178,7 @@ def check_gemm(gemm, schemes, backend, device, sizes, n, k, dtype=BF16, tail=0, 
     into = torch.full(want.shape, 7.0 if accumulate else torch.nan, dtype=dtype, device=device)
     with ottava.force(grouped_gemm=backend + "-decoded" * any(s is not None and s.microscaled for s in schemes)):
         grouped_gemm(Product(a, b, groups, dtype, bias, promote), into, accumulate)
-    assert error(into.double() - 7 * accumulate, want) < LIMITS[dtype]
+    assert kernel_error(into.double() - 7 * accumulate, want) < LIMITS[dtype]
 
 
 GEMMS = ["fprop", "dgrad", "wgrad"]
@@ -233,4 +233,4 @@ def test_long_contraction_is_promoted(device, backend):
     groups, x = layout([65536], 65536, device), torch.rand(65536, 128, device=device).to(BF16)
     a, (values,) = operand(x, groups, TENSOR_4, True)
     with ottava.force(grouped_gemm=backend):
-        assert error(grouped_gemm(Product(a, a, groups, torch.float32)), values.T @ values) < 1e-3
+        assert kernel_error(grouped_gemm(Product(a, a, groups, torch.float32)), values.T @ values) < 1e-3

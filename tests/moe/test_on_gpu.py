@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.common import assert_identical, error, under
+from support.common import assert_identical, kernel_error, under
 from support.experts import FORMATS, expert_mlp, expert_step
 from support.programs import python
 from torch.profiler import ProfilerActivity, profile
@@ -112,5 +112,5 @@ def test_experts_of_more_than_2_to_the_31_elements(device, name, limit):
         y = layer(x.requires_grad_(), [269_700, 300])
     y.backward(grad)
     last, dy, weight = x[-300:].double(), grad[-300:].double(), layer.weight1.double()
-    assert error(y[-300:], last @ weight.T) < limit and error(x.grad[-300:], dy @ weight) < limit
-    assert error(layer.weight1.grad, dy.T @ last) < limit
+    assert kernel_error(y[-300:], last @ weight.T) < limit and kernel_error(x.grad[-300:], dy @ weight) < limit
+    assert kernel_error(layer.weight1.grad, dy.T @ last) < limit

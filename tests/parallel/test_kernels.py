@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from support.common import error
+from support.common import kernel_error
 from support.programs import python
 
 import ottava
@@ -23,7 +23,7 @@ def test_merge_is_the_softmax_of_the_parts(kernel_device, backend, shape):
     total = torch.cat((parts[0], parts[0]), -3).float().narrow(-3, 0, shape[-3])
     with ottava.force(attention_merge=backend):
         merge((total, lse[3]), tuple(zip(parts, lse)))
-        assert error(total, want[0]) < 1e-6
+        assert kernel_error(total, want[0]) < 1e-6
         torch.testing.assert_close(lse[3], want[1].float())
         summed = total + parts[1]
         accumulate(total, parts[1])

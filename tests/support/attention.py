@@ -186,6 +186,7 @@ def textbook(case, tensors, dtype):
 def check(case, tensors, got):
     """The error against float64 is at most twice that of plain PyTorch in the same precision.
 
+    A few wrong rows vanish in a norm, so the worst row is bounded too, by four times PyTorch's worst.
     A result with one number a head is too short for such a ratio to be steady, so it may also be off by 8 roundings.
     Where PyTorch is all but exact, in FP32 or at a gradient of 0, the floor is 4e-6 of the result or of unit noise.
     """
@@ -198,6 +199,10 @@ def check(case, tensors, got):
         rounding = 2**-4 if case.fp8 else torch.finfo(case.dtype).eps / 2
         limit = max(2 * allowed, 4e-6 * size, 8 * rounding * size * (want.ndim == 1))
         assert off <= limit, f"{name} is off by {off:.2e}, and plain PyTorch by {allowed:.2e}"
+        if want.ndim > 1 and want.numel():
+            off, allowed = ((x[name].double() - want).norm(dim=-1).max().item() for x in (got, plain))
+            limit = max(4 * allowed, 4e-6 * size)
+            assert off <= limit, f"a row of {name} is off by {off:.2e}, and plain PyTorch's worst by {allowed:.2e}"
 
 
 def conforms(case, device, backend):

@@ -48,35 +48,33 @@ def _second_step(build: Callable[[], Workload], recipe: Recipe | None) -> list[T
     return [out.detach(), *grads]
 
 
-def _noise(*shape: int) -> Tensor:
+def noise(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16)
 
 
 def _mlp() -> Workload:
     options: dict[str, Any] = {"normalization": "RMSNorm", "activation": "swiglu", "bias": False}
-    return Workload(te.LayerNormMLP(256, 512, params_dtype=torch.bfloat16, **options), (_noise(512, 256),), {})
+    return Workload(te.LayerNormMLP(256, 512, params_dtype=torch.bfloat16, **options), (noise(512, 256),), {})
 
 
 def _odd_linear() -> Workload:
-    return Workload(te.LayerNormLinear(72, 40, params_dtype=torch.bfloat16), (_noise(33, 72),), {})
+    return Workload(te.LayerNormLinear(72, 40, params_dtype=torch.bfloat16), (noise(33, 72),), {})
 
 
 def _experts() -> Workload:
     options: dict[str, Any] = {"bias": False, "dtype": torch.bfloat16}
     up, down = te.ops.GroupedLinear(3, 256, 512, **options), te.ops.GroupedLinear(3, 256, 256, **options)
     sizes = torch.tensor([150, 0, 50])
-    return Workload(
-        te.ops.Sequential(up, te.ops.ScaledSwiGLU(), down), (_noise(200, 256), sizes, _noise(200), sizes), {}
-    )
+    return Workload(te.ops.Sequential(up, te.ops.ScaledSwiGLU(), down), (noise(200, 256), sizes, noise(200), sizes), {})
 
 
 def _moe() -> Workload:
-    return Workload(te.MoE(64, 64, 8, 2, params_dtype=torch.bfloat16), (_noise(100, 64),), {})
+    return Workload(te.MoE(64, 64, 8, 2, params_dtype=torch.bfloat16), (noise(100, 64),), {})
 
 
 def _rotary_attention() -> Workload:
     layer = te.MultiheadAttention(128, 2, attention_dropout=0.0, params_dtype=torch.bfloat16)
-    return Workload(layer, (_noise(200, 2, 128),), {"rotary_pos_emb": te.RotaryPositionEmbedding(64)(200)})
+    return Workload(layer, (noise(200, 2, 128),), {"rotary_pos_emb": te.RotaryPositionEmbedding(64)(200)})
 
 
 def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
@@ -85,12 +83,12 @@ def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
         bounds = torch.tensor([0, 190, 600], dtype=torch.int32)
         tokens, keywords = (600,), {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}  # type: ignore[assignment]
         options |= {"qkv_format": "thd", "attn_mask_type": "padding_causal"}
-    heads = tuple(_noise(*tokens, count, dim) for count in (4, 2, 2))
+    heads = tuple(noise(*tokens, count, dim) for count in (4, 2, 2))
     return Workload(te.DotProductAttention(4, dim, 2, **options), heads, keywords)
 
 
 def _loss() -> Workload:
-    logits, target = 4 * _noise(33, 10007), torch.randint(10007, (33,))
+    logits, target = 4 * noise(33, 10007), torch.randint(10007, (33,))
     target[::5] = -100
     return Workload(te.parallel_cross_entropy, (logits, target), {"label_smoothing": 0.1})
 
@@ -109,13 +107,13 @@ def _updates(kind: Any, dtype: torch.dtype, recipe: Recipe | None, **options: An
 
 def _merged(recipe: Recipe | None) -> list[Tensor]:
     with default_device():
-        total, *parts = ((_noise(100, 2, 3, 96), torch.randn(100, 2, 3)) for _ in range(4))
+        total, *parts = ((noise(100, 2, 3, 96), torch.randn(100, 2, 3)) for _ in range(4))
     parts[0][1][::7] = -torch.inf  # queries that see none of this part's keys
     merge(total, tuple(parts))
     return list(total)
 
 
-def _recipe(name: str, **options: bool) -> Recipe | None:
+def recipe_named(name: str, **options: bool) -> Recipe | None:
     """Stochastic rounding would differ from run to run."""
     options |= {"disable_stochastic_rounding": True} if name.endswith("fp4") else {}
     return RECIPES[name](**options)
@@ -129,13 +127,15 @@ def cases() -> Iterator[Case]:
     yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
     yield Case("attention, rotary", _passes(_rotary_attention))
     for name in RECIPES:
-        yield Case(f"MLP, {name}", _passes(_mlp), _recipe(name))
+        yield Case(f"MLP, {name}", _passes(_mlp), recipe_named(name))
     yield Case(
-        "MLP, nvfp4 in plain blocks", _passes(_mlp), _recipe("nvfp4", disable_rht=True, disable_2d_quantization=True)
+        "MLP, nvfp4 in plain blocks",
+        _passes(_mlp),
+        recipe_named("nvfp4", disable_rht=True, disable_2d_quantization=True),
     )
     for name in ("bf16", "current", "block", "mxfp8"):
-        yield Case(f"experts, {name}", _passes(_experts), _recipe(name))
-    yield Case("odd linear, current", _passes(_odd_linear), _recipe("current"))
+        yield Case(f"experts, {name}", _passes(_experts), recipe_named(name))
+    yield Case("odd linear, current", _passes(_odd_linear), recipe_named("current"))
     yield Case("routing", _passes(_moe))
     yield Case("cross entropy", _passes(_loss))
     yield Case("merging attention", _merged)

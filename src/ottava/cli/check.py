@@ -1,12 +1,13 @@
-"""`ottava check`: each backend that this machine can run, alone among the references, against its own reference."""
+"""`ottava check`: each backend that this machine can run, against its reference and against its own reruns."""
 
 import argparse
 import concurrent.futures
+import itertools
 import multiprocessing
 import os
 import platform
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 import ottava
 from ottava.cli.cases import Case, cases
+from ottava.cli.reruns import Rerun, changes, reruns
 from ottava.common.dispatch import backends_by_op
 from ottava.common.recipe import Recipe
 from ottava.kernels.device import hardware_of
@@ -25,6 +27,7 @@ from ottava.pytorch.trial import distance
 
 ROUNDING = 0.01  # what a few roundings to BF16 may add up to
 REFERENCES = "reference", "apart"  # the second is that of an op that fuses others
+RUNS = 50  # of each rerun
 WORKERS = 12  # on a GPU, where compiling takes most of the time and each process some 0.5 GiB
 
 
@@ -51,7 +54,8 @@ def main(_arguments: argparse.Namespace) -> int:
         if device.type == "cuda":
             workers, context = min(WORKERS, os.cpu_count() or 1), multiprocessing.get_context("spawn")
             with concurrent.futures.ProcessPoolExecutor(workers, context, _hush) as pool:
-                findings = [finding for some in pool.map(examine, chosen) for finding in some]
+                compared, repeated = pool.map(examine, chosen), pool.map(repeat, reruns())
+                findings = [*itertools.chain(*compared), *repeated]
         else:
             findings = [finding for case in chosen for finding in examine(case)]
     console.print(_table(findings))
@@ -85,20 +89,35 @@ def examine(case: Case) -> list[Finding]:
     exact = want if case.recipe is None else _results(case, None, references)
     allowed = [max(ROUNDING, distance(*pair)) for pair in zip(want, exact)]
 
-    def finding(op: str, backend: str) -> Finding:
-        blank = Finding(op, backend, case.name)
-        try:
-            got = _results(case, case.recipe, references | {op: backend})
-            shares = torch.tensor([distance(a, b) / limit for a, b, limit in zip(got, want, allowed)])
-            return blank._replace(share=shares.max().item())
-        except ottava.BackendError as error:
-            reason = str(error).rpartition(f": {backend} ")[2]
-            return blank._replace(raised=reason) if "self-check" in reason else blank._replace(declined=reason)
-        except Exception as error:  # a kernel that does not compile is a finding too
-            return blank._replace(raised=f"{type(error).__name__}: {error}")
+    def compare(blank: Finding) -> Finding:
+        got = _results(case, case.recipe, references | {blank.op: blank.backend})
+        shares = torch.tensor([distance(a, b) / limit for a, b, limit in zip(got, want, allowed)])
+        return blank._replace(share=shares.max().item())
 
     used = [op for op in references if report.backends(op)]
-    return [finding(op, name) for op in used for name in backends[op] if name not in REFERENCES]
+    blanks = [Finding(op, name, case.name) for op in used for name in backends[op] if name not in REFERENCES]
+    return [_attempt(compare, blank) for blank in blanks]
+
+
+def repeat(rerun: Rerun) -> Finding:
+    """The finding is put down to the first backend that the rerun forces."""
+
+    def count(blank: Finding) -> Finding:
+        changed = [f"{name} changed in {runs} of {RUNS} runs" for name, runs in changes(rerun, RUNS).items()]
+        return blank._replace(raised="; ".join(changed) or None)
+
+    op, backend = next(iter(rerun.backends.items()))
+    return _attempt(count, Finding(op, backend, f"reruns of {rerun.name}"))
+
+
+def _attempt(fill_in: Callable[[Finding], Finding], blank: Finding) -> Finding:
+    try:
+        return fill_in(blank)
+    except ottava.BackendError as error:
+        reason = str(error).rpartition(f": {blank.backend} ")[2]
+        return blank._replace(raised=reason) if "self-check" in reason else blank._replace(declined=reason)
+    except Exception as error:  # a kernel that does not compile is a finding too
+        return blank._replace(raised=f"{type(error).__name__}: {error}")
 
 
 def _results(case: Case, recipe: Recipe | None, forced: Mapping[str, str]) -> list[Tensor]:

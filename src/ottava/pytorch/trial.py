@@ -13,6 +13,7 @@ from ottava.common.hardware import Hardware
 
 PROVEN_TRITONS = ((3, 6),)
 TOLERANCE = 0.05  # FP8 attention rounds its probabilities to about 0.03; a miscompiled kernel is off by far more
+ROW_SPREAD = 4  # how many times the error in norm the worst row may be off by rounding alone
 
 Noise = Callable[..., Tensor]  # (*shape, dtype=) -> random values on the GPU
 # Runs a small case of the problem, and gives pairs of the kernel's result and the reference's.
@@ -46,9 +47,19 @@ def _fault(attempt: Attempt, problem: Hashable) -> str | None:
 
 
 def distance(got: Tensor, want: Tensor) -> float:
-    """The relative error in norm. Equal infinities agree, and NaN gives NaN."""
-    got, want = got.double(), want.double()
-    return ((got - want).where(got != want, 0).norm() / want.nan_to_num(0, 0, 0).norm().clamp_min(1e-300)).item()
+    """The relative error in norm or, if that is more, that of the worst row over `ROW_SPREAD`.
+
+    A few wrong rows vanish in a norm. Each row is set against its own size, or against a typical row's if it is
+    smaller. Equal infinities agree, and NaN gives NaN.
+    """
+    if not want.numel():
+        return 0.0
+    got, want = (x.double().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, want))
+    errors = (got - want).where(got != want, 0).norm(dim=1)
+    sizes = want.nan_to_num(0, 0, 0).norm(dim=1)
+    whole = sizes.norm().clamp_min(1e-300)
+    worst = (errors / sizes.clamp_min(whole / len(sizes) ** 0.5)).max()
+    return torch.maximum(errors.norm() / whole, worst / ROW_SPREAD).item()
 
 
 def _device() -> torch.device:
