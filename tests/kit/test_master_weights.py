@@ -39,6 +39,55 @@ def test_steps_too_small_for_the_codes_add_up(device, recipe):
     assert_identical(layer.weight.dequantize(), layer.weight.detach().clone().quantize_(master).dequantize())
 
 
+FORMS = [
+    pytest.param(None, {}, id="plain"),
+    pytest.param(None, {"store_param_remainders": True}, id="remainders"),
+    pytest.param(None, {"master_weight_dtype": torch.float16}, id="scaled"),
+    *(pytest.param(recipe, {}, id=recipe) for recipe in QUANTIZED),
+]
+
+
+def trained(device, recipe, options):
+    """A BF16 layer and its optimizer after one step. The gradient stays for further steps."""
+    with te.quantized_model_init(recipe is not None, recipe and RECIPES[recipe]()):
+        layer = te.Linear(64, 32, bias=False, device=device, params_dtype=torch.bfloat16)
+    optimizer = FusedAdam(layer.parameters(), 1e-4, master_weights=True, **options)
+    layer.weight.grad = torch.linspace(-1, 1, 2048, device=device).view(32, 64).bfloat16()
+    optimizer.step()
+    return layer, optimizer
+
+
+@pytest.mark.parametrize(("recipe", "options"), FORMS)
+def test_weights_loaded_after_a_step_survive_the_next(device, recipe, options):
+    layer, optimizer = trained(device, recipe, options)
+    optimizer.param_groups[0]["lr"] = 0.0
+    for values in torch.randn(32, 64), torch.zeros(32, 64):
+        layer.load_state_dict({"weight": values})
+        loaded = layer.weight.detach().float()
+        optimizer.step()
+        assert error(layer.weight.float(), loaded) < 1e-6
+
+
+@pytest.mark.parametrize(("recipe", "options"), FORMS)
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["model first", "optimizer first"])
+def test_loaded_masters_keep_their_low_bits(device, recipe, options, order):
+    old, new = trained(device, recipe, options), trained(device, recipe, options)
+    for index in order:
+        new[index].load_state_dict(copy.deepcopy(old[index].state_dict()))
+    saved = copy.deepcopy(old[1].state_dict()["state"][0]["master_param"])
+    new[1].param_groups[0]["lr"] = 0.0
+    new[1].step()
+    assert_identical(new[1].state_dict()["state"][0]["master_param"], saved)
+
+
+@pytest.mark.parametrize(("recipe", "options"), FORMS[:5])
+def test_a_master_that_is_set_takes_effect(device, recipe, options):
+    (layer, optimizer), master = trained(device, recipe, options), torch.randn(32, 64, device=device)
+    optimizer.set_scaled_state(layer.weight, "master_param", master)
+    optimizer.step()
+    assert error(layer.weight.float(), master) < (2**-8 if recipe is None else 2**-4)
+
+
 def test_updates_that_would_be_lost_are_refused(device):
     weight = quantized_linear("current", device, 16, 16).weight
     weight.grad = torch.ones(16, 16, device=device)

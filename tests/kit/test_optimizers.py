@@ -6,8 +6,10 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.common import assert_identical, error
 from support.programs import python
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import ottava
 import ottava.pytorch as te
@@ -199,8 +201,53 @@ def test_a_loss_scaler_skips_on_the_device(backend):
         if factor < 1:
             twins[0].grad = torch.full_like(twins[0], factor)
             reference.step()
+            assert error(params[0].grad, twins[0].grad) < 2e-7
     assert optimizer.param_groups[0]["step"] == 2
     assert error(params[0], twins[0]) < 2e-7
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_empty_groups_count_the_steps_that_others_take(device, capturable):
+    params = parameters(device, shapes=[(5,)])
+    optimizer = FusedAdam([{"params": []}, {"params": params}, {"params": []}], capturable=capturable)
+    scaler = torch.amp.GradScaler(device.type)
+    for factor in (1.0, torch.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(params[0].sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert [int(group["step"]) for group in optimizer.state_dict()["param_groups"]] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("dtype", "remainders"), [(BF16, False), (BF16, True), (FP16, False), (FP32, False)])
+def test_masters_give_way_only_where_a_parameter_was_written(backend, dtype, remainders):
+    (param,) = parameters(backend, dtype, [(2000,)])
+    optimizer = FusedAdam([param], master_weights=True, store_param_remainders=remainders)
+    train((optimizer, [param]), steps=1)
+    (before,), written = masters(optimizer, [param]), torch.randn(1000).to(backend, dtype) * 100
+    before, written[::2] = before.clone(), 0
+    param.data[:1000] = written
+    optimizer.param_groups[0]["lr"] = 0.0
+    optimizer.step()
+    (after,) = masters(optimizer, [param])
+    assert_identical(param.data[:1000], written)
+    assert_identical(after[1000:], before[1000:])
+
+
+def test_decoupled_gradients_resume_from_a_distributed_checkpoint(device, tmp_path):
+    def build():
+        layer = torch.nn.Linear(4, 4, device=device, dtype=BF16)
+        groups = [{"params": [param]} for param in layer.parameters()]
+        return layer, FusedAdam(groups, master_weights=True, use_decoupled_grad=True)
+
+    old, new = build(), build()
+    for param in old[0].parameters():
+        param.decoupled_grad = torch.randn_like(param, dtype=FP32)
+    old[1].step(), old[1].step()
+    dcp.save(get_optimizer_state_dict(*old), checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state := get_optimizer_state_dict(*new), checkpoint_id=tmp_path, no_dist=True)
+    set_optimizer_state_dict(*new, state)
+    assert_identical(new[1].state_dict(), old[1].state_dict())
 
 
 def test_a_step_invalidates_graphs_that_saved_the_parameter(kernel_device):
@@ -312,7 +359,7 @@ if __name__ == "__main__":
         for options in {}, {"master_weights": True}, {"master_weights": True, "store_param_remainders": True}:
             weights = parameters("meta", BF16)
             adam = FusedAdam(weights, **options, capturable=len(options) == 1)
-            adam.found_inf = torch.empty((), device="meta") if adam.capturable else None
+            adam.found_inf = adam.grad_scale = torch.empty((), device="meta") if adam.capturable else None
             train((adam, weights), steps=1)
     print(*built, sep="\n")
     assert [kernel.name for kernel in built] == ["write_kernel"] + ["adam_kernel"] * 3

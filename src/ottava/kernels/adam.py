@@ -37,25 +37,46 @@ def _locate(address: tl.tensor, like: tl.tensor, ALIGNED: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _value(params: tl.tensor, masters: tl.tensor, mask: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """What the step starts from. See `followed` and `with_remainder` in the reference."""
+    if FORM == "master":
+        value = tl.load(masters, mask).to(tl.float32)
+    else:
+        value = tl.load(params, mask).to(tl.float32)
+    if FORM == "following master":
+        master = tl.load(masters, mask).to(tl.float32)
+        nearest = master.to(params.dtype.element_ty).to(tl.float32)
+        value = tl.where(tl.abs(value - master) <= tl.abs(nearest - master), master, value)
+    if FORM == "remainder":
+        master = codec.floats(codec.bits(value) + tl.load(masters, mask).to(tl.int32))
+        value = tl.where(master == master, master, value)
+    return value
+
+
+@triton.jit
 def _update(
-    pointers: tl.tuple, i: tl.tensor, mask: tl.tensor, rule: tl.tuple, rates: tl.tuple, FORM: tl.constexpr
+    pointers: tl.tuple,
+    i: tl.tensor,
+    mask: tl.tensor,
+    rule: tl.tuple,
+    rates: tl.tuple,
+    FORM: tl.constexpr,
+    STORES_GRADS: tl.constexpr,
 ) -> None:
     grads, params, first_moments, second_moments, masters = pointers
     beta1, rest1, beta2, rest2, eps, coupled_decay, decoupled_decay = rule
     lr, correction1, correction2, unscale = rates
-    if FORM == "master":
-        value = tl.load(masters + i, mask).to(tl.float32)
-    else:
-        value = tl.load(params + i, mask).to(tl.float32)
-    if FORM == "remainder":
-        value = codec.floats(codec.bits(value) + tl.load(masters + i, mask).to(tl.int32))
-    grad = tl.load(grads + i, mask).to(tl.float32) * unscale + coupled_decay * value
+    value = _value(params + i, masters + i, mask, FORM)
+    unscaled = tl.load(grads + i, mask).to(tl.float32) * unscale
+    grad = unscaled + coupled_decay * value
     m = beta1 * tl.load(first_moments + i, mask).to(tl.float32) + rest1 * grad
     v = beta2 * tl.load(second_moments + i, mask).to(tl.float32) + rest2 * grad * grad
     value -= lr * (m * correction1 / (tl.sqrt(v * correction2) + eps) + decoupled_decay * value)
     tl.store(first_moments + i, m, mask)
     tl.store(second_moments + i, v, mask)
-    if FORM == "master":
+    if STORES_GRADS:
+        tl.store(grads + i, unscaled, mask)
+    if FORM == "master" or FORM == "following master":
         tl.store(masters + i, value, mask)
     if FORM == "remainder":
         tl.store(masters + i, codec.bits(value).to(tl.int16), mask)
@@ -73,6 +94,7 @@ def adam_kernel(
     rates: tl.tuple,  # or a pointer to them
     skip: tl.tensor,
     FORM: tl.constexpr,
+    STORES_GRADS: tl.constexpr,
     ALIGNED: tl.constexpr,
     RATES_IN_MEMORY: tl.constexpr,
 ) -> None:
@@ -102,17 +124,19 @@ def adam_kernel(
     for offset in range(0, tl.minimum(size - begin, CHUNK).to(tl.int32), BLOCK):
         i = begin + offset + tl.arange(0, BLOCK)
         if begin + offset + BLOCK <= size:  # a mask would break up the vector loads
-            _update(pointers, i, None, rule, factors, FORM)
+            _update(pointers, i, None, rule, factors, FORM, STORES_GRADS)
         else:
-            _update(pointers, i, i < size, rule, factors, FORM)
+            _update(pointers, i, i < size, rule, factors, FORM, STORES_GRADS)
 
 
 _write = Launch(write_kernel, num_warps=1)
 
 
 @functools.cache
-def _launch(form: str, aligned: bool, rates_in_memory: bool) -> Launch:
-    return Launch(adam_kernel, FORM=form, ALIGNED=aligned, RATES_IN_MEMORY=rates_in_memory, num_warps=8)
+def _launch(form: str, stores_grads: bool, aligned: bool, rates_in_memory: bool) -> Launch:
+    return Launch(
+        adam_kernel, FORM=form, STORES_GRADS=stores_grads, ALIGNED=aligned, RATES_IN_MEMORY=rates_in_memory, num_warps=8
+    )
 
 
 def _written(device: torch.device, entries: Sequence[int]) -> Tensor:
@@ -136,10 +160,19 @@ def _addresses(*columns: Sequence[Tensor]) -> tuple[int, ...]:
     return tuple(map(Tensor.data_ptr, itertools.chain(*columns)))
 
 
-def update(columns: Sequence[Sequence[Tensor]], rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
+def update(
+    columns: Sequence[Sequence[Tensor]],
+    rule: tuple[float, ...],
+    rates: Any,
+    skip: Tensor | None,
+    *,
+    masters_follow: bool,
+    stores_grads: bool,
+) -> None:
     """Gradients, parameters, two moments and perhaps masters: all contiguous, and of one dtype in each column."""
     like, device = tuple(column[0] for column in columns), columns[0][0].device
-    form = "plain" if len(like) == 4 else "remainder" if like[4].dtype == torch.int16 else "master"
+    master = "following master" if masters_follow else "master"
+    form = "plain" if len(like) == 4 else "remainder" if like[4].dtype == torch.int16 else master
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     # A graph writes tables of its own, which the cache could otherwise free under it.
     tables = _table.__wrapped__ if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else _table
@@ -147,5 +180,5 @@ def update(columns: Sequence[Sequence[Tensor]], rule: tuple[float, ...], rates: 
         grads, *others = (column[start : start + TENSORS.value] for column in columns)
         table, chunks, aligned = tables(device, stream, tuple(map(Tensor.numel, grads)), _addresses(*others))
         gradients, _, also_aligned = tables(device, stream, (), _addresses(grads))
-        launch = _launch(form, aligned and also_aligned, isinstance(rates, Tensor))
+        launch = _launch(form, stores_grads, aligned and also_aligned, isinstance(rates, Tensor))
         launch(device, (chunks,), table, gradients, len(grads), like, rule, rates, skip)

@@ -25,6 +25,8 @@ class Step(NamedTuple):
     weight_decay: float
     unscale: float | Tensor = 1.0  # multiplies the gradients
     skip: Tensor | None = None  # if not zero, nothing changes
+    masters_follow: bool = False  # a master gives way where its parameter has been overwritten
+    stores_grads: bool = False  # the gradients are left multiplied by `unscale`
 
     def rule(self) -> tuple[float, ...]:
         (beta1, beta2), decays = self.betas, (0, self.weight_decay) if self.decoupled else (self.weight_decay, 0)
@@ -46,13 +48,30 @@ class Step(NamedTuple):
 def adam(batches: Iterable[Batch], step: Step) -> None:
     """Each row is a gradient, its parameter, the two moments and perhaps a master, which as int16 is a remainder."""
     for problem, device, columns in batches:
-        backend = _adam.choose(problem, hardware_of(device))
-        backend.run(columns, step.rule(), step.rates(device), None if step.skip is None else step.skip.to(device))
+        _adam.choose(problem, hardware_of(device)).run(
+            columns,
+            step.rule(),
+            step.rates(device),
+            None if step.skip is None else step.skip.to(device),
+            masters_follow=step.masters_follow,
+            stores_grads=step.stores_grads,
+        )
+
+
+def followed(param: Tensor, master: Tensor) -> Tensor:
+    """In FP32, the master where the parameter is a rounding of it, and the parameter where that was overwritten.
+
+    Only the values can tell: a write through `.data`, or by a CUDA graph, leaves no trace on the host.
+    """
+    value, master = param.float(), master.float()
+    return torch.where((value - master).abs() <= (master.to(param.dtype) - master).abs(), master, value)
 
 
 def with_remainder(param: Tensor, remainder: Tensor) -> Tensor:
     """The FP32 value that a BF16 parameter and its int16 remainder stand for."""
-    return (param.float().view(torch.int32) + remainder).view(torch.float32)
+    value = param.float()
+    master = (value.view(torch.int32) + remainder).view(torch.float32)
+    return torch.where(master.isnan(), value, master)  # a zero that was written over a negative remainder
 
 
 def split_remainder(value: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,13 +81,29 @@ def split_remainder(value: Tensor) -> tuple[Tensor, Tensor]:
     return nearest.bfloat16(), bits.to(torch.int16)
 
 
-def _reference(columns: Columns, rule: tuple[float, ...], rates: Any, skip: Tensor | None) -> None:
+def _reference(
+    columns: Columns,
+    rule: tuple[float, ...],
+    rates: Any,
+    skip: Tensor | None,
+    *,
+    masters_follow: bool,
+    stores_grads: bool,
+) -> None:
     beta1, rest1, beta2, rest2, eps, coupled_decay, decoupled_decay = rule
     lr, correction1, correction2, unscale = rates
     for grad, param, m, v, *master in zip(*columns):
         remainder = bool(master) and master[0].dtype == torch.int16
-        value = with_remainder(param, master[0]) if remainder else (master[0] if master else param).float()
-        grad = (grad.float() * unscale).add_(value, alpha=coupled_decay)
+        if remainder:
+            value = with_remainder(param, master[0])
+        elif master:
+            value = followed(param, master[0]) if masters_follow else master[0].float()
+        else:
+            value = param.float()
+        unscaled = grad.float() * unscale
+        if stores_grads:
+            overwrite([grad], [unscaled], skip)
+        grad = unscaled.add_(value, alpha=coupled_decay)
         first = (m.float() * beta1).add_(grad, alpha=rest1)
         second = (v.float() * beta2).addcmul_(grad, grad, value=rest2)
         change = (first * correction1).div_((second * correction2).sqrt_().add_(eps))
@@ -81,6 +116,5 @@ def _declines(problem: Kind, hardware: Hardware) -> str | None:
     return hardware.without_triton() or (None if problem.contiguous else "needs contiguous tensors")
 
 
-_adam = Dispatcher(
-    "adam", [Backend("triton", lambda *args: kernels.adam.update(*args), _declines), Backend("reference", _reference)]
-)
+_triton = Backend("triton", lambda *args, **options: kernels.adam.update(*args, **options), _declines)
+_adam = Dispatcher("adam", [_triton, Backend("reference", _reference)])

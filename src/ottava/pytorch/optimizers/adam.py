@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ottava.pytorch.checks import FLOATS, check_choice, check_float
-from ottava.pytorch.functional.adam import Step, adam, split_remainder
+from ottava.pytorch.functional.adam import Step, adam, followed, split_remainder
 from ottava.pytorch.functional.rows import Batch, all_ordinary, batches
 from ottava.pytorch.optimizers import scaled
 from ottava.pytorch.optimizers.base import (
@@ -26,6 +26,7 @@ class FusedAdam(FusedOptimizer):
     """AdamW, or Adam without `adam_w_mode`. The state is FP32 unless asked otherwise, whatever the parameters are.
 
     `master_weights` keeps a copy of each parameter to update, from which the parameter is rounded or quantized.
+    Values that anything else writes into a parameter replace the copy's at the next step.
     The step count is `param_group["step"]`. With `capturable`, it and the rate are tensors on the device.
     """
 
@@ -72,11 +73,15 @@ class FusedAdam(FusedOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._place_counters(param_group)
+        for group in self.param_groups:
+            if group is param_group or not group["params"]:
+                self._place_counters(group)
 
     def _place_counters(self, group: dict[str, Any]) -> None:
-        if self.capturable and group["params"]:
-            device = group["params"][0].device
+        """An empty group's go where the other groups' parameters are."""
+        if self.capturable:
+            devices = (param.device for each in (group, *self.param_groups) for param in each["params"])
+            device = next(devices, torch.get_default_device())
             group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=device).clone()
             group["step"] = torch.as_tensor(group.get("step", 0), dtype=torch.int32, device=device).clone()
         elif "step" in group:
@@ -95,7 +100,11 @@ class FusedAdam(FusedOptimizer):
         if not self.capturable and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph would freeze the step count and the rate; pass capturable=True")
         loss = evaluated(closure)
-        work = [(group, *self._sorted(group["params"])) for group in self.param_groups if group["params"]]
+        if self.use_decoupled_grad and not self.state:
+            # Torch's distributed checkpoints learn what state to load from a step on zeros in `.grad`.
+            for param in with_gradients([param for group in self.param_groups for param in group["params"]])[0]:
+                self.initialize_state(param)
+        work = [(group, *self._sorted(group["params"])) for group in self.param_groups]
         for group, params, direct, coded in work:  # only now, when nothing is left to refuse
             step = self._advance(group)
             adam(direct, step)
@@ -107,6 +116,8 @@ class FusedAdam(FusedOptimizer):
     def _sorted(self, params: list[Any]) -> tuple[list[Tensor], list[Batch], list[tuple[Tensor, Tensor]]]:
         """The parameters that have gradients; the batches that kernels take as they are; and the others' gradients."""
         params, grads = with_gradients(params, "decoupled_grad" if self.use_decoupled_grad else "grad")
+        if not params:
+            return [], [], []
         states = list(map(self.state.__getitem__, params))
         for param, state in zip(params, states):
             if len(state) < len(self.state_dtypes):
@@ -125,13 +136,15 @@ class FusedAdam(FusedOptimizer):
         else:
             group["step"] = group.get("step", 0) + 1
         rule = group["step"], self.adam_w_mode, group["bias_correction"], group["weight_decay"]
-        return Step(group["lr"], group["betas"], group["eps"], *rule, 1.0 if scale is None else 1 / scale, skip)
+        step = Step(group["lr"], group["betas"], group["eps"], *rule, skip=skip, masters_follow=True)
+        return step if scale is None else step._replace(unscale=1 / scale, stores_grads=True)
 
     def _step_decoded(self, param: Tensor, grad: Tensor, step: Step) -> None:
         """A parameter or state that has a scale goes through FP32 and back, one parameter at a time."""
         grad, weight = local(grad), local(param)
         state = {name: local(self.get_unscaled_state(param, name)) for name in self.state_dtypes}
         if isinstance(weight, QuantizedTensor):
+            state["master_param"] = _followed_by_rows(weight, state["master_param"])
             adam(batches([[grad], *([state[name]] for name in ("master_param", "exp_avg", "exp_avg_sq"))]), step)
             weight.quantize_(state["master_param"])
         else:
@@ -168,17 +181,23 @@ class FusedAdam(FusedOptimizer):
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
+        """A new master is rounded or quantized into its parameter too."""
         self._check_state(param, state_name, unscaled_state)
+        value = unscaled_state.to(param.device)
         self.initialize_state(param)
-        self._store(param, state_name, unscaled_state.to(param.device))
+        if state_name == "master_param" and value.dtype != torch.int16:
+            weight = local(param)
+            (weight.quantize_ if isinstance(weight, QuantizedTensor) else weight.copy_)(local(value))
+        self._store(param, state_name, value)
 
     def _store(self, param: Tensor, name: str, value: Tensor) -> None:
         stored, scale = self.state[param][name], self.scales.get(param, {}).get(name)
         if scale is not None:
             scaled.encode(value, stored, scale, keep_positive=name == "exp_avg_sq")
-        elif stored.dtype == torch.int16 != value.dtype:  # a whole master: its upper half belongs in the parameter
-            for target, half in zip((param, stored), split_remainder(local(value).float())):
-                local(target).copy_(half)
+        elif stored.dtype == torch.int16 != value.dtype:  # a whole master, whose upper half is the parameter
+            master, weight = local(value).float(), local(param)
+            local(stored).copy_(split_remainder(master)[1])
+            weight.copy_(split_remainder(followed(weight, master))[0])  # this only settles ties
         else:
             local(stored).copy_(local(value))
 
@@ -198,8 +217,9 @@ class FusedAdam(FusedOptimizer):
                 packed["state"][index] = packed["state"][index] | {name: self.get_unscaled_state(param, name)}
         return packed
 
+    @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Torch would round the state to each parameter's dtype, so it gets only the groups."""
+        """Torch would round the state to each parameter's dtype, so it gets only the groups. The weights stay."""
         params = self._indexed(state_dict)
         entries = [
             (params[i], name, value) for i, state in state_dict["state"].items() for name, value in state.items()
@@ -210,14 +230,23 @@ class FusedAdam(FusedOptimizer):
         self.scales = {}
         for group in self.param_groups:
             self._place_counters(group)
-        for entry in entries:
-            self.set_scaled_state(*entry)
+        for param, name, value in entries:
+            self.initialize_state(param)
+            self._store(param, name, value.to(param.device))
 
     def _indexed(self, packed: dict[str, Any]) -> dict[Any, Tensor]:
         stored, own = ([group["params"] for group in groups] for groups in (packed["param_groups"], self.param_groups))
         if (sizes := list(map(len, stored))) != (needed := list(map(len, own))):
             raise ValueError(f"the state dict has groups of {sizes} parameters, but this optimizer has {needed}")
         return {index: param for indices, params in zip(stored, own) for index, param in zip(indices, params)}
+
+
+def _followed_by_rows(weight: QuantizedTensor, master: Tensor) -> Tensor:
+    """`followed`, for a quantized weight. Its values share scales, so a row is kept or replaced whole."""
+    value, expected = weight.float(), weight.clone().quantize_(master).float()  # type: ignore[attr-defined]
+    # A weight that was saved in 16 bits, and quantized again, has moved by that rounding.
+    intact = torch.isclose(value, expected, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+    return torch.where(intact.all(-1, keepdim=True), master, value)
 
 
 def _moment_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
