@@ -109,3 +109,35 @@ def process_group(name: str) -> Any:
 def unflatten_rows(matrix: Tensor, like: torch.Size) -> Tensor:
     """`matrix` with the leading dimensions of `like`. Autograd sees no view, so callers may change it in place."""
     return matrix if len(like) == 2 else torch.ops.aten._unsafe_view.default(matrix, (*like[:-1], matrix.shape[1]))
+
+
+def gradients_asked_for(inputs: Sequence[Tensor]) -> list[bool]:
+    """Whether the running backward pass takes the gradient of each of these inputs of the running node.
+
+    `needs_input_grad` is fixed in forward, and so ignores the `inputs` of `backward` and `autograd.grad`.
+    """
+
+    def will_run(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` returns
+            return True
+
+    running = torch._C._current_autograd_node()
+    if running is None:  # compiled autograd
+        return [tensor.requires_grad for tensor in inputs]
+    leaves = {id(node.variable): node for node, _ in running.next_functions if hasattr(node, "variable")}
+    return [will_run(tensor.grad_fn or leaves.get(id(tensor))) for tensor in inputs]
+
+
+def under_fsdp(module: torch.nn.Module) -> bool:
+    return vars(module).get("_is_fsdp_managed_module", False)
+
+
+def in_ddp_forward() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """For each tensor, a number that grows with every write that autograd sees."""
+    return tuple([tensor._version for tensor in tensors])

@@ -15,7 +15,7 @@ from torch import Tensor
 from ottava.common.formats import ROW, Casts
 from ottava.common.functions import Activation, Norm
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, Treatment
-from ottava.kernels.records import Activated, ActivationGrad, Basis, Normalized, Operand
+from ottava.kernels.records import Activated, ActivationGrad, Basis, Normalized, Operand, Quantized
 from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.functional import linear, reference
 from ottava.pytorch.functional.linear import Copies, Deferred, Lazy, Needs, Slot
@@ -74,7 +74,7 @@ class Hooks(NamedTuple):
     # Given the function that quantizes the weight, returns its copies, perhaps from a cache.
     cache: Callable[[Callable[[Needs], Copies]], Copies] | None = None
     # Given `wgrad(dtype, into)`, returns what autograd gets for each part of the weight.
-    sink: Callable[[Callable[..., Tensor]], tuple[Tensor | None, ...]] | None = None
+    sink: Callable[[functools.partial[Tensor]], tuple[Tensor | None, ...]] | None = None
     # Given each operand's role, source and slot, before its cast.
     watch: Callable[[str, Any, Slot | None], None] | None = None
 
@@ -140,7 +140,10 @@ def forward(job: Job, x: Tensor, *rest: Tensor | None) -> tuple[Any, ...]:
     leaves: list[Tensor] = []
     facts = _Facts(x.shape, x.dtype, [(parts[0].dtype, [w.shape[0] for w in parts]) for parts, _ in inputs.linears])
     backward = functools.partial(_backward, job, facts, tree.strip(saved, leaves, Tensor))
-    norm_out = None if norm_out is None else norm_out.view(x.shape)  # a true view: backward may read it too
+    if norm_out is not None:
+        # The caller may change it in place, so backward must not read the same memory.
+        kept = not isinstance(saved.stages[0].x, Quantized | linear.Chained | None)
+        norm_out = internals.unflatten_rows(norm_out.clone() if kept else norm_out, x.shape)
     # Only a taped forward hands the same backward out twice.
     return y, norm_out, tuple(leaves), tape.Taped(backward, patience=1) if job.hooks is NO_HOOKS else backward
 
@@ -306,7 +309,7 @@ def _grad_copies(job: Job, scales: FlatScales, index: int, source: Any, needs: N
 def _weight_grads(job: Job, facts: _Facts, index: int, dy: Lazy, x: Lazy) -> tuple[Tensor | None, ...]:
     plan, sink, (dtype, rows) = job.plans[index], job.hooks[index].sink, facts.weights[index]
     if sink is not None:
-        return sink(lambda dtype, into=None: linear.wgrad(dy, x, plan, dtype, into))
+        return sink(functools.partial(linear.wgrad, dy, x, plan))
     grad = linear.wgrad(dy, x, plan, dtype)
     return (grad,) if len(rows) == 1 else grad.split(rows)
 

@@ -1,27 +1,99 @@
 """What `is_first_microbatch`, `fuse_wgrad_accumulation` and `delay_wgrad_compute` do with a weight."""
 
 import functools
-from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ottava.common.formats import Casts
 from ottava.common.plan import LinearPlan, Treatment
+from ottava.pytorch import internals, tree
 from ottava.pytorch.functional.linear import Copies, Needs
+from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.passes import Hooks
+from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
-Wgrad = Callable[..., Tensor]  # wgrad(dtype, into=None)
+Wgrad = functools.partial[Tensor]  # wgrad(dtype, into=None), whose `args` hold the operands
 Weights = tuple[Tensor, ...]
+Deliver = Callable[[Weights, Wgrad], object]
+
+# Marks on a parameter, so that layers which share it share them too.
+_STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
+_WRITTEN_IN = "_main_grad_written_in"  # the number of a backward pass
+_REPLAYED = "_stepped_by_a_graph"  # whose replays run no Python
+_FUSED = "grad_added_to_main_grad"  # Megatron-Core's
+
+
+def hooks(layer: Any, index: int, plan: LinearPlan, parts: Weights, dtype: torch.dtype, first: bool | None) -> Hooks:
+    """Where one call of the layer's linear number `index` finds its quantized weight, and sends its gradient."""
+    cache: Any = None
+    sink: Any = None
+    # FSDP2 gathers new values into the same parameter unseen, and means no whole copy to stay.
+    if first is not None and plan.weight != Casts() and not internals.under_fsdp(layer):
+        cache = functools.partial(layer._cache.lookup, index, (plan.weight, dtype), parts, first)
+    if layer.fuse_wgrad_accumulation:
+        sink = functools.partial(_fused, parts)
+        if first and internals.training() and not internals.in_backward():  # a checkpoint's replay begins no step
+            for part in parts:
+                setattr(part, _STALE, True)
+    if layer.delay_wgrad_compute and (layer.fuse_wgrad_accumulation or _can_wait(layer, parts)):
+        deliver = _into_main_grad if layer.fuse_wgrad_accumulation else _into_grad
+        sink = functools.partial(layer._queue.put, index, _Call(parts, deliver))
+    return Hooks(cache, sink)
+
+
+def _capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class _OptimizerSteps:
+    """Counts the steps of all optimizers. Many write through `.data` or a kernel, which no version counter sees."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._note)
+
+    def _note(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling():  # a compiled step does advance the versions
+            return
+        self.count += 1
+        for group in optimizer.param_groups if _capturing() else ():
+            for parameter in group["params"]:
+                setattr(parameter, _REPLAYED, True)
+
+
+_optimizer_steps = _OptimizerSteps()
+
+
+def stamp(parts: Weights) -> object | None:
+    """A value that stays equal until these weights show a sign of change. None if they may change without one."""
+    capturing = _capturing()
+    stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in _storage_of(part)]
+    if (hasattr(parts[0], _REPLAYED) and not capturing) or any(map(Tensor.is_inference, stored)):
+        return None
+    versions = internals.versions(stored)
+    # What a graph computes exists only in its replays, and it must not read what eager calls may free.
+    return _optimizer_steps.count, capturing, tuple(map(id, parts)), tuple(map(Tensor.data_ptr, stored)), versions
+
+
+def _storage_of(part: Tensor) -> list[Tensor]:
+    return tensors_of(part.copies) if isinstance(part, QuantizedTensor) else [part]
+
+
+class _Cached(NamedTuple):
+    key: object
+    parts: Weights  # held, so that no other tensors can take their ids
+    copies: Copies
 
 
 class WeightCache:
-    """The quantized weights of the step's first microbatch. Copies and pickles start empty."""
+    """Quantized weights, until the next first microbatch or change of the weight. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Any, Copies]] = {}
+        self._entries: dict[int, _Cached] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightCache, ()
@@ -30,73 +102,143 @@ class WeightCache:
         self._entries.clear()
 
     def lookup(
-        self, index: int, key: tuple[Treatment, torch.dtype], refresh: bool, quantize: Callable[[Needs], Copies]
+        self,
+        index: int,
+        form: tuple[Treatment, torch.dtype],
+        parts: Weights,
+        refresh: bool,
+        quantize: Callable[[Needs], Copies],
     ) -> Copies:
-        entry = self._entries.get(index)
-        if refresh or entry is None or entry[0] != key:
+        entry, now = self._entries.get(index), stamp(parts)
+        if refresh or entry is None or now is None or entry.key != (form, now):
             with torch.inference_mode(False), torch.no_grad():
-                entry = self._entries[index] = key, quantize(Needs(rowwise=True, columnwise=True))
-        return entry[1]
+                copies = quantize(Needs(rowwise=True, columnwise=True))
+            entry = self._entries[index] = _Cached((form, now), parts, copies)
+        return entry.copies
+
+
+class _Call:
+    """One call of a linear whose weight gradient is delayed. A split backward visits it twice."""
+
+    def __init__(self, parts: Weights, deliver: Deliver) -> None:
+        self.parts, self.deliver = parts, deliver
+        self.asked = False  # a pass has asked for its weight gradient
+        self.ahead = False  # `backward_dw` has delivered one that no pass had asked for
+
+
+class _Waiting(NamedTuple):
+    call: _Call
+    wgrad: Wgrad
+    backward: int  # the number of the pass that left it
+    asked: bool
+    versions: tuple[int, ...]  # of the operands, which autograd no longer watches
+
+
+def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
+    operands: list[Tensor] = []
+    tree.strip(wgrad.args, operands, Tensor)
+    return internals.versions(operands)
 
 
 class WgradQueue:
     """Weight gradients that wait for `backward_dw`, oldest first, for each linear. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, deque[Callable[[], object]]] = {}
+        self._waiting: dict[int, list[_Waiting]] = {}
+        self.under_ddp = False  # remembered, since a checkpoint's replay runs outside DDP's forward
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WgradQueue, ()
 
-    def put(
-        self, index: int, weights: Weights, deliver: Callable[[Weights, Wgrad], object], wgrad: Wgrad
-    ) -> tuple[None, ...]:
-        self._waiting.setdefault(index, deque()).append(lambda: deliver(weights, wgrad))
-        return (None,) * len(weights)
+    def put(self, index: int, call: _Call, wgrad: Wgrad) -> tuple[None, ...]:
+        """A schedule may ask autograd for the inputs' gradients alone, and leave the rest to `backward_dw`.
+
+        So a pass that does not ask for this gradient leaves it too, until one that asks shows that this was not meant.
+        """
+        queue, asked = self._waiting.setdefault(index, []), any(internals.gradients_asked_for(call.parts))
+        if asked:
+            queue[:] = [waiting for waiting in queue if waiting.asked]
+        repeated = call.ahead if asked else call.asked
+        if not repeated:
+            queue.append(_Waiting(call, wgrad, internals.backward_task(), asked, _operand_versions(wgrad)))
+        if asked:
+            call.asked, call.ahead = True, False
+        return (None,) * len(call.parts)
 
     @torch.no_grad()
     def run_oldest(self) -> bool:
-        ready = [queue.popleft() for queue in self._waiting.values() if queue]
-        for compute in ready:
-            compute()
-        return bool(ready)
+        """Deliver all that the oldest backward pass left, for however many calls. False if nothing was waiting."""
+        queues = [queue for queue in self._waiting.values() if queue]
+        for queue in queues:
+            oldest = queue[0].backward
+            while queue and queue[0].backward == oldest:
+                call, wgrad, _, asked, versions = queue[0]
+                if _operand_versions(wgrad) != versions:
+                    raise RuntimeError(
+                        "the layer's input, or its output's gradient, was changed in place after backward; with "
+                        "delay_wgrad_compute=True, call backward_dw() before reusing their memory"
+                    )
+                call.deliver(call.parts, wgrad)
+                call.ahead = not asked
+                del queue[0]  # only now, so that an error loses nothing
+        return bool(queues)
 
 
-def hooks(layer: Any, index: int, plan: LinearPlan, parts: Weights, dtype: torch.dtype, first: bool | None) -> Hooks:
-    """Where one call of the layer's linear number `index` finds its quantized weight, and sends its gradient."""
-    cache = sink = None
-    if first is not None and plan.weight != Casts():
-        cache = functools.partial(layer._cache.lookup, index, (plan.weight, dtype), first)
-    deliver: Any = functools.partial(into_main_grad, first) if layer.fuse_wgrad_accumulation else into_grad
-    if layer.delay_wgrad_compute:
-        sink = functools.partial(layer._queue.put, index, parts, deliver)
-    elif layer.fuse_wgrad_accumulation:
-        sink = functools.partial(deliver, parts)
-    return Hooks(cache, sink)
+def _can_wait(layer: Any, parts: Weights) -> bool:
+    """A gradient that comes after backward would miss the reduction of DDP or FSDP, and a computed weight's source."""
+    layer._queue.under_ddp = layer._queue.under_ddp or internals.in_ddp_forward()
+    return not (layer._queue.under_ddp or internals.under_fsdp(layer)) and all(part.is_leaf for part in parts)
 
 
-def into_grad(weights: Weights, wgrad: Wgrad) -> None:
+def _into_grad(weights: Weights, wgrad: Wgrad) -> None:
     """What autograd would have done."""
-    for weight, grad in zip(weights, wgrad(weights[0].dtype).split([len(weight) for weight in weights])):
+    dtypes = [weight.grad_dtype or weight.dtype for weight in weights]  # type: ignore[attr-defined]
+    grads = wgrad(functools.reduce(torch.promote_types, set(dtypes))).split([len(weight) for weight in weights])
+    for weight, grad, dtype in zip(weights, grads, dtypes):
         if weight.requires_grad:
-            weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+            weight.grad = grad.to(dtype) if weight.grad is None else weight.grad.add_(grad)
 
 
-def into_main_grad(first_microbatch: bool | None, weights: Weights, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
+def _fused(weights: Weights, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
     """Returns what autograd gets: nothing, or a dummy for those who rely on its hooks firing."""
-    targets = [_main_grad(weight) for weight in weights if weight.requires_grad]
-    overwrite = [first_microbatch or getattr(weight, "overwrite_main_grad", False) for weight in weights]
-    if len(weights) == 1 and not overwrite[0]:
-        wgrad(targets[0].dtype, targets[0])
+    asked = internals.gradients_asked_for(weights)
+    _into_main_grad(weights, wgrad, asked)
+    return tuple([_dummy_grad(weight) if wanted else None for weight, wanted in zip(weights, asked)])
+
+
+def _into_main_grad(weights: Weights, wgrad: Wgrad, asked: list[bool] | None = None) -> None:
+    """For the weights that are `asked` for, or else for all that train."""
+    asked = asked or [weight.requires_grad for weight in weights]
+    targets = {index: _main_grad(weight) for index, weight in enumerate(weights) if asked[index]}
+    if not targets:
+        return
+    dtype, backward = next(iter(targets.values())).dtype, internals.backward_task()
+    if len(weights) == 1 and not _overwrites(weights[0], backward):
+        wgrad(dtype, targets[0])
     else:
-        grads = wgrad(targets[0].dtype).split([len(weight) for weight in weights])
-        for weight, grad, overwriting in zip(weights, grads, overwrite):
-            if weight.requires_grad:
-                (Tensor.copy_ if overwriting else Tensor.add_)(_main_grad(weight), grad)
-    return tuple(_dummy_grad(weight) for weight in weights)
+        grads = wgrad(dtype).split([len(weight) for weight in weights])
+        for index, target in targets.items():
+            (target.copy_ if _overwrites(weights[index], backward) else target.add_)(grads[index])
+    for index in targets:
+        marks = vars(weights[index])
+        marks[_STALE], marks[_WRITTEN_IN] = False, backward
+        if hasattr(weights[index], _FUSED):
+            setattr(weights[index], _FUSED, True)
 
 
-def _main_grad(weight: Tensor) -> Tensor:
+def _overwrites(weight: Tensor, backward: int) -> bool:
+    """Only the first gradient to arrive does: in a step, or under `overwrite_main_grad` in a backward pass."""
+    if getattr(weight, _STALE, False):
+        return True
+    if not getattr(weight, "overwrite_main_grad", False):
+        return False
+    # Megatron-FSDP lowers its flag when it takes the buffer's contents away.
+    return backward < 0 or getattr(weight, _WRITTEN_IN, None) != backward or not getattr(weight, _FUSED, True)
+
+
+def _main_grad(weight: Any) -> Tensor:
+    if hasattr(weight, "__fsdp_param__"):  # Megatron-FSDP allocates the buffer on demand
+        weight.main_grad = weight.get_main_grad()
     main_grad = getattr(weight, "main_grad", None)
     if not isinstance(main_grad, Tensor) or main_grad.shape != weight.shape or main_grad.device != weight.device:
         raise ValueError(
@@ -106,8 +248,7 @@ def _main_grad(weight: Tensor) -> Tensor:
     return main_grad
 
 
-def _dummy_grad(weight: Any) -> Tensor | None:
-    if not hasattr(weight, "grad_added_to_main_grad"):
+def _dummy_grad(weight: Tensor) -> Tensor | None:
+    if not hasattr(weight, _FUSED):
         return None
-    weight.grad_added_to_main_grad = True
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)

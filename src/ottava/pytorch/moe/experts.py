@@ -10,10 +10,11 @@ from ottava.common.plan import LinearPlan
 from ottava.pytorch import block, internals, tree
 from ottava.pytorch.block import Call
 from ottava.pytorch.functional.grouped_linear import side_by_side
+from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.moe import passes
 from ottava.pytorch.moe.passes import Chain, Job, Linear
 from ottava.pytorch.tape import Taped
-from ottava.pytorch.tensor.quantized import QuantizedTensor
+from ottava.pytorch.tensor.quantized import QuantizedTensor, dequantized
 
 
 class Bank(NamedTuple):
@@ -81,6 +82,9 @@ class _Experts(torch.autograd.Function):
 
 
 def _joined(parts: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Quantized weights are decoded here, inside the node, so that their gradients go to the parameters themselves."""
+    if not all_ordinary(parts):
+        parts = tuple(map(dequantized, parts))
     whole = side_by_side(parts) if parts else None
     return parts if whole is None else (whole,)
 

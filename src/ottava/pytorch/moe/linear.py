@@ -17,7 +17,6 @@ from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
 from ottava.pytorch.moe import experts
 from ottava.pytorch.moe.experts import Bank, Inputs
 from ottava.pytorch.moe.passes import Chain
-from ottava.pytorch.tensor.quantized import dequantized
 
 Sizes = Sequence[int] | Tensor
 
@@ -101,18 +100,12 @@ class ExpertLinears(TransformerEngineBaseModule):
 
     def _bank(self, with_bias: bool = True) -> Bank:
         weights, biases = self._names[0]
-        return Bank(
-            (self._decoded if self._storage else self._parts)(weights), self._parts(biases if with_bias else ())
-        )
+        return Bank(self._parts(weights), self._parts(biases if with_bias else ()))
 
     def _parts(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
         """`getattr` is too slow for hundreds of experts, so it is kept for parametrized ones and their like."""
         own: Any = self._parameters
         return tuple([own[name] if name in own else getattr(self, name) for name in names])
-
-    @torch.compiler.disable(reason="weights that are stored quantized are decoded in eager mode")
-    def _decoded(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
-        return tuple(map(dequantized, self._parts(names)))
 
     def extra_repr(self) -> str:
         features = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -170,11 +163,18 @@ def run_experts(
     first: bool | None = None,
 ) -> Tensor:
     """One grouped linear, or two around an activation whose rows are multiplied by `probs`."""
+    if (layers[0]._storage or layers[-1]._storage) and torch.compiler.is_compiling():
+        return _experts_outside_graph(layers, banks, inp, sizes, chain, probs, first)
     parameters = [part for bank in banks for parts in bank for part in parts]
     dtype = compute_dtype(inp, (layers[0].in_features,), parameters)
     inputs = Inputs(inp.to(dtype), device_sizes(sizes, layers[0].num_gemms, inp), probs, banks)
     sharded = any(getattr(layer, "_is_fsdp_managed_module", False) for layer in layers)
     return calls.run(layers, Chain(*chain[:-1], sharded), inputs, first)
+
+
+_experts_outside_graph = torch.compiler.disable(
+    run_experts, reason="weights that are stored quantized run in eager mode"
+)
 
 
 def add_scaled_bias(y: Tensor, biases: tuple[Tensor, ...], sizes: Sizes, scales: Tensor) -> Tensor:
