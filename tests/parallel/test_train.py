@@ -12,6 +12,7 @@ import sys
 from unittest import mock
 
 import pytest
+import torch.distributed.checkpoint as dcp
 from support.ranks import on_ranks
 
 from ottava.cli import main
@@ -99,8 +100,45 @@ def test_a_checkpoint_belongs_to_one_run(text, tmp_path, capsys):
     assert shrunk(*flags, 2) == 2 and "holds the run `--size tiny --steps 1" in capsys.readouterr().err
     (tmp_path / "bf16" / "step-1" / "__0_0.distcp").write_bytes(b"")
     assert shrunk(*flags, 1) == 2 and "step-1 does not load" in capsys.readouterr().err
+    (tmp_path / "bf16" / "step-1" / "SHA256SUMS").unlink()
     (tmp_path / "bf16" / "step-1" / ".metadata").write_bytes(pickle.dumps(print))
     assert shrunk(*flags, 1) == 2 and "names builtins.print" in capsys.readouterr().err
+
+
+def flip_a_bit(path, position):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1
+    path.write_bytes(content)
+
+
+def damage_a_weight(step):
+    places = dcp.FileSystemReader(step).read_metadata().storage_data
+    place = next(place for index, place in places.items() if index.fqn.endswith("fc1_weight"))
+    flip_a_bit(step / place.relative_path, place.offset + place.length // 2)
+
+
+DAMAGES = {
+    "a weight": damage_a_weight,
+    "a weight, without sums": lambda step: (damage_a_weight(step), (step / "SHA256SUMS").unlink()),
+    "the metadata": lambda step: flip_a_bit(step / ".metadata", 1000),
+    "another step's file": lambda step: shutil.copy(step.with_name("step-4") / "__0_0.distcp", step),
+    "a lost file": lambda step: (step / "__0_0.distcp").unlink(),
+    "an empty mark": lambda step: (step / "run.txt").write_text(""),
+    "half a mark": lambda step: (step / "run.txt").write_text("--size ti"),
+}
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(text, tmp_path):
+    flags, last = f"--checkpoint {tmp_path} --checkpoint-every 2", tmp_path / "bf16" / "step-6"
+    curve, before = train(text, flags), (last.with_name("step-4") / "run.txt").stat().st_mtime_ns
+    for name, damage in DAMAGES.items():
+        damage(last)
+        with mock.patch.object(dcp, "save", wraps=dcp.save) as save:
+            assert train(text, flags) == curve and save.call_count == 1, name
+    assert (last.with_name("step-4") / "run.txt").stat().st_mtime_ns == before
+    (last / "SHA256SUMS").unlink()
+    with mock.patch.object(dcp, "save") as save:
+        assert train(text, flags) == curve and not save.called
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,13 @@
 """The checkpoints of `ottava train`. They describe whole tensors, so any mesh can resume from them."""
 
+import hashlib
+import io
+import os
 import pickle
 import shutil
+import sys
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +20,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ottava.cli.mesh import Mesh
 from ottava.cli.options import AXES, UsageError
 
+MARK = "run.txt"  # names the run. It is written last and removed first, so it marks a whole checkpoint
+SUMS = "SHA256SUMS"  # of the other files, as `sha256sum` writes them
 _METADATA = {
     "pathlib": {"PosixPath", "WindowsPath"},
     "pathlib._local": {"PosixPath", "WindowsPath"},
@@ -52,6 +59,38 @@ class _Reader(dcp.FileSystemReader):
         return self.metadata
 
 
+def _sums(folder: Path) -> bytes:
+    lines = []
+    for path in [folder / ".metadata", *sorted(folder.glob("*.distcp"))]:
+        with path.open("rb") as file:
+            lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n")
+    return "".join(lines).encode()
+
+
+def _verify(folder: Path) -> None:
+    """Raises if a file is not as it was saved. Torch's loader checks nothing."""
+    if (folder / SUMS).exists():
+        if changed := set((folder / SUMS).read_bytes().splitlines()) ^ set(_sums(folder).splitlines()):
+            raise ValueError(f"{min(changed)[66:].decode(errors='replace')} does not match {SUMS}")
+        return
+    # Without sums, each tensor is still a zip archive, with CRCs of its own.
+    for index, place in _Reader(folder).metadata.storage_data.items():
+        with (folder / place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            if zipfile.ZipFile(io.BytesIO(file.read(place.length))).testzip() is not None:
+                raise ValueError(f"{index.fqn} does not match its CRC")
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    """Whenever the process or the machine stops, the file is either complete or absent."""
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 class Checkpoints:
     """`folder/step-N`, of which the latest two are kept. `run` tells this run from others."""
 
@@ -61,37 +100,64 @@ class Checkpoints:
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no mistake here
 
     def resume(self) -> int:
-        """Returns the number of steps that are done."""
+        """Loads the latest checkpoint that is intact. Returns the number of steps that are done."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            steps = self._finished()
-            found = (self._path(steps[-1]) / "run.txt").read_text() if steps else self.run
+            runs = self._finished()
         except OSError as error:
             raise UsageError(f"{self.folder}: {error.strerror}; pass a --checkpoint that can be written") from error
-        if found != self.run:
+        if others := set(runs.values()) - {self.run}:
+            found = min(others)
             raise UsageError(f"{self.folder} holds the run `{found}`, not `{self.run}`; pass another --checkpoint")
-        if not steps:
+        if not runs:
             return 0
+        step = self._latest_intact(sorted(runs))
         try:
-            dcp.load(self._state(), storage_reader=_Reader(self._path(steps[-1])), no_dist=self.mesh.devices is None)
+            dcp.load(self._state(), storage_reader=_Reader(self._path(step)), no_dist=self.mesh.devices is None)
         except (dcp.CheckpointException, pickle.UnpicklingError, OSError, EOFError) as error:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-            raise UsageError(f"{self._path(steps[-1])} does not load ({cause!r}); move it away") from error
-        return steps[-1]
+            raise UsageError(f"{self._path(step)} does not load ({cause!r}); move it away") from error
+        return step
 
     def save(self, step: int) -> None:
-        dcp.save(self._state(), checkpoint_id=self._path(step), no_dist=self.mesh.devices is None)
+        folder = self._path(step)
+        if self.mesh.rank == 0:  # no rank writes before all have met in `dcp.save`
+            self._unmark(step)
+        dcp.save(self._state(), checkpoint_id=folder, no_dist=self.mesh.devices is None)
         if self.mesh.rank == 0:
-            (self._path(step) / "run.txt").write_text(self.run)  # last, so that it marks a whole checkpoint
-            for old in self._finished()[:-2]:
+            _write_whole(folder / SUMS, _sums(folder))
+            _write_whole(folder / MARK, self.run.encode())
+            for old in sorted(done for done in self._finished() if done < step)[:-1]:
+                self._unmark(old)
                 shutil.rmtree(self._path(old))
+
+    def _unmark(self, step: int) -> None:
+        (self._path(step) / MARK).unlink(missing_ok=True)
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def _finished(self) -> list[int]:
-        names = [mark.parent.name.removeprefix("step-") for mark in self.folder.glob("step-*/run.txt")]
-        return sorted(int(name) for name in names if name.isdecimal())
+    def _finished(self) -> dict[int, str]:
+        """The run of each marked step. A mark that was cut short counts for none."""
+        runs = {}
+        for mark in self.folder.glob(f"step-*/{MARK}"):
+            step, run = mark.parent.name.removeprefix("step-"), mark.read_text(errors="replace").rstrip("\0")
+            if step.isdecimal() and (run == self.run or not self.run.startswith(run)):
+                runs[int(step)] = run
+        return runs
+
+    def _latest_intact(self, steps: list[int]) -> int:
+        faults: list[str] = []
+        for step in reversed(steps):
+            try:
+                _verify(self._path(step))
+            except Exception as error:  # a damaged pickle or archive can raise anything
+                faults.append(f"{self._path(step)} does not load ({error!r})")
+                continue
+            if faults and self.mesh.rank == 0:
+                print(f"{faults[0]}; resuming from step {step}", file=sys.stderr)
+            return step
+        raise UsageError(f"{faults[0]}, and no earlier step does; move {self.folder} away to start again")
 
     @torch.no_grad()
     def _state(self) -> dict[str, Any]:
