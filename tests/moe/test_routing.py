@@ -177,3 +177,14 @@ def test_errors():
     ]:
         with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
             call()
+
+
+@pytest.mark.parametrize("rows", [0, 8])
+@pytest.mark.parametrize("counted_on_device", [False, True])
+def test_the_losses_of_no_tokens_are_zero(rows, counted_on_device, device):
+    logits, counts = torch.randn(rows, 4, device=device, requires_grad=True), torch.zeros(4, device=device).long()
+    scores = te.router.fused_compute_score_for_moe_aux_loss(logits, 2, "softmax")[1]
+    balance = te.router.fused_moe_aux_loss(scores, counts, counts.sum() if counted_on_device else 0, 4, 2, 0.01)
+    entropy = te.parallel_cross_entropy(logits, torch.full((rows,), -100, device=device), 0.1, reduce_loss=True)
+    (balance + entropy).backward()
+    assert balance == 0 and entropy == 0 and not logits.grad.any()

@@ -115,10 +115,11 @@ def fused_compute_score_for_moe_aux_loss(
 def fused_moe_aux_loss(
     probs: Tensor, tokens_per_expert: Tensor, total_num_tokens: int | Tensor, num_experts: int, topk: int, coeff: float
 ) -> Tensor:
-    """The load-balancing loss. It is `coeff` when tokens and probabilities are both spread evenly."""
+    """The load-balancing loss. It is `coeff` when tokens and probabilities are spread evenly, and 0 for no tokens."""
     if probs.ndim != 2 or tokens_per_expert.shape != probs.shape[1:]:
         shapes = f"probs is {tuple(probs.shape)} and tokens_per_expert {tuple(tokens_per_expert.shape)}"
         raise ValueError(f"{shapes}; pass (tokens, experts) and (experts,)")
-    share = tokens_per_expert.float() / total_num_tokens
-    loss = (probs.sum(0, dtype=torch.float32) / total_num_tokens * share).sum() * (num_experts * coeff / topk)
+    total = total_num_tokens.clamp_min(1) if isinstance(total_num_tokens, Tensor) else max(total_num_tokens, 1)
+    share = tokens_per_expert.float() / total
+    loss = (probs.sum(0, dtype=torch.float32) / total * share).sum() * (num_experts * coeff / topk)
     return loss.to(probs.dtype)
