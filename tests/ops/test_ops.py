@@ -133,3 +133,14 @@ def test_main_grad(device):
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_l2_normalization_rounds_its_gradient_once(dtype, device):
+    op = te.MultiheadAttention(16, 2, qk_norm_type="L2Normalization").q_norm
+    x, grad = torch.randn(2, 256, 64, device=device).to(dtype)
+    exact = x.double().requires_grad_()
+    (exact * (exact.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).backward(grad.double())
+    op(x.requires_grad_()).backward(grad)
+    assert isinstance(op, te.ops.L2Normalization)
+    assert error(x.grad, exact.grad) < 1.01 * error(exact.grad.to(dtype), exact.grad)

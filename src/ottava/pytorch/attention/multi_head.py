@@ -10,12 +10,13 @@ from ottava.pytorch.attention import rope
 from ottava.pytorch.attention.dot_product import DotProductAttention
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.sequences import Policies
-from ottava.pytorch.checks import Device, check_choice, check_eps, check_sizes
+from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.functional.rope import Part
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.module.parameters import Init
+from ottava.pytorch.ops.basic import L2Normalization
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size, tensor_ranks
 
 
@@ -23,17 +24,6 @@ def _packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part,
     """A projection that holds, for each of `groups`, its share of each part's `counts` heads."""
     starts = [sum(counts[:i]) // groups * dim for i in range(len(counts) + 1)]
     return tuple(Part(start, groups, starts[-1], count // groups, dim) for start, count in zip(starts, counts))
-
-
-class L2Normalization(Loadable):
-    """`x / sqrt(sum(x^2) + eps)` over the last dimension, computed in FP32."""
-
-    def __init__(self, *, eps: float = 1e-6) -> None:
-        super().__init__()
-        self.eps = check_eps(eps)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x * (x.float().square().sum(-1, keepdim=True) + self.eps).rsqrt()).to(x.dtype)
 
 
 class MultiheadAttention(Loadable):

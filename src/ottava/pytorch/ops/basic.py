@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ottava.pytorch.attention import multi_head
-from ottava.pytorch.checks import Device, check_sizes, compute_dtype
+from ottava.pytorch.checks import Device, check_eps, check_sizes, compute_dtype
 from ottava.pytorch.module import norm
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
 from ottava.pytorch.ops.op import BasicOperation
@@ -25,13 +24,18 @@ class RMSNorm(norm.RMSNorm, BasicOperation):
     """`ottava.pytorch.RMSNorm`, as an operation."""
 
 
-class L2Normalization(multi_head.L2Normalization, BasicOperation):
-    """`x / sqrt(sum(x^2) + eps)` over the last dimension."""
+class L2Normalization(BasicOperation):
+    """`x / sqrt(sum(x^2) + eps)` over the last dimension, computed in FP32."""
 
     def __init__(
         self, *, eps: float = 1e-6, seq_length: int | None = None, micro_batch_size: int | None = None
     ) -> None:
-        super().__init__(eps=eps)
+        super().__init__()
+        self.eps = check_eps(eps)
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.float()  # once, so that the gradient's two terms cancel before they are rounded
+        return (x * (x.square().sum(-1, keepdim=True) + self.eps).rsqrt()).to(input.dtype)
 
 
 class Bias(Initialized, BasicOperation):
