@@ -44,7 +44,9 @@ def test_constructor(arguments, message):
         ({"value_layer": X.half()}, "cast them to one dtype"),
         ({"kv_layer": X}, "pass each once"),
         ({"attn_mask_type": "padding"}, "padding needs cu_seqlens_q, or a bool"),
-        ({"attn_mask_type": "padding", "attention_mask": LEFT_PADDED}, "padding before a real token"),
+        ({"attn_mask_type": "padding", "attention_mask": LEFT_PADDED, "window_size": (1, 1)}, "before a real token"),
+        ({"attention_mask": LEFT_PADDED.int()}, "pass a bool tensor"),
+        ({"attention_mask": LEFT_PADDED[..., :4]}, r"broadcasts to \(2, 1, 1, 6\)"),
         ({"attn_mask_type": "padding", "cu_seqlens_q": ints(0, 3)}, "entries for the whole batch"),
         ({"attn_mask_type": "padding", "cu_seqlens_q": ints(0, 3, 10)}, "must fit"),
         ({"attn_mask_type": "arbitrary", "attention_mask": torch.zeros(6, 6)}, "pass a bool tensor"),
@@ -104,8 +106,8 @@ def test_no_argument_goes_unused():
         layer(X.flatten(2), rotary_pos_emb=[FREQS])
     with pytest.raises(ValueError, match="enc_dec_attn_mask is given"):
         layer(X.flatten(2), enc_dec_attn_mask=LEFT_PADDED)
-    with pytest.raises(ValueError, match="has no use for it"):
-        rope.apply_fused_qkv_rotary_pos_emb(X, FREQS, FREQS, [4, 2, 2], cu_seqlens=ints(0, 6))
+    with pytest.raises(RuntimeError, match="shorter than the tensor"):
+        rope.apply_fused_qkv_rotary_pos_emb(X, FREQS, FREQS, [4, 2, 2], cu_seqlens=ints(0, 2, 6))
     with pytest.warns(UserWarning, match="does nothing alone"):
         te.RotaryPositionEmbedding(8, seq_len_interpolation_factor=2)
 

@@ -130,7 +130,7 @@ def test_generation_with_the_norm_before_rope(device):
     generate("bshd", False, device, qk_norm_type="RMSNorm", qk_norm_before_rope=True)
 
 
-def test_padding_needs_no_position_and_must_come_last(device):
+def test_padding_needs_no_position(device):
     layer = te.MultiheadAttention(16, 1, attn_mask_type="padding_causal", layer_number=1, qkv_format="bshd").eval()
     cache, table = te.InferenceParams(2, 16, 1, 16, torch.float32), te.RotaryPositionEmbedding(16)(16)
     x = torch.randn(2, 14, 16, device=device)
@@ -139,5 +139,3 @@ def test_padding_needs_no_position_and_must_come_last(device):
     cache.pre_step({0: 1, 1: 5})
     got = layer(x[:, :5], inference_params=cache, rotary_pos_emb=table)
     assert error(got[1:], layer(x[1:, :5], attn_mask_type="causal", rotary_pos_emb=table)) < 1e-5
-    with pytest.raises(RuntimeError, match="padding before a real token"):
-        layer(x[:, :5], torch.arange(5, device="cpu").expand(2, 1, 1, 5) < 2, inference_params=cache)

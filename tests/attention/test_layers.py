@@ -40,7 +40,7 @@ def test_packed_arguments(axis, device):
     assert_identical(layer(q, kv_layer=torch.stack((k, v), axis), qkv_interleave_dim=axis), want)
 
 
-def test_padding_masks_are_lengths_and_causal_types_ignore_them(device):
+def test_padding_masks_are_lengths(device):
     (q, _, _), (_, k, v) = heads(device, 6, 2), heads(device, 9, 2)
     masks = tuple(
         torch.arange(n, device=device) >= ints(device, *real)[:, None, None, None]
@@ -49,7 +49,6 @@ def test_padding_masks_are_lengths_and_causal_types_ignore_them(device):
     layer = te.DotProductAttention(2, 32, attn_mask_type="padding", attention_type="cross")
     want = layer(q, k, v, cu_seqlens_q=ints(device, 0, 4, 10), cu_seqlens_kv=ints(device, 0, 9, 11))
     assert_identical(layer(q, k, v, masks), want)
-    assert_identical(layer(q, k, v, masks[0], attn_mask_type="causal"), layer(q, k, v, attn_mask_type="causal"))
 
 
 def test_each_packed_sequence_follows_its_policy(kernel_device):

@@ -204,7 +204,7 @@ class TransformerLayer(Loadable):
         own: Any = cu_seqlens_q, cu_seqlens_q, cu_seqlens_q_padded, cu_seqlens_q_padded, max_seqlen_q, max_seqlen_q
         cross: Any = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, max_seqlen_q, max_seqlen_kv
         if self.inter_attention is not None and thd_attention_policies is None:
-            # Lengths go to whichever attention reads them. If neither does, both get them, and refuse.
+            # Lengths go to whichever attention reads them. If neither does, both get them, and refuse padding.
             pads = _pads(self.self_attention, self_attn_mask_type), _pads(self.inter_attention, enc_dec_attn_mask_type)
             own, cross = () if pads == (False, True) else own, () if pads == (True, False) else cross
         attended = self.self_attention(

@@ -13,18 +13,10 @@ from ottava.common.attention import LAYOUTS, AttentionPlan, Band, Fp8, MaskType,
 from ottava.common.recipe import Recipe
 from ottava.kernels.attention.records import Call, Sequences, Terms
 from ottava.pytorch import quantization
-from ottava.pytorch.attention import arguments, core, flex
+from ottava.pytorch.attention import arguments, core, flex, masks
 from ottava.pytorch.attention.inference import InferenceParams
-from ottava.pytorch.attention.sequences import (
-    Lengths,
-    Policies,
-    Side,
-    check_trailing,
-    completed,
-    packed,
-    padded_side,
-    tabulate,
-)
+from ottava.pytorch.attention.masks import Bounds, Mask, Masked, Masks
+from ottava.pytorch.attention.sequences import Lengths, Policies, Side, check_whole, completed, packed, tabulate
 from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
 from ottava.pytorch.parallel import context
@@ -39,6 +31,7 @@ class DotProductAttention(Initialized):
     """`softmax(q @ k.T * scale) @ v`, with the heads of the output merged."""
 
     softmax_offset: Tensor | None
+    _ignores_full_masks = False  # as Transformer Engine does, and its clients expect of the stand-in
 
     def __init__(
         self,
@@ -123,7 +116,7 @@ class DotProductAttention(Initialized):
         query_layer: Tensor | None = None,
         key_layer: Tensor | None = None,
         value_layer: Tensor | None = None,
-        attention_mask: Tensor | tuple[Tensor, Tensor] | None = None,
+        attention_mask: Mask = None,
         qkv_format: str | None = None,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_kv: Tensor | None = None,
@@ -155,7 +148,7 @@ class DotProductAttention(Initialized):
         thd_attention_policies: Policies = None,
         thd_attention_policy_dispatch: str = "auto",
     ) -> Any:
-        """True in `attention_mask` hides a key. Only the padding types and `arbitrary` read it."""
+        """True in `attention_mask` hides, whatever the mask type."""
         layout, policies = qkv_format or self.qkv_format, thd_attention_policies
         check_choice("qkv_format", layout, LAYOUTS)
         heads = arguments.unpacked(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
@@ -171,20 +164,16 @@ class DotProductAttention(Initialized):
 
         queries = cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q
         keys: Lengths = cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
+        sequences = None
         if inference_params is not None:
-            if mask.padding and attention_mask is not None:  # the cache knows the lengths, but not where padding lies
-                check_trailing(attention_mask[0] if isinstance(attention_mask, (tuple, list)) else attention_mask)
+            masks.check_cached(attention_mask, inference_params, q, layout)
             k, v, band, sequences = self._cached(inference_params, q, k, v, layout, mask, band)
         elif layout == "thd":
             if self.attention_type == "self" and q.shape[0] == k.shape[0]:
                 keys = completed(keys, queries)
             sequences = packed(q, k, queries, keys, band, policies, self._sharing())
-        elif mask.padding:
-            sequences = self._padded(q, k, layout, band, attention_mask, cu_seqlens_q, cu_seqlens_kv)
-        elif cu_seqlens_q is not None or cu_seqlens_kv is not None:
-            raise ValueError("cu_seqlens is given, but attn_mask_type would not read it; use a padding type")
-        else:
-            sequences = None
+        elif not mask.padding and (cu_seqlens_q is not None or cu_seqlens_kv is not None):
+            self._check_unpadded(q, k, layout, cu_seqlens_q, cu_seqlens_kv)
 
         plan = AttentionPlan(
             layout,
@@ -197,12 +186,19 @@ class DotProductAttention(Initialized):
             checkpoint_core_attention,
             fp8,
         )
-        biases = core_attention_bias_type, core_attention_bias, alibi_slopes
-        call = self._with_terms(Call(q, k, v, plan, sequences), mask, attention_mask, *biases)
+        call, hidden, finish = Call(q, k, v, plan, sequences), None, None
+        if attention_mask is not None or mask.arbitrary or (mask.padding and sequences is None):
+            bounds, biased = (cu_seqlens_q, cu_seqlens_kv), core_attention_bias_type != "no_bias"
+            call, hidden, finish = self._masked(call, mask, attention_mask, bounds, biased)
+        call = self._with_terms(call, hidden, core_attention_bias_type, core_attention_bias, alibi_slopes)
         if self._context is not None:
             offsets: Any = tuple([bounds if padded is None else padded for bounds, padded, _ in (queries, keys)])
-            return context.run(self._context, call, offsets if layout == "thd" else None, self._sinks(q))
-        return core.run(call, self._sinks(q)) if score_mod is None else self._modified(call, score_mod)
+            result = context.run(self._context, call, offsets if layout == "thd" else None, self._sinks(q))
+        else:
+            result = core.run(call, self._sinks(q)) if score_mod is None else self._modified(call, score_mod)
+        if finish is None:
+            return result
+        return (finish(result[0]), result[1]) if self.return_max_logit else finish(result)
 
     def _sharing(self) -> int:
         """How many ranks share each sequence."""
@@ -223,15 +219,43 @@ class DotProductAttention(Initialized):
             window = None if only_causal else self.window_size
         return mask, band_of(mask, window, self.bottom_right_diagonal if bottom_right is None else bottom_right)
 
-    def _padded(self, q: Tensor, k: Tensor, layout: str, band: Band, mask: Any, cu_q: Any, cu_kv: Any) -> Sequences:
-        """One mask, or the queries' lengths alone, serves both sides of self attention."""
-        paired = isinstance(mask, (tuple, list))
-        if self.attention_type == "cross" and not paired and cu_kv is None:
-            raise ValueError("padded cross attention needs attention_mask=(query mask, key mask), or both cu_seqlens")
-        queries = padded_side("q", q, layout, cu_q, mask[0] if paired else mask, self._sharing())
-        shared = cu_kv is None and not paired and q.shape[:2] == k.shape[:2]
-        keys = queries if shared else padded_side("kv", k, layout, cu_kv, mask[1] if paired else mask, self._sharing())
-        return tabulate(queries, keys, band)
+    def _check_unpadded(self, q: Tensor, k: Tensor, layout: str, cu_q: Tensor | None, cu_kv: Tensor | None) -> None:
+        for name, bounds, x in (("cu_seqlens_q", cu_q, q), ("cu_seqlens_kv", cu_kv, k)):
+            if bounds is not None:
+                check_whole(name, bounds, x, x.shape[layout.index("s")] * self._sharing(), "use a padding type")
+
+    def _masked(self, call: Call, kind: MaskType, mask: Any, bounds: Bounds, biased: bool) -> Masked:
+        if kind.arbitrary and mask is None:
+            raise TypeError("attention_mask is None, but attn_mask_type='arbitrary' needs one; pass a bool tensor")
+        if kind.arbitrary and not isinstance(mask, (tuple, list)):
+            return Masked(call, mask)
+        gives_lengths = kind.padding and call.sequences is None and bounds[0] is None
+        if self._ignores_full_masks and masks.is_full(mask) and not gives_lengths:
+            mask = None
+        if call.pages is not None:
+            return Masked(call, mask if masks.is_full(mask) else None)
+        if call.sequences is not None:
+            return masks.packed(call, masks.split(mask, lone=(False, True)))
+        if mask is None and not kind.padding:
+            return Masked(call)
+        found, lengths = self._sides(call, kind, mask, *bounds)
+        return masks.dense(call, found, lengths, biased, self._context)
+
+    def _sides(
+        self, call: Call, kind: MaskType, mask: Mask, cu_q: Tensor | None, cu_kv: Tensor | None
+    ) -> tuple[Masks, Bounds | None]:
+        """Whose masks and lengths these are. In self attention, those of one side serve both."""
+        shared = self.attention_type == "self" and call.q.shape[:2] == call.k.shape[:2]
+        if not kind.padding:
+            return masks.split(mask, lone=(shared and kind.causal, True)), None
+        only_keys_known = cu_q is None and cu_kv is not None
+        found = masks.split(mask, lone=(shared or only_keys_known, shared or not only_keys_known))
+        if shared and cu_kv is None and not isinstance(mask, (tuple, list)):
+            cu_kv = cu_q
+        if mask is None and (cu_q is None or cu_kv is None):
+            missing = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
+            raise ValueError(f"attention_mask is None; padding needs {missing}, or a bool (batch, 1, 1, tokens)")
+        return found, (cu_q, cu_kv)
 
     def _cached(
         self, cache: InferenceParams, q: Tensor, k: Tensor, v: Tensor, layout: str, mask: MaskType, band: Band
@@ -249,8 +273,8 @@ class DotProductAttention(Initialized):
         keys = Side(total[: count + 1], None, capacity, capacity)
         return k, v, band, tabulate(queries, keys, band, pages=cache.page_table)
 
-    def _with_terms(self, call: Call, mask: MaskType, hidden: Any, kind: str, bias: Any, slopes: Any) -> Call:
-        if kind == "no_bias" and bias is None and slopes is None and not mask.arbitrary and not call.plan.dropout:
+    def _with_terms(self, call: Call, hidden: Any, kind: str, bias: Any, slopes: Any) -> Call:
+        if kind == "no_bias" and bias is None and slopes is None and hidden is None and not call.plan.dropout:
             return call
         q, seed = call.q, None
         queries, keys = call.longest
@@ -258,7 +282,8 @@ class DotProductAttention(Initialized):
             queries, keys = call.by_sequence(q).shape[1], call.by_sequence(call.k).shape[1] * self._sharing()
         shape = call.by_sequence(q).shape[0], self._heads[0], queries, keys
         bias, slopes = arguments.bias_and_slopes(kind, bias, slopes, shape, q, self._ranks)
-        hidden = arguments.broadcastable("attention_mask", hidden, shape, q, boolean=True) if mask.arbitrary else None
+        if hidden is not None:
+            hidden = arguments.broadcastable("attention_mask", hidden, shape, q, boolean=True)
         if call.plan.dropout:
             tracker = self.get_rng_state_tracker
             with contextlib.nullcontext() if tracker is None else tracker().fork():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ottava.common.attention import LAYOUTS
 from ottava.pytorch import internals, tree
+from ottava.pytorch.attention.sequences import check_whole
 from ottava.pytorch.checks import check_choice, check_float, device_or_default
 from ottava.pytorch.functional.rope import Part, Rotation, pack_heads, split_heads
 from ottava.pytorch.tape import Taped
@@ -201,10 +202,11 @@ def rotated(heads: Tensor, freqs: Tensor, tensor_format: str, interleaved: bool,
     return unpack(heads.flatten(-2), (part,), (freqs,), tensor_format, interleaved, place)[0]
 
 
-def _given_place(tensor_format: str, start: Tensor | None, cu_seqlens: Tensor | None, size: int, rank: int) -> Place:
-    if cu_seqlens is not None and tensor_format != "thd":
-        raise ValueError(f"cu_seqlens is given, but tensor_format={tensor_format!r} has no use for it; pass 'thd'")
-    return Place(start, cu_seqlens, size, rank)
+def _given_place(x: Tensor, tensor_format: str, place: Place) -> Place:
+    if place.offsets is not None and tensor_format in ("sbhd", "bshd"):
+        tokens = x.shape[tensor_format.index("s")] * place.cp_size
+        check_whole("cu_seqlens", place.offsets, x, tokens, "pack them with tensor_format='thd'")
+    return place
 
 
 def apply_rotary_pos_emb(
@@ -219,7 +221,7 @@ def apply_rotary_pos_emb(
     cp_rank: int = 0,
 ) -> Tensor:
     """Rotate the first D channels of each head by `freqs`, in FP32. It is one kernel, whatever `fused` says."""
-    place = _given_place(tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    place = _given_place(t, tensor_format, Place(start_positions, cu_seqlens, cp_size, cp_rank))
     return rotated(t, freqs, tensor_format, interleaved, place)
 
 
@@ -240,5 +242,5 @@ def apply_fused_qkv_rotary_pos_emb(
     if q + k + v != width or q % k:
         raise ValueError(f"qkv_split_arg_list={[q, k, v]} must add up to {width}, with q a multiple of k")
     parts = Part(0, groups, width, q // k, k), Part(q, groups, width, 1, k), Part(q + k, groups, width, 1, v)
-    place = _given_place(tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
+    place = _given_place(qkv, tensor_format, Place(start_positions, cu_seqlens, cp_size, cp_rank))
     return unpack(qkv.flatten(-2), parts, (q_freqs, k_freqs, None), tensor_format, interleaved, place)

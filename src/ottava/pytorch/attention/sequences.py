@@ -1,4 +1,4 @@
-"""The table of sequences, from cumulative lengths, padding masks and per-sequence policies.
+"""The table of sequences, from cumulative lengths and per-sequence policies.
 
 Its numbers are checked on the device, ahead of the kernels that trust them, so the host never waits.
 """
@@ -20,7 +20,7 @@ Policies = Sequence[Mapping[str, Any]] | None
 Lengths = tuple[Tensor | None, Tensor | None, int | None]  # cu_seqlens, cu_seqlens_padded and max_seqlen
 
 
-def _bounds(name: str, bounds: Any, like: Tensor, count: int | None) -> Tensor:
+def checked_bounds(name: str, bounds: Any, like: Tensor, count: int | None) -> Tensor:
     if not isinstance(bounds, Tensor) or bounds.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {getattr(bounds, 'dtype', bounds)!r}; pass an int32 tensor of prefix sums")
     if bounds.ndim != 1 or bounds.shape[0] < 1 or (count is not None and bounds.shape[0] != count + 1):
@@ -32,8 +32,8 @@ def _bounds(name: str, bounds: Any, like: Tensor, count: int | None) -> Tensor:
 
 def _packed_side(side: str, x: Tensor, lengths: Lengths, ranks: int, count: int | None = None) -> Side:
     (bounds, padded, longest), capacity = lengths, x.shape[0] * ranks
-    bounds = _bounds(f"cu_seqlens_{side}", bounds, x, count)
-    offsets = bounds if padded is None else _bounds(f"cu_seqlens_{side}_padded", padded, x, bounds.shape[0] - 1)
+    bounds = checked_bounds(f"cu_seqlens_{side}", bounds, x, count)
+    offsets = bounds if padded is None else checked_bounds(f"cu_seqlens_{side}_padded", padded, x, bounds.shape[0] - 1)
     if longest is None:  # finding out costs a sync, which a graph cannot have
         tracing = torch.compiler.is_compiling() or x.is_meta or bounds.shape[0] == 1
         longest = capacity if tracing else max(0, int(bounds.diff().max()))
@@ -51,24 +51,10 @@ def completed(keys: Lengths, queries: Lengths) -> Lengths:
     return queries[0] if shared else bounds, queries[1] if padded is None else padded, longest
 
 
-def check_trailing(mask: Tensor) -> None:
-    trailing = (mask[..., 1:] | ~mask[..., :-1]).all()
-    torch._assert_async(trailing, "attention_mask has padding before a real token; use attn_mask_type='arbitrary'")
-
-
-def padded_side(side: str, x: Tensor, layout: str, bounds: Any, mask: Any, ranks: int) -> Side:
-    """Lengths and masks are those of whole sequences, of which `x` holds the share of one of `ranks`."""
-    batch, tokens = x.shape[layout.index("b")], x.shape[layout.index("s")] * ranks
-    if bounds is not None:
-        return Side(_bounds(f"cu_seqlens_{side}", bounds, x, batch), None, tokens, tokens)
-    wanted = batch, 1, 1, tokens
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != wanted or mask.device != x.device:
-        found = f"{mask.dtype} {tuple(mask.shape)} on {mask.device}" if isinstance(mask, Tensor) else mask
-        raise ValueError(
-            f"attention_mask is {found}; padding needs cu_seqlens_{side}, or a bool {wanted} on {x.device}"
-        )
-    check_trailing(mask)
-    return Side(torch.nn.functional.pad((~mask).sum((1, 2, 3)).cumsum(0), (1, 0)), None, tokens, tokens)
+def check_whole(name: str, bounds: Tensor, like: Tensor, tokens: int, cure: str) -> None:
+    """Callers pass lengths where nothing reads them. That is harmless if each sequence has all its `tokens`."""
+    whole = (checked_bounds(name, bounds, like, None).diff() >= tokens).all()
+    torch._assert_async(whole, f"{name} has a sequence that is shorter than the tensor; {cure}")
 
 
 def _policy_bands(policies: Sequence[Mapping[str, Any]], like: Tensor, count: int) -> Tensor:

@@ -1,7 +1,6 @@
 """The four modes of context parallelism: an optional trade of tokens for heads, around an optional ring or gather."""
 
 import enum
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -72,10 +71,12 @@ def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | N
 
 def _check(context: Context, call: Call, offsets: Offsets | None) -> None:
     """Every rank sees the same shapes and lengths, so all raise alike, and none is left waiting."""
-    if (call.terms.bias is not None or call.terms.hidden is not None) and (offsets or context.heads.size > 1):
+    bias, hidden = call.terms.bias, call.terms.hidden
+    full = bias is not None or (hidden is not None and hidden.shape[1:3] != (1, 1))
+    if (full and context.heads.size > 1) or (offsets and (full or hidden is not None)):
         raise NotImplementedError(
-            "core_attention_bias and arbitrary masks are not implemented for context parallelism with 'thd' or 'a2a'; "
-            "use dense input with cp_comm_type='p2p' or 'all_gather'"
+            "context parallelism takes no attention_mask or core_attention_bias with 'thd', and only a padding mask "
+            "with 'a2a'; use dense input with cp_comm_type='p2p' or 'all_gather'"
         )
     for side, (name, suffix, x) in enumerate((("query_layer", "q", call.q), ("key_layer", "kv", call.k))):
         if offsets is None:
@@ -102,6 +103,9 @@ def _with_traded_heads(context: Context, offsets: Offsets | None, call: Call, si
         slots = None if offsets is None else offsets[side] // context.keys.size
         return heads.Trade(Deal(positions(x.shape[axis], ranks.size, slots, x.device), axis), ranks)
 
+    def attend(part: Call, own_sinks: Tensor | None) -> tuple[Tensor, Any]:
+        terms = part.terms._replace(hidden=call.terms.hidden)  # a padding mask, which all heads share
+        return _across_keys(context, offsets, part._replace(terms=terms), own_sinks)
+
     counts = heads.halves(call.q.shape[-2] // ranks.size, call.k.shape[-2] // ranks.size, context.keys.size > 1)
-    attend = functools.partial(_across_keys, context, offsets)
     return heads.run(attend, call, sinks, trade(call.q, 0), trade(call.k, 1), counts)

@@ -1,0 +1,218 @@
+"""What `attention_mask` hides, and how a call is made to obey it. True hides.
+
+Only the device knows where a mask's padding lies, and the fastest kernels take lengths but no mask. So where scores
+depend on the order of the tokens alone, the real ones move to the front. Elsewhere the mask is a term of the scores.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava.common.attention import Band
+from ottava.kernels.attention.records import Call, Side
+from ottava.pytorch.attention.arguments import broadcastable
+from ottava.pytorch.attention.inference import InferenceParams
+from ottava.pytorch.attention.sequences import checked_bounds, tabulate
+from ottava.pytorch.parallel.context import Context
+from ottava.pytorch.parallel.tokens import positions
+
+Mask = Tensor | tuple[Tensor, Tensor] | None
+Bounds = tuple[Tensor | None, Tensor | None]  # cu_seqlens_q and cu_seqlens_kv
+
+
+class Masks(NamedTuple):
+    """`attention_mask`, by what it hides. Padding is `[batch, 1, 1, tokens]`, over whole sequences."""
+
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    scores: Tensor | None = None  # a full mask
+
+
+class Masked(NamedTuple):
+    """A call with its table of sequences, and what that leaves to do."""
+
+    call: Call
+    hidden: Tensor | None = None  # a term of the scores
+    finish: Callable[[Tensor], Tensor] | None = None  # from the call's output to the layer's
+
+
+def is_full(mask: Mask) -> bool:
+    if mask is None or isinstance(mask, (tuple, list)):
+        return False
+    return not (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == 1 and mask.shape[2] == 1)
+
+
+def split(mask: Any, lone: tuple[bool, bool]) -> Masks:
+    """`lone` says whether a single padding mask is the queries', and whether it is the keys'."""
+    if is_full(mask):
+        return Masks(scores=mask)
+    if not isinstance(mask, (tuple, list)):
+        return Masks(mask if lone[0] else None, mask if lone[1] else None)
+    if len(mask) != 2:
+        raise ValueError(f"attention_mask has {len(mask)} entries; pass one mask, or the queries' and the keys'")
+    return Masks(*mask)
+
+
+def dense(call: Call, masks: Masks, bounds: Bounds | None, positional: bool, context: Context | None) -> Masked:
+    """For `bshd` and `sbhd`. Only padding types have `bounds`. `positional`: a bias depends on where tokens lie."""
+    band, layout, ranks = call.plan.band, call.plan.layout, 1 if context is None else context.size
+    batch, axis = call.q.shape[layout.index("b")], layout.index("s")
+    cu_q, cu_kv = bounds or (None, None)
+    queries = keys = _side("q", call.q, (batch, call.q.shape[axis] * ranks), masks.queries, cu_q)
+    if masks.queries is not masks.keys or cu_q is not cu_kv or call.q.shape[axis] != call.k.shape[axis]:
+        keys = _side("kv", call.q, (batch, call.k.shape[axis] * ranks), masks.keys, cu_kv)
+
+    if queries.padding is None and keys.padding is None:
+        return Masked(call if cu_q is None and cu_kv is None else _with_lengths(call, queries, keys), masks.scores)
+    if not positional and context is None and _follows_order(band, queries is keys):
+        return _compacted(call, queries, keys)
+    if bounds is None:
+        return _in_place(call, queries.padding, keys.padding, context)
+    _check_trailing(queries.padding)
+    _check_trailing(None if keys is queries else keys.padding)
+    return Masked(_with_lengths(call, queries, keys))
+
+
+class _Tokens(NamedTuple):
+    """One side of a dense call."""
+
+    lengths: Side
+    padding: Tensor | None  # `[batch, tokens]`, if a mask was given
+
+
+def _side(name: str, like: Tensor, shape: tuple[int, int], mask: Tensor | None, bounds: Tensor | None) -> _Tokens:
+    (batch, tokens), padding = shape, None
+    if bounds is not None:
+        bounds = checked_bounds(f"cu_seqlens_{name}", bounds, like, batch)
+    if mask is not None:
+        padding = broadcastable("attention_mask", mask, (batch, 1, 1, tokens), like, boolean=True)[:, 0, 0]
+        padding = padding.expand(shape) if bounds is None else padding | ~_within(bounds, tokens)
+        bounds = F.pad((~padding).sum(1).cumsum(0), (1, 0))
+    elif bounds is None:
+        bounds = torch.arange(batch + 1, device=like.device) * tokens
+    return _Tokens(Side(bounds, None, tokens, tokens), padding)
+
+
+def _within(bounds: Tensor, tokens: int) -> Tensor:
+    """`[sequences, tokens]`: the places that each sequence's length covers."""
+    return torch.arange(tokens, device=bounds.device) < bounds.diff()[:, None]
+
+
+def _with_lengths(call: Call, queries: _Tokens, keys: _Tokens) -> Call:
+    return Call(call.q, call.k, call.v, call.plan, tabulate(queries.lengths, keys.lengths, call.plan.band))
+
+
+def _follows_order(band: Band, same_tokens: bool) -> bool:
+    """Whether each query sees the same keys once the padding is taken out."""
+    return not band.bounded or (same_tokens and not band.windowed)
+
+
+def _check_trailing(padding: Tensor | None) -> None:
+    if padding is not None:
+        message = "attention_mask has padding before a real token; for this call, use a mask type without 'padding'"
+        torch._assert_async((padding[:, 1:] | ~padding[:, :-1]).all(), message)
+
+
+class _Permute(torch.autograd.Function):
+    """Autograd's own gradient of `index_select` would add atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
+@torch.compiler.allow_in_graph
+def _permuted(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    return _Permute.apply(x.flatten(0, 1), order, inverse).view(x.shape)
+
+
+def _real_first(padding: Tensor, layout: str) -> tuple[Tensor, Tensor]:
+    """The order of the flattened tokens that puts each sequence's padding last, and its inverse."""
+    rows = torch.arange(padding.numel(), device=padding.device)
+    padding = padding if layout == "bshd" else padding.T
+    axis = layout.index("s")
+    order = rows.view(padding.shape).gather(axis, padding.byte().argsort(dim=axis, stable=True)).flatten()
+    return order, torch.empty_like(order).scatter_(0, order, rows)
+
+
+def _compacted(call: Call, queries: _Tokens, keys: _Tokens) -> Masked:
+    q, k, v, plan = call[:4]
+    if keys.padding is not None:
+        order, inverse = _real_first(keys.padding, plan.layout)
+        k, v = _permuted(k, order, inverse), _permuted(v, order, inverse)
+    if queries.padding is None:
+        return Masked(_with_lengths(Call(q, k, v, plan), queries, keys))
+    if queries is not keys:
+        order, inverse = _real_first(queries.padding, plan.layout)
+    moved = _with_lengths(Call(_permuted(q, order, inverse), k, v, plan), queries, keys)
+    return Masked(moved, None, lambda out: _permuted(out, inverse, order))
+
+
+def _in_place(call: Call, queries: Tensor | None, keys: Tensor | None, context: Context | None) -> Masked:
+    """Kernels then read the padding, which may hold NaN, so it is zeroed."""
+
+    def own(padding: Tensor) -> Tensor:
+        if context is None:
+            return padding
+        return padding[:, positions(padding.shape[1] // context.size, context.size, None, padding.device)[context.rank]]
+
+    def zeroed(x: Tensor, padding: Tensor | None) -> Tensor:
+        if padding is None:
+            return x
+        return x.masked_fill(call.by_sequence(own(padding))[(..., *[None] * (x.ndim - 2))], 0)
+
+    hidden = None if keys is None else keys[:, None, None]
+    if call.plan.max_logit and queries is not None:  # the scores of padded queries must not count
+        rows = own(queries)[:, None, :, None]
+        hidden = rows if hidden is None else hidden | rows
+    clean = Call(zeroed(call.q, queries), zeroed(call.k, keys), zeroed(call.v, keys), call.plan)
+    return Masked(clean, hidden, lambda out: zeroed(out, queries))
+
+
+def packed(call: Call, masks: Masks) -> Masked:
+    """For `thd`. As in a bias, each sequence has its own row, which counts from its start."""
+    assert call.table is not None
+    count, (queries, keys), hidden = call.table.shape[0], call.longest, masks.scores
+    if masks.keys is not None:
+        hidden = _resized(_by_sequence(masks.keys, count, call.q), keys)[:, None, None]
+    if masks.queries is not None:
+        rows = _resized(_by_sequence(masks.queries, count, call.q), queries)[:, None, :, None]
+        hidden = rows if hidden is None else hidden | rows
+    return Masked(call, hidden)
+
+
+def check_cached(mask: Mask, cache: InferenceParams, q: Tensor, layout: str) -> None:
+    """A cache keeps every token that `pre_step` counts, so a padding mask must hide none of them.
+
+    A lone mask spans this step's tokens, or else whole sequences.
+    """
+    if mask is None or is_full(mask):
+        return
+    count = len(cache.new_tokens)
+    step = max(cache.new_tokens) if layout == "thd" else q.shape[layout.index("s")]
+    spans_step = isinstance(mask, Tensor) and mask.shape[-1] == step
+    for padding, bounds in zip(split(mask, (spans_step, not spans_step)), (cache.cu_seqlens_q, cache.cu_seqlens_kv)):
+        if padding is not None:
+            rows = _by_sequence(padding[:count].expand(count, -1, -1, -1), count, q)
+            message = "attention_mask hides a token that pre_step counted; put padding last, and count real tokens only"
+            torch._assert_async(~(rows & _within(bounds[: count + 1], rows.shape[1])).any(), message)
+
+
+def _by_sequence(mask: Tensor, count: int, like: Tensor) -> Tensor:
+    """A padding mask of any width, as `[count, width]`."""
+    if is_full(mask) or mask.shape[0] != count:
+        raise ValueError(f"attention_mask has shape {tuple(mask.shape)}; pass ({count}, 1, 1, tokens), or None")
+    return broadcastable("attention_mask", mask, tuple(mask.shape), like, boolean=True)[:, 0, 0]
+
+
+def _resized(padding: Tensor, tokens: int) -> Tensor:
+    """Cut to `tokens` columns, or widened with ones that hide nothing."""
+    return F.pad(padding, (0, tokens - padding.shape[1]))
