@@ -98,6 +98,7 @@ class Checkpoints:
         self.folder, self.run, self.mesh = folder, run, mesh
         self.model, self.optimizer, self.losses = model, optimizer, losses
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no mistake here
+        warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # a damaged or unfinished one
 
     def resume(self) -> int:
         """Loads the latest checkpoint that is intact. Returns the number of steps that are done."""

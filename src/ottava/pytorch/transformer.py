@@ -17,10 +17,24 @@ from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.module.parameters import Init
+from ottava.pytorch.module.settings import Configured, delegated
 
 
-class TransformerLayer(Loadable):
+class TransformerLayer(Configured, Loadable):
     """Self attention and an MLP, each on a residual branch. `layer_type="decoder"` puts cross attention between."""
+
+    _built_from = ("parallel_attention_mlp",)
+    layer_number = delegated("self_attention.layer_number", "inter_attention.layer_number")
+    attn_input_format = delegated("self_attention.qkv_format", "inter_attention.qkv_format")
+    attention_dropout = delegated("self_attention.attention_dropout", "inter_attention.attention_dropout")
+    softcap = delegated("self_attention.softcap", "inter_attention.softcap")
+    self_attn_mask_type = delegated("self_attention.attn_mask_type")
+    window_size = delegated("self_attention.window_size")
+    bottom_right_diagonal = delegated("self_attention.bottom_right_diagonal")
+    enc_dec_attn_mask_type = delegated("inter_attention.attn_mask_type")
+    enc_dec_window_size = delegated("inter_attention.window_size")
+    enc_dec_bottom_right_diagonal = delegated("inter_attention.bottom_right_diagonal")
+    activation = delegated("layernorm_mlp.activation")
 
     def __init__(
         self,
@@ -87,8 +101,7 @@ class TransformerLayer(Loadable):
             if not 0 <= rate < 1:
                 raise ValueError(f"{argument}={rate} must be at least 0 and below 1")
         self.hidden_dropout, self.drop_path_rate = hidden_dropout, drop_path_rate
-        self.attn_input_format = attn_input_format
-        self.layer_number, self.parallel_attention_mlp = layer_number, parallel_attention_mlp
+        self.parallel_attention_mlp = parallel_attention_mlp
         shared: dict[str, Any] = {
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
@@ -245,7 +258,8 @@ class TransformerLayer(Loadable):
         if self.training and self.hidden_dropout:
             out = F.dropout(out, self.hidden_dropout)
         if self.training and drop_path_rate:
-            samples = [size if axis in "bt" else 1 for axis, size in zip(self.attn_input_format, out.shape)]
+            layout = self.self_attention.core_attention.qkv_format
+            samples = [size if axis in "bt" else 1 for axis, size in zip(layout, out.shape)]
             out = out * F.dropout(out.new_ones(samples), drop_path_rate)
         return residual + out
 

@@ -19,6 +19,7 @@ from ottava.pytorch.attention.masks import Bounds, Mask, Masked, Masks
 from ottava.pytorch.attention.sequences import Lengths, Policies, Side, check_whole, completed, packed, tabulate
 from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
+from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.parallel import context
 from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.tensor import local_size, regrouped, tensor_ranks
@@ -27,10 +28,16 @@ from ottava.pytorch.recompute import ReplayLog
 Window = tuple[int, int] | None
 
 
-class DotProductAttention(Initialized):
+class DotProductAttention(Configured, Initialized):
     """`softmax(q @ k.T * scale) @ v`, with the heads of the output merged."""
 
+    _built_from = (
+        *("num_attention_heads", "num_gqa_groups", "dims", "softmax_type"),
+        *("tp_size", "tp_group", "cp_group", "cp_comm_type"),
+    )
     softmax_offset: Tensor | None
+    cp_group: Any
+    cp_comm_type: str
     _ignores_full_masks = False  # as Transformer Engine does, and its clients expect of the stand-in
 
     def __init__(
@@ -108,8 +115,16 @@ class DotProductAttention(Initialized):
         if load_balancing_strategy is not CPLoadBalancingStrategy.DUAL_CHUNK_SWAP:
             raise NotImplementedError(f"{load_balancing_strategy} is not implemented; use DUAL_CHUNK_SWAP")
         self._context = context.context_of(cp_group, cp_comm_type, *self._heads)
-        self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
-        self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
+        vars(self).update(cp_group=cp_group, cp_comm_type=cp_comm_type)  # together, since one may not fit the other
+        self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
+
+    def _rebuild(self, name: str) -> None:
+        if name == "tp_group":
+            self.set_tensor_parallel_group(self.tp_group)
+        elif name in ("cp_group", "cp_comm_type"):
+            self._context = context.context_of(self.cp_group, self.cp_comm_type, *self._heads)
+        else:
+            super()._rebuild(name)
 
     def forward(
         self,

@@ -16,6 +16,7 @@ from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.module.parameters import Init
+from ottava.pytorch.module.settings import Configured, delegated
 from ottava.pytorch.ops.basic import L2Normalization
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size, tensor_ranks
 
@@ -26,8 +27,17 @@ def _packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part,
     return tuple(Part(start, groups, starts[-1], count // groups, dim) for start, count in zip(starts, counts))
 
 
-class MultiheadAttention(Loadable):
+class MultiheadAttention(Configured, Loadable):
     """Self or cross attention, from the hidden states to the output projection."""
+
+    _built_from = ("attention_type", "return_bias", "returns_norm")
+    layer_number = delegated("core_attention.layer_number")
+    qkv_format = delegated("core_attention.qkv_format")
+    attn_mask_type = delegated("core_attention.attn_mask_type")
+    window_size = delegated("core_attention.window_size")
+    bottom_right_diagonal = delegated("core_attention.bottom_right_diagonal")
+    attention_dropout = delegated("core_attention.attention_dropout")
+    softcap = delegated("core_attention.softcap")
 
     def __init__(
         self,
@@ -88,7 +98,7 @@ class MultiheadAttention(Loadable):
         ranks = tensor_ranks(tp_group, tp_size)
         check_parallel_mode(set_parallel_mode, ranks)
         own, own_groups = local_size("num_attention_heads", heads, ranks), local_size("num_gqa_groups", groups, ranks)
-        self.layer_number, self.attention_type, self.qkv_format = layer_number, attention_type, qkv_format
+        self.attention_type = attention_type
         self.return_bias, self.returns_norm = return_bias, input_layernorm and return_layernorm_output
         self.rotary_pos_interleaved, self.qk_norm_before_rope = rotary_pos_interleaved, qk_norm_before_rope
 
@@ -202,7 +212,7 @@ class MultiheadAttention(Loadable):
         self, projected: Tensor, memory: Tensor | None, freqs: Any, places: tuple[rope.Place, ...], first: bool | None
     ) -> tuple[Tensor, ...]:
         """Queries, keys and values, normalized and rotated."""
-        layout, interleaved = self.qkv_format, self.rotary_pos_interleaved
+        layout, interleaved = self.core_attention.qkv_format, self.rotary_pos_interleaved
         rotates_late = self.q_norm is not None and self.qk_norm_before_rope and any(f is not None for f in freqs)
         tables = (None, None, None) if rotates_late else (*freqs, None)
         if self.attention_type == "self" and memory is not None:

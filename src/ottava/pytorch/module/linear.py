@@ -11,15 +11,17 @@ from ottava.pytorch.block import Chain
 from ottava.pytorch.checks import Device, check_choice, check_eps, check_sizes
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import Init, Placement, placement, split_rows
+from ottava.pytorch.module.settings import ConfiguredGemm
 from ottava.pytorch.parallel.collectives import gathered
 from ottava.pytorch.parallel.tensor import local_size
 
 Parts = Sequence[str] | Mapping[str, int] | None  # the names of the parameters that share a weight's rows
 
 
-class WithNorm(TransformerEngineBaseModule):
+class WithNorm(ConfiguredGemm, TransformerEngineBaseModule):
     """A layer that begins with a norm."""
 
+    _built_from = ("normalization", "zero_centered_gamma")
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
     return_layernorm_output: bool
@@ -42,7 +44,7 @@ class WithNorm(TransformerEngineBaseModule):
         return (*result[:-1], gathered(result[-1], self._split.ranks)) if self.return_layernorm_output else result
 
 
-class _OneLinear(TransformerEngineBaseModule):
+class _OneLinear(ConfiguredGemm, TransformerEngineBaseModule):
     weight: Tensor
     bias: Tensor
 

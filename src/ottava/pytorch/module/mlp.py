@@ -18,6 +18,7 @@ from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size
 class LayerNormMLP(WithNorm):
     """A norm, a linear, an activation and a linear. With a gated activation, `fc1_weight`'s rows are `[gate; up]`."""
 
+    _built_from = ("activation", "activation_params")
     num_gemms = 2
     fc1_weight: Tensor
     fc1_bias: Tensor

@@ -12,6 +12,7 @@ from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import Device, check_eps, check_sizes, compute_dtype, either
 from ottava.pytorch.functional.norm import norm_grads, normalize
 from ottava.pytorch.module.parameters import Initialized, placement
+from ottava.pytorch.module.settings import Configured, retag
 from ottava.pytorch.tensor.quantized import dequantized
 
 
@@ -38,7 +39,8 @@ def _normalize(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Ten
     return _Normalize.apply(x, gamma, beta, norm)
 
 
-class _Norm(Initialized):
+class _Norm(Configured, Initialized):
+    _built_from = ("normalized_shape", "zero_centered_gamma", "sequence_parallel")
     centered: bool
     weight: Tensor
 
@@ -65,6 +67,12 @@ class _Norm(Initialized):
         place = placement(device, either("dtype", dtype, "params_dtype", params_dtype))
         names = "weight", "bias" if self.centered else None
         self.add_norm(names, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))
+
+    def _rebuild(self, name: str) -> None:
+        if name == "sequence_parallel":
+            retag(self, name, bool(self.sequence_parallel))
+        else:
+            super()._rebuild(name)
 
     def forward(self, inp: Tensor) -> Tensor:
         gamma, beta = self.weight, getattr(self, "bias") if self.centered else None  # noqa: B009

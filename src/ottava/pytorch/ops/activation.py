@@ -18,6 +18,7 @@ from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)
+_CLAMPS, _CAPS = ("limit", "alpha", "glu_linear_offset"), ("beta1", "beta2")
 
 
 @Taped
@@ -74,6 +75,7 @@ def row_factors(name: str, factors: Any, x: Tensor) -> Tensor:
 class ActivationOperation(BasicOperation):
     """With `cache_quantized_input`, backward keeps the input in FP8."""
 
+    _built_from = ("glu_interleave_size",)
     activation: Activation
     activation_recompute_in_mlp = False
 
@@ -85,6 +87,14 @@ class ActivationOperation(BasicOperation):
         if size is not None:
             check_sizes(glu_interleave_size=size)
         self.glu_interleave_size, self.activation = size, self.activation._replace(interleave=size or 0)
+
+    def _clamp(self, limit: float, alpha: float, offset: float) -> None:
+        self.limit, self.alpha, self.glu_linear_offset = limit, alpha, offset
+        self.activation = self.activation._replace(limit=float(limit), alpha=float(alpha), offset=float(offset))
+
+    def _cap(self, beta1: float, beta2: float) -> None:
+        self.beta1, self.beta2 = _positive("beta1", beta1), _positive("beta2", beta2)
+        self.activation = self.activation._replace(function="situ", cap=self.beta1, up_cap=self.beta2)
 
     def _width_after(self, width: int) -> int | None:
         """The output's width, or None if an input cannot have this one."""
@@ -154,19 +164,23 @@ class SwiGLU(ActivationOperation):
 
 
 class ClampedSwiGLU(SwiGLU):
+    _built_from = _CLAMPS
+
     def __init__(
         self, *, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
     ) -> None:
         super().__init__(**options)
-        self.activation = _clamped(self.activation, limit, alpha, glu_linear_offset)
+        self._clamp(limit, alpha, glu_linear_offset)
 
 
 class SiTUGLU(SwiGLU):
     """`beta1 * tanh(a / beta1) * sigmoid(a) * beta2 * tanh(u / beta2)`."""
 
+    _built_from = _CAPS
+
     def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
         super().__init__(**options)
-        self.activation = _situ(self.activation, beta1, beta2)
+        self._cap(beta1, beta2)
 
 
 class ScaledActivation(ActivationOperation):
@@ -191,17 +205,21 @@ class ScaledSwiGLU(ScaledActivation):
 
 
 class ScaledClampedQGeGLU(ScaledSwiGLU):
+    _built_from = _CLAMPS
+
     def __init__(
         self, *args: Any, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
     ) -> None:
         super().__init__(*args, **options)
-        self.activation = _clamped(self.activation, limit, alpha, glu_linear_offset)
+        self._clamp(limit, alpha, glu_linear_offset)
 
 
 class ScaledSiTUGLU(ScaledSwiGLU):
+    _built_from = _CAPS
+
     def __init__(self, *args: Any, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.activation = _situ(self.activation, beta1, beta2)
+        self._cap(beta1, beta2)
 
 
 class ScaledSReLU(ScaledActivation):
@@ -211,20 +229,15 @@ class ScaledSReLU(ScaledActivation):
 class ScaledTanhSReLU(ScaledActivation):
     """`(c * tanh(relu(x) / c))^2`, where c is `tanh_clamp_scale`."""
 
+    _built_from = ("tanh_clamp_scale",)
+
     def __init__(self, *, tanh_clamp_scale: float, activation_recompute_in_mlp: bool = False) -> None:
         super().__init__(activation_recompute_in_mlp=activation_recompute_in_mlp)
-        self.activation = Activation("tanh_srelu", cap=_positive("tanh_clamp_scale", tanh_clamp_scale))
+        self.tanh_clamp_scale = _positive("tanh_clamp_scale", tanh_clamp_scale)
+        self.activation = Activation("tanh_srelu", cap=self.tanh_clamp_scale)
 
 
 def _positive(name: str, value: float) -> float:
     if not 0 < value < float("inf"):
         raise ValueError(f"{name}={value!r} must be positive and finite")
     return float(value)
-
-
-def _clamped(swiglu: Activation, limit: float, alpha: float, offset: float) -> Activation:
-    return swiglu._replace(limit=float(limit), alpha=float(alpha), offset=float(offset))
-
-
-def _situ(swiglu: Activation, beta1: float, beta2: float) -> Activation:
-    return swiglu._replace(function="situ", cap=_positive("beta1", beta1), up_cap=_positive("beta2", beta2))

@@ -39,6 +39,7 @@ class L2Normalization(BasicOperation):
 
 
 class Bias(Initialized, BasicOperation):
+    _built_from = ("size",)
     bias: Tensor
 
     def __init__(

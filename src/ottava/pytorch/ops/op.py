@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ottava.pytorch import internals
 from ottava.pytorch.module.loading import Loadable
+from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.tensor.quantized import dequantized
 
 _NO_QUANTIZERS = {"prev_op_grad_output_quantizer": None, "next_op_input_quantizer": None}
@@ -24,7 +25,7 @@ class OperationContext:
         self.saved_tensors = tensors
 
 
-class FusibleOperation(Loadable):
+class FusibleOperation(Configured, Loadable):
     """A module that `Sequential` may fuse with its neighbours. Ottava's own define `forward`, as any module does."""
 
     def forward(self, input: Tensor, *extra_inputs: Any, **kwargs: Any) -> Any:

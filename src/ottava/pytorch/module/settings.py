@@ -1,0 +1,97 @@
+"""Setting a layer's attribute after construction takes effect, or raises.
+
+Most attributes are read on every call, and need nothing from here. Reading any of them stays a plain lookup.
+"""
+
+import operator
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Configured(nn.Module):
+    """Each class lists in `_built_from` the attributes that its constructor has derived something from.
+
+    Giving one of those another value calls `_rebuild`, which refuses unless a subclass knows how to follow.
+    """
+
+    _built_from: ClassVar[tuple[str, ...]] = ()
+    _watched: ClassVar[frozenset[str]] = frozenset()  # the lists of a class and all its bases
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._watched = frozenset(name for base in cls.__mro__ for name in vars(base).get("_built_from", ()))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name in self._watched:  # a subclass may set these first, as Megatron's do; the constructor overrules it
+            self.__dict__.pop(name, None)
+        super().__init__(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._watched or name not in self.__dict__ or self.__dict__[name] == value:
+            return super().__setattr__(name, value)
+        before, self.__dict__[name] = self.__dict__[name], value
+        try:
+            self._rebuild(name)
+        except BaseException:
+            self.__dict__[name] = before
+            raise
+
+    def _rebuild(self, name: str) -> None:
+        """Follow the new value of `name`. If this raises, the old value returns."""
+        raise AttributeError(
+            f"{name} is fixed once a {type(self).__name__} is built, so it cannot become {getattr(self, name)!r}; "
+            "build a new one"
+        )
+
+
+def delegated(*paths: str) -> Any:
+    """A property for a setting that children hold. It reads the first dotted path, and writes all that exist."""
+
+    def write(layer: nn.Module, value: Any) -> None:
+        if not vars(layer).get("_modules"):  # a subclass sets it ahead of the constructor, which overrules it
+            return
+        for path in paths:
+            child, name = path.split(".")
+            if getattr(layer, child) is not None:
+                setattr(getattr(layer, child), name, value)
+            elif len(paths) == 1:
+                raise AttributeError(f"this layer has no {child}, so its {name} cannot be set")
+
+    return property(operator.attrgetter(paths[0]), write)
+
+
+def retag(layer: nn.Module, tag: str, value: bool) -> None:
+    """Change one of Megatron's tags, on those of the layer's own parameters that have it."""
+    for parameter in layer.parameters(recurse=False):
+        if tag in vars(parameter):
+            setattr(parameter, tag, value)
+
+
+class ConfiguredGemm(Configured):
+    """The settings of `TransformerEngineBaseModule`'s subclasses. Megatron changes the parallel ones at run time."""
+
+    _built_from = (
+        *("in_features", "out_features", "num_gemms", "use_bias", "weight_names", "bias_names", "name"),
+        *("tp_size", "tp_group", "parallel_mode", "sequence_parallel", "delay_wgrad_compute"),
+    )
+
+    def _rebuild(self: Any, name: str) -> None:
+        if name == "tp_group":
+            self.set_tensor_parallel_group(self.tp_group)
+        elif name == "parallel_mode" and self.parallel_mode is None:  # the caller communicates for it
+            self._split = None
+        elif name == "sequence_parallel" and self.tp_size == 1:  # as in the constructor
+            vars(self)[name] = False
+        elif name == "sequence_parallel":
+            self._split = self._split and self._split._replace(sequence=bool(self.sequence_parallel))
+            retag(self, name, bool(self.sequence_parallel))
+        elif name == "delay_wgrad_compute":
+            retag(self, "skip_backward_post_hook", False)
+            for weight in (getattr(self, part) for weights, _ in self._names for part in weights):
+                weight.skip_backward_post_hook = self.delay_wgrad_compute
+        elif name == "name":  # a custom recipe chooses by it
+            self._custom = None
+            self._bind(self._bound and self._bound.recipe)
+        else:
+            super()._rebuild(name)
