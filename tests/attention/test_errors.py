@@ -9,6 +9,7 @@ from ottava.pytorch.attention import rope
 X, T = torch.randn(6, 2, 4, 8), torch.randn(12, 4, 8)
 FREQS = torch.zeros(16, 1, 1, 8)
 LEFT_PADDED = torch.tensor([[True] + [False] * 5] * 2)[:, None, None]
+HOLED = LEFT_PADDED.roll(2, 3)
 
 
 def ints(*values):
@@ -44,7 +45,8 @@ def test_constructor(arguments, message):
         ({"value_layer": X.half()}, "cast them to one dtype"),
         ({"kv_layer": X}, "pass each once"),
         ({"attn_mask_type": "padding"}, "padding needs cu_seqlens_q, or a bool"),
-        ({"attn_mask_type": "padding", "attention_mask": LEFT_PADDED, "window_size": (1, 1)}, "before a real token"),
+        ({"attn_mask_type": "padding", "attention_mask": HOLED, "window_size": (1, 1)}, "before a real token"),
+        ({"attn_mask_type": "padding_causal", "attention_mask": (None, LEFT_PADDED)}, "before a real token"),
         ({"attention_mask": LEFT_PADDED.int()}, "pass a bool tensor"),
         ({"attention_mask": LEFT_PADDED[..., :4]}, r"broadcasts to \(2, 1, 1, 6\)"),
         ({"attn_mask_type": "padding", "cu_seqlens_q": ints(0, 3)}, "entries for the whole batch"),

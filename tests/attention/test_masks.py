@@ -80,13 +80,20 @@ def test_a_padding_mask_stays_on_the_kernels_that_take_lengths(kind, device):
         assert decision.backend == "hopper"
 
 
-def test_padding_beside_a_window_and_a_bias(device):
+@pytest.mark.parametrize("kind", ["causal", "padding_causal"])
+def test_padding_beside_a_window_and_a_bias(kind, device):
     mask, tensors, bias = padding(device), heads(device), torch.randn(1, 2, 8, 8, device=device)
-    layer = attention("causal", window_size=(2, 0))
+    layer = attention(kind, window_size=(2, 0))
     terms = {"attention_mask": mask, "core_attention_bias_type": "post_scale_bias", "core_attention_bias": bias}
     reference = functools.partial(textbook, hidden=mask | mask.mT, kind="causal", window=(2, 0), bias=bias)
     poisoned = [x.masked_fill(mask.view(-1, 8, 1, 1), torch.nan) for x in tensors]
     agree(functools.partial(layer, **terms), reference, tensors, poisoned)
+
+
+def test_a_padding_type_with_a_window_takes_padding_on_both_ends(device):
+    mask = padding(device, ["........", ".....###", "###.....", "#.....##", "########"])
+    layer = functools.partial(attention("padding_causal", window_size=(2, 0)), attention_mask=mask)
+    agree(layer, functools.partial(textbook, hidden=mask | mask.mT, kind="causal", window=(2, 0)), heads(device))
 
 
 @pytest.mark.parametrize("window", [None, (2, 0)])

@@ -67,12 +67,20 @@ def dense(call: Call, masks: Masks, bounds: Bounds | None, positional: bool, con
 
     if queries.padding is None and keys.padding is None:
         return Masked(call if cu_q is None and cu_kv is None else _with_lengths(call, queries, keys), masks.scores)
-    if not positional and context is None and _follows_order(band, queries is keys):
+    movable = not positional and context is None and (not band.bounded or queries is keys)
+    if movable and not band.windowed:
         return _compacted(call, queries, keys)
     if bounds is None:
         return _in_place(call, queries.padding, keys.padding, context)
-    _check_trailing(queries.padding)
-    _check_trailing(None if keys is queries else keys.padding)
+    # A padding type aligns its band by the real tokens, and keeps to the kernels that take lengths.
+    if positional and context is None:
+        trimmed = _with_lengths(call, _to_last_real(queries), _to_last_real(keys))
+        return _in_place(trimmed, queries.padding, keys.padding, None)
+    if movable:  # a window spans the same tokens if padding lies only around them
+        _check_one_run(queries.padding, from_start=False)
+        return _compacted(call, queries, keys)
+    for side in (queries,) if queries is keys else (queries, keys):
+        _check_one_run(side.padding, from_start=True)
     return Masked(_with_lengths(call, queries, keys))
 
 
@@ -105,15 +113,20 @@ def _with_lengths(call: Call, queries: _Tokens, keys: _Tokens) -> Call:
     return Call(call.q, call.k, call.v, call.plan, tabulate(queries.lengths, keys.lengths, call.plan.band))
 
 
-def _follows_order(band: Band, same_tokens: bool) -> bool:
-    """Whether each query sees the same keys once the padding is taken out."""
-    return not band.bounded or (same_tokens and not band.windowed)
+def _to_last_real(side: _Tokens) -> _Tokens:
+    """With lengths that leave out only the padding at the end."""
+    if side.padding is None:
+        return side
+    lengths = ((~side.padding).flip(1).cumsum(1) > 0).sum(1)
+    return _Tokens(side.lengths._replace(bounds=F.pad(lengths.cumsum(0), (1, 0))), side.padding)
 
 
-def _check_trailing(padding: Tensor | None) -> None:
+def _check_one_run(padding: Tensor | None, from_start: bool) -> None:
+    """The real tokens of each sequence must be adjacent."""
     if padding is not None:
+        starts = F.pad(padding, (1, 0), value=not from_start)[:, :-1] & ~padding
         message = "attention_mask has padding before a real token; for this call, use a mask type without 'padding'"
-        torch._assert_async((padding[:, 1:] | ~padding[:, :-1]).all(), message)
+        torch._assert_async((starts.sum(1) <= int(not from_start)).all(), message)
 
 
 class _Permute(torch.autograd.Function):
@@ -173,7 +186,7 @@ def _in_place(call: Call, queries: Tensor | None, keys: Tensor | None, context: 
     if call.plan.max_logit and queries is not None:  # the scores of padded queries must not count
         rows = own(queries)[:, None, :, None]
         hidden = rows if hidden is None else hidden | rows
-    clean = Call(zeroed(call.q, queries), zeroed(call.k, keys), zeroed(call.v, keys), call.plan)
+    clean = Call(zeroed(call.q, queries), zeroed(call.k, keys), zeroed(call.v, keys), call.plan, call.sequences)
     return Masked(clean, hidden, lambda out: zeroed(out, queries))
 
 

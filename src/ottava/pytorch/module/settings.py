@@ -9,13 +9,16 @@ from typing import Any, ClassVar
 from torch import nn
 
 
+Names = tuple[str, ...]
+
+
 class Configured(nn.Module):
     """Each class lists in `_built_from` the attributes that its constructor has derived something from.
 
     Giving one of those another value calls `_rebuild`, which refuses unless a subclass knows how to follow.
     """
 
-    _built_from: ClassVar[tuple[str, ...]] = ()
+    _built_from: ClassVar[Names] = ()
     _watched: ClassVar[frozenset[str]] = frozenset()  # the lists of a class and all its bases
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -71,10 +74,12 @@ def retag(layer: nn.Module, tag: str, value: bool) -> None:
 class ConfiguredGemm(Configured):
     """The settings of `TransformerEngineBaseModule`'s subclasses. Megatron changes the parallel ones at run time."""
 
-    _built_from = (
+    _built_from: ClassVar[Names] = (
         *("in_features", "out_features", "num_gemms", "use_bias", "weight_names", "bias_names", "name"),
         *("tp_size", "tp_group", "parallel_mode", "sequence_parallel", "delay_wgrad_compute"),
     )
+    _split: Any
+    _custom: Any
 
     def _rebuild(self: Any, name: str) -> None:
         if name == "tp_group":

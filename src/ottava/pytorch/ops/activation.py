@@ -1,6 +1,6 @@
 """Activations. Each only names an `Activation`, which the casts of a neighbouring linear can compute on the way."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def row_factors(name: str, factors: Any, x: Tensor) -> Tensor:
 class ActivationOperation(BasicOperation):
     """With `cache_quantized_input`, backward keeps the input in FP8."""
 
-    _built_from = ("glu_interleave_size",)
+    _built_from: ClassVar[tuple[str, ...]] = ("glu_interleave_size",)
     activation: Activation
     activation_recompute_in_mlp = False
 
