@@ -39,6 +39,35 @@ def test_steps_too_small_for_the_codes_add_up(device, recipe):
     assert_identical(layer.weight.dequantize(), layer.weight.detach().clone().quantize_(master).dequantize())
 
 
+@pytest.mark.parametrize("recipe", ["current", "block", "nvfp4"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.AdamW, {}), (torch.optim.AdamW, {"fused": True}), (torch.optim.SGD, {"momentum": 0.9})],
+)
+def test_small_steps_of_torchs_optimizers_add_up(device, recipe, kind, options):
+    with te.quantized_model_init(recipe=RECIPES[recipe]()):
+        layer = te.Linear(64, 32, bias=False, device=device, params_dtype=torch.bfloat16)
+    weight, grad, seen = layer.weight, torch.randn(32, 64, device=device).bfloat16(), []
+    exact = torch.nn.Parameter(weight.detach().float().double())
+    optimizer, reference = kind([weight], 1e-4, **options), kind([exact], 1e-4, **options)
+    optimizer.register_step_post_hook(lambda *_: seen.append(weight.detach().float()))
+
+    def closure():
+        weight.grad, exact.grad = grad, grad.double()
+        return 3.0
+
+    for _ in range(20):
+        assert optimizer.step(closure) == 3.0
+        reference.step()
+    want = weight.detach().clone().quantize_(exact.detach().float()).float()
+    assert error(seen[-1], want) < error(seen[0], want) / 10
+    assert optimizer.param_groups[0]["params"][0] is weight and next(iter(optimizer.state)) is weight
+    optimizer.load_state_dict(optimizer.state_dict())
+    layer.load_state_dict({"weight": torch.ones(32, 64)})
+    optimizer.step()
+    assert (weight.float() - 1).abs().max() < 0.1
+
+
 FORMS = [
     pytest.param(None, {}, id="plain"),
     pytest.param(None, {"store_param_remainders": True}, id="remainders"),

@@ -234,6 +234,7 @@ def test_masters_give_way_only_where_a_parameter_was_written(backend, dtype, rem
     assert_identical(after[1000:], before[1000:])
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_decoupled_gradients_resume_from_a_distributed_checkpoint(device, tmp_path):
     def build():
         layer = torch.nn.Linear(4, 4, device=device, dtype=BF16)

@@ -19,6 +19,7 @@ from ottava.pytorch.optimizers.base import (
     local,
     with_gradients,
 )
+from ottava.pytorch.optimizers.masters import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 
@@ -144,7 +145,7 @@ class FusedAdam(FusedOptimizer):
         grad, weight = local(grad), local(param)
         state = {name: local(self.get_unscaled_state(param, name)) for name in self.state_dtypes}
         if isinstance(weight, QuantizedTensor):
-            state["master_param"] = _followed_by_rows(weight, state["master_param"])
+            state["master_param"] = followed_by_rows(weight, state["master_param"])
             adam(batches([[grad], *([state[name]] for name in ("master_param", "exp_avg", "exp_avg_sq"))]), step)
             weight.quantize_(state["master_param"])
         else:
@@ -239,14 +240,6 @@ class FusedAdam(FusedOptimizer):
         if (sizes := list(map(len, stored))) != (needed := list(map(len, own))):
             raise ValueError(f"the state dict has groups of {sizes} parameters, but this optimizer has {needed}")
         return {index: param for indices, params in zip(stored, own) for index, param in zip(indices, params)}
-
-
-def _followed_by_rows(weight: QuantizedTensor, master: Tensor) -> Tensor:
-    """`followed`, for a quantized weight. Its values share scales, so a row is kept or replaced whole."""
-    value, expected = weight.float(), weight.clone().quantize_(master).float()  # type: ignore[attr-defined]
-    # A weight that was saved in 16 bits, and quantized again, has moved by that rounding.
-    intact = torch.isclose(value, expected, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
-    return torch.where(intact.all(-1, keepdim=True), master, value)
 
 
 def _moment_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
