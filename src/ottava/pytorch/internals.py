@@ -119,14 +119,14 @@ def gradients_asked_for(inputs: Sequence[Tensor]) -> list[bool]:
 
     def will_run(node: Any) -> bool:
         try:
-            return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+            return node is not None and torch._C._will_engine_execute_node(node)
         except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` returns
             return True
 
     running = torch._C._current_autograd_node()
     if running is None:  # compiled autograd
         return [tensor.requires_grad for tensor in inputs]
-    leaves = {id(node.variable): node for node, _ in running.next_functions if hasattr(node, "variable")}
+    leaves = {id(getattr(node, "variable", None)): node for node, _ in running.next_functions}
     return [will_run(tensor.grad_fn or leaves.get(id(tensor))) for tensor in inputs]
 
 

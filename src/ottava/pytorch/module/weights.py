@@ -192,7 +192,7 @@ def _can_wait(layer: Any, parts: Weights) -> bool:
 
 def _into_grad(weights: Weights, wgrad: Wgrad) -> None:
     """What autograd would have done."""
-    dtypes = [weight.grad_dtype or weight.dtype for weight in weights]  # type: ignore[attr-defined]
+    dtypes = [weight.grad_dtype or weight.dtype for weight in weights]
     grads = wgrad(functools.reduce(torch.promote_types, set(dtypes))).split([len(weight) for weight in weights])
     for weight, grad, dtype in zip(weights, grads, dtypes):
         if weight.requires_grad:
