@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava.common.attention import Band
 from ottava.kernels.attention.records import Call, Side
 from ottava.pytorch.attention.arguments import broadcastable
 from ottava.pytorch.attention.inference import InferenceParams

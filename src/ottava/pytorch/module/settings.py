@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-
 Names = tuple[str, ...]
 
 
