@@ -12,11 +12,11 @@ from ottava.pytorch.functional.delayed import Scales, Update, advance
 
 
 def expected(scale, history, limit, algo):
-    if history[0] == 0:
-        return scale, history
-    amax = max(history) if algo == "max" else history[0]
-    if math.isfinite(amax):
-        scale = min((torch.tensor(limit) / torch.tensor(amax)).item(), torch.finfo(torch.float32).max)
+    finite = [amax if math.isfinite(amax) else 0.0 for amax in history]
+    if finite[0] == 0:
+        return scale, [0.0, *history[1:]]
+    history, amax = finite, max(finite) if algo == "max" else finite[0]
+    scale = min((torch.tensor(limit) / torch.tensor(amax)).item(), torch.finfo(torch.float32).max)
     return scale, [0.0, *history[2:], history[0]][: len(history)]
 
 
@@ -24,10 +24,11 @@ def expected(scale, history, limit, algo):
 @pytest.mark.parametrize("algo", ["max", "most_recent"])
 @pytest.mark.parametrize("length", [1, 2, 5, 1500])
 def test_update(kernel_device, length, algo, backend):
-    history, scale = torch.rand(length, 5), torch.rand(5)
+    history, scale = torch.rand(length, 8), torch.rand(8)
     history[0, 1], history[-1, 2], history[:, 3], history[length // 2 :, 4] = 0.0, torch.inf, 1e-40, 7.0
     history[1:2, 0] = 9.0  # the oldest amax counts once more
-    maxima = (448.0, 448.0, 448.0, 57344.0, 57344.0)
+    history[0, 5], history[0, 6], history[length // 2, 7] = torch.inf, torch.nan, torch.nan
+    maxima = (448.0,) * 3 + (57344.0,) * 5
     want = [expected(s, h, m / 4, algo) for s, h, m in zip(scale.tolist(), history.T.tolist(), maxima)]
     scales = Scales(scale.to(kernel_device), history.to(kernel_device))
     with ottava.force(update_scales=backend):

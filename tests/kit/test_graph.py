@@ -72,6 +72,35 @@ def test_steps_of_two_microbatches_match_eager(device, kind, recipe, caching):
         compare_and_update(layer, eager)
 
 
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_after_a_load_the_first_scales_come_from_the_data(device, caching, loads_first):
+    layer, eager = with_twin(te.Linear(128, 128, params_dtype=BF16, device=device))
+    settings = {"enabled": True, "recipe": RECIPES["delayed"](), "cache_quantized_params": caching}
+    actions = [
+        lambda: te.make_graphed_callables(layer, (noise(device),), 1, **settings),
+        lambda: [each.load_state_dict(dict(each.named_parameters())) for each in (layer, eager)],
+    ]
+    for action in actions[:: -1 if loads_first else 1]:
+        action()
+    for _ in range(2):
+        for first in (True, False):
+            x, grad, keywords = noise(device), 1e-7 * noise(device), {"is_first_microbatch": first} if caching else {}
+            got = layer(x, **keywords)
+            with under("delayed"):
+                want = eager(x, **keywords)
+            torch.autograd.backward([got, want], [grad.detach()] * 2)
+        assert layer.weight.grad.any()
+        compare_and_update(layer, eager)
+    assert "Replay" in got.grad_fn.name()
+
+
+def test_an_output_outlasts_the_next_call(device):
+    x, y = noise(device), noise(device)
+    graphed = te.make_graphed_callables(torch.sin, (x,), 1)
+    assert_identical([graphed(x), graphed(y)], [x.sin(), y.sin()])
+
+
 class KeepsItsFlag(torch.nn.Module):
     """As Megatron-Core's layers do."""
 

@@ -152,10 +152,46 @@ def test_an_eager_checkpoint_around_a_compiled_layer_is_right_or_says_why_not(de
     ours, x = model(device), tokens(device, 16)
     compiled = torch.compile(ours, backend="aot_eager")
     assert_identical(step(ours, x, "current", lambda x: te.checkpoint(compiled, x)), step(ours, x, "current"))
-    with pytest.raises(RuntimeError, match="recomputed outside its autocast"):
-        step(ours, x, "current", lambda x: checkpoint(compiled, x, use_reentrant=True))
     with pytest.raises(RuntimeError, match="put the checkpoint inside"):
         step(ours, x, "delayed", lambda x: te.checkpoint(compiled, x))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_stock_checkpoint_replays_a_compiled_layer_in_its_recipe(device, reentrant):
+    layer, x = te.Linear(64, 64, device=device, params_dtype=torch.bfloat16), tokens(device, 16).requires_grad_()
+    compiled = torch.compile(lambda x: layer(x).sin(), fullgraph=True, backend="aot_eager")
+
+    def gradients(wrap):
+        def partly_plain(x):
+            with under("none"):
+                x = compiled(x)
+            return compiled(x)
+
+        outputs = [wrap(compiled, x)]
+        with under("current"):
+            outputs += [wrap(compiled, x), wrap(partly_plain, x)]
+        results = []
+        for out in outputs:
+            layer.zero_grad()
+            out.backward(output_grad(out))
+            results.append(layer.weight.grad)
+        return results
+
+    want = gradients(lambda function, x: function(x))
+    assert_identical(gradients(lambda function, x: checkpoint(function, x, use_reentrant=reentrant)), want)
+
+
+def test_after_a_load_the_first_scales_come_from_the_data(device):
+    ours, x = ottava.prepare(te.Linear(64, 64, device=device), RECIPES["delayed"]()), tokens(device, 16).float()
+    ours.load_state_dict(dict(ours.named_parameters()))
+    twin, counter = copy.deepcopy(ours), CompileCounterWithBackend("aot_eager")
+    compiled, grad = torch.compile(ours, fullgraph=True, backend=counter), 1e-7 * torch.randn_like(x)
+    for scale in (1, 0.7, 0.3):
+        got = step(ours, scale * x, "delayed", lambda x: compiled(x), grad)
+        assert_identical(got, step(twin, scale * x, "delayed", grad=grad))
+        assert error(got["weight"], scale * grad.T @ x) < 0.1
+    assert_identical(ours.state_dict(), twin.state_dict())
+    assert counter.frame_count == 2
 
 
 def test_eager_only_options_leave_the_graph(device):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ottava
 import ottava.pytorch as te
-from ottava.pytorch import recompute
+from ottava.pytorch import replay
 
 MODES = {
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
@@ -147,7 +148,8 @@ def test_cached_weights(device, mode):
 def test_the_layers_own_options(device, name, option):
     kind = te.LayerNormMLP if option == "checkpoint" else te.Linear
     layer, plain = kind(32, 32, device=device, **{option: True}), kind(32, 32, device=device)
-    plain.load_state_dict(layer.state_dict())
+    for module in (layer, plain):
+        module.load_state_dict(layer.state_dict())
     assert_identical(*(train(module, in_autocast(name), directly, (0, 1, 0, 1)) for module in (layer, plain)))
 
 
@@ -169,11 +171,74 @@ def test_te_checkpoint_reaches_parameters_when_no_input_needs_a_gradient(device)
     assert all(p.grad is not None for p in module.parameters())
 
 
-def test_the_log_is_bounded_and_says_when_it_overflows(device, monkeypatch):
-    monkeypatch.setattr(recompute, "IN_FLIGHT", 3)
+@pytest.mark.parametrize("mode", MODES)
+def test_microbatches_in_flight_from_different_threads(device, mode):
+    def forward(*args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(in_autocast("delayed"), *args).result()
+
+    assert_unchanged(model(device), forward, MODES[mode])
+
+
+@pytest.mark.parametrize("mode", STOCK)
+def test_calls_are_kept_for_as_long_as_their_checkpoint(device, mode, monkeypatch):
+    def forward(module, wrap, x, number):
+        return wrap(lambda x: torch.stack([module(x * (9 - call)) for call in range(8)]), x)
+
+    monkeypatch.setattr(replay, "IN_FLIGHT", 3)
+    layer = ottava.prepare(te.Linear(32, 32, device=device), RECIPES["delayed"]())
+    twin = copy.deepcopy(layer)
+    got, want = train(layer, forward, MODES[mode], (0, 1, 0, 1)), train(twin, forward, directly, (0, 1, 0, 1))
+    assert_identical(got[::2], want[::2])
+    torch.testing.assert_close(got[1], want[1])  # autograd adds the uses' gradients in another order
+    for _ in range(60):
+        MODES[mode](layer, torch.ones(1, 32, device=device, requires_grad=True))
+    assert sum(len(calls.entries) for calls in layer._log._threads.values()) < 10
+
+
+class Anonymous(torch.autograd.Function):
+    """A reentrant checkpoint whose forward does not get its context."""
+
+    @staticmethod
+    def forward(function, x):
+        return function(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.function, ctx.x = inputs[0], inputs[1].detach().requires_grad_()
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.function(ctx.x).backward(grad)
+        return None, ctx.x.grad
+
+
+def test_an_unknown_checkpoint_is_right_or_says_why_not(device, monkeypatch):
+    assert_unchanged(model(device), in_autocast("delayed"), Anonymous.apply)
+    monkeypatch.setattr(replay, "IN_FLIGHT", 3)
     module, x = model(device), torch.randn(4, 32, device=device, requires_grad=True)
-    for _ in range(5):
-        step(module, x, "current", lambda x: MODES["hooks"](module, x))
-    outputs = [MODES["reentrant"](module, x) for _ in range(5)]
+    outputs = [Anonymous.apply(module, x) for _ in range(5)]
     with pytest.raises(RuntimeError, match="over 3 checkpointed calls"):
         outputs[0].sum().backward()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(Anonymous.apply, module, x).result()
+    with pytest.raises(RuntimeError, match="from several threads"):
+        outputs[-1].sum().backward()
+
+
+@pytest.mark.parametrize("mode", STOCK)
+def test_a_backward_pass_that_raises_does_not_mislead_the_next(device, mode):
+    def fail(grad):
+        raise MemoryError
+
+    module = model(device)
+    twin = copy.deepcopy(module)
+    for each, wrap in ((module, MODES["hooks"]), (twin, directly)):
+        x = torch.ones(9, 32, device=device, requires_grad=True)
+        x.register_hook(fail)
+        with pytest.raises(MemoryError):
+            in_autocast("current")(each, wrap, x, 0).sum().backward()
+        each.zero_grad()
+    forward = in_autocast("delayed")
+    assert_identical(train(module, forward, MODES[mode], (0, 0)), train(twin, forward, directly, (0, 0)))

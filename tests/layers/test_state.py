@@ -203,7 +203,8 @@ def test_fused_accumulation_can_return_a_dummy_gradient(device):
 @pytest.mark.parametrize("name", ["none", "delayed"])
 def test_delayed_wgrad_waits_for_backward_dw(device, name):
     layer, plain, calls = te.LayerNormMLP(32, 64, delay_wgrad_compute=True, device=device), mlp(device), []
-    plain.load_state_dict(layer.state_dict())
+    for module in (layer, plain):
+        module.load_state_dict(layer.state_dict())
     layer.register_wgrad_accumulation_and_reduce_hooks(lambda: calls.append(layer.fc1_weight.grad is not None))
     batches = torch.randn(2, 8, 32, device=device)
     wanted = [step(plain, x, name) for x in batches]

@@ -79,6 +79,23 @@ def calibration(plan: LinearPlan) -> LinearPlan:
     return HIGH_PRECISION if plan.delay is None else LinearPlan(delay=plan.delay, calibrating=True)
 
 
+def from_the_data(plan: LinearPlan, forward: bool, backward: bool) -> LinearPlan:
+    """`plan`, with current scaling in place of delayed scaling in the flagged directions. Amaxes are still recorded."""
+
+    def current(casts: Treatment, flagged: bool) -> Treatment:
+        if not flagged or not isinstance(casts, Casts):
+            return casts
+        rowwise, columnwise = (
+            changed(scheme, rule="fp32") if scheme is not None and scheme.rule == "delayed" else scheme
+            for scheme in (casts.rowwise, casts.columnwise)
+        )
+        return Casts(rowwise, columnwise, casts.chained)
+
+    x, w, y = (current(getattr(plan, role), forward) for role in FORWARD_ROLES)
+    dy, dx = (current(getattr(plan, role), backward) for role in BACKWARD_ROLES)
+    return LinearPlan(x, w, y, dy, dx, plan.promote, plan.delay, plan.calibrating)
+
+
 def unquantized(plan: LinearPlan, gemms: tuple[bool, ...]) -> LinearPlan:
     """`plan`, with those of fprop, dgrad and wgrad that are flagged in high precision."""
 

@@ -21,7 +21,7 @@ def save_fp8_tensors(modules: Iterable[nn.Module], recipe: Any) -> warmup.Scalin
 
 def restore_fp8_tensors(modules: Iterable[nn.Module], fp8_tensors: warmup.Scalings) -> None:
     inner = {layer for module in modules for layer in module.modules()}
-    warmup.restore_scalings([(layer, scaling) for layer, scaling in fp8_tensors if layer in inner])
+    warmup.restore_scalings([saved for saved in fp8_tensors if saved.layer in inner])
 
 
 def set_capture_start() -> None:

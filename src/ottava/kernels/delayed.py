@@ -12,6 +12,12 @@ from ottava.kernels.launch import Launch
 CHUNK = tl.constexpr(1024)
 
 
+@triton.jit
+def _finite(amax: tl.tensor) -> tl.tensor:
+    """Inf and NaN count as no amax."""
+    return tl.where(amax < codec.INF, amax, 0.0)
+
+
 @triton.jit(do_not_specialize=["length"])
 def update_kernel(
     scales: tl.tensor, history: tl.tensor, length: tl.tensor, LIMITS: tl.constexpr, LATEST: tl.constexpr
@@ -19,11 +25,15 @@ def update_kernel(
     slot, slots = tl.program_id(0), tl.num_programs(0)
     history += slot
     newest = tl.load(history)
-    if newest != 0:
+    tl.debug_barrier()  # every thread has read it before one clears it
+    if _finite(newest) == 0:
+        tl.store(history, 0.0)
+    else:
         peak = newest
         for top in range(0, length, CHUNK):  # [a, h1, h2, ...] becomes [0, h2, ..., a]
             row = top + tl.arange(0, CHUNK)
-            shifted = tl.where(row == length - 1, newest, tl.load(history + (row + 1) * slots, row + 1 < length, 0.0))
+            older = _finite(tl.load(history + (row + 1) * slots, row + 1 < length, 0.0))
+            shifted = tl.where(row == length - 1, newest, older)
             if not LATEST:
                 peak = tl.maximum(peak, tl.max(shifted))
             tl.debug_barrier()  # each row is read by one thread and written by another
@@ -31,7 +41,7 @@ def update_kernel(
         limit = tl.zeros((), tl.float32)
         for i in tl.static_range(len(LIMITS)):
             limit = tl.where(slot == i, LIMITS[i], limit)
-        tl.store(scales + slot, tl.minimum(tl.div_rn(limit, peak), codec.F32_MAX), peak < codec.INF)
+        tl.store(scales + slot, tl.minimum(tl.div_rn(limit, peak), codec.F32_MAX))
 
 
 @functools.cache

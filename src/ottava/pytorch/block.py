@@ -10,11 +10,11 @@ from torch import Tensor
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
 from ottava.kernels.device import hardware_of
-from ottava.pytorch import internals, passes, schedule, tree
-from ottava.pytorch.functional import delayed
+from ottava.pytorch import internals, passes, schedule, snapshots, tree
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.passes import NO_HOOKS, Chain, FlatScales, Hooks, Inputs, Job
 from ottava.pytorch.passes import Affine as Affine  # the layers take all of a call's records from here
+from ottava.pytorch.roster import Due
 from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
@@ -25,7 +25,8 @@ class Delayed(NamedTuple):
     forward: Scales  # the scales as the call found them, and where its amaxes go
     backward: Scales  # the live state
     update: Update | None  # of the backward scales
-    compiled: bool = False
+    due: Due | None = None  # the same, for the schedule of eager code. Compiled code has none, and updates at once
+    within: schedule.Step | None = None  # for a replay, the outermost pass: a reentrant checkpoint's own ends early
 
 
 class Call(NamedTuple):
@@ -65,16 +66,16 @@ def on_snapshots(states: tuple[Any, ...], function: Callable[[tuple[Delayed | No
     """Each state is None, or a layer's scaling with its forward and backward `Update`."""
 
     def view(scaling: Any, _: Update | None, update: Update | None) -> Delayed:
-        found = delayed.snapshot(scaling.forward.scale, None)
+        found = snapshots.snapshot(scaling.forward.scale, None)
         internals.never_recompute(found.scale)
-        return Delayed(found, scaling.backward, update, compiled=True)
+        return Delayed(found, scaling.backward, update)
 
     views = tuple([state and view(*state) for state in states]) if any(states) else ()
     result = function(views)
     for state, seen in zip(states, views):
         if state is not None:
             update = state[1] if torch.is_grad_enabled() else None
-            delayed.commit_forward(state[0].forward, seen.forward.amax_history, update)
+            snapshots.commit_forward(state[0].forward, seen.forward.amax_history, update, state[0].backward.scale)
     return result
 
 
@@ -93,16 +94,16 @@ def with_backward_scales(
     """The gradients that `backward` gives, of which some are `needed`. Then makes the updates that fall to it."""
     if not states:
         return backward(_NO_SCALES)
-    found = [s and (delayed.snapshot(s.backward.scale, grad) if s.compiled else s.backward) for s in states]
+    found = [s and (s.backward if s.due else snapshots.snapshot(s.backward.scale, grad)) for s in states]
     grads = backward(_flat(found))
     for state, scales in zip(states, found):
         if state is None or scales is None or state.update is None:
             continue
-        if state.compiled:
+        if state.due is None:
             carrier = next(g for g, wanted in zip(grads, needed) if wanted)
-            delayed.commit_backward(state.backward, scales.amax_history, state.update, carrier)
+            snapshots.commit_backward(state.backward, scales.amax_history, state.update, carrier)
         else:
-            schedule.backward_ran(state.backward, state.update)
+            (state.within or schedule.backward_step()).add(state.due)
     return grads
 
 

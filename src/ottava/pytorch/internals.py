@@ -1,5 +1,7 @@
 """What Ottava asks of torch's autograd engine and compiler through private names."""
 
+import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,6 +16,7 @@ T = TypeVar("T")
 Backward = TypeVar("Backward", bound=Callable[..., Any])
 empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]  # (tensor, shape, strides, offset)
+_APPLY = inspect.unwrap(torch.autograd.Function.apply).__code__
 
 
 def materializing(backward: Backward) -> Backward:
@@ -55,6 +58,37 @@ def saved_tensor_hook() -> Callable[..., Any] | None:
 def in_function_forward() -> bool:
     """Whether an `autograd.Function`, such as a reentrant checkpoint, is running its forward."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def outermost_function() -> object | None:
+    """The context, which is the node, of the outermost `autograd.Function` that this thread is running forward."""
+    inner, forward = sys._getframe(), None
+    while (frame := inner.f_back) is not None:
+        if frame.f_code is _APPLY:
+            forward = inner
+        inner = frame
+    if forward is None:
+        return None
+    names, values = forward.f_code.co_varnames, forward.f_locals
+    first = values.get(names[0]) if names else None
+    first = first[0] if isinstance(first, tuple) and first else first  # a decorator's `*args`
+    return first if isinstance(first, torch.autograd.function.BackwardCFunction) else None
+
+
+def hooked_checkpoint(pack_hook: Callable[..., Any] | None) -> object | None:
+    """Torch's record of the non-reentrant checkpoint whose forward, or replay, has installed this hook."""
+    hook: Any = getattr(pack_hook, "__wrapped__", pack_hook)
+    if not inspect.isfunction(hook) or hook.__module__ != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or ()))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents()
+    return cells["frame"].cell_contents if "frame" in cells else None
+
+
+def replaying_checkpoint() -> object:
+    """In a replay, what `hooked_checkpoint` or `outermost_function` gave in the original call."""
+    return hooked_checkpoint(saved_tensor_hook()) or torch._C._current_autograd_node()
 
 
 def training() -> bool:

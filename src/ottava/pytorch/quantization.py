@@ -1,9 +1,7 @@
 """`autocast`, which turns a recipe on, and the questions that users ask about their device."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -11,7 +9,9 @@ from ottava.common.hardware import Hardware
 from ottava.common.plan import LinearPlan
 from ottava.common.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
 from ottava.kernels.device import hardware_of
-from ottava.pytorch import schedule
+from ottava.pytorch import schedule, scopes
+from ottava.pytorch.scopes import Place, local
+from ottava.pytorch.scopes import Scope as Scope
 
 __all__ = [
     "autocast",
@@ -24,24 +24,13 @@ __all__ = [
 ]
 
 
-class Scope(NamedTuple):
-    """An active `autocast`."""
-
-    enabled: bool
-    calibrating: bool
-    recipe: Recipe | None  # None when neither of the above
-    plan: LinearPlan | None  # also None for a custom recipe, which plans layer by layer
-    explicit: bool  # the recipe was passed, so it outranks one bound by `prepare`
-    group: Any
-    outer: "Scope | None"
-
-
-_local = threading.local()  # a ContextVar would break compiled graphs
 _latest_plans: dict[type, tuple[Any, Any]] = {}
 
 
 def current_scope() -> Scope | None:
-    return getattr(_local, "scope", None)
+    if torch.compiler.is_compiling() and not getattr(local, "traced", False):
+        return scopes.around_compiled
+    return getattr(local, "scope", None)
 
 
 class autocast(contextlib.ContextDecorator):
@@ -69,12 +58,15 @@ class autocast(contextlib.ContextDecorator):
         if self.enabled or self.calibrating:
             recipe = self.recipe or (DelayedScaling() if self.calibrating else get_default_recipe())
         plan = None if recipe is None or recipe.custom() else _plan(recipe)
-        explicit = self.recipe is not None
-        _local.scope = Scope(self.enabled, self.calibrating, recipe, plan, explicit, self.group, current_scope())
+        explicit, outer = self.recipe is not None, getattr(local, "scope", None)
+        place = None if torch.compiler.is_compiling() else Place.here()
+        local.scope = Scope(self.enabled, self.calibrating, recipe, plan, explicit, self.group, outer, place)
+        local.traced = place is None
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        _local.scope = _local.scope.outer
-        if _local.scope is None and self.enabled and error is None and not torch.compiler.is_compiling():
+        outer = local.scope.outer
+        local.scope, local.traced = outer, outer is not None and outer.place is None
+        if outer is None and self.enabled and error is None and not torch.compiler.is_compiling():
             schedule.close_step(whole_groups=True)
 
 
@@ -110,16 +102,6 @@ def checked_recipe(recipe: object) -> Recipe:
     if not isinstance(recipe, Recipe):
         raise TypeError(f"recipe={recipe!r} is not a recipe; pass one such as ottava.common.recipe.DelayedScaling()")
     return recipe
-
-
-@contextlib.contextmanager
-def restored(scope: Scope | None) -> Iterator[None]:
-    """Re-enter a scope for a replay. Leaving it updates nothing."""
-    previous, _local.scope = current_scope(), scope
-    try:
-        yield
-    finally:
-        _local.scope = previous
 
 
 def default_device() -> torch.device:

@@ -1,81 +1,136 @@
-"""When eager code updates delayed scales: forward ones as a step closes, backward ones as a backward pass ends."""
+"""When delayed scales update: forward ones as a thread's step closes, backward ones as a backward pass ends."""
+
+import threading
+import weakref
 
 from ottava.pytorch import internals
 from ottava.pytorch.functional import delayed
-from ottava.pytorch.functional.delayed import Scales, Update
+from ottava.pytorch.roster import BACKWARD, FORWARD, Due, Graphed, Member, Pending, Roster
 
-_Entries = dict[int, tuple[Scales, Update]]  # by the id of the scale, which the entry keeps alive
+_rosters: dict[str, Roster] = {}  # by the name of the process group
 
 
-class _Direction:
+def roster_of(group: str) -> Roster:
+    if group not in _rosters:
+        _rosters[group] = Roster(group)
+    return _rosters[group]
+
+
+class Step:
+    """The layers whose scales update together, in one direction."""
+
+    def __init__(self, direction: int, graphed: Graphed | None = None) -> None:
+        self.direction, self.graphed = direction, graphed
+        self.waiting: dict[int, Due] = {}  # by the id of the scale, which the entry keeps alive
+        # Those that ran outside training, and whether that fits their scales. Perhaps no other rank has run them.
+        self.evaluated: weakref.WeakKeyDictionary[Member, tuple[Pending, bool]] = weakref.WeakKeyDictionary()
+
+    def add(self, due: Due) -> None:
+        self.waiting[id(due.scales.scale)] = due
+        due.member.in_step[self.direction] = True
+        if due.graphed is not None and not due.fits:
+            due.graphed.add((due.member, self.direction))
+
+    def postpone(self) -> None:
+        """End the step with no update. The amaxes stay where they are, and count towards the next one."""
+        for due in self._ended():
+            self.evaluated[due.member] = (due.scales, due.update), due.fits
+
+    def flush(self, whole_groups: bool = True) -> None:
+        """Turn the collected amaxes into new scales, with one all-reduce for each process group."""
+        dues = self._ended()
+        pending = [(due.scales, due.update) for due in dues]
+        for group in sorted({due.update.group for due in dues if due.update.group is not None}):
+            pending += self._share(roster_of(group), [due for due in dues if due.update.group == group], whole_groups)
+        if self.evaluated:
+            pending += self._untrained({due.member for due in dues})
+        delayed.advance(pending)
+        for due in dues:
+            if due.fits:
+                due.member.fitted(self.direction)
+
+    def _ended(self) -> list[Due]:
+        dues, self.waiting = list(self.waiting.values()), {}
+        for due in dues:
+            due.member.in_step[self.direction] = False
+        return dues
+
+    def _share(self, roster: Roster, dues: list[Due], whole_group: bool) -> list[Pending]:
+        roster.admit(dues, self.direction)
+        eager = {due.member: (due.scales, due.update) for due in dues if due.graphed is None}
+        roster.trained[self.direction].update(eager)
+        if whole_group and eager:
+            return roster.share_all(dues, self.direction)
+        roster.share_only(dues)
+        return []
+
+    def _untrained(self, running: set[Member]) -> list[Pending]:
+        """The evaluated layers that no reduction covers, such as a teacher. They update from this rank's amaxes."""
+        evaluated, pending = list(self.evaluated.items()), []
+        self.evaluated.clear()
+        for member, ((scales, update), fits) in evaluated:
+            shared = update.group is not None and member in roster_of(update.group).trained[self.direction]
+            if not (shared or member in running or member.in_step[self.direction]):
+                pending.append((scales, update))
+                if fits:
+                    member.fitted(self.direction)
+        return pending
+
+
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.waiting: _Entries = {}
-        # All that a process group has ever shared, in order of first use. Every rank reduces all of it, so amaxes
-        # line up even in a step where ranks run different layers.
-        self.shared: dict[str, _Entries] = {}
-
-    def share(self, scales: Scales, update: Update) -> None:
-        if update.group is not None:
-            self.shared.setdefault(update.group, {})[id(scales.scale)] = scales, update
-
-    def flush(self, whole_groups: bool) -> None:
-        due, self.waiting = self.waiting, {}
-        groups = sorted({update.group for _, update in due.values() if update.group is not None and whole_groups})
-        shared = {key: entry for group in groups for key, entry in self.shared[group].items()}
-        delayed.advance(list((shared | due).values()))
+        self.step = Step(FORWARD)
 
 
-_forward, _backward = _Direction(), _Direction()
-_watching = False  # whether the running backward pass will flush when it ends
+_thread = _Thread()
+# By the number of the pass, not by thread: on a GPU, all passes run on autograd's own. Each is kept by its pass's
+# callback alone, so that of a pass that raises is forgotten.
+_passes: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
 
 
 class Apart:
-    """A schedule of its own, while it is entered, so that a CUDA graph holds only its own layers' updates."""
+    """A step of its own, while it is entered, so that a CUDA graph holds only its own layers' updates."""
 
     def __init__(self) -> None:
-        self.directions = _Direction(), _Direction()
+        self.graphed: Graphed = set()
+        self.step = Step(FORWARD, self.graphed)
+
+    def lacks_scales(self) -> bool:
+        """Whether the graph would read scales that a load has left unfitted."""
+        return any(member.unfitted[direction] for member, direction in self.graphed)
 
     def __enter__(self, *error: object) -> None:
-        global _forward, _backward
-        (_forward, _backward), self.directions = self.directions, (_forward, _backward)
+        _thread.step, self.step = self.step, _thread.step
 
     __exit__ = __enter__
 
 
 def reset() -> None:
-    """Forget every layer and process group."""
-    for direction in (_forward, _backward):
-        direction.waiting, direction.shared = {}, {}
+    """Forget every process group, and the layers that this thread has run."""
+    _rosters.clear()
+    _thread.step.postpone()
+    _thread.step.evaluated.clear()
 
 
-def forward_runs(forward: Scales, backward: Scales, updates: tuple[Update, Update]) -> None:
-    global _watching
-    _watching &= internals.in_backward()  # a backward pass that raised never ended
-    _forward.share(forward, updates[0])
-    _backward.share(backward, updates[1])
-    _forward.waiting[id(forward.scale)] = forward, updates[0]
+def forward_step() -> Step:
+    return _thread.step
 
 
 def close_step(whole_groups: bool) -> None:
-    """Outside training the amaxes stay where they are, and count towards the next update."""
-    if _forward.waiting and internals.training() and not internals.in_backward():
-        _forward.flush(whole_groups)
+    step = _thread.step
+    if not (step.waiting or step.evaluated) or internals.in_backward():
+        return
+    if internals.training():
+        step.flush(whole_groups)
+    else:
+        step.postpone()
 
 
-def watch_backward() -> None:
-    """Replays call this too: a reentrant checkpoint's own pass ends early, but its replay runs in the outer one."""
-    global _watching
-    if not _watching:
-        _watching = True
-        internals.after_backward(_backward_ended)
-
-
-def backward_ran(scales: Scales, update: Update) -> None:
-    _backward.waiting[id(scales.scale)] = scales, update
-    watch_backward()
-
-
-def _backward_ended() -> None:
-    global _watching
-    _watching = False
-    _backward.flush(whole_groups=True)
+def backward_step() -> Step:
+    """That of the running backward pass."""
+    task = internals.backward_task()
+    step = _passes.get(task)
+    if step is None:
+        step = _passes[task] = Step(BACKWARD)
+        internals.after_backward(step.flush)
+    return step

@@ -53,7 +53,9 @@ class Quantizer:
 
     @property
     def multiplier(self) -> Array | None:
-        return None if self.state is None else self.state.multiplier
+        if self.state is None or self.delay is None or not self.schemes:
+            return None
+        return self.state.settled(self.delay, self.schemes[0].element).scale
 
     def quantize(self, x: Array) -> Quantized:
         """Codes and scales, with blocks along the last axis. They have no gradient, and leave the state as it is."""

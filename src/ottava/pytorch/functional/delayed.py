@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.plan import Delay
-from ottava.pytorch import internals
 from ottava.pytorch.functional.reference import F32_MAX
 from ottava.pytorch.op import Op, needs_triton
 
@@ -31,12 +29,7 @@ class Update(NamedTuple):
 
 
 def advance(pending: Sequence[tuple[Scales, Update]]) -> None:
-    """Turn the collected amaxes into new scales, with one all-reduce for each process group."""
-    for group in dict.fromkeys(update.group for _, update in pending if update.group is not None):
-        rows = [scales.amax_history[0] for scales, update in pending if update.group == group]
-        amaxes = torch.cat([row.to(rows[0].device) for row in rows])
-        dist.all_reduce(amaxes, dist.ReduceOp.MAX, internals.process_group(group))
-        torch._foreach_copy_(rows, amaxes.split([len(row) for row in rows]))
+    """Turn the collected amaxes into new scales. One that is Inf or NaN counts as none: it says nothing of the next."""
     for scales, update in pending:
         if update.delay.has_callbacks:
             _update_with_callbacks(scales, update)
@@ -63,20 +56,26 @@ def _new_scale(scale: Tensor, amax: Tensor, update: Update) -> Tensor:
     return torch.where(amax.isfinite() & (amax > 0), (limits / amax).clamp_max(F32_MAX), scale)
 
 
+def _finite(history: Tensor) -> Tensor:
+    return history.nan_to_num(0.0, 0.0, 0.0)
+
+
 def _update_reference(scales: Scales, update: Update) -> None:
-    scale, history = scales
+    scale, history = scales.scale, _finite(scales.amax_history)
     seen = history[0] != 0  # a slot that recorded nothing stands still
     scale.copy_(torch.where(seen, _new_scale(scale, _amax(history, update.delay.amax_algo), update), scale))
-    history.copy_(torch.where(seen, _rolled(history), history))
+    scales.amax_history[0] = 0
+    scales.amax_history.copy_(torch.where(seen, _rolled(history), scales.amax_history))
 
 
 @torch.no_grad()
 def _update_with_callbacks(scales: Scales, update: Update) -> None:
-    """As in Transformer Engine, the history always shifts on this path."""
-    scale, history = scales
+    """As in Transformer Engine, the history shifts on this path even if nothing was recorded."""
+    scale, history, finite = scales.scale, _finite(scales.amax_history), scales.amax_history[0].isfinite()
     amax, compute = _amax(history, update.delay.amax_algo), update.delay.scale_algo
-    scale.copy_(_new_scale(scale, amax, update) if compute is None else compute(amax, scale, update.maxima[0]))
-    history.copy_(_rolled(history))
+    new = _new_scale(scale, amax, update) if compute is None else compute(amax, scale.clone(), update.maxima[0])
+    scale.copy_(torch.where(finite, torch.empty_like(scale).copy_(new), scale))
+    scales.amax_history.copy_(torch.where(finite, _rolled(history), history))
 
 
 def _update_triton(scales: Scales, update: Update) -> None:
@@ -89,55 +88,4 @@ _update = Op(
     lambda scales, update: None,
     [Backend("triton", _update_triton, needs_triton), Backend("reference", _update_reference)],
     mutates=("scales",),
-)
-
-
-# A compiled graph must not read the live state twice, nor save it for backward: other calls advance it in between.
-# So each pass takes a snapshot, casts with that, and commits the amaxes that it collected.
-
-
-def _take_snapshot(scale: Tensor, after: Tensor | None) -> Scales:
-    return Scales(scale.clone(), scale.new_zeros(1, scale.shape[0]))
-
-
-# snapshot(scale, after): a copy of the scales and a blank row of amaxes, taken no earlier than `after` exists
-snapshot = Op(
-    "snapshot_scales", lambda scale, after: ("copy", scale.device), _take_snapshot, [Backend("torch", _take_snapshot)]
-)
-
-
-def _commit(live: Scales, amaxes: Tensor, update: Update | None) -> None:
-    live.amax_history[:1].clamp_min_(amaxes)
-    if update is not None:
-        advance([(live, update)])
-
-
-def _commit_forward(live: Scales, amaxes: Tensor, update: Update | None) -> None:
-    if internals.in_backward():
-        raise RuntimeError(
-            "a compiled layer with delayed scaling was recomputed from outside its graph, with newer scales; "
-            "put the checkpoint inside the compiled function"
-        )
-    _commit(live, amaxes, update)
-
-
-def _commit_backward(live: Scales, amaxes: Tensor, update: Update, carrier: Tensor) -> None:
-    _commit(Scales(live.scale.data, live.amax_history.data), amaxes, update)
-
-
-commit_forward = Op(
-    "commit_forward_amaxes",
-    lambda live, amaxes, update: ("forward", amaxes.device),
-    lambda live, amaxes, update: None,
-    [Backend("torch", _commit_forward)],
-    mutates=("live",),
-)
-# A backward graph gets the live state as a saved tensor, whose version may not change while microbatches are in flight.
-# So this op hides its write, and claims one on `carrier`, a gradient, which keeps it from being dropped as dead code.
-commit_backward = Op(
-    "commit_backward_amaxes",
-    lambda live, amaxes, update, carrier: ("backward", amaxes.device),
-    lambda live, amaxes, update, carrier: None,
-    [Backend("torch", _commit_backward)],
-    mutates=("carrier",),
 )

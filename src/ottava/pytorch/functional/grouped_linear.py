@@ -77,6 +77,8 @@ def copies(
     stored = rows.source if isinstance(rows, Rows) and isinstance(rows.source, Tensor) else None
     request = Request(rowwise, columnwise, unquantized and stored is None, factor_grad)
     made, basis, preactivation = _answer(rows, request, *(_basis(casts, slot) if basis is None else (basis, None)))
+    if slot is not None:
+        slot.record(casts, basis.rowwise, basis.columnwise)
     matrix: Any = (made.plain if stored is None else stored).to(dtype) if unquantized else None  # type: ignore[union-attr]
     second: Lazy | None = None
     if chained:

@@ -23,6 +23,15 @@ class Slot(NamedTuple):
     position: int
     stride: int  # to the same role's slot in the next GEMM
 
+    def record(self, casts: Casts, rowwise: Tensor | None, columnwise: Tensor | None) -> None:
+        """Keep the amaxes, `[GEMMs, parts]`, of current scaling, where that stands in for delayed scaling."""
+        scheme, measured = (casts.rowwise, rowwise) if casts.rowwise else (casts.columnwise, columnwise)
+        if scheme is None or measured is None or (scheme.block, scheme.rule) != (TENSOR, "fp32"):
+            return
+        amaxes = measured.view(measured.shape[0], -1).amax(1)
+        amaxes = torch.where(amaxes > 0, amaxes, amaxes.max())  # an expert with no tokens starts like its peers
+        self.amax[0, self.position :: self.stride][: amaxes.shape[0]].clamp_min_(amaxes)
+
 
 class Chained(NamedTuple):
     """A columnwise copy still to be made, from the decoded rowwise one."""
@@ -95,6 +104,8 @@ def copies(
         made, basis = Operand(sums=source.sum(0, dtype=torch.float32) if needs.sums else None), Basis()  # type: ignore[union-attr]
     else:
         basis, amax = _basis(source, treatment, slot) if basis is None else (basis, None)
+        if slot is not None and amax is None:
+            slot.record(treatment, basis.rowwise, basis.columnwise)
         basis = basis if agree is None else agree(basis)
         swizzled = hardware_of(describe(source)[3]).has_microscaling
         made = cast(source, Request(rowwise, columnwise, plain and not stored, needs.sums, swizzled), basis, amax)

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ottava.common.recipe import Recipe
-from ottava.pytorch import quantization
+from ottava.pytorch import quantization, scopes
 from ottava.pytorch.checks import either
 from ottava.pytorch.graph import order, warmup
 from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
@@ -190,15 +190,19 @@ class Graphed:
         if not self.variants or (self.sample.owner is not None and self.sample.owner.training != self.training):
             with self.sample.scope:
                 return self.sample.function(*args, **kwargs)
-        if None in self.variants:
-            return self.variants[None](args, kwargs)
-        if first not in self.variants:
+        if None not in self.variants and first not in self.variants:
             wanted = " or ".join(map(str, self.variants))
             raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
+        first = None if None in self.variants else bool(first)
         passes, weights = self.variants[first], ("weights", self.slot.callable)
-        if not first and weights not in passes.pool.intact:
+        if passes.schedule.lacks_scales() or (first is False and weights in passes.pool.bypassed):
+            passes.pool.bypassed.add(weights)
+            with scopes.restored(None), self.sample.scope:  # takes the first scales from the data
+                return self.sample.function(*args, **kwargs)
+        if first is False and weights not in passes.pool.intact:
             raise RuntimeError(f"the quantized weights are not in the cache; start each step with {FIRST}=True")
         result = passes(args, kwargs)
         if first:
+            passes.pool.bypassed.discard(weights)
             passes.pool.intact[weights] = range(passes.forward.position + 1, FOREVER)
         return result

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ottava.pytorch import quantization, schedule
+from ottava.pytorch import schedule, scopes
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
@@ -92,7 +92,7 @@ class Passes:
     def _run(self, inputs: list[Tensor]) -> Any:
         given = (tensor.requires_grad_(sample.requires_grad) for tensor, sample in zip(inputs, self.samples))
         args, kwargs = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.spec)
-        with self.schedule, quantization.restored(None), self.sample.scope:
+        with self.schedule, scopes.restored(None), self.sample.scope:
             return self.sample.function(*args, **kwargs)
 
     def _parameters(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
@@ -113,8 +113,7 @@ class Passes:
         if not roots:
             return []
         (outputs, incoming), wanted = map(list, zip(*roots)), [leaf for leaf in leaves if leaf.requires_grad]
-        with self.schedule:
-            grads = iter(torch.autograd.grad(outputs, wanted, incoming, self.options.retains, allow_unused=True))
+        grads = iter(torch.autograd.grad(outputs, wanted, incoming, self.options.retains, allow_unused=True))
         return [next(grads) if leaf.requires_grad else None for leaf in leaves]
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -150,7 +149,8 @@ class _Replay(torch.autograd.Function):
         if passes.backward is not None:
             end = FOREVER if passes.options.retains else passes.backward.position
             passes.pool.intact[ctx.activations] = range(passes.forward.position + 1, end)
-        outputs = tuple([output.detach() for output in passes.outputs])
+        # The next replay overwrites the graph's own, and its backward pass may read them.
+        outputs = tuple([output.detach() if passes.options.reuses else output.clone() for output in passes.outputs])
         ctx.mark_non_differentiable(*(output for output, constant in zip(outputs, passes.constant) if constant))
         return outputs
 

@@ -2,22 +2,32 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ottava.pytorch.module import calls, state
 
-Scalings = list[tuple[Any, state.Scaling | None]]
+
+class Saved(NamedTuple):
+    """A layer's delayed scaling, as it was."""
+
+    layer: Any
+    scaling: state.Scaling | None
+    unfitted: tuple[bool, bool]
+
+
+Scalings = list[Saved]
 
 
 def saved_scalings(layers: Iterable[Any]) -> Scalings:
-    return [(layer, layer._scaling and layer._scaling.mapped(Tensor.clone)) for layer in layers]
+    return [Saved(one, one._scaling and one._scaling.mapped(Tensor.clone), one._member.unfitted) for one in layers]
 
 
 def restore_scalings(saved: Scalings) -> None:
-    for layer, before in saved:
+    for layer, before, unfitted in saved:
+        layer._member.unfitted = unfitted
         if (now := layer._scaling) is not None:
             device = now.forward.scale.device
             before = (before or state.fresh(layer.num_gemms, now.history_len, device)).resized(now.history_len)
@@ -40,6 +50,8 @@ def undisturbed(callables: Sequence[Any]) -> Iterator[None]:
     values = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if tensor is not None and not tensor.is_meta]
     scalings, caching = saved_scalings(all_layers()), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
+    for saved in scalings if torch.is_grad_enabled() else ():  # a graph that trains is for the steady state
+        saved.layer._member.unfitted = False, False
     try:
         yield
     finally:

@@ -17,8 +17,9 @@ from ottava.pytorch.module import calls, state, storage, weights
 from ottava.pytorch.module.calls import Plans
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
 from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_ranks
-from ottava.pytorch.quantization import Scope
-from ottava.pytorch.recompute import ReplayLog
+from ottava.pytorch.replay import ReplayLog
+from ottava.pytorch.roster import Member
+from ottava.pytorch.scopes import Scope
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -55,6 +56,7 @@ class TransformerEngineBaseModule(Initialized):
         self.name = name
         self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
         self._scaling: state.Scaling | None = None
+        self._member = Member()
         self._allocated = False  # outside a trace; Dynamo must take the same path if it starts over
         self._bound: _Binding | None = None
         self._custom: tuple[Any, Plans] | None = None  # the latest custom recipe's settings, and its answers
@@ -63,6 +65,11 @@ class TransformerEngineBaseModule(Initialized):
         self._cache, self._queue = weights.WeightCache(), weights.WgradQueue()
         self._wgrad_hooks: list[Callable[[], object]] = []
         self._storage = storage.current()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if "_member" not in attributes:  # the first format of a pickled layer
+            attributes |= {"_member": Member(), "_scaling": attributes.pop("scaling")}
+        super().__setstate__(attributes)
 
     def _set_parallelism(self, tp_group: Any, tp_size: int, sequence_parallel: bool) -> None:
         self._ranks = ranks = tensor_ranks(tp_group, tp_size)
@@ -211,10 +218,17 @@ class TransformerEngineBaseModule(Initialized):
     def _checked_scaling(self, stored: dict[str, Any]) -> dict[str, Any]:
         return stored and state.checked(stored, self.num_gemms)
 
-    def _load_scaling(self, stored: dict[str, Any]) -> None:
-        """Scaling state is optional both ways: it is allocated if it arrives, and kept if it does not."""
+    def _load_scaling(self, stored: dict[str, Any], weights_arrived: bool) -> None:
+        """Scaling state is optional both ways: it is allocated if it arrives, and kept if it does not.
+
+        A loader may have dropped it, and the scales at hand may not suit the new weights. So they are fitted afresh.
+        """
         if stored:
             self._scaling = state.loaded(stored, self._scaling, self.num_gemms, self._device())
+            forward, backward = (old and state.is_blank(new) for old, new in zip(self._member.unfitted, self._scaling))
+            self._member.unfitted = forward, backward
+        elif weights_arrived:
+            self._member.unfitted = True, True
         self._follow_parameters()
 
     def need_backward_dw(self) -> bool:

@@ -1,7 +1,6 @@
 """One call of a GEMM layer, or of several that are fused: its plans and scales, in eager mode and under Dynamo."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,18 +9,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava.common.formats import E4M3, Casts
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, unquantized
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, from_the_data, unquantized
 from ottava.pytorch import internals, quantization, schedule
 from ottava.pytorch.block import Call, Chain, Delayed, Hooks, Inputs
 from ottava.pytorch.checks import compute_dtype
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.module import weights
-from ottava.pytorch.quantization import Scope
+from ottava.pytorch.roster import BACKWARD, FORWARD, Due
+from ottava.pytorch.roster import living as living
+from ottava.pytorch.scopes import Scope
 
 Plans = tuple[LinearPlan, ...]
 Layer = Any  # a `TransformerEngineBaseModule`
-# By id, since torch 2.11's Dynamo hands only constants to the functions that it runs while tracing.
-living: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
 Watcher = Callable[..., None]  # `Hooks.watch`, after the index and the plan of the linear
 watchers: dict[int, Watcher] = {}  # of the layers that a `Monitor` watches, by id
 
@@ -97,19 +96,27 @@ def _resolve(layer: Layer) -> Resolved:
     if delay is None:
         return Resolved(plans, None, watcher)
     live, (forward, backward) = layer._allocate(delay.history_len), _updates(plans, layer.num_gemms, delay, scope)
-    schedule.forward_runs(live.forward, live.backward, (forward, backward))
+    member, step = layer._member, schedule.forward_step()
+    step.add(Due(member, live.forward, forward, member.unfitted[FORWARD], step.graphed))
+    due = Due(member, live.backward, backward, member.unfitted[BACKWARD], step.graphed)
     found = Scales(internals.unobserved(Tensor.clone, live.forward.scale), live.forward.amax_history)
-    return Resolved(plans, Delayed(found, live.backward, None if plans[0].calibrating else backward), watcher)
+    delayed = Delayed(found, live.backward, None if plans[0].calibrating else backward, due)
+    return Resolved(_while_unfitted(layer, plans), delayed, watcher)
+
+
+def _while_unfitted(layer: Layer, plans: Plans) -> Plans:
+    """After a load that brought no scales, the first ones come from the data."""
+    forward, backward = layer._member.unfitted
+    return tuple([from_the_data(plan, forward, backward) for plan in plans]) if forward or backward else plans
 
 
 def _for_replay(original: Resolved) -> Resolved:
     """The original's plans and scales. Its amaxes are on record already, so the replay's go nowhere."""
     if original.delayed is None:
         return original
-    schedule.watch_backward()
-    scale = original.delayed.forward.scale
+    scale, within = original.delayed.forward.scale, original.delayed.within or schedule.backward_step()
     discarded = internals.unobserved(Tensor.new_zeros, scale, (1, len(scale)))
-    return original._replace(delayed=original.delayed._replace(forward=Scales(scale, discarded)))
+    return original._replace(delayed=original.delayed._replace(forward=Scales(scale, discarded), within=within))
 
 
 def _updates(plans: Plans, gemms: int, delay: Delay, scope: Scope | None) -> tuple[Update, Update]:
@@ -130,6 +137,7 @@ def _updates(plans: Plans, gemms: int, delay: Delay, scope: Scope | None) -> tup
 def _run_compiled(layers: tuple[Layer, ...], chain: Any, inputs: Inputs, first: bool | None) -> Any:
     scope = quantization.current_scope()
     each = [plans_of(layer, scope) for layer in layers]
+    each = [own if delay_of(own) is None else _while_unfitted(layer, own) for layer, own in zip(layers, each)]
     plans = tuple([plan for own in each for plan in own])
     hooked = any(layer.fuse_wgrad_accumulation or layer.delay_wgrad_compute for layer in layers)
     if hooked or watchers or _calls_back(plans) or layers[0]._engine.needs_python(chain, inputs.x):
@@ -154,7 +162,6 @@ _outside_graph = torch.compiler.disable(
 def _traced_state(layer: Layer, plans: Plans, scope: Scope | None) -> tuple[Any, ...] | None:
     """The scaling state and its two updates, for `block.on_snapshots`."""
     delay = delay_of(plans)
-    _check_trace(type(layer).__name__, scope is not None or layer._bound is not None)
     if delay is None:
         return None
     if not layer._allocated:
@@ -165,26 +172,9 @@ def _traced_state(layer: Layer, plans: Plans, scope: Scope | None) -> tuple[Any,
     return layer._scaling, *(_updates(plans, layer.num_gemms, delay, scope) if updating else (None, None))
 
 
-# Dynamo runs the next two functions for real, once, as it traces.
-_traced_bare: dict[str, bool] = {}  # for each kind of layer, whether its latest forward was traced with no recipe
-
-
-@torch.compiler.assume_constant_result
-def _check_trace(layer: str, has_recipe: bool) -> bool:
-    """A compiled layer keeps no `ReplayLog`, so a replay that has lost its `autocast` shows up as a new trace."""
-    if not internals.in_backward():
-        _traced_bare[layer] = not has_recipe
-    elif not has_recipe and not _traced_bare.get(layer, True):
-        raise RuntimeError(
-            "a compiled layer is being recomputed outside its autocast; use ottava.prepare or "
-            "ottava.pytorch.checkpoint, or put the checkpoint inside the compiled function"
-        )
-    return True
-
-
 @torch.compiler.assume_constant_result
 def _allocate_while_tracing(identity: int, history_len: int) -> bool:
-    """This ties the graph to one layer. After `prepare`, layers of one kind share theirs."""
+    """Dynamo runs this for real, once, which ties the graph to one layer. After `prepare`, layers share theirs."""
     layer = living[identity]
     internals.unobserved(layer._allocate, history_len)
     layer._allocated = False

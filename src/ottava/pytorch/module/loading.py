@@ -18,7 +18,7 @@ class Loadable(nn.Module):
         """The part of `stored` that this layer keeps. Raises `ValueError` if that does not fit."""
         return {}
 
-    def _load_scaling(self, stored: dict[str, Any]) -> None:
+    def _load_scaling(self, stored: dict[str, Any], weights_arrived: bool) -> None:
         """Called once the parameters have loaded, with the answer of `_checked_scaling`."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
@@ -35,7 +35,8 @@ class Loadable(nn.Module):
 
         with self._register_load_state_dict_pre_hook(take):  # after the user's own hooks, which may rewrite the keys
             super()._load_from_state_dict(state_dict, prefix, *args)
-        self._load_scaling(stored)
+        names = [prefix + name for name in self._parameters]
+        self._load_scaling(stored, not names or any(name in state_dict for name in names))
 
 
 def _scaling_in(state_dict: Mapping[str, Any], prefix: str, layer: Loadable) -> dict[str, Any]:

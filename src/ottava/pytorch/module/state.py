@@ -52,6 +52,11 @@ def fresh(linears: int, length: int, device: torch.device) -> Scaling:
     return Scaling(scales(linears * len(FORWARD_ROLES)), scales(linears * len(BACKWARD_ROLES))).mapped(Tensor.clone)
 
 
+def is_blank(scales: Scales) -> bool:
+    """Whether they have never been updated. The host waits for the answer."""
+    return scales.scale.is_meta or bool((scales.scale == 1).all())
+
+
 def checked(stored: dict[str, Any], linears: int) -> dict[str, Any]:
     if missing := [key for key in KEYS if not isinstance(stored.get(key), Tensor)]:
         raise ValueError(f"the delayed-scaling state lacks {', '.join(missing)}; load all four tensors or none")
