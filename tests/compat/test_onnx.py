@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support.common import assert_identical, error, step, under
+from support.common import RECIPES, assert_identical, error, step, under
 
+import ottava
 import ottava.pytorch as te
 
 pytestmark = pytest.mark.slow
@@ -38,6 +39,30 @@ def test_each_8_bit_recipe_at_any_number_of_tokens(recipe):
     with under(recipe), torch.no_grad():
         # A last bit may flip a rounding here and there. Not quantizing at all would be off by 6e-2.
         assert error(run(x), layer(x)) < (1e-6 if recipe == "none" else 3e-3)
+
+
+def test_delayed_scales_that_have_seen_no_data_are_not_frozen():
+    layer = ottava.prepare(te.Linear(64, 64, bias=False, device="cpu"), RECIPES["delayed"]())
+    x = torch.randn(8, 64) / 1e3
+    torch.nn.init.normal_(layer.weight, std=1e-3)
+    run, ops = exported(layer, "delayed", (x,))
+    assert "QuantizeLinear" in ops and error(run(x), x.double() @ layer.weight.double().T) < 0.05
+
+
+@pytest.mark.parametrize("recipe", ["current", "block"])
+def test_a_plain_call_in_export_mode_computes(recipe):
+    layer, x = te.Linear(64, 64, device="cpu"), torch.randn(8, 64)
+    with under(recipe), torch.no_grad():
+        want = layer(x)
+        with te.onnx_export(enabled=True):
+            assert error(layer(x), want) < 3e-3
+
+
+def test_a_converted_model():
+    model, x = torch.nn.Sequential(torch.nn.Linear(128, 128)), torch.randn(8, 128)
+    ottava.convert(model, RECIPES["block"]())
+    run, ops = exported(model, "block", (x,))
+    assert "QuantizeLinear" in ops and error(run(x), model(x)) < 3e-3
 
 
 class Llama(torch.nn.Module):

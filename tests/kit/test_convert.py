@@ -142,3 +142,93 @@ def test_bad_input_changes_nothing(call, kind, message):
     with pytest.raises(kind, match=message):
         call(model)
     assert not any(isinstance(module, te.Linear) for module in model.modules())
+
+
+class Bypassing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.both, self.called = (nn.Linear(128, 128) for _ in "abc")
+        self.inner = nn.ModuleDict({"deep": nn.Linear(128, 128)})
+
+    @torch.no_grad()
+    def project(self, x):
+        return [x @ self.inner.deep.weight.T for _ in range(2)][-1]
+
+    def forward(self, x):
+        x = nn.functional.linear(x.to(self.called.weight.dtype), self.read.weight, self.read.bias)
+        return self.project(self.called(self.both(x) @ self.both.weight))
+
+
+def test_a_linear_that_its_parent_never_calls_is_left():
+    report = ottava.convert(Bypassing())
+    assert list(report.converted) == ["both", "called"]
+    assert report.left == dict.fromkeys(["read", "inner.deep"], "its parent uses the weight without calling it")
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_torchs_encoder_is_quantized_in_evaluation_too(device, padded):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 2).to(device).eval()
+    x = torch.randn(2, 16, 128, device=device)
+    mask = torch.arange(16, device=device) >= torch.tensor([[16], [9]], device=device) if padded else None
+    exact = encoder(x, src_key_padding_mask=mask)
+    ottava.convert(encoder, RECIPES["nvfp4"]())
+    want = encoder(x, src_key_padding_mask=mask)
+    with torch.no_grad():
+        assert error(encoder(x, src_key_padding_mask=mask), want) < error(exact, want) / 2
+
+
+@pytest.mark.parametrize("name", ["gate", "router", "wg", "scores"])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_routers_are_left_and_the_gates_of_mlps_are_not(name, stacked):
+    mlp = lambda: nn.ModuleDict({"gate": nn.Linear(8, 16), "down": nn.Linear(16, 8)})
+    experts = nn.ParameterList([torch.ones(3, 8, 8)]) if stacked else nn.ModuleList(mlp() for _ in range(3))
+    model = nn.ModuleDict({name: nn.Linear(8, 3), "experts": experts, "shared": mlp(), "gate_proj": nn.Linear(8, 8)})
+    report = ottava.convert(model, min_features=1)
+    assert [name for name, reason in report.left.items() if "a router" in reason] == [name]
+    assert {"shared.gate", "gate_proj"} <= report.converted.keys()
+
+
+def test_adapters_are_left_and_their_base_is_not():
+    layer = nn.ModuleDict({name: nn.Linear(128, 128) for name in ("base", "lora_a", "lora_b", "floral")})
+    model = nn.ModuleDict({"lora_layer": layer, "adapter": nn.Sequential(nn.Linear(128, 128))})
+    assert list(ottava.convert(model).converted) == ["lora_layer.base", "lora_layer.floral"]
+
+
+def test_a_weight_that_zero3_has_emptied(device):
+    layer, x = nn.Linear(128, 256, False, device), torch.randn(32, 128, device=device)
+    whole = layer.weight.data
+    layer.weight.data, layer.weight.ds_shape = whole.new_empty(0), whole.shape
+    assert ottava.convert(layer).converted == {"": "Linear, 128 to 256"}
+    layer.weight.data = whole
+    assert 1e-3 < error(layer(x), x.double() @ whole.double().T) < 0.1
+
+
+def test_a_copy_keeps_a_class_derived_from_a_converted_one(device):
+    class Negated:
+        def forward(self, x):
+            return -super().forward(x)
+
+    layer, x = nn.Linear(128, 128, device=device), torch.randn(8, 128, device=device)
+    ottava.convert(layer, Float8CurrentScaling())
+    want, layer.__class__ = -layer(x), type("Adapted", (Negated, type(layer)), {})
+    assert_identical(copy.deepcopy(layer)(x), want)
+
+
+def test_compiled_layers_of_one_shape_share_a_graph(device):
+    layers, graphs = nn.ModuleList(nn.Sequential(nn.Linear(128, 128)) for _ in "abc").to(device), []
+    ottava.convert(layers, Float8CurrentScaling())
+    x, run = torch.randn(8, 128, device=device), lambda layer, x: layer(x)
+    compiled = torch.compile(run, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    layers[1](x)  # one that has run in eager mode is no different
+    for layer in layers:
+        compiled(layer, x)
+    assert len(graphs) == 1
+
+
+def test_layers_of_several_shapes_compile_with_dynamic_sizes(device):
+    layers = nn.ModuleList(nn.Linear(128, size) for size in (128, 160)).to(device)
+    ottava.convert(layers, Float8CurrentScaling())
+    compiled = torch.compile(lambda layer, x: layer(x), fullgraph=True, dynamic=True, backend="eager")
+    x = torch.randn(8, 128, device=device)
+    for layer in layers:
+        assert_identical(compiled(layer, x), layer(x))

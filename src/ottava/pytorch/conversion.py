@@ -6,23 +6,24 @@ So its parameters, hooks and keys stay, and so does every reference to it.
 
 import functools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ottava.common.recipe import Recipe
-from ottava.pytorch import quantization
+from ottava.pytorch import quantization, survey
 from ottava.pytorch.block import Affine
 from ottava.pytorch.checks import FLOATS, check_sizes
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule, takes_recipe
 from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.precision import Selection, selected
-
-_TORCH_LINEAR = nn.modules.linear.Linear  # Lightning rebinds `nn.Linear`
-_HEADS = ("lm_head", "head", "output", "output_layer", "classifier", "score", "embed_out")
+from ottava.pytorch.survey import is_linear, is_transposed
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,12 @@ class Conversion:
     left: dict[str, str]  # and why
 
     def __str__(self) -> str:
-        lines = [f"{len(self.converted)} layers use {type(self.recipe).__name__}", *_grouped(self.converted)]
-        return "\n".join(lines + [f"{len(self.left)} left as they were", *_grouped(self.left)] * bool(self.left))
+        lines = [f"{len(self.converted)} layers use {type(self.recipe).__name__}", *grouped(self.converted)]
+        return "\n".join(lines + [f"{len(self.left)} left as they were", *grouped(self.left)] * bool(self.left))
 
 
-def _grouped(notes: dict[str, str]) -> list[str]:
+def grouped(notes: dict[str, str]) -> list[str]:
+    """Lines for a report, from a note for each module's name. Numbered layers with the same note share a line."""
     groups: dict[tuple[str, str], list[str]] = {}
     for name, note in notes.items():
         groups.setdefault((re.sub(r"\b\d+\b", "*", name), note), []).append(name or "the model")
@@ -56,18 +58,18 @@ def convert(
 ) -> Conversion:
     """Make the linears of `model` run under `recipe`, in place and with no `autocast`. The default is as there.
 
-    Left alone are whatever `skip` selects, the output head, and layers with under `min_features` inputs or outputs.
-    Ottava's own layers, and those converted earlier, are bound to the recipe.
+    Left alone are whatever `skip` selects, the output head, routers, adapters, and layers with under `min_features`
+    inputs or outputs. Ottava's own layers, and those converted earlier, are bound to the recipe.
     """
     recipe = quantization.get_default_recipe() if recipe is None else quantization.checked_recipe(recipe)
     check_sizes(min_features=min_features)
     if not recipe.custom():
         recipe.plan()  # a setting may have been spoilt since the recipe was made
     skipped = dict.fromkeys(selected(model, "skip", skip), "in skip")
-    ruled_out = _by_position(model) | skipped
+    ruled_out = survey.ruled_out(model) | skipped
     converted, left, ours = {}, {}, []
     for name, module in model.named_modules():
-        if not (is_linear(module) or takes_recipe(module) or _holds_matrices(module)):
+        if not (is_linear(module) or takes_recipe(module) or survey.holds_matrices(module)):
             continue
         if reason := ruled_out.get(module) or (None if takes_recipe(module) else _obstacle(module, min_features)):
             left[name] = reason
@@ -75,36 +77,18 @@ def convert(
             converted[name] = _describe(module)
             ours.append((name, module))
     if not ours:
-        raise ValueError("\n".join(["model has no linear layer that can be converted", *_grouped(left)]))
+        raise ValueError("\n".join(["model has no linear layer that can be converted", *grouped(left)]))
     for name, module in ours:
         (module if takes_recipe(module) else _adopt(module, name))._bind(recipe)
     for module in filter(takes_recipe, ruled_out):
         module._bind(None)  # type: ignore[operator]
+    _close_fast_paths(model)
     return Conversion(recipe, converted, left)
-
-
-def _linear_class(kind: type) -> Any:
-    """Torch's `Linear` or the `Conv1D` of transformers, if this derives from one. Names need no import."""
-    known = ("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")
-    return next((base for base in kind.__mro__ if (base.__module__, base.__name__) in known), None)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return _linear_class(type(module)) is not None
-
-
-def is_transposed(kind: type) -> bool:
-    """Whether its weight is stored `[in, out]`."""
-    return _linear_class(kind) not in (None, _TORCH_LINEAR)
-
-
-def _holds_matrices(module: nn.Module) -> bool:
-    return not isinstance(module, nn.Embedding) and any(p.ndim > 1 for p in module.parameters(recurse=False))
 
 
 def _features(module: Any) -> tuple[int, int]:
     """Inputs and outputs."""
-    rows, columns = module.weight.shape
+    rows, columns = survey.whole_shape(module.weight)
     return (rows, columns) if is_transposed(type(module)) else (columns, rows)
 
 
@@ -114,25 +98,15 @@ def _describe(module: nn.Module) -> str:
     return "{}, {} to {}".format(type(module).__name__, *_features(module))
 
 
-def _by_position(model: nn.Module) -> dict[nn.Module, str]:
-    """The linears that their place in the model rules out."""
-    linears = {name: m for name, m in model.named_modules() if is_linear(m) or isinstance(m, Linear)}
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    heads = [module for module in linears.values() if id(getattr(module, "weight", None)) in tables]
-    heads += [module for name, module in list(linears.items())[-1:] if name.rpartition(".")[2] in _HEADS]
-    heads += [m.get_output_embeddings() for m in model.modules() if hasattr(type(m), "get_output_embeddings")]  # type: ignore[operator]
-    bypassed = [module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)]
-    reasons = dict.fromkeys(bypassed, "its parent uses the weight without calling it")
-    return reasons | dict.fromkeys(heads, "the output head, whose errors go straight into the loss")
-
-
 def _obstacle(module: Any, min_features: int) -> str | None:
     if not is_linear(module):
         return f"the weights of a {type(module).__name__} belong to no linear layer"
-    if type(module).forward is not _linear_class(type(module)).forward or "forward" in vars(module):
+    if not _has_plain_forward(module):
         return "it has a forward of its own"
     if parametrize.is_parametrized(module) or type(module.weight) is not nn.Parameter:
         return "its weight is no plain Parameter; convert before sharding or wrapping it"
+    if len(survey.whole_shape(module.weight)) != 2:
+        return "its weight has been flattened; convert before sharding it"
     if module.weight.dtype not in FLOATS:
         return f"its weight is {module.weight.dtype}"
     if min(features := _features(module)) < min_features:
@@ -140,26 +114,75 @@ def _obstacle(module: Any, min_features: int) -> str | None:
     return None
 
 
+def _forward_attribute(module: nn.Module) -> str:
+    """A hook of accelerate's takes the place of `forward`, and calls the one that it found under another name."""
+    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+
+
+def _has_plain_forward(module: nn.Module) -> bool:
+    base = survey.linear_class(type(module))
+    return base is not None and getattr(module, _forward_attribute(module)) == MethodType(base.forward, module)
+
+
+def _close_fast_paths(model: nn.Module) -> None:
+    """In evaluation, torch's encoders would hand the weights of their linears to one fused kernel."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
+            isinstance(inner, _Converted) for inner in module.modules()
+        ):
+            switch = "use_nested_tensor" if isinstance(module, nn.TransformerEncoder) else "activation_relu_or_gelu"
+            setattr(module, switch, False)
+
+
 class _Converted(Linear):
     _original: ClassVar[Any]
+    _called = False  # in eager mode
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if hasattr(input, "placements"):
             raise TypeError(
                 f"{self.name or 'the model'} got a DTensor, which it cannot run; skip this layer in convert"
             )
+        if torch.compiler.is_compiling():
+            _note_trace(self.in_features, self.out_features)
+        elif not self._called:
+            self._called = True
         return super().forward(input)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         if not defer_init and hasattr(self._original, "reset_parameters"):
             self._original.reset_parameters(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not _converted_class(self._original):
+            return super().__reduce_ex__(protocol)  # someone has derived a class from ours
         return blank, (self._original,), self.__getstate__()
 
     def __repr__(self) -> str:
         recipe = "None" if self._bound is None else type(self._bound.recipe).__name__
         return f"{type(self).__name__}({self.extra_repr()}, recipe={recipe})"
+
+
+# Compiled layers of one shape share a graph. A mark on each layer would undo that, so the shape is marked.
+_traced_features: set[tuple[int, int]] = set()
+
+
+@torch.compiler.assume_constant_result
+def _note_trace(inputs: int, outputs: int) -> bool:
+    _traced_features.add((inputs, outputs))
+    return True
+
+
+def never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The converted linears that are known not to have run, although others among `modules` have."""
+    converted = [module for module in modules if isinstance(module, _Converted)]
+    if not any(module._called for module in converted):
+        return set()
+    return {m for m in converted if not m._called and (m.in_features, m.out_features) not in _traced_features}
+
+
+def class_before_conversion(module: nn.Module) -> type:
+    return module._original if isinstance(module, _Converted) else type(module)
 
 
 class _Transposed(_Converted):
@@ -185,5 +208,7 @@ def _adopt(module: Any, name: str) -> Any:
     vars(module).update({key: value for key, value in vars(template).items() if not hasattr(module, key)})
     original: type = type(module)
     module.__class__ = _converted_class(original)
+    if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
+        setattr(module, attribute, MethodType(type(module).forward, module))
     calls.living[id(module)] = module
     return module

@@ -54,6 +54,8 @@ def _require(condition: object, feature: str) -> None:
 
 
 def _through_fp8(x: Tensor, scale: Tensor, element: Element) -> Tensor:
+    if not torch.compiler.is_exporting():  # the symbolic operators compute nothing: they would give zeros
+        return (x / scale).clamp(-element.max, element.max).to(CODE_DTYPES[element]).to(x.dtype) * scale
     zero = torch.tensor(0.0, dtype=CODE_DTYPES[element], device=x.device)
     codes = torch.onnx.ops.symbolic("QuantizeLinear", (x, scale, zero), dtype=zero.dtype, shape=x.shape)
     decoded = torch.onnx.ops.symbolic("DequantizeLinear", (codes, scale), dtype=x.dtype, shape=x.shape)
@@ -62,7 +64,7 @@ def _through_fp8(x: Tensor, scale: Tensor, element: Element) -> Tensor:
 
 def _scale(amax: Tensor, scheme: Scheme) -> Tensor:
     scale = torch.where(amax > 0, amax.clamp_min(scheme.epsilon) / scheme.element.max, 1.0)
-    if scheme.rule == "fp32":
+    if scheme.rule in ("fp32", "delayed"):
         return scale
     nearest = 2 ** scale.log2().round()  # a logarithm is too rough to round up by itself
     return torch.where(nearest < scale, 2 * nearest, nearest)
@@ -72,7 +74,9 @@ def _rounded(x: Tensor, scheme: Scheme, basis: Basis) -> Tensor:
     _require(scheme.element.bits == 8 and scheme.hadamard is None and not scheme.stochastic, f"the format {scheme}")
     height, width = scheme.block
     if basis.rowwise is not None:
-        return _through_fp8(x, 1 / basis.rowwise[basis.slot], scheme.element)
+        # A delayed scale is 1 until it has seen data. The graph could never correct it, so it takes the input's own.
+        delayed, own = basis.rowwise[basis.slot], _scale(x.abs().max(), scheme)
+        return _through_fp8(x, torch.where(delayed == 1, own, 1 / delayed), scheme.element)
     if not height:
         return _through_fp8(x, _scale(x.abs().max(), scheme), scheme.element)
     (rows, columns), width = x.shape, width or x.shape[1]

@@ -1,0 +1,210 @@
+"""Reading someone else's model: which modules are linears, and which of those must stay in high precision."""
+
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ottava.pytorch.module.linear import Linear
+
+_TORCH_LINEAR = nn.modules.linear.Linear  # Lightning rebinds `nn.Linear`
+_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_HEADS = {"lm_head", "head", "output", "output_layer", "classifier", "score", "embed_out"}
+# The names under which wrappers hold the module that they stand for.
+CHECKPOINT_WRAPPER, COMPILE_WRAPPER = "_checkpoint_wrapped_module", "_orig_mod"
+_PEFT_WRAPPERS = "base_layer", "original_module", "modules_to_save"
+_WRAPPED = re.compile(rf"\.({'|'.join((CHECKPOINT_WRAPPER, COMPILE_WRAPPER, *_PEFT_WRAPPERS))})\b.*")
+_METADATA = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}  # to read these uses no value
+
+
+def linear_class(kind: type) -> type[nn.Module] | None:
+    """Torch's `Linear` or the `Conv1D` of transformers, if this derives from one. Names need no import."""
+    known = ("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")
+    return next((base for base in kind.__mro__ if (base.__module__, base.__name__) in known), None)
+
+
+def is_linear(module: nn.Module) -> bool:
+    return linear_class(type(module)) is not None
+
+
+def is_transposed(kind: type) -> bool:
+    """Whether its weight is stored `[in, out]`."""
+    return linear_class(kind) not in (None, _TORCH_LINEAR)
+
+
+def whole_shape(parameter: Tensor) -> torch.Size:
+    """DeepSpeed's ZeRO-3 empties a parameter except while its layer runs, and keeps the shape in a tag."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def holds_matrices(module: nn.Module) -> bool:
+    matrices = (p for p in module.parameters(recurse=False) if nn.parameter.is_lazy(p) or len(whole_shape(p)) > 1)
+    return not isinstance(module, nn.Embedding) and next(matrices, None) is not None
+
+
+def is_matrix_layer(module: nn.Module) -> bool:
+    """A linear, or another layer with matrices and no layers inside it: what an engine might take to be quantized."""
+    return is_linear(module) or (holds_matrices(module) and next(module.children(), None) is None)
+
+
+def ruled_out(model: nn.Module) -> dict[nn.Module, str]:
+    """The linears that their part in the model rules out, each with the reason."""
+    roles = {
+        "its parent uses the weight without calling it": _bypassed(model),
+        "an adapter, whose small updates quantization would drown": _adapters(model),
+        "a router, whose errors change which experts a token gets": _routers(model),
+        "the output head, whose errors go straight into the loss": _heads(model),
+    }
+    return {
+        inner: reason
+        for reason, modules in roles.items()
+        for module in modules
+        for inner in module.modules()
+        if _is_any_linear(inner)
+    }
+
+
+def _is_any_linear(module: nn.Module) -> bool:
+    return is_linear(module) or isinstance(module, Linear)
+
+
+def _words(name: str) -> set[str]:
+    """Those of a name in snake case or camel case."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name.replace("LoRA", "Lora"))}
+
+
+def _heads(model: nn.Module) -> Iterator[nn.Module]:
+    linears = {name: module for name, module in model.named_modules() if _is_any_linear(module)}
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    yield from (module for module in linears.values() if id(getattr(module, "weight", None)) in tables)
+    adapters = {inner for adapter in _adapters(model) for inner in adapter.modules()}
+    for name in [name for name, module in linears.items() if module not in adapters][-1:]:
+        outermost = _WRAPPED.sub("", name)
+        if outermost.rpartition(".")[2] in _HEADS:
+            yield model.get_submodule(outermost)
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+            if isinstance(head, nn.Module):
+                yield head
+
+
+def _routers(model: nn.Module) -> Iterator[nn.Module]:
+    """What is called a router; and beside experts, what is called a gate or has one output for each of them."""
+    for parent in model.modules():
+        children = dict(parent.named_children())
+        words = {name: _words(name) | _words(type(child).__name__) for name, child in children.items()}
+        experts = [child for name, child in children.items() if "experts" in words[name]]
+        counts = {count for bank in experts for count in _expert_counts(bank)}
+        for name, child in children.items():
+            if child in experts or any("experts" in _words(inner) for inner, _ in child.named_modules()):
+                continue
+            named = "router" in words[name] or type(child).__name__.endswith(("Gating", "TopKGate", "MoEGate"))
+            gate = bool(_words(name) & {"gate", "gating", "wg"}) and "proj" not in words[name]
+            scores_each = _is_any_linear(child) and getattr(child, "out_features", None) in counts
+            if named or (experts and (gate or scores_each)):
+                yield child
+
+
+def _expert_counts(bank: nn.Module) -> set[int]:
+    """Experts are the children of a container, or are stacked in 3-D parameters."""
+    if isinstance(bank, _CONTAINERS):
+        return {len(bank)}
+    return {shape[0] for shape in map(whole_shape, bank.parameters(recurse=False)) if len(shape) == 3}
+
+
+def _adapters(model: nn.Module) -> Iterator[nn.Module]:
+    """All that peft adds to a model, and what others call LoRA or an adapter."""
+    for parent in model.modules():
+        from_peft = hasattr(type(parent), "adapter_layer_names")
+        for name, child in parent.named_children():
+            if from_peft:
+                added = name not in _PEFT_WRAPPERS
+            elif type(child).__module__.startswith("peft.") or _words(name) & {"lora", "adapter", "adapters"}:
+                added = not any(map(_wraps_a_base, child.modules()))
+            else:
+                added = False
+            if added:
+                yield child
+
+
+def _wraps_a_base(module: nn.Module) -> bool:
+    """Whether this is a whole model, or a layer with its adapter, and so no adapter itself."""
+    parts = {name for name, _ in module.named_children()}
+    whole_model = hasattr(type(module), "get_input_embeddings")
+    return whole_model or bool(parts & {"base", "base_model", "model", *_PEFT_WRAPPERS})
+
+
+class _Uses(NamedTuple):
+    """What the forward pass of a class does with its submodules, by their dotted names."""
+
+    weights: frozenset[str]  # it computes with their `weight`
+    wholes: frozenset[str]  # it calls them, or hands them on
+
+
+def weights_read(model: nn.Module) -> set[nn.Module]:
+    """The modules whose `weight` a parent computes with, whether or not it also calls them."""
+    return {module for parent in model.modules() for module in _found(parent, _uses(parent).weights)}
+
+
+def _bypassed(model: nn.Module) -> Iterator[nn.Module]:
+    for parent in model.modules():
+        uses = _uses(parent)
+        yield from _found(parent, uses.weights - uses.wholes)
+
+
+def _found(parent: nn.Module, names: frozenset[str]) -> Iterator[nn.Module]:
+    if names:
+        inside = parent.named_modules(remove_duplicate=False)
+        yield from (module for name, module in inside if name in names and _is_any_linear(module))
+
+
+def _uses(module: nn.Module) -> _Uses:
+    kind: type = type(module)
+    return _uses_in_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _uses_in_class(kind: type) -> _Uses:
+    """Read from the bytecode of `forward`, and of the methods that it reaches, so that no source is needed."""
+    paths: set[tuple[str, ...]] = set()
+    pending, seen = {"forward"}, set()
+    while pending:
+        seen.add(method := pending.pop())
+        for base in kind.__mro__:
+            function = vars(base).get(method)
+            if inspect.isfunction(function) and base is not nn.Module:
+                paths.update(_paths_from_self(getattr(inspect.unwrap(function), "__code__", function.__code__)))
+        pending = {path[0] for path in paths} - seen
+    weights = {
+        ".".join(path[: path.index("weight")])
+        for path in paths
+        if "weight" in path[1:] and _METADATA.isdisjoint(path[path.index("weight") + 1 :][:1])
+    }
+    wholes = {".".join(path).removesuffix(".forward") for path in paths}
+    return _Uses(frozenset(weights - {""}), frozenset(wholes))
+
+
+def _paths_from_self(code: CodeType) -> Iterator[tuple[str, ...]]:
+    """`("a", "b")` for each `self.a.b` in the code, and in the functions and comprehensions inside it."""
+    path: list[str] | None = None
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        if operation == "EXTENDED_ARG":
+            continue
+        if path is not None and operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            path.append(argument)
+            continue
+        if path:
+            yield tuple(path)
+        # From Python 3.13, one instruction may name two variables. The second ends on top of the stack.
+        variable = argument[-1] if isinstance(argument, tuple) and argument else argument
+        path = [] if ("LOAD_FAST" in operation or operation == "LOAD_DEREF") and variable == "self" else None
+        if isinstance(argument, CodeType):
+            yield from _paths_from_self(argument)
