@@ -73,6 +73,7 @@ class MoE(Initialized):
                 basics(op)[0].set_initializer("weight", init)
                 if isinstance(op, GroupedLinear) and ranks.size > 1:
                     op._shard(init, ranks.rank, ranks.size)
+                    op._hold_experts_of(ranks)
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 

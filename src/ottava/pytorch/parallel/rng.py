@@ -55,6 +55,14 @@ class CudaRNGStatesTracker:
 
 
 @contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw from a new stream on `device`, and leave the default one where it is."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    with _copying(generator, torch.Generator(device).manual_seed(seed)):
+        yield
+
+
+@contextlib.contextmanager
 def _sharing(generator: torch.Generator, own: torch.Generator) -> Iterator[None]:
     outer = generator.graphsafe_get_state()
     generator.graphsafe_set_state(own)
