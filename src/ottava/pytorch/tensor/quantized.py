@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ottava.common.formats import TENSOR, Casts, ceil_div
 from ottava.common.plan import Treatment
@@ -17,9 +16,11 @@ from ottava.pytorch.checks import check_float
 from ottava.pytorch.constants import DType, TE_DType
 from ottava.pytorch.functional import linear
 from ottava.pytorch.functional.cast import dequantize
-from ottava.pytorch.tensor import stored
+from ottava.pytorch.parallel import shards
+from ottava.pytorch.tensor import drafts, stored
 from ottava.pytorch.tensor.method import Method, matrix_shape
 from ottava.pytorch.tensor.shard import WeightShard, travels_as_codes
+from ottava.pytorch.tensor.views import aliasing, through_high_precision
 
 aten = torch.ops.aten
 
@@ -27,7 +28,7 @@ aten = torch.ops.aten
 class QuantizedTensor(Tensor):
     """Ordinary ops dequantize it, and in-place ones quantize the result again. Gradients pass straight through.
 
-    `detach`, and a `view` that keeps the last dimension, share its storage. Any other view is a dequantized copy.
+    `detach`, and a `view` that keeps the last dimension, share its storage. Any other view is a `DecodedView`.
     """
 
     copies: Operand
@@ -49,6 +50,10 @@ class QuantizedTensor(Tensor):
         return self._decoded(dtype)
 
     def _decoded(self, dtype: torch.dtype) -> Tensor:
+        drafts.end(self.copies)
+        return self._values(dtype)
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
         (rows, columns), (rowwise, columnwise, plain, _) = matrix_shape(self.shape), self.copies
         if rowwise is not None:
             matrix = dequantize(rowwise, columns, dtype)
@@ -78,9 +83,13 @@ class QuantizedTensor(Tensor):
                 method.casts, self.method.rowwise, self.method.columnwise, self.method.swizzled, *method[4:]
             )
         method.apply(as_matrix(tensor.detach() if tensor.requires_grad else tensor), self.copies)
-        # Autograd saves the inner tensors, and kernels write them behind its back.
-        torch.autograd.graph.increment_version([self, *tensors_of(self.copies)])
+        self._note_write()
         return self
+
+    def _note_write(self) -> None:
+        """Autograd saves the inner tensors, and kernels write them behind its back."""
+        drafts.end(self.copies)
+        torch.autograd.graph.increment_version([self, *tensors_of(self.copies)])
 
     def update_usage(self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None) -> None:
         """Drop a copy, or add one where it is the exact transpose of the other."""
@@ -114,6 +123,7 @@ class QuantizedTensor(Tensor):
 
     def as_weight(self, treatment: Any, dtype: torch.dtype) -> linear.Copies | None:
         """The GEMMs' operands, or None if they must be cast afresh."""
+        drafts.end(self.copies)
         (rowwise, columnwise, _, _), columns = self.copies, self.shape[-1]
         if rowwise is None or not self.satisfies(treatment, False):
             return None
@@ -131,7 +141,8 @@ class QuantizedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return super().data
+        """Torch's own would have another version counter, and hide writes from whatever caches this tensor."""
+        return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -154,7 +165,8 @@ class QuantizedTensor(Tensor):
         shape = tensor.shape if shape is None else shape
         if matrix_shape(shape) != matrix_shape(tensor.shape):
             raise ValueError(f"shape={tuple(shape)} must keep the size and last dimension of {tuple(tensor.shape)}")
-        like = type(tensor)(tensor.copies, tensor.method, shape, dtype or tensor.dtype)
+        with aliasing(tensor):
+            like = type(tensor)(tensor.copies, tensor.method, shape, dtype or tensor.dtype)
         return like.requires_grad_() if requires_grad else like  # type: ignore[return-value]
 
     def float(self) -> Tensor:
@@ -169,15 +181,11 @@ class QuantizedTensor(Tensor):
     def tolist(self) -> Any:
         return self._decoded(self.dtype).tolist()
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        changed = self.dequantize()
-        changed[index] = value
-        self.copy_(changed)
-
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({_label(self.method.casts)}, {self._decoded(self.dtype)})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        drafts.end(self.copies)
         return rebuild, (stored.dump(self.copies, self.method), tuple(self.shape), self.dtype, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
@@ -186,7 +194,9 @@ class QuantizedTensor(Tensor):
         return twin
 
     def _mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, method: Method) -> "QuantizedTensor":
-        return type(self)(_map_tensors(function, self.copies), method, self.shape, dtype)
+        drafts.end(self.copies)
+        mapped = type(self)(_map_tensors(function, self.copies), method, self.shape, dtype)
+        return shards.marked(mapped) if shards.is_marked(self) else mapped
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -213,28 +223,9 @@ class QuantizedTensor(Tensor):
         if func is aten.copy_.default and _same_layout(self, args[1]):
             for target, source in zip(tensors_of(self.copies), tensors_of(args[1].copies)):
                 target.copy_(source)
+            self._note_write()
             return self
-        return _through_high_precision(func, args, kwargs)
-
-
-def _through_high_precision(func: Any, args: Any, kwargs: Any) -> Any:
-    plain_args, plain_kwargs = tree_map_only(QuantizedTensor, lambda q: q._decoded(q.dtype), (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is None or not argument.alias_info.is_write:
-            continue
-        key, given, plain = (
-            (position, args, plain_args) if position < len(args) else (argument.name, kwargs, plain_kwargs)
-        )
-        pairs = zip(given[key], plain[key]) if isinstance(given[key], (list, tuple)) else [(given[key], plain[key])]
-        for target, value in pairs:
-            if isinstance(target, QuantizedTensor):
-                if value.shape != target.shape:
-                    raise ValueError(f"{func} would reshape a quantized tensor in place; call it on dequantize()")
-                target.method.apply(as_matrix(value), target.copies)
-                torch.autograd.graph.increment_version(tensors_of(target.copies))
-                result = target if result is value else result
-    return result
+        return through_high_precision(func, args, kwargs)
 
 
 class StraightThrough(torch.autograd.Function):

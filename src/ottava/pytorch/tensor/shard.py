@@ -15,6 +15,7 @@ from ottava.kernels.records import Basis, Operand, Request, empty_quantized
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.tensor.method import Method
+from ottava.pytorch.tensor.views import aliasing
 
 aten = torch.ops.aten
 # What FSDP2 and `nn.Module` do to a shard on its way into place. All other results are ordinary tensors.
@@ -61,7 +62,8 @@ class WeightShard(Tensor):
         plain_args, plain_kwargs = tree_map_only(cls, lambda shard: shard.precise, (args, kwargs or {}))
         result, self = func(*plain_args, **plain_kwargs), args[0]
         if func in _KEEPING:
-            return cls(result, self.kind, self.method)
+            with aliasing(result):
+                return cls(result, self.kind, self.method)
         return self if isinstance(self, cls) and result is self.precise else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:

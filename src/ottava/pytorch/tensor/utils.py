@@ -12,7 +12,7 @@ from ottava.common.formats import TENSOR, Scheme, ceil_div
 from ottava.kernels.records import Quantized
 from ottava.pytorch.functional import linear, reference
 from ottava.pytorch.tensor.method import matrix_shape
-from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
+from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 __all__ = ["cast_master_weights_to_fp8", "post_all_gather_processing", "quantize_master_weights", "replace_raw_data"]
 
@@ -119,4 +119,4 @@ class _Shard:
         mine = self._blocks(torch.ones_like(self.master, dtype=torch.bool)).flatten(2).flatten(0, 1)
         region = slice(len(target)), slice(self.columns)
         target.copy_(torch.where(mine[region], codes.view(torch.uint8)[region], target))
-        torch.autograd.graph.increment_version([self.weight, *tensors_of(self.weight.copies)])
+        self.weight._note_write()

@@ -1,0 +1,63 @@
+"""The unrounded values of a quantized tensor that is being filled in several steps, so that they are rounded once.
+
+A random fill or a write to a part starts a draft, in-place ops continue it, and the first read ends it. Only the latest
+draft stays on its device. Earlier ones wait on the CPU if parts of them are still to come, and are dropped otherwise.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ottava.kernels.records import Operand
+
+
+class Draft(NamedTuple):
+    values: Tensor
+    missing: int  # the number of elements that are still to be written
+    stored: list[Tensor]  # the bytes that `values` became, to notice a writer that went around the tensor
+
+
+_drafts = WeakIdKeyDictionary()  # by `identity`
+
+
+def identity(copies: Operand) -> Tensor:
+    """The inner tensor that all aliases of a quantized tensor have in common."""
+    return _inner(copies)[0]
+
+
+def keep(copies: Operand, values: Tensor, missing: int) -> None:
+    """`copies` have just been made from `values`."""
+    if values.is_meta or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    for key, draft in list(_drafts.items()):
+        if draft.missing <= 0:
+            _drafts.pop(key, None)
+        elif not draft.values.is_cpu:
+            _drafts[key] = Draft(draft.values.cpu(), draft.missing, [part.cpu() for part in draft.stored])
+    _drafts[identity(copies)] = Draft(values, missing, [_bytes(part).clone() for part in _inner(copies)])
+
+
+def take(copies: Operand) -> Draft | None:
+    """End the draft, and return it if the codes are still those that it gave."""
+    draft = _drafts.pop(identity(copies), None)
+    if draft is None or (identity(copies).is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    pairs = zip(_inner(copies), draft.stored)
+    return draft if all(torch.equal(_bytes(now), then.to(now.device)) for now, then in pairs) else None
+
+
+def end(copies: Operand) -> None:
+    if _drafts.data:
+        _drafts.pop(identity(copies), None)
+
+
+def _inner(copies: Operand) -> list[Tensor]:
+    copy = copies.rowwise or copies.columnwise
+    parts = (copy.data, copy.scale, copy.amax) if copy else (copies.plain,)
+    return [part for part in parts if part is not None]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
