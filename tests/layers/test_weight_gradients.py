@@ -82,6 +82,16 @@ def test_replays_and_tied_layers_overwrite_once(device, reentrant):
     assert_same_gradients(layer, plain)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_one_backward_dw_serves_every_checkpoint_of_a_pass(device, reentrant):
+    (layer, plain), x = pair("linear", device, delayed=True), noise(device)
+    y = checkpoint(layer, x, use_reentrant=reentrant)
+    checkpoint(layer, y, use_reentrant=reentrant).square().sum().backward()
+    layer.backward_dw()
+    plain(plain(x)).square().sum().backward()
+    assert_same_gradients(layer, plain)
+
+
 def test_evaluation_begins_no_step(device):
     (layer, plain), x = pair("linear", device), noise(device)
     for each in layer, plain:

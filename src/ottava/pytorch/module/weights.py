@@ -122,6 +122,7 @@ class _Call:
 
     def __init__(self, parts: Weights, deliver: Deliver) -> None:
         self.parts, self.deliver = parts, deliver
+        self.replayed_in = internals.backward_task()  # a reentrant checkpoint runs a pass of its own inside that one
         self.asked = False  # a pass has asked for its weight gradient
         self.ahead = False  # `backward_dw` has delivered one that no pass had asked for
 
@@ -160,7 +161,8 @@ class WgradQueue:
             queue[:] = [waiting for waiting in queue if waiting.asked]
         repeated = call.ahead if asked else call.asked
         if not repeated:
-            queue.append(_Waiting(call, wgrad, internals.backward_task(), asked, _operand_versions(wgrad)))
+            backward = call.replayed_in if call.replayed_in >= 0 else internals.backward_task()
+            queue.append(_Waiting(call, wgrad, backward, asked, _operand_versions(wgrad)))
         if asked:
             call.asked, call.ahead = True, False
         return (None,) * len(call.parts)
