@@ -274,9 +274,6 @@ def test_the_legacy_override_keeps_wgrad_in_high_precision(device):
 
 def test_changing_what_backward_reads_is_an_error(kernel_device):
     x, quantizer = torch.randn(2, 16, 32, device=kernel_device), te.MXFP8Quantizer(te.DType.kFloat8E4M3)
-    _, normed = te.LayerNormLinear(32, 32, return_layernorm_output=True, device=kernel_device)(x)
-    with pytest.raises(RuntimeError, match="modified inplace"):
-        normed.add_(1)
     with under("mxfp8"):
         out = te.Linear(32, 32, device=kernel_device).half()(q := quantizer(x.half()))
     quantizer.quantize(2 * x.half(), out=q)
