@@ -45,7 +45,6 @@ READ_BY_EACH_CALL = {
     ops.ConstantScale: "scale",
     ops.Dropout: "p",
 }
-PENDING = te.GroupedLinear, te.MoE, ops.BasicLinear, ops.GroupedLinear, ops.Quantize
 
 
 def build(kind, **options):
@@ -57,7 +56,7 @@ def build(kind, **options):
     return kind(**needed | options)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CLASSES if kind not in PENDING])
+@pytest.mark.parametrize("kind", CLASSES)
 def test_every_attribute_is_accounted_for(kind):
     layer = build(kind)
     live = {name for kinds, names in READ_BY_EACH_CALL.items() if isinstance(layer, kinds) for name in names.split()}

@@ -136,6 +136,12 @@ def _close_fast_paths(model: nn.Module) -> None:
 
 class _Converted(Linear):
     _original: ClassVar[Any]
+
+    def _rebuild(self, name: str) -> None:
+        """As in `nn.Linear`, the sizes only describe the weight, and whoever replaces that updates them."""
+        if name not in ("in_features", "out_features"):
+            super()._rebuild(name)
+
     _called = False  # in eager mode
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]

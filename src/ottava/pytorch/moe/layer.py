@@ -13,6 +13,7 @@ from ottava.pytorch.checks import Device, check_sizes, compute_dtype
 from ottava.pytorch.functional.permute import combine
 from ottava.pytorch.functional.reference import without_autocast
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
+from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.moe import parallel
 from ottava.pytorch.ops import GroupedLinear, Linear, Sequential
 from ottava.pytorch.ops.activation import ActivationOperation, ScaledActivation
@@ -21,13 +22,14 @@ from ottava.pytorch.parallel.collectives import ranks_of
 from ottava.pytorch.parallel.tensor import local_size
 
 
-class MoE(Initialized):
+class MoE(Configured, Initialized):
     """Routes each token to its `topk` best MLPs, and adds up their weighted outputs. No token is ever dropped.
 
     The router runs in FP32. With `ep_group`, rank r holds the r-th run of the experts, and every rank must call the
     layer together. The router and the shared expert are replicated, and reducing their gradients is the caller's job.
     """
 
+    _built_from = ("num_experts",)
     router_weight: Tensor
 
     def __init__(

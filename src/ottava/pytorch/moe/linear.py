@@ -14,6 +14,7 @@ from ottava.pytorch.functional.grouped_linear import side_by_side
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
+from ottava.pytorch.module.settings import ConfiguredGemm
 from ottava.pytorch.moe import experts
 from ottava.pytorch.moe.experts import Bank, Inputs
 from ottava.pytorch.moe.passes import Chain
@@ -21,12 +22,13 @@ from ottava.pytorch.moe.passes import Chain
 Sizes = Sequence[int] | Tensor
 
 
-class ExpertLinears(TransformerEngineBaseModule):
+class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
     """One linear for each expert, as parameters `weight0`, `weight1`, ... or as one `weight`; biases likewise.
 
     Separate parameters are kept side by side in one buffer, so that the kernels see a single matrix.
     """
 
+    _built_from = ("single_grouped_weight", "single_grouped_bias")
     _engine = experts
     _module_type = "grouped_linear"
 

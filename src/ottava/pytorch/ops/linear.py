@@ -14,6 +14,7 @@ from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import placement
+from ottava.pytorch.module.settings import ConfiguredGemm
 from ottava.pytorch.moe.linear import ExpertLinears, Sizes, add_scaled_bias, run_experts
 from ottava.pytorch.moe.passes import Chain as ExpertChain
 from ottava.pytorch.ops.activation import row_factors
@@ -26,9 +27,10 @@ from ottava.pytorch.tensor.quantized import as_matrix, dequantized
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
-class BasicLinear(TransformerEngineBaseModule, BasicOperation):
+class BasicLinear(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
     """`x @ weight.T`."""
 
+    _built_from = ("tensor_parallel_mode",)
     weight: Tensor
 
     def __init__(
@@ -102,6 +104,8 @@ class Linear(FusedOperation):
 class GroupedLinear(ExpertLinears, BasicOperation):
     """A linear for each group of rows. The extra inputs are the sizes and, with `scale_bias`, a factor for each row."""
 
+    _built_from = ("num_groups", "scale_bias", "num_extra_inputs")
+
     def __init__(
         self,
         num_groups: int,
@@ -165,7 +169,7 @@ class _Quantize(torch.autograd.Function):
         return block.with_backward_scales(ctx.call.delayed, grad, (), quantize) if quantizes else grad, None
 
 
-class Quantize(TransformerEngineBaseModule, BasicOperation):
+class Quantize(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
     """Under a recipe, quantizes its input as a linear's, and its gradient as a linear's output gradient."""
 
     _engine = _Quantize
