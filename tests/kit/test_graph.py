@@ -154,6 +154,15 @@ def test_a_pipeline_matches_eager(device, caching, reusing):
         compare_and_update(model, eager)
 
 
+def test_cached_weights_are_not_replayed_after_they_change(device):
+    layer, x = te.Linear(128, 128, params_dtype=BF16, device=device), noise(device)
+    te.make_graphed_callables(layer, (x,), 1, enabled=True, cache_quantized_params=True)
+    layer(x, is_first_microbatch=True).sum().backward()
+    torch.optim.SGD(layer.parameters(), 0.1).step()
+    got = layer(x, is_first_microbatch=False)
+    assert_identical(got, layer(x, is_first_microbatch=True))
+
+
 def test_functions_keywords_evaluation_and_reset(device):
     layer, other, x = te.Linear(16, 16, device=device), te.Linear(16, 16, device=device), noise(device, 16, 16).float()
     with under("current"):

@@ -172,8 +172,7 @@ def test_later_microbatches_reuse_the_quantized_weight(device, name):
     want = step(copy.deepcopy(layer), x, name)
     microbatch = lambda first: step(layer, x, name, lambda x: layer(x, is_first_microbatch=first))
     assert_identical(microbatch(True), want)
-    with torch.no_grad():
-        layer.weight.neg_()
+    layer.weight.data.neg_()  # unseen, so that the reuse shows
     assert_identical(microbatch(False), want)
     assert error(microbatch(True)["out"], -want["out"]) < 0.01
 

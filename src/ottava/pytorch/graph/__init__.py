@@ -14,7 +14,7 @@ from ottava.pytorch.checks import either
 from ottava.pytorch.graph import order, warmup
 from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
 from ottava.pytorch.graph.pool import Pool
-from ottava.pytorch.module.weights import WeightCache
+from ottava.pytorch.module.weights import WeightCache, stamp
 
 __all__ = ["make_graphed_callables"]
 
@@ -195,9 +195,11 @@ class Graphed:
             raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
         first = None if None in self.variants else bool(first)
         passes, weights = self.variants[first], ("weights", self.slot.callable)
-        if passes.schedule.lacks_scales() or (first is False and weights in passes.pool.bypassed):
+        now = stamp(tuple(passes.parameters)) if first is not None and passes.parameters else None
+        outdated = weights in passes.pool.bypassed or passes.pool.stamps.get(weights, now) != now
+        if passes.schedule.lacks_scales() or (first is False and outdated):
             passes.pool.bypassed.add(weights)
-            with scopes.restored(None), self.sample.scope:  # takes the first scales from the data
+            with scopes.restored(None), self.sample.scope:  # takes the scales and the weights as they are
                 return self.sample.function(*args, **kwargs)
         if first is False and weights not in passes.pool.intact:
             raise RuntimeError(f"the quantized weights are not in the cache; start each step with {FIRST}=True")
@@ -205,4 +207,5 @@ class Graphed:
         if first:
             passes.pool.bypassed.discard(weights)
             passes.pool.intact[weights] = range(passes.forward.position + 1, FOREVER)
+            passes.pool.stamps[weights] = now
         return result

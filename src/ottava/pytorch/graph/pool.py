@@ -28,6 +28,7 @@ class Pool:
         self.handle, self.stream = handle or torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self.captured = 0
         self.intact: dict[Hashable, range] = {}
+        self.stamps: dict[Hashable, object] = {}  # of the weights that such a result was quantized from
         self.bypassed: set[Hashable] = set()  # the results that an eager call has made in place of a replay
 
     @contextlib.contextmanager
