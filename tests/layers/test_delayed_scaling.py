@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
+from ottava.pytorch.tape import PATIENCE
 
 
 def linear(device):
@@ -77,6 +78,18 @@ def test_loaded_weights_are_not_cast_with_the_scales_of_the_old_ones(device):
         with torch.no_grad(), under("delayed"):
             assert error(copy.deepcopy(layer)(x), x @ layer.weight.T) < 0.06
         assert error(step(layer, x, "delayed")["out"], x @ layer.weight.T) < 0.06
+
+
+def test_inference_after_a_load_may_go_on_for_long_enough_to_be_taped(device):
+    layer, call = experts(device)
+    for module, run in ((load_weights(layer), call), (dense := load_weights(linear(device)), dense)):
+        for number in range(PATIENCE + 3):
+            x = torch.randn(24, 32, device=device) * 4.0**number
+            with torch.no_grad():
+                want = run(x)
+                with under("delayed"):
+                    assert error(run(x), want) < 0.06
+            assert module.amax_history_fwd[0, ::3].max() == x.abs().max()
 
 
 def test_a_load_that_passes_a_layer_by_leaves_it_as_it_starts(device):
