@@ -102,7 +102,8 @@ class Roster:
         """Reduce every seat, since ranks may have run different layers. Returns the others that must update too."""
         own, trained = {due.member: due.scales for due in dues}, self.trained[direction]
         blank = dues[0].scales.scale.new_zeros(_SLOTS[direction] * max(seat.gemms for seat in self.seats))
-        rows, others = [], []
+        rows: list[Tensor | None] = []
+        others: list[Pending] = []
         for seat in self.seats:
             if (member := seat.member()) in own:
                 rows.append(own[member].amax_history[0])
