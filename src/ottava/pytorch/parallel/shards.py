@@ -42,10 +42,12 @@ class LocalPart(Tensor):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __create_write_items__ = __create_chunk_list__ = _refuse
-    # `new_empty` is how `deepcopy` and `async_save` begin a copy.
-    clone, contiguous, cpu, detach, new_empty, to = map(  # type: ignore[assignment]
-        _keeping_mark, (Tensor.clone, Tensor.contiguous, Tensor.cpu, Tensor.detach, Tensor.new_empty, Tensor.to)
-    )
+    clone = _keeping_mark(Tensor.clone)
+    contiguous = _keeping_mark(Tensor.contiguous)
+    cpu = _keeping_mark(Tensor.cpu)
+    detach = _keeping_mark(Tensor.detach)
+    new_empty = _keeping_mark(Tensor.new_empty)  # this is how `deepcopy` and `async_save` begin a copy
+    to = _keeping_mark(Tensor.to)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unmarked(self).__reduce_ex__(protocol)

@@ -60,4 +60,4 @@ def _inner(copies: Operand) -> list[Tensor]:
 
 
 def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return tensor.view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype).contiguous().view(-1).view(torch.uint8)

@@ -51,9 +51,10 @@ class QuantizedTensor(Tensor):
 
     def _decoded(self, dtype: torch.dtype) -> Tensor:
         drafts.end(self.copies)
-        return self._values(dtype)
+        return self._decoded_in_passing(dtype)
 
-    def _values(self, dtype: torch.dtype) -> Tensor:
+    def _decoded_in_passing(self, dtype: torch.dtype) -> Tensor:
+        """For a view or a write. That is no read, so a draft goes on."""
         (rows, columns), (rowwise, columnwise, plain, _) = matrix_shape(self.shape), self.copies
         if rowwise is not None:
             matrix = dequantize(rowwise, columns, dtype)

@@ -27,7 +27,7 @@ class _Snapshot:
 
     def __init__(self, source: "QuantizedTensor") -> None:
         self.source, self.version = source, _version(source)
-        self.values = source._values(source.dtype)
+        self.values = source._decoded_in_passing(source.dtype)
 
     def refresh(self) -> None:
         version = _version(self.source)
@@ -131,7 +131,9 @@ class _Edit:
     def __init__(self, source: "QuantizedTensor") -> None:
         self.source, draft = source, drafts.take(source.copies)
         self.values = (
-            source._values(source.dtype) if draft is None else draft.values.to(source.device, source.dtype, copy=True)
+            source._decoded_in_passing(source.dtype)
+            if draft is None
+            else draft.values.to(source.device, source.dtype, copy=True)
         )
         self.drafting, self.missing = draft is not None, source.numel() if draft is None else draft.missing
 
