@@ -56,12 +56,19 @@ def mlp(x, gamma, beta, first, second, biases, chosen):
     return layernorm_mlp(x, gamma, beta, (first, second), biases, "layernorm", epsilon=1e-5, **options)
 
 
+@torch.no_grad()
+def assign(module, parameters):
+    """After a load, torch's layers would take their first delayed scales from the data."""
+    for key, array in parameters.items():
+        getattr(module, key).copy_(to_torch(array))
+
+
 def torch_step(module, name, x, parameters):
     """`parameters` maps torch's names to arrays in JAX's layout."""
     as_torch = lambda key, array: (
         array.reshape(len(array), -1).T if array.ndim > 1 and "weight" in key else array.ravel()
     )
-    module.load_state_dict({key: to_torch(as_torch(key, array)) for key, array in parameters.items()}, strict=False)
+    assign(module, {key: as_torch(key, array) for key, array in parameters.items()})
     module.zero_grad()
     x = to_torch(x).requires_grad_()
     with under(name):
@@ -245,7 +252,7 @@ def test_grouped_dense_is_separate_linears(name):
         assert not (out[50:].any() or dx[50:].any() or dkernel[1].any() or dbias[1].any())
         for expert in (0, 2, 3):
             rows, module = slice(ends[expert] - sizes[expert], ends[expert]), modules[expert]
-            module.load_state_dict({"weight": to_torch(kernel[expert].T), "bias": to_torch(bias[expert])}, strict=False)
+            assign(module, {"weight": kernel[expert].T, "bias": bias[expert]})
             leaves = to_torch(x[rows]).requires_grad_(), module.weight, module.bias
             with under(chosen):
                 y = module(leaves[0])

@@ -29,7 +29,7 @@ def language_model(device):
 @pytest.mark.parametrize("recipe", QUANTIZED)
 def test_a_converted_linear_is_ours(device, recipe):
     theirs, ours = nn.Linear(136, 130, device=device), te.Linear(136, 130, device=device)
-    ours.load_state_dict(theirs.state_dict())
+    ours.weight.data, ours.bias.data = theirs.weight.data.clone(), theirs.bias.data.clone()
     ottava.convert(theirs, RECIPES[recipe]())
     x, results = torch.randn(3, 7, 136, device=device), []
     for layer, scope in ((theirs, None), (ours, recipe)):

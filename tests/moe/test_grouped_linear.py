@@ -37,7 +37,8 @@ def test_equals_separate_linears(device, name):
     """No scale spans two experts, though one's inputs are 1000 times larger. Delayed scales take three steps."""
     layer, linears = grouped(device), torch.nn.ModuleList(te.Linear(40, 24, device=device) for _ in SIZES)
     for index, linear in enumerate(linears):
-        linear.load_state_dict({stem: getattr(layer, f"{stem}{index}") for stem in ("weight", "bias")})
+        for stem, parameter in linear.named_parameters():
+            parameter.data.copy_(getattr(layer, f"{stem}{index}"))
     for _ in range(3 if "delayed" in name else 1):
         x = tokens(device)
         x[5:49] *= 1000
