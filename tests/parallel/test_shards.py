@@ -41,6 +41,9 @@ class Network(nn.Module):
             te.Linear(32, 32, parallel_mode="column", **ranks),
             te.Linear(32, 32, parallel_mode="row", **ranks),
             te.Linear(32, 32, **ranks),
+            block(num_gqa_groups=2, fuse_qkv_params=True, qkv_weight_interleaved=False),
+            te.ops.Linear(32, 32, tensor_parallel_mode=group and "column", tensor_parallel_group=group),
+            te.ops.Linear(32, 32, tensor_parallel_mode=group and "row", tensor_parallel_group=group),
         )
         self.moe = te.MoE(32, 32, 4, 2, bias=True, shared_ffn_hidden_size=32, ep_group=group)
 
@@ -82,6 +85,17 @@ def check_first_values(world):
         for (name, part), whole in zip(build(world).named_parameters(), build(None).parameters()):
             alike = torch.equal(*gathered(part))
             assert alike == (part.shape == whole.shape or not part.any()), name
+
+
+def check_late_group_and_dropout(world):
+    fresh, loaded = mlp(None, tp_size=2), mlp(None, tp_size=2)
+    want = loaded.fc1_weight.data.normal_().clone()
+    for layer in (fresh, loaded):
+        layer.set_tensor_parallel_group(world)
+    assert error(*gathered(fresh.fc1_weight)) > 1 and torch.equal(loaded.fc1_weight, want)
+    q = torch.randn(16, 2, 2, 16, device=DEVICE)
+    assert error(*gathered(te.DotProductAttention(4, 16, attention_dropout=0.5, tp_group=world)(q, q, q))) > 0.3
+    assert torch.equal(*gathered(q))
 
 
 def check_whole_tensors(world, folder):
@@ -193,6 +207,7 @@ def check_broadcast():
 def on_two(folder):
     world = dist.group.WORLD
     check_first_values(world)
+    check_late_group_and_dropout(world)
     for check in (check_whole_tensors, check_codes, check_scales, check_refusals):
         check(world, Path(folder, check.__name__))
     check_wrappers(world)

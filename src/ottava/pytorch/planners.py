@@ -125,7 +125,7 @@ def _fused_rows(module: Any) -> Iterator[tuple[tuple[nn.Module, str], tuple[int,
     elif isinstance(module, MultiheadAttention):
         crosses = module.attention_type == "cross"
         layer, parts = module.key_value if crosses else getattr(module, module._first), module._parts[crosses:]
-        if not getattr(module, "qkv_weight_interleaved", parts[-1].heads == 1):
+        if not module._interleaved:
             yield from (((layer, name), tuple(part.heads * part.dim for part in parts)) for name in ("weight", "bias"))
 
 

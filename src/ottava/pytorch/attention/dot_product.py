@@ -303,6 +303,8 @@ class DotProductAttention(Configured, Initialized):
             tracker = self.get_rng_state_tracker
             with contextlib.nullcontext() if tracker is None else tracker().fork():
                 seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device)
+            if tracker is None and self._ranks.rank:  # under one seed, the heads of all ranks would drop alike
+                seed = seed ^ (self._ranks.rank * 0x9E3779B1 % 2**31)
         return Call(call.q, call.k, call.v, call.plan, call.sequences, Terms(bias, hidden, slopes, seed))
 
     def _sinks(self, q: Tensor) -> Tensor | None:

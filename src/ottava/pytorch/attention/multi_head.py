@@ -115,7 +115,8 @@ class MultiheadAttention(Configured, Loadable):
         modes = ("column", "row") if set_parallel_mode else (None, None)
         column: dict[str, Any] = shared | {"init_method": init_method, "parallel_mode": modes[0]}
         row: dict[str, Any] = shared | {"init_method": output_layer_init_method, "parallel_mode": modes[1]}
-        runs = own_groups if fuse_qkv_params and qkv_weight_interleaved else 1
+        self._interleaved = fuse_qkv_params and qkv_weight_interleaved
+        runs = own_groups if self._interleaved else 1
         rows = {"key": groups * dim, "value": groups * dim}
         if attention_type == "self":
             self._first = "layernorm_qkv" if input_layernorm else "qkv"

@@ -78,6 +78,7 @@ class TransformerEngineBaseModule(Initialized):
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         self._ranks, self.tp_group = regrouped(self._ranks, tp_group), tp_group
         self._split = self._split and self._split._replace(ranks=self._ranks)
+        self._redraw_provisional()
 
     def _local_features(self, in_features: int, out_features: int, mode: str | None) -> tuple[int, int]:
         return (

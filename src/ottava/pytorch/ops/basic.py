@@ -53,7 +53,7 @@ class Bias(Initialized, BasicOperation):
     ) -> None:
         super().__init__()
         check_sizes(size=size)
-        ranks = tensor_ranks(or_world(tensor_parallel_group) if tensor_parallel else None, 1)
+        self._ranks = ranks = tensor_ranks(or_world(tensor_parallel_group) if tensor_parallel else None, 1)
         self.size, tags = local_size("size", size, ranks), sharded(0) if tensor_parallel else {}
         self.add_parameter("bias", (self.size,), placement(device, dtype), nn.init.zeros_, **tags)
 

@@ -70,7 +70,7 @@ class Linear(FusedOperation):
         place: dict[str, Any] = {name: options.get(name) for name in ("device", "dtype", "tensor_parallel_group")}
         added = Bias(out_features, tensor_parallel=linear.tensor_parallel_mode == "column", **place)
         if linear.tensor_parallel_mode == "row":
-            vars(added.bias)["sequence_parallel"] = linear.sequence_parallel
+            added._tags["bias"]["sequence_parallel"] = vars(added.bias)["sequence_parallel"] = linear.sequence_parallel
         super().__init__([linear, *[added] * bias])
 
     @property
