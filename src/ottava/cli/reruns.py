@@ -142,7 +142,7 @@ def _adam() -> Step:
         for param, grad in zip(params, grads):
             param.grad = grad
         FusedAdam(params, lr=0.5, master_weights=True).step()
-        return {"the parameters": torch.cat(params).detach()}
+        return {"the parameters": torch.cat([param.detach() for param in params])}
 
     return step
 

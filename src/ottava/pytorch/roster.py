@@ -116,7 +116,7 @@ class Roster:
         parts = [blank[:width] if row is None else row.to(blank.device) for row, width in zip(rows, widths)]
         shared = self._largest(torch.cat(parts)).split(widths)
         used = [row is not None for row in rows]
-        torch._foreach_copy_(list(itertools.compress(rows, used)), list(itertools.compress(shared, used)))
+        torch._foreach_copy_([row for row in rows if row is not None], list(itertools.compress(shared, used)))
         if blank.is_cuda and torch.cuda.is_current_stream_capturing():
             self.captured |= {id(scales.scale): scales for scales, _ in others}
         return others

@@ -50,7 +50,8 @@ def holds_negated(value: tuple[Any, ...]) -> bool:
     for item in value:
         if item is None:
             continue
-        if _may_hold_leaves(type(item)):
+        kind: type = type(item)
+        if _may_hold_leaves(kind):
             if holds_negated(item):
                 return True
         elif isinstance(item, Tensor) and item.is_neg():

@@ -96,7 +96,9 @@ class DotProductAttention(Configured, Initialized):
         self._bound: Recipe | None = None
         self._log: ReplayLog[Fp8 | None] = ReplayLog()
         if softmax_type == "learnable":
-            self.add_parameter("softmax_offset", self._heads[:1], placement(device, None), nn.init.zeros_, **sharded(0))
+            self._add_parameter(
+                "softmax_offset", self._heads[:1], placement(device, None), nn.init.zeros_, **sharded(0)
+            )
         else:
             self.softmax_offset = None
 

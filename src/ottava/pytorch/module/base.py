@@ -97,20 +97,20 @@ class TransformerEngineBaseModule(Initialized):
         waits = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
         bias_tags: dict[str, Any] = tags if mode == "column" else whole if mode == "row" else {}
         for prefix, rows in parts.items():
-            self.add_weight(f"{prefix}weight", (rows, columns), place, init or NORMAL, **tags, **waits)
+            self._add_weight(f"{prefix}weight", (rows, columns), place, init or NORMAL, **tags, **waits)
         for prefix, rows in parts.items():
             if bias:
-                self.add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **waits)
+                self._add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **waits)
             else:
                 setattr(self, f"{prefix}bias", torch.empty(0, device=place.device, dtype=place.dtype))
         self._names.append((tuple(f"{prefix}weight" for prefix in parts), tuple(f"{prefix}bias" for prefix in parts)))
 
-    def add_weight(self, name: str, shape: tuple[int, ...], place: Placement, init: Init, **tags: Any) -> None:
+    def _add_weight(self, name: str, shape: tuple[int, ...], place: Placement, init: Init, **tags: Any) -> None:
         """A GEMM's weight, which `quantized_model_init` stores quantized."""
         linear = name.removesuffix("_weight") if name in ("fc1_weight", "fc2_weight") else None
         method = self._storage and self._storage.method(self._module_type, ".".join(filter(None, (self.name, linear))))
         if method is None:
-            self.add_parameter(name, shape, place, init, **tags)
+            self._add_parameter(name, shape, place, init, **tags)
         else:
             self._register(name, storage.empty_weight(method, shape, *place), init, tags)
 

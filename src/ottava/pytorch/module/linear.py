@@ -30,7 +30,7 @@ class WithNorm(ConfiguredGemm, TransformerEngineBaseModule):
     def _add_layer_norm(self, size: int, normalization: str, eps: float, zero_centered: bool, place: Placement) -> None:
         self.normalization, self.eps, self.zero_centered_gamma = normalization, check_eps(eps), zero_centered
         beta = "layer_norm_bias" if is_centered(normalization) else None
-        self.add_norm(("layer_norm_weight", beta), (size,), place, zero_centered, self.sequence_parallel)
+        self._add_norm(("layer_norm_weight", beta), (size,), place, zero_centered, self.sequence_parallel)
         if beta is None:
             self.layer_norm_bias = None
 

@@ -66,7 +66,7 @@ class _Norm(Configured, Initialized):
         self.sequence_parallel = sequence_parallel
         place = placement(device, either("dtype", dtype, "params_dtype", params_dtype))
         names = "weight", "bias" if self.centered else None
-        self.add_norm(names, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))
+        self._add_norm(names, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))
 
     def _rebuild(self, name: str) -> None:
         if name == "sequence_parallel":

@@ -53,7 +53,7 @@ class Initialized(Loadable):
         self._cut_dims: dict[str, int] = {}
         self._provisional: dict[str, Tensor] = {}  # the first values of parts that were drawn before the rank was known
 
-    def add_parameter(self, name: str, shape: Sequence[int], place: Placement, init: Init, **tags: Any) -> None:
+    def _add_parameter(self, name: str, shape: Sequence[int], place: Placement, init: Init, **tags: Any) -> None:
         self._register(
             name, nn.Parameter(torch.empty(tuple(shape), device=place.device, dtype=place.dtype)), init, tags
         )
@@ -125,18 +125,18 @@ class Initialized(Loadable):
             vars(new := getattr(self, name)).update(vars(parameter) | vars(new))
         return self
 
-    def set_initializer(self, name: str, init: Init) -> None:
+    def _set_initializer(self, name: str, init: Init) -> None:
         self._initializers[name] = init
 
-    def add_norm(
+    def _add_norm(
         self, names: tuple[str, str | None], shape: Sequence[int], place: Placement, zero_centered: bool, partial: bool
     ) -> None:
         """`partial`: each tensor-parallel rank sees only some tokens, so that their gradients must be summed."""
         gamma, beta = names
         init = nn.init.zeros_ if zero_centered else nn.init.ones_
-        self.add_parameter(gamma, shape, place, init, sequence_parallel=partial)
+        self._add_parameter(gamma, shape, place, init, sequence_parallel=partial)
         if beta is not None:
-            self.add_parameter(beta, shape, place, nn.init.zeros_, sequence_parallel=partial)
+            self._add_parameter(beta, shape, place, nn.init.zeros_, sequence_parallel=partial)
 
     def reset_parameters(self, defer_init: bool = False) -> None:
         """Initialise again. Parameters on the meta device are first allocated on the default one."""

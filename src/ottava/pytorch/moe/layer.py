@@ -72,14 +72,14 @@ class MoE(Configured, Initialized):
         def mlp(up: Any, middle: ActivationOperation, down: Any) -> Sequential:
             middle.activation = function
             for op, init in zip((up, down), inits):
-                basics(op)[0].set_initializer("weight", init)
+                basics(op)[0]._set_initializer("weight", init)
                 if isinstance(op, GroupedLinear) and ranks.size > 1:
                     op._shard(init, ranks.rank, ranks.size)
                     op._hold_experts_of(ranks)
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 
-        self.add_parameter("router_weight", (num_experts, hidden_size), place, inits[0])
+        self._add_parameter("router_weight", (num_experts, hidden_size), place, inits[0])
         self.shared_expert = None
         if (width := shared_ffn_hidden_size) is not None:
             check_sizes(shared_ffn_hidden_size=width)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from ottava.pytorch.functional.grouped_linear import side_by_side
 from ottava.pytorch.module import calls
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
-from ottava.pytorch.module.settings import ConfiguredGemm
+from ottava.pytorch.module.settings import ConfiguredGemm, Names
 from ottava.pytorch.moe import experts
 from ottava.pytorch.moe.experts import Bank, Inputs
 from ottava.pytorch.moe.passes import Chain
@@ -28,7 +28,7 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
     Separate parameters are kept side by side in one buffer, so that the kernels see a single matrix.
     """
 
-    _built_from = ("single_grouped_weight", "single_grouped_bias")
+    _built_from: ClassVar[Names] = ("single_grouped_weight", "single_grouped_bias")
     _engine = experts
     _module_type = "grouped_linear"
 
@@ -57,7 +57,7 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
     def _add_parts(
         self, stem: str, shape: tuple[int, ...], single: bool, place: Placement, init: Init, tags: dict[str, Any]
     ) -> tuple[str, ...]:
-        names, add = self._part_names(stem, single), self.add_weight if stem == "weight" else self.add_parameter
+        names, add = self._part_names(stem, single), self._add_weight if stem == "weight" else self._add_parameter
         for name in names:
             add(name, shape if single else shape[1:], place, _EachExpert(init) if single else init, **tags)
         return names
@@ -77,12 +77,12 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
                 for part, view in zip(parts, torch.stack([p.detach() for p in parts])):
                     part.data = view
 
-    def set_initializer(self, name: str, init: Init) -> None:
-        super().set_initializer(name, _EachExpert(init) if name in ("weight", "bias") else init)
+    def _set_initializer(self, name: str, init: Init) -> None:
+        super()._set_initializer(name, _EachExpert(init) if name in ("weight", "bias") else init)
 
     def _shard(self, init: Init, rank: int, ranks: int) -> None:
         """Make this the share of one expert-parallel rank. `allreduce` is Megatron's tag for that."""
-        super().set_initializer("weight", _EachExpert(init, rank, ranks))
+        super()._set_initializer("weight", _EachExpert(init, rank, ranks))
         for parameter in self.parameters():
             parameter.allreduce = False  # type: ignore[attr-defined]
 

@@ -55,7 +55,7 @@ class Bias(Initialized, BasicOperation):
         check_sizes(size=size)
         self._ranks = ranks = tensor_ranks(or_world(tensor_parallel_group) if tensor_parallel else None, 1)
         self.size, tags = local_size("size", size, ranks), sharded(0) if tensor_parallel else {}
-        self.add_parameter("bias", (self.size,), placement(device, dtype), nn.init.zeros_, **tags)
+        self._add_parameter("bias", (self.size,), placement(device, dtype), nn.init.zeros_, **tags)
 
     def forward(self, input: Tensor) -> Tensor:
         dtype = compute_dtype(input, (self.size,), (self.bias,))
