@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import itertools
 from pathlib import Path
 
 import pytest
@@ -13,15 +14,19 @@ import torch.distributed.checkpoint as dcp
 from support.common import RECIPES, assert_identical, error, step
 from support.ranks import DEVICE, on_ranks
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch._subclasses import FakeTensorMode
+from torch.distributed._composable import replicate
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
+from ottava.pytorch.parallel import rng
+from ottava.pytorch.parallel.collectives import ranks_of
 from ottava.pytorch.planners import LoadPlanner, SavePlanner
 
 
@@ -87,12 +92,52 @@ def check_first_values(world):
             assert alike == (part.shape == whole.shape or not part.any()), name
 
 
-def check_late_group_and_dropout(world):
-    fresh, loaded = mlp(None, tp_size=2), mlp(None, tp_size=2)
-    want = loaded.fc1_weight.data.normal_().clone()
-    for layer in (fresh, loaded):
-        layer.set_tensor_parallel_group(world)
-    assert error(*gathered(fresh.fc1_weight)) > 1 and torch.equal(loaded.fc1_weight, want)
+def check_init_methods(world):
+    column = functools.partial(te.Linear, 8, 8, parallel_mode="column")
+    stored = iter([1.0, 2.0])
+    handed = [column(tp_group=world, init_method=lambda w: w.fill_(next(stored))) for _ in range(2)]
+    assert [layer.weight.unique().item() for layer in handed] == [1, 2]
+    on_host = column(tp_group=world, init_method=lambda w: torch.randn(w.shape, device="cpu"))
+    assert not torch.equal(*gathered(on_host.weight))
+    with FakeTensorMode():
+        assert column(tp_group=world).weight.shape == (4, 8)
+
+
+def check_late_group(group):
+    """The parts are those of a layer that had its group from the start, and what was written stays."""
+
+    def built(**ranks):
+        torch.manual_seed(0)
+        return te.Linear(128, 64, parallel_mode="column", **ranks)
+
+    stored = iter([torch.randn(32, 128)])
+    fresh, padded, handed = built(tp_size=2), built(tp_size=2), built(tp_size=2, init_method=lambda _: next(stored))
+    padded.weight.data[-8:] = 0
+    want = [built(tp_group=group).weight, padded.weight.clone(), handed.weight.clone()]
+    for layer, weight in zip((fresh, padded, handed), want):
+        layer.set_tensor_parallel_group(group)
+        assert torch.equal(layer.weight, weight)
+    return padded
+
+
+def check_hidden_dropout(world):
+    def dropped(shape, **options):
+        options = {"hidden_dropout": 0, "parallel_attention_mlp": True, "set_parallel_mode": True} | options
+        layer, x = te.TransformerLayer(32, 64, 4, tp_group=world, **options), torch.randn(*shape, 32, device=DEVICE)
+        return gathered((layer(x) == x).float())
+
+    first, second = dropped((32, 4), hidden_dropout=0.25, sequence_parallel=True)
+    assert abs(first.mean() - 1 / 4) < 0.03 and abs((first * second).mean() - 1 / 16) < 0.02
+    assert torch.equal(*dropped((32, 4), hidden_dropout=0.25))
+    paths = {"drop_path_rate": 0.5, "sequence_parallel": True}
+    assert torch.equal(*dropped((4, 32), **paths))
+    assert not torch.equal(*dropped((32, 4), attn_input_format="bshd", **paths))
+    x = torch.ones(64, device=DEVICE, requires_grad=True)
+    y = torch.compile(rng.dropout, backend="aot_eager", fullgraph=True)(x, 0.5, ranks_of("world", world))
+    assert y.unique().tolist() == [0, 2] and torch.equal(*torch.autograd.grad(y.sum(), x), y)
+
+
+def check_attention_dropout(world):
     q = torch.randn(16, 2, 2, 16, device=DEVICE)
     assert error(*gathered(te.DotProductAttention(4, 16, attention_dropout=0.5, tp_group=world)(q, q, q))) > 0.3
     assert torch.equal(*gathered(q))
@@ -147,7 +192,10 @@ def check_scales(world, folder):
 def check_refusals(world, folder):
     layer = te.Linear(8, 8, parallel_mode="column", tp_group=world)
     state, file = layer.state_dict(), io.BytesIO()
-    for refused in (state, copy.deepcopy(state), {key: x.to("cpu", copy=True) for key, x in state.items()}):
+    weight = state["weight"]
+    copies = weight.to("cpu", copy=True), weight.bfloat16(), weight.half().float(), weight.type(torch.float64)
+    assert weight.type() == layer.weight.type()
+    for refused in (state, copy.deepcopy(state), *({"weight": x} for x in copies)):
         with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
             dcp.save(refused, checkpoint_id=folder)
     with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
@@ -167,7 +215,58 @@ def check_refusals(world, folder):
     assert type(layer.weight) is nn.Parameter
 
 
+def check_parts_wrapped_by_hand(world, folder):
+    """Those of a gated weight are stored rank by rank."""
+    layer, mesh = mlp(world, bias=False), DeviceMesh.from_group(world, DEVICE.type)
+    want, places = copy.deepcopy(layer.state_dict()), {"fc1_weight": Shard(0), "fc2_weight": Shard(1)}
+    state = {key: DTensor.from_local(x, mesh, [places.get(key, Replicate())]) for key, x in layer.state_dict().items()}
+    dcp.save(state, checkpoint_id=folder)
+    with pytest.raises(dcp.CheckpointException, match="order of its rows is unknown"):
+        load(layer, folder)
+    with pytest.raises(dcp.CheckpointException, match="not both"):
+        dcp.save(state, checkpoint_id=folder / "both", planner=SavePlanner(layer))
+    assert_identical(layer.state_dict(), want)
+    layer.fc1_weight.data.zero_()
+    dcp.load(state, checkpoint_id=folder)
+    assert_identical(layer.state_dict(), want)
+
+
+def check_optimizer_state(world, folder):
+    def pair():
+        model = nn.Sequential(te.Linear(8, 8, parallel_mode="column", tp_group=world), te.LayerNorm(8))
+        return model, torch.optim.Adam(model.parameters())
+
+    model, optimizer = pair()
+    model[0].weight.grad = torch.full_like(model[0].weight, 1 + dist.get_rank())
+    optimizer.step()
+    want = (moment := optimizer.state[model[0].weight]["exp_avg"]).clone()
+    for flat in (False, True):
+        weights, moments = get_state_dict(model, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flat))
+        for state in (moments, {"state": moments}, {"state": {"model": weights, "optim": moments}}):
+            dcp.save(state, checkpoint_id=folder, planner=SavePlanner(model))
+            moment.zero_()
+            dcp.load(state, checkpoint_id=folder, planner=LoadPlanner(model))
+            assert torch.equal(moment, want)
+        with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
+            dcp.save(moments, checkpoint_id=folder)
+    unmarked = {"state": {"0.weight": {"exp_avg": moment}}}
+    for state, other in itertools.product((moments, unmarked), (model[0], nn.Sequential(model))):
+        with pytest.raises(dcp.CheckpointException, match="the same model"):
+            dcp.save(state, checkpoint_id=folder, planner=SavePlanner(other))
+    twin, resumed = pair()
+    for loader in (optimizer, resumed):
+        loader.load_state_dict(optimizer.state_dict())
+    resumed.step()
+    assert type(optimizer.state[model[0].weight]["exp_avg"]) is torch.Tensor
+    assert type(resumed.state[twin[0].weight]["exp_avg"]) is torch.Tensor
+
+
 def check_wrappers(world):
+    layer = mlp(world)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match="DistributedDataParallel spans ranks"):
+        replicate(nn.Sequential(layer))(torch.randn(4, 32, device=DEVICE))
+    assert_identical(layer.state_dict(), before)
     for layer in (te.MoE(16, 16, 4, 2, ep_group=world), mlp(world), mlp(None, tp_size=2)):
         before = copy.deepcopy(layer.state_dict())
         with pytest.raises(ValueError, match="DistributedDataParallel spans ranks"):
@@ -194,6 +293,10 @@ def check_tags(world):
         fully_shard(build(), mesh=DeviceMesh.from_group(alone, DEVICE.type)),
     ):
         assert twin.layer_norm_weight.sequence_parallel and twin.fc2_weight.partition_dim == 1
+    changed = mlp(None, tp_size=2)
+    changed.sequence_parallel = changed.delay_wgrad_compute = True
+    twin = copy.deepcopy(changed)
+    assert twin.layer_norm_weight.sequence_parallel and twin.fc1_weight.skip_backward_post_hook
 
 
 def check_broadcast():
@@ -207,8 +310,12 @@ def check_broadcast():
 def on_two(folder):
     world = dist.group.WORLD
     check_first_values(world)
-    check_late_group_and_dropout(world)
-    for check in (check_whole_tensors, check_codes, check_scales, check_refusals):
+    check_init_methods(world)
+    assert not torch.equal(*gathered(check_late_group(world).weight))
+    check_hidden_dropout(world)
+    check_attention_dropout(world)
+    saving = check_whole_tensors, check_codes, check_scales, check_refusals
+    for check in (*saving, check_parts_wrapped_by_hand, check_optimizer_state):
         check(world, Path(folder, check.__name__))
     check_wrappers(world)
     check_tags(world)
@@ -222,6 +329,7 @@ def test_parts_are_drawn_saved_and_left_alone(tmp_path):
 def with_data_parallelism(folder):
     tp, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
     dp, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    check_late_group(dp)  # its ranks are no neighbours
     x, mesh = torch.randn(8, 32, device=DEVICE), DeviceMesh.from_group(dp, DEVICE.type)
 
     def trained(model, optimizer):
@@ -237,6 +345,8 @@ def with_data_parallelism(folder):
     with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
         dcp.save(old[0].state_dict(), checkpoint_id=folder)
     trained(*old)
+    with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
+        dcp.save(get_state_dict(*old)[1], checkpoint_id=folder)
     dcp.save(dict(zip("mo", get_state_dict(*old))), checkpoint_id=folder, planner=SavePlanner(old[0]))
     want = trained(*old)
     for model in (fully_shard(mlp(tp), mesh=mesh), DistributedDataParallel(mlp(tp), process_group=dp), mlp(None)):

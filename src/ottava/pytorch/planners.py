@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,19 +12,21 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.tensor import DTensor
 
+from ottava.pytorch import survey
 from ottava.pytorch.attention.multi_head import MultiheadAttention
 from ottava.pytorch.checks import check_model
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.state import KEYS
 from ottava.pytorch.parallel.collectives import Ranks
-from ottava.pytorch.parallel.shards import Cut, cuts_of, unmarked
+from ottava.pytorch.parallel.shards import Cut, cuts_of, is_marked, unmarked
 from ottava.pytorch.parallel.tensor import check_grouped
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 __all__ = ["LoadPlanner", "SavePlanner"]
 
-_WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}  # some state dicts name them, and some do not
-_OPTIMIZER_STATE = re.compile(r"(?:^|\.)state\.(?P<parameter>.+)\.(?P<field>[^.]+)$")
+# Some state dicts name these, and some do not. The first is DDP's.
+_WRAPPERS = {"module", survey.COMPILE_WRAPPER, survey.CHECKPOINT_WRAPPER}
+_SIGNATURE = "ottava.SavePlanner"  # among the metadata's paths, where it adds no entry to the checkpoint
 
 
 class SavePlanner(default_planner.DefaultSavePlanner):
@@ -39,6 +40,7 @@ class SavePlanner(default_planner.DefaultSavePlanner):
         self, state_dict: dict[str, Any], storage_meta: StorageMeta | None = None, is_coordinator: bool = False
     ) -> None:
         super().set_up_planner(state_dict, storage_meta, is_coordinator)
+        self.mappings[_SIGNATURE] = ()
         for key, part, layout in _parts(self.state_dict, self.mappings, self._layouts):
             # Codes cannot be cut into runs, so they are saved beside the values, for an exact resume.
             if layout.cut is None or (layout.cut.runs and isinstance(part, QuantizedTensor)):
@@ -65,6 +67,7 @@ class LoadPlanner(default_planner.DefaultLoadPlanner):
                 del self.state_dict[key]
                 self.state_dict[own] = part
             elif layout.cut is not None:
+                self._check_row_order(key, layout.cut)
                 self.state_dict[key] = _Whole(part, layout.cut)
             elif key in saved and not _is_scaling(key):
                 raise ValueError(f"{key} differs by rank, and was not saved on {layout.ranks.size}; load it on as many")
@@ -74,6 +77,17 @@ class LoadPlanner(default_planner.DefaultLoadPlanner):
                 self.state_dict[name], self._merged[key] = torch.empty_like(self.state_dict[key]), []
         wanted = {key: value for key, value in self.state_dict.items() if key not in self._merged}
         return default_planner.create_default_local_load_plan(wanted, self.metadata, not self.allow_partial_load)
+
+    def _check_row_order(self, key: str, cut: Cut) -> None:
+        """`DTensor.from_local` stores `[gate; up]` rank by rank, under the same key and shape as the whole."""
+        assert self.metadata is not None
+        chunks = getattr(self.metadata.state_dict_metadata.get(key), "chunks", ())
+        if len(cut.runs) > 1 and len(chunks) > 1 and _SIGNATURE not in (self.metadata.planner_data or ()):
+            raise ValueError(
+                f"{key} holds several projections and was saved in pieces without SavePlanner, so the order of its "
+                "rows is unknown. If it was wrapped with DTensor.from_local, wrap it so again and load it with no "
+                "planner. If its model was not tensor-parallel, load it into such a one, and save that with SavePlanner"
+            )
 
     def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
         """The largest amax of any rank, and so the smallest scale, fit every part."""
@@ -102,10 +116,11 @@ def _unwrapped(name: str) -> str:
     return ".".join(word for word in name.split(".") if word and word not in _WRAPPERS)
 
 
-def _layouts(model: nn.Module) -> dict[str, _Layout]:
-    """Of the entries of the model's state dict that differ between ranks."""
+def _layouts(model: nn.Module) -> dict[str, _Layout | None]:
+    """Of the entries of the model's state dict that differ between ranks. Other parameters have None."""
     check_model(model)
-    layouts, runs = {}, dict(itertools.chain.from_iterable(map(_fused_rows, model.modules())))
+    layouts: dict[str, _Layout | None] = {_unwrapped(name): None for name, _ in model.named_parameters()}
+    runs = dict(itertools.chain.from_iterable(map(_fused_rows, model.modules())))
     for prefix, layer in model.named_modules(remove_duplicate=False):
         for name, cut in cuts_of(layer).items():
             check_grouped(cut.ranks)
@@ -130,20 +145,55 @@ def _fused_rows(module: Any) -> Iterator[tuple[tuple[nn.Module, str], tuple[int,
 
 
 def _parts(
-    flat: dict[str, Any], paths: dict[str, Any], layouts: dict[str, _Layout]
+    flat: dict[str, Any], paths: dict[str, Any], layouts: dict[str, _Layout | None]
 ) -> Iterator[tuple[str, Tensor, _Layout]]:
     """The entries of a flattened state dict that differ between ranks."""
+    if not any(layouts.values()):
+        return
     for key, value in list(flat.items()):
-        if not isinstance(value, Tensor) or not layouts:
+        if not isinstance(value, Tensor):
             continue
-        if (layout := layouts.get(_unwrapped(str(paths[key][-1])))) is not None:
+        path = [str(step) for step in paths[key]]
+        if (layout := layouts.get(name := _unwrapped(path[-1]))) is not None:
+            _check_not_wrapped(key, value, layout)
             if layout.shape in (None, value.shape):
                 yield key, unmarked(value.detach()), layout
-        elif (state := _OPTIMIZER_STATE.search(key)) and state["field"] != "step":
-            if state["parameter"].isdecimal():
-                raise ValueError(f"{key} does not name its parameter; take the optimizer's state from get_state_dict")
-            if (layout := layouts.get(_unwrapped(state["parameter"]))) is not None:
-                yield key, value.detach(), layout if layout.shape == value.shape else _Layout(layout.ranks)
+        elif name not in layouts and (layout := _optimizer_layout(path, value, layouts)) is not None:
+            _check_not_wrapped(key, value, layout)
+            yield key, unmarked(value.detach()), layout if layout.shape == value.shape else _Layout(layout.ranks)
+        elif is_marked(value):
+            raise _unplaced(key)
+
+
+def _optimizer_layout(path: list[str], value: Tensor, layouts: dict[str, _Layout | None]) -> _Layout | None:
+    """That of the parameter, if this is `state[parameter][field]`, or `"state.parameter.field"` when flattened."""
+    if path[-1].startswith("state.") and path[-1].count(".") > 1:
+        path = ["state", *path[-1].removeprefix("state.").rsplit(".", 1)]
+    # The caller's own keys may be called "state" too, so the innermost comes first.
+    names = [_unwrapped(name) for outer, name in itertools.pairwise(path[:-1]) if outer == "state"][::-1]
+    if not names or path[-1] == "step":
+        return None
+    for name in names:
+        if name in layouts:
+            return layouts[name]
+    alike = (name for name, layout in layouts.items() if layout is not None and layout.shape == value.shape)
+    numbered = names[0].isdecimal() and "." not in path[-1]  # as in `optimizer.state_dict()`
+    if numbered or any(names[0].endswith(f".{name}") or name.endswith(f".{names[0]}") for name in alike):
+        raise _unplaced(".".join(path))
+    return None
+
+
+def _unplaced(key: str) -> ValueError:
+    return ValueError(
+        f"{key} names no parameter of the planner's model, so each rank's part cannot be placed; take the state from "
+        "get_state_dict, and give the planner the same model"
+    )
+
+
+def _check_not_wrapped(key: str, value: Tensor, layout: _Layout) -> None:
+    whole = None if layout.shape is None else layout.shape.numel() * layout.ranks.size
+    if isinstance(value, DTensor) and value.numel() == whole:
+        raise ValueError(f"{key} already spans the ranks; use either DTensor.from_local or a planner, not both")
 
 
 class _Piece(NamedTuple):

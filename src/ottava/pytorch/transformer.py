@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.attention import mask_type
@@ -18,6 +17,8 @@ from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.module.parameters import Init
 from ottava.pytorch.module.settings import Configured, delegated
+from ottava.pytorch.parallel import rng
+from ottava.pytorch.parallel.collectives import Ranks
 
 
 class TransformerLayer(Configured, Loadable):
@@ -256,12 +257,17 @@ class TransformerLayer(Configured, Loadable):
         """Add a branch to its input, or to the normalized input if the branch returned that too."""
         out, residual = branch if isinstance(branch, tuple) else (branch, x)
         if self.training and self.hidden_dropout:
-            out = F.dropout(out, self.hidden_dropout)
+            out = rng.dropout(out, self.hidden_dropout, self._token_ranks())
         if self.training and drop_path_rate:
             layout = self.self_attention.core_attention.qkv_format
             samples = [size if axis in "bt" else 1 for axis, size in zip(layout, out.shape)]
-            out = out * F.dropout(out.new_ones(samples), drop_path_rate)
+            ranks = Ranks() if layout[0] == "s" else self._token_ranks()  # parts of one sample are dropped together
+            out = out * rng.dropout(out.new_ones(samples), drop_path_rate, ranks)
         return residual + out
+
+    def _token_ranks(self) -> Ranks:
+        """Those that share the first dimension of the tokens."""
+        return self.layernorm_mlp._ranks if self.layernorm_mlp.sequence_parallel else Ranks()
 
 
 def _pads(attention: MultiheadAttention, name: str | None) -> bool:

@@ -1,10 +1,12 @@
 """Parameters that remember how to initialise themselves."""
 
 import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ottava.pytorch.checks import Device, check_float, device_or_default
@@ -34,6 +36,14 @@ def sharded(dim: int) -> dict[str, Any]:
     return {"tensor_model_parallel": True, "partition_dim": dim, "partition_stride": 1}
 
 
+class _Guess(NamedTuple):
+    """How a random part was drawn before its layer had a group."""
+
+    seed: int
+    rank: int
+    checksum: int  # of the result
+
+
 class Initialized(Loadable):
     """A module whose `reset_parameters` also works after construction on the meta device.
 
@@ -51,7 +61,7 @@ class Initialized(Loadable):
         self._initializers: dict[str, Init] = {}
         self._tags: dict[str, dict[str, Any]] = {}
         self._cut_dims: dict[str, int] = {}
-        self._provisional: dict[str, Tensor] = {}  # the first values of parts that were drawn before the rank was known
+        self._guesses: dict[str, _Guess] = {}
 
     def _add_parameter(self, name: str, shape: Sequence[int], place: Placement, init: Init, **tags: Any) -> None:
         self._register(
@@ -71,14 +81,18 @@ class Initialized(Loadable):
             and ("partition_dim" in tags or (mode == "column" and name.startswith("bias")))
         ):
             self._cut_dims[name] = tags.get("partition_dim", -1)
-            shards.guard_against_ddp()
+            shards.watch(self)
         if not parameter.is_meta:
             self._start(name)
 
     def _hold_experts_of(self, ranks: Ranks) -> None:
         self._expert_ranks, self._cut_dims = ranks, dict.fromkeys(self._initializers, 0)
         self._tags = {name: tags | {"allreduce": False} for name, tags in self._tags.items()}
-        shards.guard_against_ddp()
+        shards.watch(self)
+
+    def _set_tag(self, name: str, tag: str, value: bool) -> None:
+        setattr(getattr(self, name), tag, value)
+        self._tags.setdefault(name, {})[tag] = value
 
     def _restore_tags(self) -> None:
         for name, tags in self._tags.items():
@@ -90,10 +104,10 @@ class Initialized(Loadable):
         return {name: Cut(ranks, dim) for name, dim in self._cut_dims.items() if name in self._parameters}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_tags": {}, "_cut_dims": {}, "_provisional": {}} | state)
+        super().__setstate__({"_tags": {}, "_cut_dims": {}, "_guesses": {}} | state)
         self._restore_tags()
         if self._cut_dims:
-            shards.guard_against_ddp()
+            shards.watch(self)
 
     @property
     def _fsdp_use_orig_params(self) -> bool:
@@ -149,9 +163,20 @@ class Initialized(Loadable):
             self._start(name)
 
     def _start(self, name: str) -> None:
-        self._initialize(name)
-        if name in self._cuts() and not self._cuts()[name].ranks.name and self.get_rng_state_tracker is None:
-            self._provisional[name] = _first_values(getattr(self, name))
+        """A tensor-parallel part has a stream for its rank. So under one seed parts differ, and replicas do not."""
+        if name not in self._cut_dims or self._ranks.size == 1 or self.get_rng_state_tracker is not None:
+            return self._initialize(name)
+        parameter = getattr(self, name)
+        if hasattr(parameter, "device_mesh"):  # the first draw into any DTensor gives all ranks the first one's stream
+            torch.empty_like(parameter).uniform_()
+        seed, rank = rng.draw_seed(parameter.device), _likely_rank(self._ranks)
+        self._guesses.pop(name, None)
+        if self._initialize_part(name, seed + rank) and not self._ranks.name:
+            self._guesses[name] = _Guess(seed, rank, _checksum(parameter))
+
+    def _initialize_part(self, name: str, seed: int) -> bool:
+        """Whether its values are random."""
+        return rng.run_seeded(functools.partial(self._initialize, name), getattr(self, name).device, seed)
 
     def _initialize(self, name: str) -> None:
         self._fill(name, getattr(self, name))
@@ -161,31 +186,33 @@ class Initialized(Loadable):
         if self.get_rng_state_tracker is not None:
             with self.get_rng_state_tracker().fork(*filter(None, [self.rng_tracker_name])):
                 return self._draw(name, parameter)
-        # The parts of other ranks are drawn too, and dropped. So under one seed parts differ, and replicas do not.
-        ranks = self._ranks if name in self._cut_dims else Ranks()
-        for rank in range(ranks.size):
-            self._draw(name, parameter if rank == ranks.rank else torch.empty_like(parameter))
+        self._draw(name, parameter)
 
     def _draw(self, name: str, parameter: Tensor) -> None:
         result = self._initializers[name](parameter)
         if isinstance(result, Tensor) and result is not parameter:  # it made a tensor in place of filling ours
             parameter.copy_(result)
 
-    @torch.no_grad()
     def _redraw_provisional(self) -> None:
-        """Once a layer that was built with `tp_size` alone has its group. Parts that have since been written stay."""
-        while self._provisional and self._ranks.name:
-            name, drawn = self._provisional.popitem()
+        """Once the group is known, for parts that were drawn for another rank. Those that have been written stay."""
+        while self._guesses and self._ranks.name:
+            name, guess = self._guesses.popitem()
             parameter = getattr(self, name)
-            untouched = not parameter.is_meta and torch.equal(_first_values(parameter), drawn.to(parameter.dtype))
-            if untouched and self._ranks.rank > 0 and len(drawn.unique()) > 1:
-                with rng.seeded(parameter.device, hash((self._ranks.rank, *drawn.tolist()))):
-                    self._initialize(name)
+            if guess.rank != self._ranks.rank and not parameter.is_meta and _checksum(parameter) == guess.checksum:
+                self._initialize_part(name, guess.seed + self._ranks.rank)
 
 
-def _first_values(parameter: Tensor) -> Tensor:
+def _likely_rank(ranks: Ranks) -> int:
+    """Without a group yet: tensor-parallel ranks are nearly always neighbours."""
+    if ranks.name or not (dist.is_available() and dist.is_initialized()):
+        return ranks.rank
+    return dist.get_rank() % ranks.size
+
+
+def _checksum(parameter: Tensor) -> int:
+    """Of all its values. Moving them, or casting them to BF16, does not change it."""
     local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-    return local.detach().flatten()[:64].cpu().clone()
+    return zlib.crc32(local.detach().float().bfloat16().contiguous().view(torch.int16).cpu().numpy().data)
 
 
 def split_rows(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> dict[str, int]:

@@ -63,11 +63,11 @@ def delegated(*paths: str) -> Any:
     return property(operator.attrgetter(paths[0]), write)
 
 
-def retag(layer: nn.Module, tag: str, value: bool) -> None:
+def retag(layer: Any, tag: str, value: bool) -> None:
     """Change one of Megatron's tags, on those of the layer's own parameters that have it."""
-    for parameter in layer.parameters(recurse=False):
+    for name, parameter in layer.named_parameters(recurse=False):
         if tag in vars(parameter):
-            setattr(parameter, tag, value)
+            layer._set_tag(name, tag, value)
 
 
 class ConfiguredGemm(Configured):
@@ -92,8 +92,8 @@ class ConfiguredGemm(Configured):
             retag(self, name, bool(self.sequence_parallel))
         elif name == "delay_wgrad_compute":
             retag(self, "skip_backward_post_hook", False)
-            for weight in (getattr(self, part) for weights, _ in self._names for part in weights):
-                weight.skip_backward_post_hook = self.delay_wgrad_compute
+            for weight in (part for weights, _ in self._names for part in weights):
+                self._set_tag(weight, "skip_backward_post_hook", self.delay_wgrad_compute)
         elif name == "name":  # a custom recipe chooses by it
             self._custom = None
             self._bind(self._bound and self._bound.recipe)

@@ -2,11 +2,14 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from ottava.pytorch import internals
+from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.quantization import default_device
 
 # By id, oldest first. A CUDA graph must be told of their generators.
@@ -54,12 +57,31 @@ class CudaRNGStatesTracker:
             yield
 
 
-@contextlib.contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Draw from a new stream on `device`, and leave the default one where it is."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    with _copying(generator, torch.Generator(device).manual_seed(seed)):
-        yield
+def draw_seed(device: torch.device) -> int:
+    """From the device's default stream."""
+    return internals.unobserved(lambda: int(torch.randint(2**62, (), device=device)))  # real, even among fake tensors
+
+
+def run_seeded(function: Callable[[], object], device: torch.device, seed: int) -> bool:
+    """Run it on new streams of `device` and the CPU, and leave the default ones where they are. Whether it drew any."""
+    defaults = [torch.default_generator]
+    if device.type == "cuda":
+        defaults.append(torch.cuda.default_generators[device.index])
+    streams = [torch.Generator(default.device).manual_seed(seed) for default in defaults]
+    before = [stream.get_state().tolist() for stream in streams]
+    with contextlib.ExitStack() as stack:
+        for default, stream in zip(defaults, streams):
+            stack.enter_context(_copying(default, stream))
+        function()
+    return before != [stream.get_state().tolist() for stream in streams]
+
+
+def dropout(x: Tensor, rate: float, ranks: Ranks) -> Tensor:
+    """Of one rank's share of a tensor. All ranks' masks are drawn, so that under one seed they differ."""
+    if ranks.size == 1:
+        return F.dropout(x, rate)
+    masks = x.new_empty((ranks.size, *x.shape), dtype=torch.bool).bernoulli_(1 - rate)
+    return x * masks[ranks.rank].clone() / (1 - rate)  # the clone frees the others before backward
 
 
 @contextlib.contextmanager

@@ -1,15 +1,20 @@
 """Parameters of which each rank has its own part, and guards against the tools that would take them for replicas."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ottava.pytorch import internals
 from ottava.pytorch.parallel.collectives import Ranks
+
+_watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers that have cuts
 
 
 class Cut(NamedTuple):
@@ -33,24 +38,30 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-def _keeping_mark(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda self, *args, **kwargs: marked(method(self, *args, **kwargs))
-
-
 class LocalPart(Tensor):
     """An ordinary tensor that `torch.distributed.checkpoint` refuses. So are its copies, but no other results."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __create_write_items__ = __create_chunk_list__ = _refuse
-    clone = _keeping_mark(Tensor.clone)
-    contiguous = _keeping_mark(Tensor.contiguous)
-    cpu = _keeping_mark(Tensor.cpu)
-    detach = _keeping_mark(Tensor.detach)
-    new_empty = _keeping_mark(Tensor.new_empty)  # this is how `deepcopy` and `async_save` begin a copy
-    to = _keeping_mark(Tensor.to)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return unmarked(self).__reduce_ex__(protocol)
+
+
+def _keeping_mark(method: Callable[..., Any]) -> Callable[..., Any]:
+    def copy(self: LocalPart, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        return marked(result) if isinstance(result, Tensor) else result  # `type()` gives a name
+
+    return copy
+
+
+for _method in (
+    *("clone", "contiguous", "detach", "to", "cpu", "cuda", "pin_memory"),
+    *("bfloat16", "half", "float", "double", "type", "type_as"),
+    "new_empty",  # this is how `deepcopy` and `async_save` begin a copy
+):
+    setattr(LocalPart, _method, _keeping_mark(getattr(Tensor, _method)))
 
 
 def marked(part: Tensor) -> Any:
@@ -83,10 +94,63 @@ def check_replicas(wrapper: str, group: Any, name: str, cut: Cut, cure: str) -> 
         raise ValueError(f"{wrapper} spans ranks that hold different parts of {name}, and would mix them; {cure}")
 
 
+def watch(layer: nn.Module) -> None:
+    """Guard the layer's parts against DDP, and their optimizer state against a plain distributed checkpoint."""
+    _watched.add(layer)
+    _install_hooks()
+
+
 @functools.cache
-def guard_against_ddp() -> None:
-    """DDP asks a model nothing. But it registers the model as its child before it broadcasts the first rank's."""
+def _install_hooks() -> None:
+    # DDP asks a model nothing. But it registers the model as its child before it broadcasts the first rank's.
     nn.modules.module.register_module_module_registration_hook(_check_ddp)
+    register_optimizer_step_pre_hook(_meet_optimizer)  # `get_state_dict` takes a step if there is no state yet
+
+
+class _Part(NamedTuple):
+    name: str
+    parameter: Tensor
+    cut: Cut
+
+
+def _living_parts() -> Iterator[_Part]:
+    for layer in list(_watched):
+        for name, cut in cuts_of(layer).items():
+            yield _Part(f"{type(layer).__name__}.{name}", getattr(layer, name), cut)
+
+
+def _meet_optimizer(optimizer: Optimizer, *_: object) -> None:
+    if "_ottava_marks_parts" not in vars(optimizer):
+        _hook_optimizer(optimizer)
+
+
+@torch.compiler.disable
+def _hook_optimizer(optimizer: Optimizer) -> None:
+    vars(optimizer)["_ottava_marks_parts"] = True
+    optimizer.register_state_dict_post_hook(_mark_state)
+    optimizer.register_load_state_dict_post_hook(_unmark_state)
+    _unmark_state(optimizer)
+
+
+def _mark_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    parts = {id(part.parameter) for part in _living_parts()}
+    indices, parameters = (
+        itertools.chain.from_iterable(group["params"] for group in groups)
+        for groups in (packed["param_groups"], optimizer.param_groups)
+    )
+    for index, parameter in zip(indices, parameters):
+        if id(parameter) in parts and isinstance(state := packed["state"].get(index), dict):
+            packed["state"][index] = {  # a new dict, since torch hands out the optimizer's own
+                field: marked(value.detach()) if isinstance(value, Tensor) and value.ndim else value
+                for field, value in state.items()
+            }
+
+
+def _unmark_state(optimizer: Optimizer) -> None:
+    """Torch keeps the very tensors that it is given to load."""
+    for state in optimizer.state.values():
+        if isinstance(state, dict):
+            state.update({field: unmarked(value) for field, value in state.items() if isinstance(value, LocalPart)})
 
 
 def _check_ddp(parent: nn.Module, _name: str, model: nn.Module | None) -> None:
@@ -97,12 +161,9 @@ def _check_ddp(parent: nn.Module, _name: str, model: nn.Module | None) -> None:
         "DistributedDataParallel._set_params_and_buffers_to_ignore_for_model and reduce their gradients yourself"
     )
     managed = {id(parameter) for parameter in parent._module_parameters}
-    for prefix, layer in model.named_modules():
-        for name, cut in cuts_of(layer).items():
-            if id(getattr(layer, name)) in managed:
-                check_replicas(
-                    "DistributedDataParallel", parent.process_group, f"{prefix}.{name}".lstrip("."), cut, cure
-                )
+    for part in _living_parts():  # `replicate` gives DDP a bare list of parameters, so `model` may not hold the layers
+        if id(part.parameter) in managed:
+            check_replicas("DistributedDataParallel", parent.process_group, part.name, part.cut, cure)
 
 
 def check_fully_sharded(layer: nn.Module) -> None:
