@@ -117,13 +117,22 @@ def test_cross_attention_takes_the_mask_of_its_keys_or_a_pair(kind, queries, dev
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_a_full_mask_applies_except_through_the_stand_in(kind, device):
+def test_a_full_mask_applies_except_under_the_stand_ins_causal_types(kind, device):
     tensors, mask = heads(device), torch.rand(len(ROWS), 1, 8, 8, device=device) < 0.4
     ours = functools.partial(attention(kind), cu_seqlens_q=ints(device, *range(0, 41, 8)))
     agree(functools.partial(ours, attention_mask=mask), functools.partial(textbook, hidden=mask, kind=kind), tensors)
     twin = functools.partial(TWINS[te.DotProductAttention](2, 16, None, 0, "bshd", kind), **ours.keywords)
-    assert_identical(twin(*tensors, mask), ours(*tensors))
+    assert_identical(twin(*tensors, mask), ours(*tensors, None if "causal" in kind else mask))
     assert_identical(twin(*tensors, padding(device)), ours(*tensors, padding(device)))
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("shape", [(2, 2), (2, 1, 2)])
+def test_a_mask_whose_batch_could_pass_for_queries_or_heads_is_refused(kind, shape, device):
+    tensors, mask = heads(device, 2, 2, batch=2), padding(device, ["..", ".#"]).view(shape)
+    for layer in attention(kind), TWINS[te.DotProductAttention](2, 16, None, 0, "bshd", kind):
+        with pytest.raises(ValueError, match=r"pass four dimensions: \(batch, 1, 1, tokens\)"):
+            layer(*tensors, mask)
 
 
 def test_lengths_do_not_outrank_a_mask(device):

@@ -84,7 +84,7 @@ def _composite(layer: Any) -> type:
 TWINS: dict[type, type] = {
     **{layer: _twin(layer, _Gemm) for layer in (te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.GroupedLinear)},
     **{layer: _twin(layer, _Plain) for layer in (te.LayerNorm, te.RMSNorm)},
-    # Megatron-Core passes a full mask whatever the type, and counts on the type alone deciding.
+    # Megatron-Core passes a full mask beside a causal type, and counts on the type alone deciding.
     te.DotProductAttention: _twin(te.DotProductAttention, _Plain, _ignores_full_masks=True),
     **{layer: _composite(layer) for layer in (te.MultiheadAttention, te.TransformerLayer)},
 }

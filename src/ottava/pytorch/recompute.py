@@ -8,7 +8,6 @@ import torch
 import torch.utils.checkpoint
 
 from ottava.pytorch import internals, quantization, scopes
-from ottava.pytorch.replay import ReplayLog as ReplayLog
 
 T = TypeVar("T")
 

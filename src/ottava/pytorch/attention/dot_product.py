@@ -23,7 +23,7 @@ from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.parallel import context
 from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.tensor import local_size, regrouped, tensor_ranks
-from ottava.pytorch.recompute import ReplayLog
+from ottava.pytorch.replay import ReplayLog
 
 Window = tuple[int, int] | None
 
@@ -38,7 +38,7 @@ class DotProductAttention(Configured, Initialized):
     softmax_offset: Tensor | None
     cp_group: Any
     cp_comm_type: str
-    _ignores_full_masks = False  # as Transformer Engine does, and its clients expect of the stand-in
+    _ignores_full_masks = False  # under causal types, as Megatron-Core expects of the stand-in
 
     def __init__(
         self,
@@ -246,8 +246,9 @@ class DotProductAttention(Configured, Initialized):
             raise TypeError("attention_mask is None, but attn_mask_type='arbitrary' needs one; pass a bool tensor")
         if kind.arbitrary and not isinstance(mask, (tuple, list)):
             return Masked(call, mask)
+        masks.check_rank(mask)
         gives_lengths = kind.padding and call.sequences is None and bounds[0] is None
-        if self._ignores_full_masks and masks.is_full(mask) and not gives_lengths:
+        if self._ignores_full_masks and kind.causal and masks.is_full(mask) and not gives_lengths:
             mask = None
         if call.pages is not None:
             return Masked(call, mask if masks.is_full(mask) else None)

@@ -44,6 +44,15 @@ def is_full(mask: Mask) -> bool:
     return not (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == 1 and mask.shape[2] == 1)
 
 
+def check_rank(mask: Mask) -> None:
+    """Broadcasting would read the batch of `[batch, tokens]` as queries, and that of `[batch, 1, tokens]` as heads."""
+    if isinstance(mask, Tensor) and mask.ndim != 4:
+        raise ValueError(
+            f"attention_mask has shape {tuple(mask.shape)}; pass four dimensions: (batch, 1, 1, tokens) for padding, "
+            "or (batch or 1, heads or 1, queries, keys)"
+        )
+
+
 def split(mask: Any, lone: tuple[bool, bool]) -> Masks:
     """`lone` says whether a single padding mask is the queries', and whether it is the keys'."""
     if is_full(mask):
