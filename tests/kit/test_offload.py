@@ -66,6 +66,19 @@ def test_a_batch_does_not_drag_its_data_set_along(device):
     assert [memory.host for memory in context.layers[0].values()] == [None]
 
 
+@pytest.mark.parametrize("smallest", [1, 2**16], ids=["offloaded", "kept"])
+def test_a_write_to_a_saved_tensor_raises_as_without_offloading(device, smallest, monkeypatch):
+    monkeypatch.setattr(cpu_offload, "SMALLEST", smallest)
+    context, synchronize = te.get_cpu_offload_context(True, 1, 2)
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    with context:
+        right, wrong = (x * 2).relu_(), x.sigmoid().mul_(3) + 1
+    synchronize((right, wrong))
+    assert_identical(torch.autograd.grad(right.sum(), x)[0], 2.0 * (x > 0))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        wrong.sum().backward()
+
+
 def test_manual_mode(device):
     context, synchronize, controller = te.get_cpu_offload_context(True, model_layers=1, manual_synchronization=True)
     x, storages = torch.randn(4, 8, device=device, requires_grad=True), []

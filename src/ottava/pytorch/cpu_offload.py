@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
+from ottava.pytorch import internals
+
 __all__ = ["get_cpu_offload_context", "mark_not_offload"]
 
 SMALLEST = 2**16  # bytes; a smaller copy costs more in latency than it frees
@@ -74,6 +76,14 @@ class _View(NamedTuple):
     memory: _Memory
     dtype: torch.dtype
     layout: tuple[Any, ...]  # offset, shape and strides
+
+
+class _Saved(NamedTuple):
+    """Autograd does not check what a hook has packed for later writes, so the version goes along."""
+
+    tensor: Tensor  # the saved one or, beside a `view`, an empty one with the same version counter
+    version: tuple[int, ...]
+    view: _View | None = None
 
 
 class Offloader:
@@ -144,22 +154,30 @@ class Offloader:
             self.streams[device] = own
         return self.streams[device]
 
-    def _pack(self, saved: Any, tensor: Tensor) -> Any:
+    def _pack(self, saved: Any, tensor: Tensor) -> _Saved:
+        alias, version = tensor.detach(), internals.versions([tensor])
         ordinary = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.device.type in ("cuda", "cpu")
         if not ordinary or isinstance(tensor._base, nn.Parameter) or tensor.nbytes < SMALLEST:
-            return tensor.detach()
+            return _Saved(alias, version)
         storage = tensor.untyped_storage()
         memory = saved.setdefault(storage.data_ptr(), _Memory(storage))
         memory.saved += tensor.nbytes
-        return _View(memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        alias.data = tensor.new_empty(0)
+        view = _View(memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        return _Saved(alias, version, view)
 
-    def _unpack(self, packed: Any) -> Tensor:
-        if not isinstance(packed, _View):
-            return packed
-        memory = packed.memory
+    def _unpack(self, packed: _Saved) -> Tensor:
+        if internals.versions([packed.tensor]) != packed.version:
+            raise RuntimeError(
+                "a tensor that an offloaded layer saved for backward has been modified by an inplace operation; "
+                "use the out-of-place one, or change a clone"
+            )
+        if packed.view is None:
+            return packed.tensor
+        memory, dtype, layout = packed.view
         memory.reload(self._stream(memory.device))
         memory.wait()
-        return torch.empty(0, dtype=packed.dtype, device=memory.device).set_(memory.storage, *packed.layout)
+        return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.storage, *layout)
 
 
 def get_cpu_offload_context(
