@@ -164,6 +164,18 @@ def gradients_asked_for(inputs: Sequence[Tensor]) -> list[bool]:
     return [will_run(tensor.grad_fn or leaves.get(id(tensor))) for tensor in inputs]
 
 
+def load_optimizer_state_unrounded(kind: type[Tensor]) -> None:
+    """Have FP32 state stay FP32 for parameters of this type. Torch casts it, and has no hook for all optimizers."""
+    convert = torch.optim.Optimizer._process_value_according_to_param_policy
+
+    def unrounded(param: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(param, kind) and value.dtype == torch.float32:
+            param = torch.empty(0, dtype=torch.float32, device=param.device)
+        return convert(param, value, *args, **kwargs)
+
+    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(unrounded)  # type: ignore[method-assign]
+
+
 def under_fsdp(module: torch.nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 

@@ -1,5 +1,6 @@
 """Optimizers, and the operations on lists of tensors that training frameworks build their own from."""
 
+from ottava.pytorch.optimizers import masters  # noqa: F401  # hooks every other optimizer
 from ottava.pytorch.optimizers.adam import FusedAdam
 from ottava.pytorch.optimizers.multi_tensor import (
     MultiTensorApply,

@@ -19,7 +19,7 @@ from ottava.pytorch.optimizers.base import (
     local,
     with_gradients,
 )
-from ottava.pytorch.optimizers.masters import followed_by_rows
+from ottava.pytorch.tensor.accumulation import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 

@@ -17,7 +17,7 @@ from ottava.pytorch.constants import DType, TE_DType
 from ottava.pytorch.functional import linear
 from ottava.pytorch.functional.cast import dequantize
 from ottava.pytorch.parallel import shards
-from ottava.pytorch.tensor import drafts, stored
+from ottava.pytorch.tensor import accumulation, drafts, stored
 from ottava.pytorch.tensor.method import Method, matrix_shape
 from ottava.pytorch.tensor.shard import WeightShard, travels_as_codes
 from ottava.pytorch.tensor.views import aliasing, through_high_precision
@@ -226,6 +226,12 @@ class QuantizedTensor(Tensor):
                 target.copy_(source)
             self._note_write()
             return self
+        if func.overloadpacket is aten.lerp_ and isinstance(self, QuantizedTensor):
+            return accumulation.lerp_(*args)
+        if func.overloadpacket is aten._foreach_lerp_:
+            for index, (average, end) in enumerate(zip(*args[:2], strict=True)):
+                average.lerp_(end, args[2][index] if isinstance(args[2], list) else args[2])
+            return None
         return through_high_precision(func, args, kwargs)
 
 
