@@ -1,6 +1,7 @@
 """The table of a `Groups`: the kernel that fills it from sizes on the device, and device functions that read it."""
 
 import functools
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,6 +12,15 @@ from ottava.kernels.launch import Launch
 
 SLAB = tl.constexpr(groups.SLAB)
 BAND = tl.constexpr(16)  # row tiles that sweep the columns together, for reuse in L2
+
+
+class Span(NamedTuple):
+    """Where one group lies in a matrix whose rows are sorted by group. Each field is an int32 scalar."""
+
+    group: tl.tensor  # its index; the tail, which holds the rows of no group, comes after the last expert
+    start: tl.tensor  # its first row
+    size: tl.tensor  # its number of rows
+    first_slab: tl.tensor  # the index of its first slab, where each group is padded to whole slabs of 128 rows
 
 
 @triton.jit(do_not_specialize=["rows", "slabs"])
@@ -46,32 +56,30 @@ def fill(sizes: Tensor, into: groups.Groups) -> None:
 
 
 @triton.jit
-def equal_span(group: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    return group, group * size, size, group * tl.cdiv(size, SLAB)
+def equal_span(group: tl.tensor, size: tl.tensor) -> Span:
+    return Span(group, group * size, size, group * tl.cdiv(size, SLAB))
 
 
 @triton.jit
-def of_group(table: tl.tensor, group: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def of_group(table: tl.tensor, group: tl.tensor, size: tl.tensor) -> Span:
     """The group, its first row, its size and its first slab. Without a table, every group has `size` rows."""
     if table is None:
         span = equal_span(group, size)
     else:
         table += 4 * group
-        span = tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3)
+        span = Span(tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3))
     return span
 
 
 @triton.jit
-def of_slab(
-    table: tl.tensor, slab: tl.tensor, experts: tl.tensor, size: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def of_slab(table: tl.tensor, slab: tl.tensor, experts: tl.tensor, size: tl.tensor) -> Span:
     return of_group(table, slab // tl.cdiv(size, SLAB) if table is None else experts + 1 + slab, size)
 
 
 @triton.jit
 def of_tile(
     table: tl.tensor, tile: tl.tensor, experts: tl.tensor, rows: tl.tensor, across: tl.tensor, WGRAD: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+) -> tuple[Span, tl.tensor, tl.tensor]:
     """A GEMM tile's span, and its place down and across the group's result. That has `rows` rows in a wgrad.
 
     Tiles are 128 rows high and go group by group. Those of spare slabs lie below the result.
@@ -82,7 +90,7 @@ def of_tile(
         index = tile % (down * across)
     else:
         span = of_slab(table, tile // across, experts, 0)
-        down, index = tl.cdiv(span[2], SLAB), tile - span[3] * across
+        down, index = tl.cdiv(span.size, SLAB), tile - span.first_slab * across
     band = index // (BAND * across) * BAND
     height, place = tl.maximum(tl.minimum(down - band, BAND), 1), index - band * across
     return span, tl.where(index < down * across, band + place % height, down), place // height
