@@ -45,10 +45,10 @@ def training(name, device, longest):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_5000_steps_keep_memory_flat_and_stop_compiling(device, monkeypatch):
-    from ottava.kernels import launch
+    from ottava.kernels import triton_internals
 
-    compiles, entry = [], launch._entry
-    monkeypatch.setattr(launch, "_entry", lambda kernel: compiles.append(kernel.name) or entry(kernel))
+    compiles, entry = [], triton_internals.entry_of
+    monkeypatch.setattr(triton_internals, "entry_of", lambda kernel: compiles.append(kernel.name) or entry(kernel))
     steps, total, marks = training("current", device, LONGEST), torch.zeros((), device=device), []
     for _ in range(5):
         for _ in range(1000):
