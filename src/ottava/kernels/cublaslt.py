@@ -38,10 +38,13 @@ _ZERO, _ONE = c_float(0), c_float(1)
 
 
 class _Heuristic(ctypes.Structure):
+    """One algorithm that the library offers: a `cublasLtMatmulHeuristicResult_t`."""
+
     _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int * 6))
 
     @property
     def tile(self) -> int:
+        """The library's number for the shape of the algorithm's tile."""
         read, tile = library().cublasLtMatmulAlgoConfigGetAttribute, c_int()
         _check(read(byref(self), _TILE, byref(tile), c_size_t(ctypes.sizeof(tile)), byref(c_size_t())))
         return tile.value
@@ -49,7 +52,7 @@ class _Heuristic(ctypes.Structure):
 
 @functools.cache
 def library() -> Any:
-    """None if torch has not loaded it as a shared library."""
+    """The cuBLASLt that torch has loaded, or None if torch has not loaded it as a shared library."""
     if torch.version.cuda is None or not hasattr(os, "RTLD_NOLOAD"):
         return None
     try:
@@ -73,7 +76,7 @@ def _handle(device: int) -> c_void_p:
 
 
 class _Object:
-    """One of the library's descriptors, which lives as long as this does."""
+    """One of the library's descriptors, which is destroyed with this object. `[attribute] = value` sets a field."""
 
     def __init__(self, kind: str, *args: Any) -> None:
         self._as_parameter_, self._set = c_void_p(), getattr(library(), f"cublasLt{kind}SetAttribute")
@@ -84,13 +87,13 @@ class _Object:
         _check(self.setter(attribute, value)())
 
     def setter(self, attribute: int, value: Any) -> Callable[[], int]:
-        """Sets the attribute to what `value` holds by then."""
+        """A function that sets the attribute to whatever the ctypes object `value` holds when it is called."""
         size = c_size_t(ctypes.sizeof(value))
         return functools.partial(self._set, self._as_parameter_, attribute, byref(value), size)
 
 
 class _Matrix(NamedTuple):
-    """Rows as they lie in memory. If `transposed`, they are the tensor's columns."""
+    """A matrix as it lies in memory: rows that start `pitch` apart. If `transposed`, they are the tensor's columns."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -106,7 +109,7 @@ class _Matrix(NamedTuple):
 
 
 class Work(enum.Enum):
-    """What the choice of a kernel turns on."""
+    """The kind of work in a product, which decides the algorithm. A sum is one element of the result."""
 
     FEW_SUMS = enum.auto()  # under two tiles for each processor
     SHORT_SUMS = enum.auto()
@@ -120,6 +123,8 @@ class Work(enum.Enum):
 
 
 class _Product(NamedTuple):
+    """Everything that a `_Plan` depends on, and so the key under which it is cached."""
+
     device: int
     matrices: tuple[_Matrix, ...]  # `a`, `b` and the result
     blocks: tuple[tuple[int, int], ...]  # of the scales of `a` and `b`, if they are quantized
@@ -136,21 +141,25 @@ class _Product(NamedTuple):
 
     @property
     def workspace(self) -> int:
-        """Without one, the library deals its tiles in a fixed order, which is 2 to 3% faster and saves a memset.
+        """The bytes of workspace to offer the library.
 
-        It needs one to split the sums of a small result, and to work around processors that a collective has taken.
+        Without any, it hands out its tiles in a fixed order, which is 2 to 3% faster and saves a memset. It needs some
+        to split the sums of a small result, and to work around processors that a collective has taken.
         """
         return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
-        """A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums."""
+        """The offer to run: the library's first, or for short sums a ping-pong kernel.
+
+        Such a kernel stores one tile while it sums the next, which the library underrates.
+        """
         if self.work is Work.SHORT_SUMS and not self.promotes:
             return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])
         return offers[0]
 
 
 def _operation(product: _Product) -> _Object:
-    """The library is column-major, so it computes the transpose: its A is `b`, and its B is `a`."""
+    """The descriptor of the product. The library is column-major, so it computes the transpose: its A is `b`."""
     (a, b, _), operation = product.matrices, _Object("MatmulDesc", _COMPUTE_32F, _DTYPES[torch.float32])
     operation[_TRANSA], operation[_TRANSB] = c_int(not b.transposed), c_int(a.transposed)
     if product.blocks:
@@ -162,6 +171,8 @@ def _operation(product: _Product) -> _Object:
 
 
 class _Plan:
+    """The descriptors and the algorithm for one `_Product`. Calling it with addresses runs the GEMM."""
+
     def __init__(self, product: _Product) -> None:
         self.handle, self.lock = _handle(product.device), threading.Lock()
         self.factors = byref(_ONE), byref(_ONE if product.accumulate else _ZERO)
@@ -184,6 +195,7 @@ class _Plan:
         self.bound = self.handle, operation._as_parameter_, first, second, out, byref(self.choice)
 
     def _point(self, addresses: Sequence[int]) -> None:
+        """Put the addresses of the scales and of the bias, as far as the product has them, in its descriptor."""
         for (cell, assign), address in zip(self.pointers, addresses):
             cell.value = address
             _check(assign())
@@ -215,7 +227,7 @@ _plan = functools.lru_cache(4096)(_Plan)
 
 
 def can_address(matrix: Tensor) -> bool:
-    """A subclass may have no memory of its own."""
+    """Whether the library can take the tensor's memory: aligned rows of adjacent elements. A subclass may have none."""
     if type(matrix) not in (Tensor, torch.nn.Parameter):
         return False
     *pitches, step = matrix.stride()
@@ -227,7 +239,9 @@ def _is_dense(rows: Tensor) -> bool:
 
 
 def can_read(copy: Matrix) -> bool:
-    """The library takes no strides for scales: they must lie as `empty_quantized` lays them out."""
+    """Whether the library can take an operand. It has no strides for scales, which must lie as `empty_quantized` puts
+    them.
+    """
     if isinstance(copy, Tensor):
         return copy.is_cuda and _is_dense(copy if copy.stride(1) == 1 else copy.T)
     (rows, width), block, scale = copy.data.shape, copy.scheme.block, copy.scale

@@ -1,7 +1,11 @@
 """The grouped GEMM in portable Triton: any shape, strides, dtypes and scales.
 
 With rowwise tokens `a` and weights `b`, each group's rows of the result are `a @ b.T`, or `a @ b` if `b` is columnwise.
-With columnwise tokens on both sides (a wgrad), each group gets a matrix `a.T @ b`, and these are stacked.
+With columnwise tokens on both sides (a weight gradient), each group gets a matrix `a.T @ b`, and these are stacked.
+
+One program computes one 128x128 tile of one group's result, in FP32, and finds its group in the table (`spans`). It
+loads operands with masks, and Triton pipelines them through shared memory. Programs share nothing. A line is what an
+operand contributes to one row of the result (`a`), or to one column (`b`).
 """
 
 import functools
@@ -12,40 +16,48 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import ceil_div
+from ottava.common.formats import Scheme, ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels import codec, groups, spans
 from ottava.kernels.device import hardware_of
 from ottava.kernels.groups import Grouped, Groups, form_of
 from ottava.kernels.launch import Launch, strided
-from ottava.kernels.spans import SLAB
+from ottava.kernels.spans import SLAB, Span
+from ottava.kernels.views import Strided
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+_Kind = tuple[torch.dtype, Scheme | None, bool]  # an operand's dtype and scheme, and whether it is columnwise
 
 
 @triton.jit
 def _tile(
-    operand: tl.tuple, span: tl.tuple, top: tl.tensor, k: tl.tensor, FORM: tl.constexpr, STEP: tl.constexpr
+    operand: tl.tuple, span: Span, top: tl.tensor, k: tl.tensor, FORM: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """128 lines of an operand from `top` on, by `STEP` of the contraction from `k` on."""
+    """An operand's `[128, STEP]` tile: its lines from `top` on, by the contraction from `k` on. Zero past the edges.
+
+    `operand` is from `_operand`. Positions count from the start of the group at `span`.
+    """
     base, row_stride, line_stride, k_stride, columns = operand
     line, step = tl.arange(0, SLAB)[:, None], tl.arange(0, STEP)[None, :]
     row, column = (k, top) if FORM.columnwise else (top, k)
     if FORM.slabbed:
-        base += (span[3] + row // SLAB).to(tl.int64) * row_stride + (k % 128 * k_stride if FORM.columnwise else 0)
+        base += (span.first_slab + row // SLAB).to(tl.int64) * row_stride + (
+            k % 128 * k_stride if FORM.columnwise else 0
+        )
     else:
-        base += (span[1] + row).to(tl.int64) * row_stride
+        base += (span.start + row).to(tl.int64) * row_stride
     base += tl.cast(column, tl.int64) * (line_stride if FORM.columnwise else k_stride)
     mask = column + (line if FORM.columnwise else step) < columns
     if not FORM.slabbed:
-        mask &= row + (step if FORM.columnwise else line) < span[2]
+        mask &= row + (step if FORM.columnwise else line) < span.size
     return tl.load(base + line.to(tl.int64) * line_stride + step.to(tl.int64) * k_stride, mask, other=0.0)
 
 
 @triton.jit
 def _scales(
-    scale: tl.tuple, span: tl.tuple, top: tl.tensor, k: tl.tensor, mask: tl.tensor, FORM: tl.constexpr
+    scale: tl.tuple, span: Span, top: tl.tensor, k: tl.tensor, mask: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
+    """The `[128]` FP32 scales of an operand's lines from `top` on, at position `k` of the contraction."""
     base, slab_stride, line_stride, block_stride = scale
     if FORM.columnwise:
         slab, line, block = k // SLAB, top + tl.arange(0, SLAB), 0
@@ -53,12 +65,13 @@ def _scales(
         slab, line, block = top // SLAB, tl.arange(0, SLAB), k // 128
     line = line // FORM.block[0] if FORM.block[0] else line * 0
     return tl.load(
-        base + (span[3] + slab).to(tl.int64) * slab_stride + line * line_stride + block * block_stride, mask, 0
+        base + (span.first_slab + slab).to(tl.int64) * slab_stride + line * line_stride + block * block_stride, mask, 0
     )
 
 
 @triton.jit
 def _widened(x: tl.tensor, ELEMENT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` decoded to `DTYPE`, or unchanged if that is None."""
     if DTYPE is not None and x.dtype != DTYPE:
         x = codec.decode(x, ELEMENT).to(DTYPE)
     return x
@@ -87,15 +100,18 @@ def grouped_gemm_kernel(
     ACCUMULATE: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """The table gives the ragged dimension: K in a wgrad, else M. `DTYPE` is None where tensor cores take FP8."""
+    """`A` and `B` are the operands' `Form`. `DTYPE` is what both are widened to, or None if tensor cores take FP8.
+
+    The table gives the ragged dimension: K in a weight gradient, else M.
+    """
     span, m, n = spans.of_tile(table, tl.program_id(0), experts, M, tl.cdiv(N, SLAB), A.columnwise)
-    group, top, left = span[0], m * SLAB, n * SLAB
+    group, top, left = span.group, m * SLAB, n * SLAB
     if A.columnwise:
-        b_span, start, rows, length = span, group * M, M, span[2]
+        b_span, start, rows, length = span, group * M, M, span.size
     else:
         b_span = spans.equal_span(group, K if B.columnwise else N)
-        start, rows, length = span[1], span[2], tl.where(group < experts, K, 0)
-    if top >= rows:
+        start, rows, length = span.start, span.size, tl.where(group < experts, K, 0)
+    if top >= rows:  # a tile of a spare slab
         return
     row, column = top + tl.arange(0, SLAB), left + tl.arange(0, SLAB)
     total = tl.zeros((SLAB, SLAB), tl.float32)
@@ -109,7 +125,7 @@ def grouped_gemm_kernel(
             if B.scaled_in_loop:
                 product *= _scales(b_scale, b_span, left, k, column < N, B)[None, :]
             total += product
-        elif PROMOTE:
+        elif PROMOTE:  # Hopper's FP8 tensor cores keep about 14 bits of a running sum
             total = tl.dot(x, y, total, max_num_imprecise_acc=STEP)
         else:
             total = tl.dot(x, y, total, input_precision=PRECISION)
@@ -119,21 +135,24 @@ def grouped_gemm_kernel(
         total *= _scales(b_scale, b_span, left, 0, (column < N) & (length > 0), B)[None, :]
     if bias is not None:
         total += tl.load(bias + group * N + column, (column < N) & (group < experts), other=0.0).to(tl.float32)[None, :]
-    target = out[0] + (start + row).to(tl.int64)[:, None] * out[1] + column.to(tl.int64)[None, :] * out[2]
+    result = Strided(*out)
+    target = result.base + (start + row).to(tl.int64)[:, None] * result.row_stride
+    target += column.to(tl.int64)[None, :] * result.column_stride
     mask = (row < rows)[:, None] & (column < N)[None, :]
     if ACCUMULATE:
         total += tl.load(target, mask).to(tl.float32)
-    tl.store(target, total.to(out[0].dtype.element_ty), mask)
+    tl.store(target, total.to(result.base.dtype.element_ty), mask)
 
 
 def dimensions(a: Grouped, b: Grouped, experts: int) -> tuple[int, int, int]:
-    """M, N and K of one group's product. The ragged one is 0."""
+    """M, N and K of one group's product. The ragged one, which differs from group to group, is 0."""
     if a.columnwise:
         return a.columns, b.columns, 0
     return 0, b.columns if b.columnwise else b.rows // experts, a.columns
 
 
 def _common_dtype(a: torch.dtype, b: torch.dtype, hardware: Hardware) -> torch.dtype | None:
+    """The dtype that both operands are widened to, or None if they stay in FP8."""
     wide = {dtype for dtype in (a, b) if dtype.itemsize > 1}
     if not wide:
         return None if hardware.has_fp8 else torch.bfloat16
@@ -141,15 +160,15 @@ def _common_dtype(a: torch.dtype, b: torch.dtype, hardware: Hardware) -> torch.d
 
 
 @functools.cache
-def _launch(hardware: Hardware, a: Any, b: Any, tf32: bool, promote: bool, accumulate: bool) -> Launch:
-    """`a` and `b` are each a dtype, a scheme and whether the copy is columnwise."""
-    dtype = _common_dtype(a[0], b[0], hardware)
+def _launch(hardware: Hardware, a: _Kind, b: _Kind, tf32: bool, promote: bool, accumulate: bool) -> Launch:
+    (a_dtype, a_scheme, a_columnwise), (b_dtype, b_scheme, b_columnwise) = a, b
+    dtype = _common_dtype(a_dtype, b_dtype, hardware)
     return Launch(
         grouped_gemm_kernel,
-        A=form_of(*a[1:]),
-        B=form_of(*b[1:]),
-        A_ELEMENT=a[1] and a[1].element,
-        B_ELEMENT=b[1] and b[1].element,
+        A=form_of(a_scheme, a_columnwise),
+        B=form_of(b_scheme, b_columnwise),
+        A_ELEMENT=a_scheme and a_scheme.element,
+        B_ELEMENT=b_scheme and b_scheme.element,
         DTYPE=dtype and _TYPES[dtype],
         PRECISION="ieee" if dtype == torch.float32 and not tf32 else None,
         PROMOTE=promote and dtype is None and hardware.capability < 100,
@@ -161,7 +180,7 @@ def _launch(hardware: Hardware, a: Any, b: Any, tf32: bool, promote: bool, accum
 
 
 def _operand(x: Grouped, hardware: Hardware) -> tuple[Any, ...]:
-    """The pointer; the strides of a row or slab, of a line of the result and of the contraction; the columns."""
+    """An operand as `_tile` takes it: pointer; strides of a row or slab, of a line and of the contraction; columns."""
     data = x.data.view(torch.uint8) if x.data.itemsize == 1 and not hardware.has_fp8 else x.data
     if x.scheme is not None:
         return (*strided(data), x.columns if x.columnwise else data.shape[2])
@@ -172,6 +191,10 @@ def _operand(x: Grouped, hardware: Hardware) -> tuple[Any, ...]:
 def gemm(
     a: Grouped, b: Grouped, layout: Groups, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool
 ) -> None:
+    """Write every group's product to `out`, or with `accumulate` add it. `bias` is `[experts, N]`.
+
+    `out` is `[rows, N]`, or for a weight gradient `[experts * M, N]`. `promote` moves FP8 sums to FP32 after each step.
+    """
     hardware, (m, n, k) = hardware_of(out.device), dimensions(a, b, layout.experts)
     kinds = [(x.data.dtype, x.scheme, x.columnwise) for x in (a, b)]
     launch = _launch(hardware, *kinds, torch.backends.cuda.matmul.fp32_precision == "tf32", promote, accumulate)

@@ -1,4 +1,9 @@
-"""LayerNorm and RMSNorm. A program holds whole rows in registers, so each pass reads its input once."""
+"""LayerNorm and RMSNorm. A program holds whole rows in registers, so each pass reads its input once.
+
+Forward, one program takes a tile of `[ROWS, WIDTH]`, where `WIDTH` is the row's length padded to a power of two.
+Backward, a fixed number of programs loop over such tiles. Each sums its own share of the parameters' gradients, and a
+second kernel adds the shares up, so that no atomic makes the order of a sum vary.
+"""
 
 import functools
 
@@ -9,16 +14,12 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.common.functions import Norm
-from ottava.kernels import codec
+from ottava.kernels import codec, views
 from ottava.kernels.device import hardware_of
 from ottava.kernels.launch import Launch, strided
 from ottava.kernels.records import Normalized
 from ottava.kernels.sources import affine
-
-
-@triton.jit
-def _load_rows(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(matrix[0] + row * matrix[1] + column.to(tl.int64) * matrix[2], mask, other=0.0).to(tl.float32)
+from ottava.kernels.views import Strided
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -36,10 +37,12 @@ def norm_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Writes `rstds`, and `means` if the norm is centered, both `[rows]`. `out` and `amax` may each be None."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     mask = (row < rows) & (column < width)
-    x = _load_rows(source, row, column, mask)
+    matrix = Strided(*source)
+    x = views.load(matrix, row, column, mask).to(tl.float32)
     if NORM.centered:
         mean = tl.sum(x, 1, keep_dims=True) / width
         tl.store(means + row, mean, row < rows)
@@ -49,7 +52,7 @@ def norm_kernel(
     y = affine(x * rstd, tl.load(gamma + column, column < width), NORM)
     if NORM.centered:
         y += tl.load(beta + column, column < width).to(tl.float32)
-    DTYPE: tl.constexpr = source[0].dtype.element_ty
+    DTYPE: tl.constexpr = matrix.base.dtype.element_ty
     if out is not None:
         tl.store(out + row * width + column, y.to(DTYPE), mask)
     if amax is not None:
@@ -72,14 +75,15 @@ def norm_grad_kernel(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Each program sums its rows' share of the parameter gradients, so their order is fixed."""
+    """Writes `dx`, and `partials`, which is `[programs, 1 or 2, width]`: shares of `dgamma`, and of `dbeta`."""
     column = tl.arange(0, WIDTH)[None, :]
     weight = tl.load(gamma + column, column < width, other=0.0)
     dgamma, dbeta = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
     for top in tl.range(tl.program_id(0) * ROWS, rows, tl.num_programs(0) * ROWS, num_stages=STAGES):
         row = (top + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         mask = (row < rows) & (column < width)
-        x, grad = _load_rows(source, row, column, mask), _load_rows(grads, row, column, mask)
+        x = views.load(Strided(*source), row, column, mask).to(tl.float32)
+        grad = views.load(Strided(*grads), row, column, mask).to(tl.float32)
         rstd = tl.load(rstds + row, row < rows, other=0.0)
         if NORM.centered:
             x -= tl.load(means + row, row < rows, other=0.0)
@@ -101,6 +105,7 @@ def norm_grad_kernel(
 def sum_partials_kernel(
     partials: tl.tensor, dgamma: tl.tensor, dbeta: tl.tensor, count: tl.tensor, width: tl.tensor
 ) -> None:
+    """One program adds up 32 columns of one parameter in `partials`, which is `[count, parameters, width]`."""
     column, which = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1)
     total = tl.zeros((128, 32), tl.float32)
     for top in range(0, count, 128):
@@ -117,12 +122,12 @@ _sum_partials = Launch(sum_partials_kernel, num_warps=4)
 
 
 def sum_partials(partials: Tensor, out: Tensor) -> None:
-    """Add up the rows of a contiguous FP32 matrix, in a fixed order."""
+    """Add up the rows of the contiguous FP32 matrix `partials` into `out`, in a fixed order."""
     _sum_partials(out.device, (ceil_div(len(out), 32), 1), partials, out, None, *partials.shape)
 
 
 def _shape(width: int, elements: int) -> tuple[int, int, int]:
-    """Rows, padded width and warps of a tile of at least `elements`."""
+    """The rows, padded width and warps of a tile that has at least `elements` elements."""
     padded = max(triton.next_power_of_2(width), 16)
     rows = max(1, elements // padded)
     return rows, padded, min(32, max(4, rows * padded // 512))
@@ -130,12 +135,14 @@ def _shape(width: int, elements: int) -> tuple[int, int, int]:
 
 @functools.cache
 def _forward_launch(norm: Norm, width: int) -> tuple[Launch, int]:
+    """The launch, and the rows of its tile."""
     rows, padded, warps = _shape(width, 4096)
     return Launch(norm_kernel, NORM=norm, ROWS=rows, WIDTH=padded, num_warps=max(4, warps // 2)), rows
 
 
 @functools.cache
 def _backward_launch(norm: Norm, width: int) -> tuple[Launch, int, int]:
+    """The launch, the rows of its tile, and how many programs to run on each processor."""
     rows, padded, warps = _shape(width, 4096)
     stages, per_processor = (3, 2) if padded <= 4096 else (1, 1)
     launch = Launch(norm_grad_kernel, NORM=norm, ROWS=rows, WIDTH=padded, STAGES=stages, num_warps=min(warps, 16))
@@ -143,7 +150,7 @@ def _backward_launch(norm: Norm, width: int) -> tuple[Launch, int, int]:
 
 
 def forward(into: Normalized, out: Tensor | None, amax: Tensor | None) -> None:
-    """Fill the statistics of `into`, and if given the result and its zeroed amax."""
+    """Fill the row statistics of `into`. If given, `out` gets the norm, and the zeroed `amax` is raised."""
     x, gamma, beta, mean, rstd, norm = into
     rows, width = x.shape
     launch, step = _forward_launch(norm, width)
@@ -151,6 +158,7 @@ def forward(into: Normalized, out: Tensor | None, amax: Tensor | None) -> None:
 
 
 def backward(normalized: Normalized, grad: Tensor, dx: Tensor, dgamma: Tensor, dbeta: Tensor | None) -> None:
+    """Fill the gradients `dx`, `[rows, width]`, and `dgamma` and `dbeta`, `[width]`, given the output's `grad`."""
     x, gamma, _, mean, rstd, norm = normalized
     (rows, width), device, parameters = x.shape, x.device, 1 + norm.centered
     launch, step, per_processor = _backward_launch(norm, width)

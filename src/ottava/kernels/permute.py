@@ -1,7 +1,8 @@
-"""Moving tokens to their experts' rows and back. One program serves one token.
+"""Moving tokens to their experts' rows and back. One program serves one token, or 1024 of its columns.
 
-A route map is `[tokens, 2 * slots + 1]`: the rows that a token goes to, the slot that each came from, and their count.
-Weights are `[tokens, slots]`. A route to a row that does not exist is dropped.
+A route leads from a token to one row of the experts' matrix. A route map is `[tokens, 2 * slots + 1]`: the rows that a
+token goes to, the slot that each came from, and their count. Weights are `[tokens, slots]`. A route to a row that does
+not exist is dropped. A token's routes are summed by one program, in order, so nothing needs an atomic.
 """
 
 import functools
@@ -12,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
+from ottava.kernels import views
 from ottava.kernels.launch import Launch, strided
+from ottava.kernels.views import Strided
 
 WIDTH = tl.constexpr(1024)
 
@@ -20,7 +23,7 @@ WIDTH = tl.constexpr(1024)
 @triton.jit
 def compact_kernel(targets: tl.tuple, routes: tl.tensor, slots: tl.tensor, LANES: tl.constexpr) -> None:
     token, slot = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
-    row = tl.load(targets[0] + token * targets[1] + slot.to(tl.int64) * targets[2], slot < slots, other=-1)
+    row = tl.load(views.pointers(Strided(*targets), token, slot), slot < slots, other=-1)
     taken = (row >= 0).to(tl.int32)
     before, count = tl.cumsum(taken, 0) - taken, tl.sum(taken)
     place = routes + token * (2 * slots + 1) + tl.where(taken == 1, before, count + slot - before)
@@ -31,6 +34,7 @@ def compact_kernel(targets: tl.tuple, routes: tl.tensor, slots: tl.tensor, LANES
 
 @triton.jit
 def _count(routes: tl.tensor, token: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """How many routes a token has, at most `slots`."""
     return tl.minimum(tl.load(routes + token * (2 * slots + 1) + 2 * slots), slots)
 
 
@@ -38,15 +42,10 @@ def _count(routes: tl.tensor, token: tl.tensor, slots: tl.tensor) -> tl.tensor:
 def _route(
     routes: tl.tensor, token: tl.tensor, index: tl.tensor, slots: tl.tensor, rows: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The row, the offset of the route's weight, and whether the route exists."""
+    """For a token's route number `index`: its row, the offset of its weight, and whether the route exists."""
     entry = routes + token * (2 * slots + 1) + index
     row, slot = tl.load(entry).to(tl.int64), tl.load(entry + slots)
     return row, token * slots + slot, (row >= 0) & (row < rows) & (slot >= 0) & (slot < slots)
-
-
-@triton.jit
-def _load(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(matrix[0] + row * matrix[1] + column.to(tl.int64) * matrix[2], mask, other=0.0)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -61,7 +60,7 @@ def spread_kernel(
     columns: tl.tensor,
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    values = _load(x, token, column, column < columns)
+    values = views.load(Strided(*x), token, column, column < columns)
     for index in range(_count(routes, token, slots)):
         row, weight, exists = _route(routes, token, index, slots, rows)
         scaled = values if weights is None else values.to(tl.float32) * tl.load(weights + weight, exists)
@@ -93,7 +92,7 @@ def combine_kernel(
     total = tl.zeros((WIDTH,), tl.float32)
     for index in range(_count(routes, token, slots)):
         row, weight, exists = _route(routes, token, index, slots, rows)
-        values = _load(y, row, column, exists & (column < columns)).to(tl.float32)
+        values = views.load(Strided(*y), row, column, exists & (column < columns)).to(tl.float32)
         total += values if weights is None else values * tl.load(weights + weight, exists, other=0.0)
     tl.store(out + token * columns + column, total.to(out.dtype.element_ty), column < columns)
 
@@ -109,7 +108,8 @@ def route_dots_kernel(
         for left in range(0, columns, WIDTH):
             column = left + tl.arange(0, WIDTH)
             mask = exists & (column < columns)
-            total += _load(x, token, column, mask).to(tl.float32) * _load(y, row, column, mask).to(tl.float32)
+            values = views.load(Strided(*x), token, column, mask).to(tl.float32)
+            total += values * views.load(Strided(*y), row, column, mask).to(tl.float32)
         tl.store(out + weight, tl.sum(total), exists)
 
 
@@ -124,11 +124,13 @@ def _compact(lanes: int) -> Launch:
 
 
 def compact(targets: Tensor, into: Tensor) -> None:
+    """Fill the route map `into` from `targets`, `[tokens, slots]`: the row of each slot, or a negative for none."""
     tokens, slots = targets.shape
     _compact(max(32, triton.next_power_of_2(slots)))(into.device, (tokens,), strided(targets), into, slots)
 
 
 def spread(x: Tensor, routes: Tensor, weights: Tensor | None, into: Tensor) -> None:
+    """Copy each token of `x`, times each route's weight, to its rows of `into`. Other rows become zero."""
     (rows, columns), device = into.shape, into.device
     covered = torch.zeros(rows, dtype=torch.int8, device=device)
     grid = len(routes), ceil_div(columns, WIDTH.value)
@@ -137,10 +139,11 @@ def spread(x: Tensor, routes: Tensor, weights: Tensor | None, into: Tensor) -> N
 
 
 def combine(y: Tensor, routes: Tensor, weights: Tensor | None, into: Tensor) -> None:
+    """Fill `into`, `[tokens, columns]`, with the weighted sum of each token's rows of `y`."""
     grid = len(routes), ceil_div(y.shape[1], WIDTH.value)
     _combine(y.device, grid, strided(y), routes, weights, into, routes.shape[1] // 2, *y.shape)
 
 
 def dots(x: Tensor, y: Tensor, routes: Tensor, into: Tensor) -> None:
-    """`into` is zeroed."""
+    """Fill the zeroed `into`, `[tokens, slots]`, with the dot product of each route's token in `x` and row in `y`."""
     _dots(y.device, (len(routes),), strided(x), strided(y), routes, into, routes.shape[1] // 2, *y.shape)

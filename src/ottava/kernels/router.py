@@ -1,4 +1,8 @@
-"""Scoring and choosing experts, and the gradient of their weights. A program holds whole rows of logits."""
+"""Scoring and choosing experts, and the gradient of their weights.
+
+One program holds a tile of `[ROWS, LANES]` logits: a few tokens, each with all its experts. A lane is a column of that
+tile, which is one expert or padding. The top k are found one at a time, and ties go to the lower lane.
+"""
 
 import functools
 
@@ -8,13 +12,14 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.common.functions import Routing
-from ottava.kernels import codec
+from ottava.kernels import codec, views
 from ottava.kernels.launch import Launch, strided
+from ottava.kernels.views import Strided
 
 
 @triton.jit
 def _scores(logits: tl.tensor, among: tl.tensor, ROUTING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Scores before normalization, zero outside `among`, and their slopes."""
+    """Scores before normalization, and their derivatives: both `[ROWS, LANES]`, and zero outside `among`."""
     if ROUTING.function == "softmax":
         score = tl.exp(logits - tl.max(tl.where(among, logits, -codec.INF), 1, keep_dims=True))
         slope = score
@@ -33,7 +38,7 @@ def _scores(logits: tl.tensor, among: tl.tensor, ROUTING: tl.constexpr) -> tuple
 def _weights(
     logits: tl.tensor, exists: tl.tensor, chosen: tl.tensor, ROUTING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Normalized scores, and the slopes under the same divisor."""
+    """Normalized scores, and the scores' derivatives over the same divisor: both `[ROWS, LANES]`."""
     score, slope = _scores(logits, exists if ROUTING.normalized_over == "all" else chosen, ROUTING)
     if ROUTING.normalized_over != "none":
         total = tl.sum(score, 1, keep_dims=True) + 1e-20
@@ -43,7 +48,7 @@ def _weights(
 
 @triton.jit
 def _best(key: tl.tensor, free: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest free key of each row, and the first lane that has it."""
+    """The largest key of each row among the `free` lanes, and the first lane that has it: both `[ROWS, 1]`."""
     peak = tl.max(tl.where(free, key, -codec.INF), 1, keep_dims=True)
     lane = tl.arange(0, key.shape[1])[None, :]
     return peak, tl.min(tl.where(free & (key == peak), lane, key.shape[1]), 1, keep_dims=True)
@@ -51,12 +56,16 @@ def _best(key: tl.tensor, free: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _ordered(key: tl.tensor) -> tl.tensor:
-    """NaN ranks first, so that it reaches the weights and each token still gets `topk` experts."""
+    """`key` with NaN as Inf. NaN ranks first, so it reaches the weights and each token still gets `topk` experts."""
     return tl.where(key == key, key, codec.INF)
 
 
 @triton.jit
 def _best_groups(key: tl.tensor, exists: tl.tensor, experts: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    """The mask `[ROWS, LANES]` of the experts in each token's best `group_topk` groups.
+
+    A group is a run of experts, and its merit is the sum of its best `topk / group_topk` keys.
+    """
     lane, size = tl.arange(0, key.shape[1])[None, :], experts // ROUTING.groups
     merit = tl.zeros(key.shape, tl.float32)
     for group in range(ROUTING.groups):
@@ -67,19 +76,18 @@ def _best_groups(key: tl.tensor, exists: tl.tensor, experts: tl.tensor, ROUTING:
             free &= lane != best
     free = exists
     for _ in range(ROUTING.group_topk):
-        free &= lane // size != _best(_ordered(merit), free)[1] // size
+        _peak, best = _best(_ordered(merit), free)
+        free &= lane // size != best // size
     return exists & ~free
 
 
 @triton.jit
-def _tile(tokens: tl.tensor, experts: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def _tile(
+    tokens: tl.tensor, experts: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows `[ROWS, 1]` and lanes `[1, LANES]`, and the mask of the logits that exist."""
     row, lane = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
     return row, lane, (row < tokens) & (lane < experts)
-
-
-@triton.jit
-def _load(matrix: tl.tuple, row: tl.tensor, lane: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return tl.load(matrix[0] + row * matrix[1] + lane.to(tl.int64) * matrix[2], exists, other=0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,8 +103,9 @@ def route_kernel(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """`bias`, if given, is `[experts]`. It shifts the choice of experts, and not their weights."""
     row, lane, exists = _tile(tokens, experts, ROWS, LANES)
-    logits = _load(source, row, lane, exists)
+    logits = views.load(Strided(*source), row, lane, exists).to(tl.float32)
     key = logits
     if ROUTING.function != "softmax" or (ROUTING.groups > 0 and ROUTING.normalized_over == "all"):
         key, _ = _scores(logits, exists, ROUTING)
@@ -107,11 +116,12 @@ def route_kernel(
         allowed = _best_groups(key, exists, experts, ROUTING)
     free = allowed
     for rank in range(ROUTING.topk):
-        best = _best(key, free)[1]
+        _peak, best = _best(key, free)
         tl.store(indices + row * ROUTING.topk + rank, best, row < tokens)
         free &= lane != best
     chosen = allowed & ~free
-    weight = _weights(logits, exists, chosen, ROUTING)[0] * ROUTING.factor
+    weight, _ = _weights(logits, exists, chosen, ROUTING)
+    weight *= ROUTING.factor
     weight = weight if ROUTING.dense else tl.where(chosen, weight, 0.0)
     tl.store(weights + row * experts + lane, weight.to(weights.dtype.element_ty), exists)
     tl.store(mask + row * experts + lane, chosen, exists)
@@ -131,8 +141,9 @@ def route_grad_kernel(
 ) -> None:
     row, lane, exists = _tile(tokens, experts, ROWS, LANES)
     chosen = tl.load(mask + row * experts + lane, exists, other=0) != 0
-    weight, slope = _weights(_load(source, row, lane, exists), exists, chosen, ROUTING)
-    grad = _load(grads, row, lane, exists if ROUTING.dense else chosen) * ROUTING.factor
+    logits = views.load(Strided(*source), row, lane, exists).to(tl.float32)
+    weight, slope = _weights(logits, exists, chosen, ROUTING)
+    grad = views.load(Strided(*grads), row, lane, exists if ROUTING.dense else chosen).to(tl.float32) * ROUTING.factor
     if ROUTING.normalized_over != "none":
         grad -= tl.sum(grad * weight, 1, keep_dims=True)
     tl.store(out + row * experts + lane, (grad * slope).to(out.dtype.element_ty), exists)
@@ -140,6 +151,7 @@ def route_grad_kernel(
 
 @functools.cache
 def _launch(backward: bool, routing: Routing, experts: int) -> tuple[Launch, int]:
+    """The launch, and the tokens of its tile."""
     lanes = max(8, triton.next_power_of_2(experts))
     rows = max(1, 256 // lanes)
     kernel = route_grad_kernel if backward else route_kernel
@@ -147,11 +159,12 @@ def _launch(backward: bool, routing: Routing, experts: int) -> tuple[Launch, int
 
 
 def forward(logits: Tensor, bias: Tensor | None, routing: Routing, into: tuple[Tensor, Tensor, Tensor]) -> None:
-    """Fill the weights, the mask and the indices."""
+    """Fill `into`: the weights and the mask, `[tokens, experts]`, and the indices, `[tokens, topk]`."""
     launch, rows = _launch(False, routing, logits.shape[1])
     launch(logits.device, (ceil_div(len(logits), rows),), strided(logits), bias, *into, *logits.shape)
 
 
 def backward(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing, into: Tensor) -> None:
+    """Fill `into` with the gradient of the logits, given `grad` of the weights. All are `[tokens, experts]`."""
     launch, rows = _launch(True, routing, logits.shape[1])
     launch(logits.device, (ceil_div(len(logits), rows),), strided(logits), mask, strided(grad), into, *logits.shape)

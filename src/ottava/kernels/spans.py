@@ -1,4 +1,9 @@
-"""The table of a `Groups`: the kernel that fills it from sizes on the device, and device functions that read it."""
+"""Where each group of rows lies: the kernel that fills the table of a `Groups`, and device functions that read it.
+
+The table is int32 `[experts + 1 + slabs, 4]`, one `Span` a row: first that of each group and of the tail, and then, for
+each slab, that of the group which owns it. One program writes one group's span, in both places. Sizes stay on the
+device, so grids cover the most slabs that any sizes could need, and some slabs are spare.
+"""
 
 import functools
 from typing import NamedTuple
@@ -25,7 +30,7 @@ class Span(NamedTuple):
 
 @triton.jit(do_not_specialize=["rows", "slabs"])
 def table_kernel(sizes: tl.tensor, table: tl.tensor, rows: tl.tensor, slabs: tl.tensor, LANES: tl.constexpr) -> None:
-    """One program for each group and the tail. Sizes are clamped too, so that no span can leave the matrix."""
+    """One program for each group and the tail. Besides asserting, it clamps sizes: no span can leave the matrix."""
     group, experts, lane = tl.program_id(0), tl.num_programs(0) - 1, tl.arange(0, LANES)
     given = tl.load(sizes + lane, lane < experts, other=0).to(tl.int64)
     wanted = tl.minimum(tl.maximum(given, 0), rows + 1)
@@ -51,18 +56,20 @@ def _launch(lanes: int) -> Launch:
 
 
 def fill(sizes: Tensor, into: groups.Groups) -> None:
+    """Fill the table of `into` from `sizes`, which is `[experts]` and on the device."""
     launch = _launch(max(32, triton.next_power_of_2(into.experts + 1)))
     launch(sizes.device, (into.experts + 1,), sizes.contiguous(), into.table, into.rows, into.slabs)
 
 
 @triton.jit
 def equal_span(group: tl.tensor, size: tl.tensor) -> Span:
+    """The span of a group, where every group has `size` rows."""
     return Span(group, group * size, size, group * tl.cdiv(size, SLAB))
 
 
 @triton.jit
 def of_group(table: tl.tensor, group: tl.tensor, size: tl.tensor) -> Span:
-    """The group, its first row, its size and its first slab. Without a table, every group has `size` rows."""
+    """The span of a group. If `table` is None, every group has `size` rows."""
     if table is None:
         span = equal_span(group, size)
     else:
@@ -73,6 +80,7 @@ def of_group(table: tl.tensor, group: tl.tensor, size: tl.tensor) -> Span:
 
 @triton.jit
 def of_slab(table: tl.tensor, slab: tl.tensor, experts: tl.tensor, size: tl.tensor) -> Span:
+    """The span of the group that owns a slab. If `table` is None, every group has `size` rows."""
     return of_group(table, slab // tl.cdiv(size, SLAB) if table is None else experts + 1 + slab, size)
 
 
@@ -80,9 +88,11 @@ def of_slab(table: tl.tensor, slab: tl.tensor, experts: tl.tensor, size: tl.tens
 def of_tile(
     table: tl.tensor, tile: tl.tensor, experts: tl.tensor, rows: tl.tensor, across: tl.tensor, WGRAD: tl.constexpr
 ) -> tuple[Span, tl.tensor, tl.tensor]:
-    """A GEMM tile's span, and its place down and across the group's result. That has `rows` rows in a wgrad.
+    """The span of the group that owns a GEMM tile, and the tile's index down and across that group's result.
 
-    Tiles are 128 rows high and go group by group. Those of spare slabs lie below the result.
+    Tiles are 128 rows high, `across` of them lie side by side, and they are numbered group by group. In a weight
+    gradient (`WGRAD`), each group's result has `rows` rows; otherwise it has the group's own. Tiles of spare slabs lie
+    below it.
     """
     if WGRAD:
         down = tl.cdiv(rows, SLAB)

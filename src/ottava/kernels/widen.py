@@ -1,4 +1,7 @@
-"""Decoding to 16 bits, for tensor cores that cannot read a format. It is exact: wider scales are left to the GEMM."""
+"""Decoding to BF16, for tensor cores that cannot read a format. It is exact: FP32 scales are left to the GEMM.
+
+One program reads the codes and microscales of a 16x256 tile, and writes their products.
+"""
 
 import functools
 
@@ -8,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import Scheme, ceil_div
-from ottava.kernels import codec
+from ottava.kernels import codec, views
 from ottava.kernels.launch import Launch, coded, strided
 from ottava.kernels.records import Quantized
+from ottava.kernels.views import Strided
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(256)
 
@@ -32,14 +36,16 @@ def widen_kernel(
     inside, row_start = (row < rows)[:, None], row.to(tl.int64)[:, None]
     byte = (left * (COLUMNS // PER_BYTE) + tl.arange(0, COLUMNS // PER_BYTE))[None, :]
     end = tl.multiple_of(width // PER_BYTE, 16)
-    codes = tl.load(data[0] + row_start * data[1] + byte.to(tl.int64) * data[2], inside & (byte < end))
+    codes = tl.load(views.pointers(Strided(*data), row_start, byte), inside & (byte < end))
     if PER_BYTE == 2:
         codes = tl.interleave(codes & 15, codes >> 4)
     x = codec.decode(codes, ELEMENT)
     if SCHEME.microscaled:
         BLOCKS: tl.constexpr = COLUMNS // SCHEME.block[1]
         block = left * BLOCKS + tl.arange(0, BLOCKS)
-        scales = tl.load(codec.scale_offsets(scale, row, block, SWIZZLED), inside & (block * SCHEME.block[1] < width))
+        scales = tl.load(
+            codec.scale_offsets(Strided(*scale), row, block, SWIZZLED), inside & (block * SCHEME.block[1] < width)
+        )
         x = x.reshape(ROWS, BLOCKS, SCHEME.block[1]) * codec.microscales(scales, SCHEME)[:, :, None]
         x = x.reshape(ROWS, COLUMNS)
     column = left * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -52,7 +58,7 @@ def _launch(scheme: Scheme, swizzled: bool) -> Launch:
 
 
 def widen(copy: Quantized) -> Tensor:
-    """The codes as BF16, times their microscales if they have any."""
+    """The codes as BF16 `[rows, copy.width]`, times their microscales if they have any."""
     rows, width, device = copy.data.shape[0], copy.width, copy.data.device
     out = torch.empty(rows, width, dtype=torch.bfloat16, device=device)
     grid = (ceil_div(rows, ROWS.value) * ceil_div(width, COLUMNS.value),)
