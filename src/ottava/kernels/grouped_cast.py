@@ -1,11 +1,16 @@
-"""Quantization by group. Each slab goes through the dense cast's device functions as a matrix of its own.
+"""The amax and cast kernels for a matrix whose rows fall into groups, one for each expert.
+
+A copy stores each group in slabs of 128 rows (see `groups`). One program of the cast produces one tile of one slab, and
+quantizes it as if that slab were a matrix of its own (`tile_cast`). One program of the amax kernel loops over a share
+of one group's tiles and stores their amax, and the cast takes the largest of a group's shares. Programs meet only in
+atomics: on the amaxes of rows, and on those that delayed scaling records.
 
 The source's rows may be multiplied by `factors` on the way, which is how routing probabilities enter. The product is
 rounded as if it had been stored, so fusing an activation changes no bit.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,39 +19,51 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.formats import Scheme, ceil_div
-from ottava.kernels import cast, codec, groups, sources, spans
+from ottava.kernels import cast, codec, groups, sources, spans, tile_cast
+from ottava.kernels.amax import by_row, measure_copy, measure_tiling, tile_amax
 from ottava.kernels.groups import Grouped, GroupedBasis, GroupedOperand, Groups
 from ottava.kernels.launch import Launch, coded, strided
 from ottava.kernels.records import Request, Source, describe, straddles
-from ottava.kernels.sources import Producer, Tiling
+from ottava.kernels.sources import Inputs, Produced, Producer
 from ottava.kernels.spans import SLAB
+from ottava.kernels.tile_cast import Copy
+from ottava.kernels.tiling import Place, Tiling, in_order, shuffled_rows, transposed
+from ottava.kernels.views import Strided
+
+
+class Slabs(NamedTuple):
+    """The codes or the scales of a grouped copy: a matrix for each slab."""
+
+    base: tl.tensor
+    slab_stride: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
 
 
 @triton.jit
-def _tiles(
-    source: tl.tuple,
+def _produce(
+    inputs: Inputs,
     factors: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     PRODUCER: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    x, twin, echo = sources.produce(source, row, column, rows, columns, PRODUCER)
+) -> Produced:
+    """`sources.produce`, with each row times its factor if there are `factors`, and rounded as if it were stored."""
+    produced = sources.produce(inputs, row, column, rows, columns, PRODUCER)
+    first, second = produced.halves
     if factors is not None:
         factor = tl.load(factors + row, row < rows, other=0.0).to(tl.float32)[:, None]
-        x, twin = x * factor, twin * factor
-    DTYPE: tl.constexpr = source[0][0].dtype.element_ty
-    return cast.as_stored(x, DTYPE, PRODUCER), cast.as_stored(twin, DTYPE, PRODUCER), echo
-
-
-@triton.constexpr_function
-def _by_row(scheme: Scheme | None) -> bool:
-    return scheme is not None and scheme.block[0] == 1 and scheme.block[1] == 0
+        first, second = first * factor, second * factor
+    DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
+    halves = sources.as_stored(first, DTYPE, PRODUCER), sources.as_stored(second, DTYPE, PRODUCER)
+    return Produced(halves, produced.factor_grad_terms)
 
 
 @triton.constexpr_function
 def _by_group(scheme: Scheme | None) -> bool:
+    """Whether the scheme needs the amax of each whole group before the cast."""
     return scheme is not None and scheme.needs_amax and scheme.block != (1, 0)
 
 
@@ -64,26 +81,32 @@ def grouped_measure_kernel(
     COLUMNWISE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = source[0][0].dtype.element_ty
+    """The grid is `[parts, experts]`. Without a `table`, every group has `size` rows.
+
+    Amaxes of groups are `[experts, parts]`. For scales by row, `row_amax` is `[slabs, 128]` and `column_amax` is
+    `[experts, columns]`.
+    """
+    inputs = sources.named(source, PRODUCER)
+    DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
     part, parts = tl.program_id(0), tl.num_programs(0)
-    group, start, rows, first = spans.of_group(table, tl.program_id(1), size)
+    group, start, rows, first_slab = spans.of_group(table, tl.program_id(1), size)
     across = tl.cdiv(columns, TILING.columns)
     row_peak, column_peak = 0.0, 0.0
     for tile in range(part, tl.cdiv(rows, TILING.rows) * across, parts):
         top, left = tile // across * TILING.rows, tile % across * TILING.columns
-        row, column = start + sources.dealt_rows(top, TILING), left + tl.arange(0, TILING.columns)
-        tiles = _tiles(source, factors, row, column, start + rows, columns, PRODUCER)
+        row, column = start + shuffled_rows(top, TILING), left + tl.arange(0, TILING.columns)
+        produced = _produce(inputs, factors, row, column, start + rows, columns, PRODUCER)
         for half in tl.static_range(1 + PRODUCER.paired):
-            x = sources.in_order(tiles[half], TILING)
-            if _by_row(ROWWISE):
-                cast.measure_copy(x, top, rows, row_amax + first * SLAB, DTYPE, PRODUCER, ROWWISE)
+            x = in_order(produced.halves[half], TILING)
+            if by_row(ROWWISE):
+                measure_copy(x, top, rows, row_amax + first_slab * SLAB, DTYPE, PRODUCER, ROWWISE)
             elif ROWWISE is not None:
-                row_peak = tl.maximum(row_peak, cast.tile_amax(x, DTYPE, PRODUCER, ROWWISE))
-            if _by_row(COLUMNWISE):
+                row_peak = tl.maximum(row_peak, tile_amax(x, DTYPE, PRODUCER, ROWWISE))
+            if by_row(COLUMNWISE):
                 amax = column_amax + (group * (1 + PRODUCER.paired) + half) * columns
-                cast.measure_copy(tl.trans(x), left, columns, amax, DTYPE, PRODUCER, COLUMNWISE)
+                measure_copy(tl.trans(x), left, columns, amax, DTYPE, PRODUCER, COLUMNWISE)
             elif COLUMNWISE is not None:
-                column_peak = tl.maximum(column_peak, cast.tile_amax(tl.trans(x), DTYPE, PRODUCER, COLUMNWISE))
+                column_peak = tl.maximum(column_peak, tile_amax(tl.trans(x), DTYPE, PRODUCER, COLUMNWISE))
     if _by_group(ROWWISE):
         tl.store(row_amax + group * parts + part, row_peak)
     if _by_group(COLUMNWISE):
@@ -91,16 +114,22 @@ def grouped_measure_kernel(
 
 
 @triton.jit
-def _basis(basis: tl.tensor, group: tl.tensor, row: tl.tensor, SCHEME: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    """What `cast_copy` takes for one slab. `row` is where its row amaxes start."""
-    if basis is None:
+def _slab_scale_input(
+    scale_input: tl.tensor, group: tl.tensor, row: tl.tensor, SCHEME: tl.constexpr, PARTS: tl.constexpr
+) -> tl.tensor:
+    """The `scale_input` of one slab's `Copy`, given that of all groups.
+
+    That is a pointer to the amaxes of its rows, which start at `row`; or its group's amax; or the pointer to the
+    delayed scales; or 0 if the scheme needs none.
+    """
+    if scale_input is None:
         found = 0
-    elif _by_row(SCHEME):
-        found = basis + row
+    elif by_row(SCHEME):
+        found = scale_input + row
     elif _by_group(SCHEME):
-        found = tl.max(tl.load(basis + group * PARTS + tl.arange(0, PARTS)))
+        found = tl.max(tl.load(scale_input + group * PARTS + tl.arange(0, PARTS)))
     else:
-        found = basis
+        found = scale_input
     return found
 
 
@@ -108,30 +137,36 @@ def _basis(basis: tl.tensor, group: tl.tensor, row: tl.tensor, SCHEME: tl.conste
 def _cast_slab(
     x: tl.tensor,
     copy: tl.tuple,
-    basis: tl.tensor,
-    place: tl.tuple,
+    scale_input: tl.tensor,
+    place: Place,
     slab: tl.tensor,
     slot: tl.tensor,
     seed: tl.tensor,
     dtype: tl.constexpr,
     SCHEME: tl.constexpr,
 ) -> None:
-    """`copy` is the data and the scales, each with three strides."""
+    """Quantize the FP32 tile `x` along its rows, and store it at `place` in one slab of `copy`, from `pointers`."""
     top, left, bottom, right = place
-    data, pitch = copy[0][0] + slab.to(tl.int64) * copy[0][1], copy[0][2]
-    if SCHEME.microscaled:
+    data_view, scales_view = copy
+    data = Slabs(*data_view)
+    codes = Strided(data.base + slab.to(tl.int64) * data.slab_stride, data.row_stride, 1)
+    if SCHEME.microscaled:  # stored decoded, in BF16
         row, column = top + tl.arange(0, x.shape[0]), left + tl.arange(0, x.shape[1])
-        decoded = cast.requantized(x, basis, codec.noise_at(seed + slab, row, column), SCHEME)
+        decoded = tile_cast.requantized(x, scale_input, codec.noise_at(seed + slab, row, column), SCHEME)
         end = tl.cdiv(right, SCHEME.alignment) * SCHEME.alignment
-        tl.store(data + row[:, None] * pitch + column[None, :], decoded, (row < bottom)[:, None] & (column < end))
-        if SCHEME.rule == "e4m3":
-            tl.store(copy[1][0] + slab * copy[1][1], basis * (1.0 / codec.NVFP4_MAX), (top == 0) & (left == 0))
+        target = codes.base + row[:, None] * codes.row_stride + column[None, :]
+        tl.store(target, decoded, (row < bottom)[:, None] & (column < end))
+        if SCHEME.rule == "e4m3":  # NVFP4's second level is left for the GEMM to apply
+            scales = Slabs(*scales_view)
+            target = scales.base + slab * scales.slab_stride
+            tl.store(target, scale_input * (1.0 / codec.NVFP4_MAX), (top == 0) & (left == 0))
     else:
-        scale = copy[1][0] + slab.to(tl.int64) * copy[1][1], copy[1][2], copy[1][3]
-        cast.cast_copy(x, ((data, pitch, 1), scale, basis), place, slot, seed + slab, dtype, SCHEME, False)
+        scales = Slabs(*scales_view)
+        own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
+        tile_cast.cast_copy(x, Copy(codes, own, scale_input), place, slot, seed + slab, dtype, SCHEME, False)
 
 
-@triton.jit(do_not_specialize=["rows", "experts", "slot", "stride"])
+@triton.jit(do_not_specialize=["rows", "experts", "slot", "slot_stride"])
 def grouped_cast_kernel(
     source: tl.tuple,
     factors: tl.tensor,
@@ -141,20 +176,25 @@ def grouped_cast_kernel(
     columns: tl.tensor,
     rowwise: tl.tuple,
     columnwise: tl.tuple,
-    row_basis: tl.tensor,
-    column_basis: tl.tensor,
+    row_scale_inputs: tl.tensor,
+    column_scale_inputs: tl.tensor,
     plain: tl.tensor,
-    echoes: tl.tensor,
+    factor_grad_parts: tl.tensor,
     amax: tl.tensor,
     slot: tl.tensor,
-    stride: tl.tensor,
+    slot_stride: tl.tensor,
     seeds: tl.tensor,
     PRODUCER: tl.constexpr,
     REQUEST: tl.constexpr,
     TILING: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = source[0][0].dtype.element_ty
+    """Outputs that are not requested are None. Group g's delayed scale and amax are at `slot + g * slot_stride`.
+
+    `factor_grad_parts` is `[tiles across, rows]`: each column of tiles stores its share of the row factors' gradient.
+    """
+    inputs = sources.named(source, PRODUCER)
+    DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
     ROWWISE: tl.constexpr = REQUEST.rowwise
     COLUMNWISE: tl.constexpr = REQUEST.columnwise
     # Backwards, since whatever wrote or measured the source left its last tiles in L2.
@@ -162,39 +202,38 @@ def grouped_cast_kernel(
     DOWN: tl.constexpr = SLAB // TILING.rows
     slab, top = tile // across // DOWN, tile // across % DOWN * TILING.rows
     left, width = tile % across * TILING.columns, columns * (1 + PRODUCER.paired)
-    group, start, size, first = spans.of_slab(table, slab, experts, rows // experts)
-    if (slab - first) * SLAB >= size:
+    group, start, size, first_slab = spans.of_slab(table, slab, experts, rows // experts)
+    if (slab - first_slab) * SLAB >= size:  # a spare slab: the grid is sized for any group sizes
         return
-    row = start + (slab - first) * SLAB + sources.dealt_rows(top, TILING)
+    row = start + (slab - first_slab) * SLAB + shuffled_rows(top, TILING)
     inside, live = row < start + size, tl.where(group < experts, start + size, 0)  # the tail reads as zeros
     group, height = tl.minimum(group, experts - 1), tl.full((), SLAB, tl.int32)
-    tiles = _tiles(source, factors, row, left + tl.arange(0, TILING.columns), live, columns, PRODUCER)
-    row_total = _basis(row_basis, group, slab * SLAB, ROWWISE, PARTS)
-    column_total = _basis(column_basis, group, group * width, COLUMNWISE, PARTS)
-    slot += group * stride
-    row_seed, column_seed = 0, 0
-    if seeds is not None:
-        row_seed, column_seed = tl.load(seeds), tl.load(seeds + 1)
-    if echoes is not None:
-        tl.store(echoes + (tile % across).to(tl.int64) * rows + row, tl.sum(tiles[2], 1), inside)
+    produced = _produce(inputs, factors, row, left + tl.arange(0, TILING.columns), live, columns, PRODUCER)
+    row_scale_input = _slab_scale_input(row_scale_inputs, group, slab * SLAB, ROWWISE, PARTS)
+    column_scale_input = _slab_scale_input(column_scale_inputs, group, group * width, COLUMNWISE, PARTS)
+    slot += group * slot_stride
+    row_seed, column_seed = tile_cast.load_seeds(seeds)
+    if factor_grad_parts is not None:
+        part = factor_grad_parts + (tile % across).to(tl.int64) * rows
+        tl.store(part + row, tl.sum(produced.factor_grad_terms, 1), inside)
     for half in tl.static_range(1 + PRODUCER.paired):
-        x, begin, end = tiles[half], left + half * columns, (half + 1) * columns
+        x, begin, end = produced.halves[half], left + half * columns, (half + 1) * columns
         if plain is not None:
             column = begin + tl.arange(0, TILING.columns)
             tl.store(plain + row.to(tl.int64)[:, None] * width + column, x.to(DTYPE), inside[:, None] & (column < end))
         if amax is not None:
-            codec.raise_amax(amax + slot, cast.peak_of(x))
-        x = sources.in_order(x, TILING)
+            codec.raise_amax(amax + slot, tile_cast.peak_of(x))
+        x, place = in_order(x, TILING), Place(top, begin, height, end)
         if ROWWISE is not None:
-            _cast_slab(x, rowwise, row_total, (top, begin, height, end), slab, slot, row_seed, DTYPE, ROWWISE)
+            _cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE)
         if COLUMNWISE is not None:
-            place = begin, top, end, height
-            _cast_slab(tl.trans(x), columnwise, column_total, place, slab, slot, column_seed, DTYPE, COLUMNWISE)
+            x, place = tl.trans(x), transposed(place)
+            _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE)
 
 
 @functools.cache
 def _measure_launch(producer: Producer, rowwise: Scheme | None, columnwise: Scheme | None) -> Launch:
-    tiling = cast.measure_tiling(producer, columnwise)
+    tiling = measure_tiling(producer, columnwise)
     constants = {"PRODUCER": producer, "ROWWISE": rowwise, "COLUMNWISE": columnwise, "TILING": tiling}
     return Launch(grouped_measure_kernel, **constants, num_warps=tiling.warps)
 
@@ -207,7 +246,7 @@ def measure(
     columnwise: Scheme | None,
     into: GroupedBasis,
 ) -> None:
-    """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows."""
+    """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows. `factors` is `[rows]`."""
     _, columns, _, device = describe(source)
     producer, arguments = sources.split(source)
     shape = layout.table, layout.rows // layout.experts, columns // (1 + producer.paired)
@@ -223,6 +262,7 @@ def _cast_launch(producer: Producer, request: Request, parts: int) -> tuple[Laun
 
 
 def pointers(copy: Grouped | None) -> tuple[Any, ...] | None:
+    """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`. Missing scales are 0."""
     return copy and (strided(coded(copy.data)), 0 if copy.scale is None else strided(copy.scale))
 
 
@@ -236,6 +276,10 @@ def quantize(
     seeds: Tensor | None,
     into: GroupedOperand,
 ) -> None:
+    """Fill `into` with what `request` asks for, of `source` with each row times its element of `factors`.
+
+    If `amax` is given, each group raises it at its own slot of `basis`.
+    """
     rows, columns, _, device = describe(source)
     producer, arguments = sources.split(source)
     if straddles(source, request):
@@ -243,10 +287,13 @@ def quantize(
     launch, tiling = _cast_launch(producer, request, layout.amax_parts)
     columns //= 1 + producer.paired
     across = ceil_div(columns, tiling.columns)
-    echoes = None if into.factor_grad is None else torch.empty(across, rows, dtype=torch.float32, device=device)
+    factor_grad_parts = None
+    if into.factor_grad is not None:
+        factor_grad_parts = torch.empty(across, rows, dtype=torch.float32, device=device)
     launch(
         device, (layout.slabs * (groups.SLAB // tiling.rows) * across,), arguments, factors, *layout, columns,
-        pointers(into.rowwise), pointers(into.columnwise), *basis[:2], into.plain, echoes, amax, *basis[2:], seeds,
+        pointers(into.rowwise), pointers(into.columnwise), basis.rowwise, basis.columnwise,
+        into.plain, factor_grad_parts, amax, basis.slot, basis.stride, seeds,
     )  # fmt: skip
-    if echoes is not None:
-        kernels.norm.sum_partials(echoes, into.factor_grad)
+    if factor_grad_parts is not None:
+        kernels.norm.sum_partials(factor_grad_parts, into.factor_grad)

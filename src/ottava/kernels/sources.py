@@ -1,6 +1,11 @@
-"""Device functions that produce a tile of a `Source` in FP32: a load, a norm, an activation or its gradient."""
+"""Device functions that produce a tile of a `Source` in FP32: a load, a norm, an activation or its gradient.
 
-from typing import Any, NamedTuple
+The casts and the amax kernels start with these, so a norm or an activation that feeds a GEMM is never stored. On the
+host, `split` takes a source apart; in a kernel, `named` and `produce` compute its tiles. A gated activation is `f(a) *
+u`, where `a` and `u` are the two halves of its input, or alternate in runs of columns.
+"""
+
+from typing import Any, Literal, NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,15 +16,15 @@ from ottava.kernels.records import Activated, Normalized, Source
 
 
 class Producer(NamedTuple):
-    """The compile-time half of a source."""
+    """The compile-time half of a source: what is computed, without the tensors."""
 
-    kind: str
+    kind: Literal["load", "norm", "activation", "activation_grad"]
     function: Norm | Activation | None = None
-    paired: bool = False  # one tile of input gives a tile in each half of the output
+    paired: bool = False  # a gated gradient whose program gives a tile in each half: that of `a`, and that of `u`
 
     @property
     def scattered(self) -> bool:
-        """Whether a tile's neighbouring columns may be far apart. Then rows cannot be dealt: see `_by_rows`."""
+        """Whether a tile's neighbouring columns may lie far apart, which rules out shuffled rows: see `_pitched`."""
         function = self.function
         if not isinstance(function, Activation) or not function.gated:
             return False
@@ -28,71 +33,93 @@ class Producer(NamedTuple):
         )
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    registers: int | None = None  # a cap, to fit one more program on a processor
-    dealt: bool = True  # see `dealt_rows`
+class Pitched(NamedTuple):
+    """A matrix whose columns are adjacent, and whose rows start `pitch` elements apart."""
 
-    @property
-    def run(self) -> int:
-        """Rows that a thread holds, at 8 columns each."""
-        return self.rows * self.columns // (256 * self.warps) if self.dealt else 1
+    base: tl.tensor
+    pitch: tl.tensor
+
+
+class Inputs(NamedTuple):
+    """The tensors of a source, as device code sees them. Those that its kind lacks are 0."""
+
+    x: Pitched
+    grad: Pitched  # of the activation's output
+    gamma: tl.tensor  # `[columns]`
+    rstd: tl.tensor  # `[rows]`
+    beta: tl.tensor  # `[columns]`
+    mean: tl.tensor  # `[rows]`
+
+
+class Produced(NamedTuple):
+    """What `produce` gives: FP32 tiles of `[rows, columns]`. The compiler drops those that a kernel leaves unused."""
+
+    # The source's tile. If the producer is paired, the second is the tile at the same place in the second half.
+    halves: tuple[tl.tensor, tl.tensor]
+    # For an activation's gradient, `grad * activation(x)`. Its row sums are the gradient of factors on the rows.
+    factor_grad_terms: tl.tensor
 
 
 _LOAD = Producer("load")
 
 
-def _by_rows(matrix: Tensor) -> tuple[Tensor, int]:
-    """The pointer and the pitch, of a copy if the columns are not adjacent.
+def _pitched(matrix: Tensor) -> tuple[Tensor, int]:
+    """The members of a `Pitched`: the matrix, copied if its columns are not adjacent, and its row stride.
 
-    Otherwise Triton would deal rows to lanes, and 3.6 reduces wrongly over the layout that `in_order` then makes.
+    With columns apart, Triton would give each lane a row, and 3.6 reduces wrongly over the layout that
+    `tiling.in_order` then makes.
     """
     matrix = matrix if matrix.stride(1) == 1 else matrix.contiguous()
     return matrix, matrix.stride(0)
 
 
 def split(source: Source) -> tuple[Producer, tuple[Any, ...]]:
-    """The compile-time and run-time halves."""
+    """A source's compile-time half, and the tuple of its tensors that a kernel takes and passes to `named`."""
     if isinstance(source, Tensor):
-        return _LOAD, (_by_rows(source),)
-    x = _by_rows(source.x)
+        return _LOAD, (_pitched(source),)
+    x = _pitched(source.x)
     if isinstance(source, Normalized):
         shifts = (source.beta, source.mean) if source.norm.centered else ()
         return Producer("norm", source.norm), (x, source.gamma, source.rstd, *shifts)
     if isinstance(source, Activated):
         return Producer("activation", source.activation), (x,)
     paired = source.activation.gated and not source.activation.interleave
-    return Producer("activation_grad", source.activation, paired), (x, _by_rows(source.grad))
+    return Producer("activation_grad", source.activation, paired), (x, _pitched(source.grad))
 
 
 @triton.jit
-def dealt_rows(top: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """A tile's row numbers, shuffled so that Triton's round-robin layout gives each thread adjacent rows.
-
-    Column blocks then reduce mostly in registers, and a transposed store starts from whole words.
-    """
-    THREADS: tl.constexpr = TILING.rows // TILING.run
-    i = tl.arange(0, TILING.rows)
-    return top + i % THREADS * TILING.run + i // THREADS
-
-
-@triton.jit
-def in_order(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Undo the shuffle of `dealt_rows`. This only renames registers."""
-    dealt = tile.reshape(TILING.run, TILING.rows // TILING.run, TILING.columns)
-    return tl.permute(dealt, 1, 0, 2).reshape(TILING.rows, TILING.columns)
+def named(source: tl.tuple, PRODUCER: tl.constexpr) -> Inputs:
+    """The tuple that `split` made on the host, with its members named."""
+    grad, gamma, rstd, beta, mean = (0, 0), 0, 0, 0, 0
+    if PRODUCER.kind == "norm" and PRODUCER.function.centered:
+        x, gamma, rstd, beta, mean = source
+    elif PRODUCER.kind == "norm":
+        x, gamma, rstd = source
+    elif PRODUCER.kind == "activation_grad":
+        x, grad = source
+    else:
+        (x,) = source
+    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean)
 
 
 @triton.jit
-def _load(matrix: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    base, pitch = matrix
-    return tl.load(base + row.to(tl.int64)[:, None] * pitch + column[None, :], mask, other=0.0).to(tl.float32)
+def as_stored(x: tl.tensor, dtype: tl.constexpr, PRODUCER: tl.constexpr) -> tl.tensor:
+    """FP32 `x`, rounded as if it had been stored in `dtype` and loaded again, so that fusing changes no bit."""
+    if PRODUCER.kind != "load":
+        x = x.to(dtype).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _load(matrix: Pitched, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The FP32 tile `[len(row), len(column)]`, zero where `mask` is false."""
+    pointers = matrix.base + row.to(tl.int64)[:, None] * matrix.pitch + column[None, :]
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def affine(standardized: tl.tensor, gamma: tl.tensor, NORM: tl.constexpr) -> tl.tensor:
+    """`standardized` times the norm's weight, in FP32. The caller adds the bias."""
     gamma = gamma.to(tl.float32)
     if NORM.zero_centered_gamma:
         gamma += 1.0
@@ -101,19 +128,21 @@ def affine(standardized: tl.tensor, gamma: tl.tensor, NORM: tl.constexpr) -> tl.
 
 @triton.jit
 def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """`sigmoid(SLOPE * x)`."""
     root = tl.rsqrt(1.0 + tl.exp2(x * (-1.4426950408889634 * SLOPE)))  # two instructions, where `/` takes eight
     return tl.fma(root, root, 0.0)  # a plain product would be fused into its sums, differently in each kernel
 
 
 @triton.jit
 def _capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """`CAP * tanh(x / CAP)`, and its derivative."""
     tanh = 2.0 * _sigmoid(x, 2.0 / CAP) - 1.0
     return CAP * tanh, 1.0 - tanh * tanh
 
 
 @triton.jit
 def ungated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The value and the slope."""
+    """`f(x)` and its derivative, each in the shape of FP32 `x`."""
     if ACTIVATION.function == "swish":
         s = _sigmoid(x, ACTIVATION.alpha)
         value = x * s
@@ -147,7 +176,10 @@ def ungated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tenso
 
 @triton.jit
 def gated(a: tl.tensor, u: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The value, and its slopes in `a` and `u`. The compiler drops what the caller leaves unused."""
+    """`f(a) * u`, its derivative by `a` and its derivative by `u`, each in the shape of FP32 `a`.
+
+    The compiler drops what the caller leaves unused.
+    """
     if ACTIVATION.limit is None:
         value, slope = ungated(a, ACTIVATION)
         u_slope = value
@@ -165,51 +197,71 @@ def gated(a: tl.tensor, u: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tens
 
 @triton.jit
 def _activate(
-    source: tl.tuple, row: tl.tensor, column: tl.tensor, columns: tl.tensor, mask: tl.tensor, PRODUCER: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    inputs: Inputs, row: tl.tensor, column: tl.tensor, columns: tl.tensor, mask: tl.tensor, PRODUCER: tl.constexpr
+) -> Produced:
+    """`produce` for an activation, or for the gradient of its input."""
     FUNCTION: tl.constexpr = PRODUCER.function
     # An unpaired gated gradient works out both slopes for each of its columns, and keeps one.
     PICKS: tl.constexpr = PRODUCER.kind == "activation_grad" and FUNCTION.gated and not PRODUCER.paired
+    # The input alternates between `run` columns of `a` and as many of `u`.
     run = FUNCTION.interleave if FUNCTION.interleave else columns // (1 + PICKS)
-    if PICKS:
+    if PICKS:  # from a column of the activation's input to that of its output
         is_up = (column // run % 2 == 1)[None, :]
         column = column // (2 * run) * run + column % run
     if FUNCTION.gated:
         gate = column // run * (2 * run) + column % run if FUNCTION.interleave else column
-        a, u = _load(source[0], row, gate, mask), _load(source[0], row, gate + run, mask)
-        x, slope, twin = gated(a, u, FUNCTION)
+        a, u = _load(inputs.x, row, gate, mask), _load(inputs.x, row, gate + run, mask)
+        value, slope, u_slope = gated(a, u, FUNCTION)
     else:
-        x, slope = ungated(_load(source[0], row, column, mask), FUNCTION)
-        twin = x
-    echo = x
+        value, slope = ungated(_load(inputs.x, row, column, mask), FUNCTION)
+        u_slope = slope
     if PRODUCER.kind == "activation_grad":
-        grad = _load(source[1], row, column, mask)
-        if PICKS:
-            slope, echo = tl.where(is_up, twin, slope), tl.where(is_up, 0.0, echo)
-        x, twin, echo = grad * slope, grad * twin, grad * echo
-    return x, twin, echo
+        grad = _load(inputs.grad, row, column, mask)
+        if PICKS:  # two columns share each value, and the factors' gradient must count it once
+            slope, value = tl.where(is_up, u_slope, slope), tl.where(is_up, 0.0, value)
+        produced = Produced((grad * slope, grad * u_slope), grad * value)
+    else:
+        produced = Produced((value, value), value)
+    return produced
+
+
+@triton.jit
+def _normalize(
+    inputs: Inputs,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    NORM: tl.constexpr,
+) -> tl.tensor:
+    """The FP32 tile `[len(row), len(column)]` of a norm whose row statistics are known, zero past the edges."""
+    x = _load(inputs.x, row, column, mask)
+    if NORM.centered:
+        x -= tl.load(inputs.mean + row, row < rows, other=0.0)[:, None]
+    x *= tl.load(inputs.rstd + row, row < rows, other=0.0)[:, None]
+    x = affine(x, tl.load(inputs.gamma + column, column < columns, other=0.0)[None, :], NORM)
+    if NORM.centered:
+        x = tl.where(mask, x + tl.load(inputs.beta + column, column < columns).to(tl.float32)[None, :], 0.0)
+    return x
 
 
 @triton.jit
 def produce(
-    source: tl.tuple, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor, PRODUCER: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile, zero past the edges, and its twin if the producer is paired. Then `columns` is the width of a half.
+    inputs: Inputs, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor, PRODUCER: tl.constexpr
+) -> Produced:
+    """The tile `[len(row), len(column)]` of a source of `[rows, columns]`, in FP32, and zero past its edges.
 
-    For an activation's gradient, the third tile is the incoming gradient times the activation.
+    If the producer is paired, `columns` is the width of one half.
     """
     FUNCTION: tl.constexpr = PRODUCER.function
     mask = (row < rows)[:, None] & (column < columns)[None, :]
-    if PRODUCER.kind == "load" or PRODUCER.kind == "norm":
-        x = _load(source[0], row, column, mask)
-        twin, echo = x, x
+    if PRODUCER.kind == "load":
+        x = _load(inputs.x, row, column, mask)
+        produced = Produced((x, x), x)
+    elif PRODUCER.kind == "norm":
+        x = _normalize(inputs, row, column, rows, columns, mask, FUNCTION)
+        produced = Produced((x, x), x)
     else:
-        x, twin, echo = _activate(source, row, column, columns, mask, PRODUCER)
-    if PRODUCER.kind == "norm":
-        if FUNCTION.centered:
-            x -= tl.load(source[4] + row, row < rows, other=0.0)[:, None]
-        x *= tl.load(source[2] + row, row < rows, other=0.0)[:, None]
-        x = affine(x, tl.load(source[1] + column, column < columns, other=0.0)[None, :], FUNCTION)
-        if FUNCTION.centered:
-            x = tl.where(mask, x + tl.load(source[3] + column, column < columns).to(tl.float32)[None, :], 0.0)
-    return x, twin, echo
+        produced = _activate(inputs, row, column, columns, mask, PRODUCER)
+    return produced

@@ -62,7 +62,7 @@ def _zero_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | No
 
 def _measure_triton(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
     amaxes = _zero_amaxes(source, rowwise, columnwise)
-    kernels.cast.measure(source, rowwise, columnwise, amaxes)
+    kernels.amax.measure(source, rowwise, columnwise, amaxes)
     return amaxes
 
 
