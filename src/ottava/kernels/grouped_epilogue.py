@@ -7,7 +7,7 @@ shared memory 128x128 at a time, where they are rounded and transposed, as in `g
 
 from typing import Any
 
-from ottava.kernels import cast, codec, grouped_cast, hopper, sources
+from ottava.kernels import codec, grouped_cast, hopper, sources, tile_cast
 from ottava.kernels.groups import Fused, Groups
 from ottava.kernels.hopper import Shared, gl, gluon, indices
 
@@ -94,7 +94,7 @@ def _cast(x: gl.tensor, copy: gl.tuple, place: gl.tuple, multiplier: gl.tensor, 
     data, scale = copy
     x, lines = hopper.widened(x), line + indices(x, 0)
     if SCHEME.microscaled:
-        codes = cast.requantized(x, 0, 0, SCHEME)
+        codes = tile_cast.requantized(x, 0, 0, SCHEME)
         codes = gl.convert_layout(codes, x.type.layout, assert_trivial=True)
     else:
         if SCHEME.rule == "delayed":
@@ -104,7 +104,7 @@ def _cast(x: gl.tensor, copy: gl.tuple, place: gl.tuple, multiplier: gl.tensor, 
             factor, stored = codec.float_scale(gl.max(gl.abs(x), 1), SCHEME, codec.largest(DTYPE))
             gl.store(scale[0] + slab * scale[1] + lines * scale[2] + step // 128 * scale[3], stored)
             factor = factor[:, None]
-        codes = cast.scaled_by(x, factor, SCHEME).to(data[0].dtype.element_ty)
+        codes = tile_cast.scaled_by(x, factor, SCHEME).to(data[0].dtype.element_ty)
     gl.store(_pointers(data[0] + slab * data[1] + step + lines * data[2], indices(x, 1)), codes)
 
 
@@ -141,7 +141,7 @@ def _emit(
         columns = gl.convert_layout(_beside(upper, lower, 64), LINES, assert_trivial=True)
         _cast(columns, columnwise, (slab, left + 64 * SIDE, 0), multipliers + slot, COLUMNWISE)
     if amax.dtype.is_ptr():
-        peak = cast.peak_of(hopper.widened(x))
+        peak = tile_cast.peak_of(hopper.widened(x))
         codec.raise_amax(amax + slot, peak, peak > 0)
 
 
