@@ -1,10 +1,23 @@
 """The grouped GEMM for Hopper, in Gluon: 16-bit operands, or FP8 with scales per group or per block of 128.
 
-One persistent block per SM computes 128x256 tiles. A producer warp schedules them and fills a ring of shared-memory
-stages by TMA. Two consumer warpgroups own 128 columns each, as two 64-row halves. While one promotes a product into
-its FP32 total, the other's wgmma runs. With an `Epilogue` they own 64 rows each, so that gates meet their values.
+Tile
+    128x256 of one group's result. Each step takes 128 bytes of the contraction. One program stays on each
+    multiprocessor, and takes every `num_programs`-th tile. A group's last tile is multiplied in full, however few its
+    rows: programs that fall out of step stop sharing L2.
 
-A group's last tile is multiplied in full, however few its rows: blocks that fall out of step stop sharing L2.
+Warps
+    One producer warp finds the tiles and starts the TMA loads. Two consumer warpgroups multiply (`grouped_mainloop`)
+    and write the result (`grouped_epilogue`). Each owns 128 columns, as two halves of 64 rows; or with an `Epilogue`,
+    64 rows, so that gates meet their values.
+
+Shared memory
+    A ring of 3 or 4 stages, each one step of both operands with their scales. A header for each tile, which tells the
+    consumers where it lies. For a 16-bit result, staging buffers of 64x128 for each consumer.
+
+Who waits for whom
+    The producer waits for both consumers to release a stage, and they wait for it to be full. A tile's header is
+    written before its first item, so a tile with no steps gets an empty item. Where products are promoted, the
+    consumers may also take turns: while one adds a product to its FP32 total, the other's wgmma runs.
 """
 
 import functools
@@ -16,12 +29,15 @@ from ottava.common.formats import ceil_div
 from ottava.kernels import grouped_epilogue as epilogues
 from ottava.kernels import groups, hopper, spans
 from ottava.kernels.device import hardware_of
-from ottava.kernels.grouped_epilogue import COLUMN, FACTOR, GROUP, LIVE, ROW, STEPS, field
+from ottava.kernels.grouped_epilogue import COLUMN, FACTOR, GROUP, LIVE, ROW, STEPS, Output, Slabs, field, slabs_of
 from ottava.kernels.grouped_gemm import dimensions
+from ottava.kernels.grouped_mainloop import Stages, direct_totals, promoted_totals
 from ottava.kernels.groups import Epilogue, Form, Fused, Grouped, Groups, form_of
-from ottava.kernels.hopper import Descriptor, Shared, gl, gluon, mbarrier
+from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.launch import Launch, strided
-from ottava.kernels.spans import SLAB
+from ottava.kernels.sm90 import pipeline
+from ottava.kernels.sm90.pipeline import Ring
+from ottava.kernels.spans import SLAB, Span
 
 HEADERS = gl.constexpr(8)  # more than the producer can run ahead
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
@@ -29,6 +45,8 @@ FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class Config(NamedTuple):
+    """The compile-time half of a launch."""
+
     a: Form
     b: Form
     step: int  # of the contraction in one stage: 128 bytes
@@ -54,230 +72,133 @@ class Config(NamedTuple):
         return self.promote and not self.fine
 
 
-class Ring(NamedTuple):
-    """Shared memory. Stage s holds the two halves of each operand's tile at 2s and 2s + 1."""
+class Source(NamedTuple):
+    """An operand in global memory. A line is one of its rows or columns that is not contracted."""
 
-    a: Shared
-    b: Shared
-    a_scale: Shared
-    b_scale: Shared
-    headers: Shared
-    full: Shared
-    empty: Shared
+    tiles: Descriptor
+    scale_lines: Descriptor  # of its scales, if each line has its own
+    scales: Slabs
+
+
+class Problem(NamedTuple):
+    """The table of the groups, and the size of one group's product. The ragged one of M and K is 0."""
+
+    table: gl.tensor
+    experts: gl.tensor
+    tiles: gl.tensor  # in all groups
+    M: gl.tensor
+    N: gl.tensor
+    K: gl.tensor
 
 
 @gluon.jit
-def _advance(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    wrap = stage == ring.full.shape[0] - 1
-    return gl.where(wrap, 0, stage + 1), phase ^ wrap
+def _own_tiles(tiles: gl.tensor) -> gl.tensor:
+    """How many of all the tiles fall to this program."""
+    return gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))
 
 
 @gluon.jit
-def _fetch(
-    source: Descriptor,
-    span: gl.tuple,
-    line: gl.tensor,
-    k: gl.tensor,
-    lines: gl.tensor,
-    full: Shared,
-    target: Shared,
-    FORM: gl.constexpr,
-) -> None:
+def _coordinates(span: Span, line: gl.tensor, k: gl.tensor, lines: gl.tensor, FORM: gl.constexpr) -> gl.tuple:
+    """Those for TMA of the tile at `line` and `k`, in the group `span` of an operand that has `lines` lines."""
     if FORM.slabbed and FORM.columnwise:
-        hopper.tma_load(source, [(span[3] + k // SLAB) * lines + line, k % SLAB], full, target)
+        return (span.first_slab + k // SLAB) * lines + line, k % SLAB
     elif FORM.columnwise:
-        hopper.tma_load(source, hopper.ragged(span[1] + k, span[1] + span[2], line), full, target)
+        return hopper.ragged(span.start + k, span.start + span.size, line)
     else:
-        hopper.tma_load(source, [(span[3] * SLAB if FORM.slabbed else span[1]) + line, k], full, target)
+        return (span.first_slab * SLAB if FORM.slabbed else span.start) + line, k
 
 
 @gluon.jit
-def _scale_index(scale: gl.tuple, span: gl.tuple, line: gl.tensor, k: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+def _scale_index(scales: Slabs, span: Span, line: gl.tensor, k: gl.tensor, FORM: gl.constexpr) -> gl.tensor:
+    """The offset of the scale of the block at `line` and `k`. In a rowwise operand, `line` starts a slab."""
     if FORM.columnwise:
-        index = (span[3] + k // SLAB) * scale[1] + line // FORM.block[0] * scale[2]
+        return (span.first_slab + k // SLAB) * scales.slab_stride + line // FORM.block[0] * scales.line_stride
     else:
-        index = (span[3] + line // SLAB) * scale[1] + k // 128 * scale[3]
-    return index
+        return (span.first_slab + line // SLAB) * scales.slab_stride + k // 128 * scales.step_stride
 
 
 @gluon.jit
-def _produce(ring: Ring, sources: gl.tuple, scales: gl.tuple, problem: gl.tuple, CONFIG: gl.constexpr) -> None:
+def _produce(ring: Ring, headers: Shared, a: Source, b: Source, problem: Problem, CONFIG: gl.constexpr) -> None:
     A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
+    BYTES: gl.constexpr = (128 + 256) * 128 + (128 * A.scaled_in_loop + 256 * CONFIG.fine) * 4
     table, experts, tiles, M, N, K = problem
-    stage, phase = 0, 1
-    for count in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
+    stages, at = ring.buffers, pipeline.first_to_write()
+    for count in range(_own_tiles(tiles)):
         tile = gl.program_id(0) + count * gl.num_programs(0)
         span, m, n = spans.of_tile(table, tile, experts, M, gl.cdiv(N, 256), A.columnwise)
-        group, top, left = span[0], m * SLAB, n * (128 if CONFIG.paired else 256)
-        gap = N // 2 if CONFIG.paired else 128
+        group, top, left = span.group, m * SLAB, n * (128 if CONFIG.paired else 256)
+        gap = N // 2 if CONFIG.paired else 128  # between the two halves of `b`
         if A.columnwise:
-            b_span, row, live, length = span, group * M + top, M - top, span[2]
+            b_span, row, live, length = span, group * M + top, M - top, span.size
         else:
             b_span = spans.equal_span(group, K if B.columnwise else N)
-            row, live, length = span[1] + top, span[2] - top, gl.where(group < experts, K, 0)
+            row, live, length = span.start + top, span.size - top, gl.where(group < experts, K, 0)
         factor = 1.0
         if A.scaled_after:
-            factor *= gl.load(scales[0][0] + span[3] * scales[0][1], length > 0, 0.0)
+            factor *= gl.load(a.scales.base + span.first_slab * a.scales.slab_stride, length > 0, 0.0)
         if B.scaled_after:
-            factor *= gl.load(scales[1][0] + b_span[3] * scales[1][1], length > 0, 0.0)
-        at = gl.arange(0, 8, WARP)
-        header = gl.where(at == ROW, row, gl.where(at == COLUMN, left, gl.where(at == LIVE, live, span[3] + m)))
-        header = gl.where(at == FACTOR, gl.cast(factor, gl.int32, bitcast=True), gl.where(at == GROUP, group, header))
-        ring.headers.index(count % HEADERS).store(gl.where(at == STEPS, gl.cdiv(length, CONFIG.step), header))
-        if length == 0:  # an empty stage hands the header over
-            mbarrier.wait(ring.empty.index(stage), phase)
-            mbarrier.arrive(ring.full.index(stage))
-            stage, phase = _advance(ring, stage, phase)
+            factor *= gl.load(b.scales.base + b_span.first_slab * b.scales.slab_stride, length > 0, 0.0)
+
+        i, slab = gl.arange(0, 8, WARP), span.first_slab + m
+        header = gl.where(i == ROW, row, gl.where(i == COLUMN, left, gl.where(i == LIVE, live, slab)))
+        header = gl.where(i == FACTOR, gl.cast(factor, gl.int32, bitcast=True), gl.where(i == GROUP, group, header))
+        pipeline.post(headers.index(count % HEADERS), gl.where(i == STEPS, gl.cdiv(length, CONFIG.step), header))
+        if length == 0:
+            pipeline.skip(ring, at)
+            at = pipeline.advance(ring, at)
+
         for k in range(0, length, CONFIG.step):
-            full = ring.full.index(stage)
-            if B.scaled_in_loop and not CONFIG.fine:
+            if B.scaled_in_loop and not CONFIG.fine:  # two scales are too few for TMA
                 line = left + gl.arange(0, 2, WARP) * gap
-                scale = gl.load(scales[1][0] + _scale_index(scales[1], b_span, line, k, B), line < N)
-            mbarrier.wait(ring.empty.index(stage), phase)
+                scale = gl.load(b.scales.base + _scale_index(b.scales, b_span, line, k, B), line < N)
+            pipeline.reserve(ring, at)
             if B.scaled_in_loop and not CONFIG.fine:
-                ring.b_scale.index(stage).store(scale)
-            mbarrier.expect(full, (128 + 256) * 128 + (128 * A.scaled_in_loop + 256 * CONFIG.fine) * 4)
+                pipeline.post(stages.b_scale.index(at.stage), scale)
+            pipeline.expect(ring, at, BYTES)
             for half in gl.static_range(2):
-                _fetch(sources[0], span, top + 64 * half, k, M, full, ring.a.index(2 * stage + half), A)
-                _fetch(sources[1], b_span, left + gap * half, k, N, full, ring.b.index(2 * stage + half), B)
+                line_of_a, buffer = top + 64 * half, stages.a.index(2 * at.stage + half)
+                pipeline.send(ring, at, a.tiles, _coordinates(span, line_of_a, k, M, A), buffer)
+                line_of_b, buffer = left + gap * half, stages.b.index(2 * at.stage + half)
+                pipeline.send(ring, at, b.tiles, _coordinates(b_span, line_of_b, k, N, B), buffer)
             if A.scaled_in_loop:
-                hopper.tma_load(sources[2], [_scale_index(scales[0], span, top, k, A)], full, ring.a_scale.index(stage))
+                index = _scale_index(a.scales, span, top, k, A)
+                pipeline.send(ring, at, a.scale_lines, [index], stages.a_scale.index(at.stage))
             if CONFIG.fine:
-                index = _scale_index(scales[1], b_span, left, k, B)
-                hopper.tma_load(sources[3], [index], full, ring.b_scale.index(stage))
-            stage, phase = _advance(ring, stage, phase)
-
-
-@gluon.jit
-def _half(ring: Ring, index: gl.tensor, RIGHT: gl.constexpr, CONFIG: gl.constexpr) -> Shared:
-    """As wgmma wants it: lines by steps on the left, steps by lines on the right."""
-    FORM: gl.constexpr = CONFIG.b if RIGHT else CONFIG.a
-    TRANSPOSED: gl.constexpr = FORM.columnwise and not FORM.slabbed
-    tile = (ring.b if RIGHT else ring.a).index(index)
-    if TRANSPOSED:
-        tile = tile.reshape([tile.shape[2], tile.shape[3]])
-    if TRANSPOSED != RIGHT:
-        tile = tile.permute((1, 0))
-    return tile
-
-
-@gluon.constexpr_function
-def _quarter(side: int, index: int, config: Config) -> tuple[int, int]:
-    """Which halves of `a` and `b` make a consumer's first or second product."""
-    return (index, side) if config.epilogue is None else (side, index)
-
-
-@gluon.jit
-def _operands(ring: Ring, stage: gl.tensor, QUARTER: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    return _half(ring, 2 * stage + QUARTER[0], False, CONFIG), _half(ring, 2 * stage + QUARTER[1], True, CONFIG)
-
-
-@gluon.jit
-def _scales(ring: Ring, stage: gl.tensor, QUARTER: gl.constexpr, MMA: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
-    """Those of a product's rows, and of its columns."""
-    WIDTH: gl.constexpr = ring.b_scale.shape[1] // 2
-    if CONFIG.a.scaled_in_loop:
-        rows = ring.a_scale.index(stage).slice(64 * QUARTER[0], 64).load(gl.SliceLayout(1, MMA))[:, None]
-        columns = ring.b_scale.index(stage).slice(WIDTH * QUARTER[1], WIDTH).load(gl.SliceLayout(0, MMA))[None, :]
-    else:
-        rows = gl.full([1, 1], 1.0, gl.float32, MMA)
-        columns = rows
-    return rows, columns
-
-
-@gluon.jit
-def _turn(OP: gl.constexpr, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    """Wait for ("sync") or grant ("arrive") a consumer's turn."""
-    if CONFIG.turns:
-        hopper.named_barrier(OP, 8 + SIDE)
-
-
-@gluon.jit
-def _multiply(a: Shared, b: Shared, product: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    _turn("sync", SIDE, CONFIG)
-    pending = hopper.mma(a, b, product, use_acc=False, is_async=True)
-    _turn("arrive", 1 - SIDE, CONFIG)
-    return pending
-
-
-@gluon.jit
-def _promote(total: gl.tensor, product: gl.tensor, row_scale: gl.tensor, column_scale: gl.tensor) -> gl.tensor:
-    if column_scale.shape[1] == 1:
-        row_scale *= column_scale
-    else:
-        product *= column_scale
-    return hopper.pinned_fma(product, row_scale, total)
-
-
-@gluon.jit
-def _promoted_totals(
-    ring: Ring, cursor: gl.tuple, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> gl.tuple:
-    """Each step's product starts afresh, and is scaled into the totals. The first stage has arrived."""
-    MMA: gl.constexpr = zeros.type.layout
-    FIRST: gl.constexpr = _quarter(SIDE, 0, CONFIG)
-    SECOND: gl.constexpr = _quarter(SIDE, 1, CONFIG)
-    stage, phase, steps = cursor
-    product, first, second = zeros, zeros, zeros
-    for step in range(steps):
-        empty = ring.empty.index(stage)
-        pending = _multiply(*_operands(ring, stage, FIRST, CONFIG), product, SIDE, CONFIG)
-        scales = _scales(ring, stage, FIRST, MMA, CONFIG), _scales(ring, stage, SECOND, MMA, CONFIG)
-        if CONFIG.a.scaled_in_loop:
-            hopper.hand_over()  # the scales lay in the stage; the wgmma hides this wait
-        product = hopper.mma_wait(0, [pending])
-        first = _promote(first, product, *scales[0])
-        pending = _multiply(*_operands(ring, stage, SECOND, CONFIG), product, SIDE, CONFIG)
-        stage, phase = _advance(ring, stage, phase)
-        mbarrier.wait(ring.full.index(stage), phase, step + 1 < steps)  # hidden behind the wgmma
-        product = hopper.mma_wait(0, [pending])
-        mbarrier.arrive(empty)
-        second = _promote(second, product, *scales[1])
-    return first, second, stage, phase
-
-
-@gluon.jit
-def _direct_totals(
-    ring: Ring, cursor: gl.tuple, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> gl.tuple:
-    """The same where the tensor cores keep the totals. The other consumer's wgmma covers the wait for this one's."""
-    stage, phase, steps = cursor
-    first, second = zeros, zeros
-    for step in range(steps):
-        empty = ring.empty.index(stage)
-        one = hopper.mma(*_operands(ring, stage, _quarter(SIDE, 0, CONFIG), CONFIG), first, is_async=True)
-        two = hopper.mma(*_operands(ring, stage, _quarter(SIDE, 1, CONFIG), CONFIG), second, is_async=True)
-        stage, phase = _advance(ring, stage, phase)
-        mbarrier.wait(ring.full.index(stage), phase, step + 1 < steps)
-        first, second = hopper.mma_wait(0, [one, two])
-        mbarrier.arrive(empty)
-    return first, second, stage, phase
+                index = _scale_index(b.scales, b_span, left, k, B)
+                pipeline.send(ring, at, b.scale_lines, [index], stages.b_scale.index(at.stage))
+            at = pipeline.advance(ring, at)
 
 
 @gluon.jit
 def _consume(
-    ring: Ring, result: gl.tuple, ends: gl.tuple, tiles: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
+    ring: Ring,
+    headers: Shared,
+    output: Output,
+    fusion: epilogues.Fusion,
+    tiles: gl.tensor,
+    SIDE: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4])
-    if SIDE == 1:
-        _turn("arrive", 0, CONFIG)
-    stage, phase = 0, 0
-    for count in range(gl.cdiv(tiles - gl.program_id(0), gl.num_programs(0))):
-        mbarrier.wait(ring.full.index(stage), phase)
-        header = ring.headers.index(count % HEADERS)
+    if CONFIG.turns and SIDE == 1:
+        pipeline.pass_turn(SIDE)
+    at = pipeline.first_to_read()
+    for count in range(_own_tiles(tiles)):
+        pipeline.wait(ring, at)
+        header = headers.index(count % HEADERS)
         steps, zeros = field(header, STEPS), gl.zeros([64, 128], gl.float32, MMA)
         if steps == 0:
-            mbarrier.arrive(ring.empty.index(stage))
-            stage, phase = _advance(ring, stage, phase)
+            pipeline.release(ring, at)
+            at = pipeline.advance(ring, at)
         if CONFIG.promote:
-            first, second, stage, phase = _promoted_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
+            totals, at = promoted_totals(ring, at, steps, zeros, SIDE, CONFIG)
         else:
-            first, second, stage, phase = _direct_totals(ring, (stage, phase, steps), zeros, SIDE, CONFIG)
-        epilogues.finish((first, second), header, result, ends, SIDE, CONFIG)
-    hopper.tma_store_wait(0)
-    if SIDE == 0:
-        _turn("sync", 0, CONFIG)
+            totals, at = direct_totals(ring, at, steps, zeros, SIDE, CONFIG)
+        epilogues.finish(totals, header, output, fusion, SIDE, CONFIG)
+    pipeline.drain()
+    if CONFIG.turns and SIDE == 0:  # take the last turn, so that the barrier ends as it began
+        pipeline.await_turn(SIDE)
 
 
 @gluon.jit(do_not_specialize=["experts", "M", "K", "rows", "slot", "stride"])
@@ -304,38 +225,37 @@ def grouped_gemm_hopper_kernel(
     stride: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Arguments that a configuration does not use are 0. Those after `K` are the epilogue's."""
+    """Arguments that a configuration does not use are 0. Those after `K` are `grouped_epilogue.arguments`."""
     STAGES: gl.constexpr = CONFIG.stages
     SCALES: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
-    ring = Ring(
-        gl.allocate_shared_memory(a.dtype, [2 * STAGES] + a.block_shape, a.layout),
-        gl.allocate_shared_memory(b.dtype, [2 * STAGES] + b.block_shape, b.layout),
+    stages = Stages(
+        pipeline.tile_buffers(a, 2 * STAGES),
+        pipeline.tile_buffers(b, 2 * STAGES),
         gl.allocate_shared_memory(gl.float32, [STAGES, 128], SCALES),
         gl.allocate_shared_memory(gl.float32, [STAGES, 256 if CONFIG.fine else 2], SCALES if CONFIG.fine else FLAT),
-        gl.allocate_shared_memory(gl.int32, [HEADERS, 8], FLAT),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
-    left, right = 0, 0
+    headers = gl.allocate_shared_memory(gl.int32, [HEADERS, 8], FLAT)
+    ring, staging = pipeline.make_ring(stages, STAGES, WRITERS=1, READERS=2), 0
     if CONFIG.staged:
-        left = gl.allocate_shared_memory(target.dtype, [5 - STAGES, 1, 1, 64, 128], target.layout)
-        right = gl.allocate_shared_memory(target.dtype, [5 - STAGES, 1, 1, 64, 128], target.layout)
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(stage), 1)
-        mbarrier.init(ring.empty.index(stage), 2)
-    hopper.fence()
+        staging = pipeline.tile_buffers(target, 5 - STAGES), pipeline.tile_buffers(target, 5 - STAGES)
     if CONFIG.a.columnwise:
         down = experts * gl.cdiv(M, SLAB)
     else:
         tail = spans.of_group(table, experts, 0)
-        down = tail[3] + gl.cdiv(tail[2], SLAB)
-    tiles, result = down * gl.cdiv(N, 256), (target, out, pitch, N, bias, experts, (left, right))
-    ends = plain, operands, rows, slot, stride
-    gl.warp_specialize([
-        (_consume, (ring, result, ends, tiles, gl.constexpr(0), CONFIG)),
-        (_consume, (ring, result, ends, tiles, gl.constexpr(1), CONFIG)),
-        (_produce, (ring, (a, b, a_scales, b_scales), (a_scale, b_scale), (table, experts, tiles, M, N, K), CONFIG)),
-    ], [4, 1], [240, 24] if CONFIG.fine else [232, 40])  # fmt: skip
+        down = tail.first_slab + gl.cdiv(tail.size, SLAB)
+    tiles = down * gl.cdiv(N, 256)
+    left, right = Source(a, a_scales, slabs_of(a_scale)), Source(b, b_scales, slabs_of(b_scale))
+    output = Output(target, out, pitch, N, bias, experts, staging)
+    fusion = 0 if CONFIG.epilogue is None else epilogues.fusion_of(plain, operands, rows, slot, stride)
+    gl.warp_specialize(
+        [
+            (_consume, (ring, headers, output, fusion, tiles, gl.constexpr(0), CONFIG)),
+            (_consume, (ring, headers, output, fusion, tiles, gl.constexpr(1), CONFIG)),
+            (_produce, (ring, headers, left, right, Problem(table, experts, tiles, M, N, K), CONFIG)),
+        ],
+        [4, 1],
+        [240, 24] if CONFIG.fine else [232, 40],
+    )
 
 
 def config_for(
@@ -354,6 +274,7 @@ def _launch(*problem: Any) -> tuple[Launch, Config]:
 
 
 def _tiles(x: Grouped, lines: int, step: int) -> Any:
+    """A descriptor of an operand, for tiles of `lines` by `step` of the contraction."""
     data = x.data
     if x.scheme is not None:
         slabs, height, width = data.shape

@@ -1,5 +1,6 @@
 """The portable backward kernels, which have every feature: one for the queries, then one for the keys and values.
 
+A program holds one tile of its own side and streams in the other; Triton manages its shared memory and barriers.
 Each recomputes the probabilities, so every sum has a fixed order, but for the gradient of a broadcast bias.
 """
 
@@ -13,11 +14,13 @@ from torch import Tensor
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.forward import Tile, fitted
-from ottava.kernels.attention.records import Call, Grads, Result, empty_grads
+from ottava.kernels.attention.records import Call, Grads, Result, Terms, empty_grads
 from ottava.kernels.attention.scores import (
     INF,
     LOG2E,
+    Pairs,
     Spec,
+    Tokens,
     broadcast,
     dot,
     dropped,
@@ -37,13 +40,13 @@ from ottava.kernels.launch import Launch, strided
 
 
 @triton.jit
-def load_lse(lse: tl.tuple, at: tl.tuple, real: tl.tensor) -> tl.tensor:
-    """In base 2. A query that saw nothing gets +inf, which makes all its probabilities 0."""
-    value = tl.load(pointers(lse, at[0], at[1], at[2]), real, other=INF)
+def load_lse(lse: tl.tuple, at: Tokens, real: tl.tensor) -> tl.tensor:
+    """The log-sum-exps `[rows]` in base 2. A query that saw nothing gets +inf, which makes its probabilities 0."""
+    value = tl.load(pointers(lse, at.sequence, at.token, at.head), real, other=INF)
     return tl.where(value == -INF, INF, value * LOG2E)
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "blocks"])
+@triton.jit(do_not_specialize=["queries", "keys", "tiles"])
 def query_kernel(
     operands: tl.tuple,
     out: tl.tuple,
@@ -56,40 +59,40 @@ def query_kernel(
     seed: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
-    blocks: tl.tensor,
+    tiles: tl.tensor,
     SPEC: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Also leaves `delta = sum(out * grad)` for the key kernel."""
+    """Writes dQ for a tile of queries, adds to the bias's gradient, and leaves `delta = sum(out * grad)`."""
     q, k, v, grads, lses, deltas = operands
-    terms = bias, hidden, slopes, seed
-    n, head, first = tl.program_id(0) // blocks, tl.program_id(1), (blocks - 1 - tl.program_id(0) % blocks) * TILE.held
+    terms = Terms(bias, hidden, slopes, seed)
+    n, head, first = tl.program_id(0) // tiles, tl.program_id(1), (tiles - 1 - tl.program_id(0) % tiles) * TILE.held
     span, i = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
-    here, real = (n, span[0] + i, head), i < span[1]
+    here, real = Tokens(n, span.query_start + i, head), i < span.queries
     query, lse = load_heads(q, here, real, SPEC.dim, SPEC.width), load_lse(lses, here, real)
     grad = load_heads(grads, here, real, SPEC.value_dim, SPEC.value_width)
     delta = tl.sum(load_heads(out, here, real, SPEC.value_dim, SPEC.value_width).to(tl.float32) * grad, 1)
-    tl.store(pointers(deltas, n, span[0] + i, head), delta, real)
+    tl.store(pointers(deltas, n, span.query_start + i, head), delta, real)
 
     acc = tl.full((TILE.held, SPEC.width), 0.0, tl.float32)
     start, end = keys_seen(span, first, TILE.held)
     for key in range(start, end, TILE.streamed):
         j = key + tl.arange(0, TILE.streamed)
-        there, at = (n, span[2] + j, head // SPEC.group), (n, head, i[:, None], j[None, :])
-        block = load_heads(k, there, j < span[3], SPEC.dim, SPEC.width)
-        value = load_heads(v, there, j < span[3], SPEC.value_dim, SPEC.value_width)
+        there, at = Tokens(n, span.key_start + j, head // SPEC.group), Pairs(n, head, i[:, None], j[None, :])
+        key_tile = load_heads(k, there, j < span.keys, SPEC.dim, SPEC.width)
+        value = load_heads(v, there, j < span.keys, SPEC.value_dim, SPEC.value_width)
         edge = on_edge(span, first, TILE.held, key, TILE.streamed)
-        z, slope = scores(dot(query, block.T), at, span, terms, edge, SPEC)
+        z, slope = scores(dot(query, key_tile.T), at, span, terms, edge, SPEC)
         dp = dropped(dot(grad, value.T), at, terms, SPEC) * (1 / (1 - SPEC.plan.dropout))
         dz = tl.exp2(z - lse[:, None]) * (dp - delta[:, None])
         if dbias is not None:
             share = dz * slope * SPEC.plan.scale if SPEC.plan.bias_first else dz
-            tl.atomic_add(score_pointers(dbias, at), share, real[:, None] & (j < span[3])[None, :], sem="relaxed")
-        acc = dot((dz * slope).to(block.dtype), block, acc)
+            tl.atomic_add(score_pointers(dbias, at), share, real[:, None] & (j < span.keys)[None, :], sem="relaxed")
+        acc = dot((dz * slope).to(key_tile.dtype), key_tile, acc)
     store_heads(dq, here, real, SPEC.dim, acc * SPEC.plan.scale)
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "blocks"])
+@triton.jit(do_not_specialize=["queries", "keys", "tiles"])
 def key_kernel(
     operands: tl.tuple,
     dk: tl.tuple,
@@ -101,17 +104,17 @@ def key_kernel(
     seed: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
-    blocks: tl.tensor,
+    tiles: tl.tensor,
     SPEC: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Scores are transposed here: a row is a key."""
+    """Writes dK and dV for a tile of keys, from every head of their group. Scores are transposed: a row is a key."""
     q, k, v, grads, lses, deltas = operands
-    terms = bias, hidden, slopes, seed
-    n, key_head, first = tl.program_id(0) // blocks, tl.program_id(1), tl.program_id(0) % blocks * TILE.held
+    terms = Terms(bias, hidden, slopes, seed)
+    n, key_head, first = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(0) % tiles * TILE.held
     span, j = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
-    here, real = (n, span[2] + j, key_head), j < span[3]
-    block = load_heads(k, here, real, SPEC.dim, SPEC.width)
+    here, real = Tokens(n, span.key_start + j, key_head), j < span.keys
+    key_tile = load_heads(k, here, real, SPEC.dim, SPEC.width)
     value = load_heads(v, here, real, SPEC.value_dim, SPEC.value_width)
 
     key_acc = tl.full((TILE.held, SPEC.width), 0.0, tl.float32)
@@ -120,13 +123,13 @@ def key_kernel(
     for step in range(tl.cdiv(tl.maximum(end - start, 0), TILE.streamed) * SPEC.group):
         head, row = key_head * SPEC.group + step % SPEC.group, start + step // SPEC.group * TILE.streamed
         i = row + tl.arange(0, TILE.streamed)
-        there, at = (n, span[0] + i, head), (n, head, i[None, :], j[:, None])
-        query = load_heads(q, there, i < span[1], SPEC.dim, SPEC.width)
-        grad = load_heads(grads, there, i < span[1], SPEC.value_dim, SPEC.value_width)
-        delta = tl.load(pointers(deltas, n, span[0] + i, head), i < span[1], other=0.0)
+        there, at = Tokens(n, span.query_start + i, head), Pairs(n, head, i[None, :], j[:, None])
+        query = load_heads(q, there, i < span.queries, SPEC.dim, SPEC.width)
+        grad = load_heads(grads, there, i < span.queries, SPEC.value_dim, SPEC.value_width)
+        delta = tl.load(pointers(deltas, n, span.query_start + i, head), i < span.queries, other=0.0)
         edge = on_edge(span, row, TILE.streamed, first, TILE.held)
-        z, slope = scores(dot(block, query.T), at, span, terms, edge, SPEC)
-        p = tl.exp2(z - load_lse(lses, there, i < span[1])[None, :])
+        z, slope = scores(dot(key_tile, query.T), at, span, terms, edge, SPEC)
+        p = tl.exp2(z - load_lse(lses, there, i < span.queries)[None, :])
         kept = dropped(p, at, terms, SPEC)
         value_acc = dot(kept.to(grad.dtype), grad, value_acc)
         dp = dot(value, grad.T)
@@ -150,6 +153,7 @@ _TILES = {
 
 @functools.cache
 def _launches(spec: Spec, itemsize: int, hardware: Hardware) -> list[tuple[Launch, int]]:
+    """For the query kernel and the key kernel: the launch, and the rows of one program."""
     width, row = max(spec.width, spec.value_width), (spec.width + spec.value_width) * itemsize
     small = Tile(32, 32, 4, 1) if width == 64 else Tile(16, 16, 8, 1)
     launches = []
@@ -162,12 +166,12 @@ def _launches(spec: Spec, itemsize: int, hardware: Hardware) -> list[tuple[Launc
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     (q, k, v), (queries, keys), lse = call.heads(), call.longest, result.lse
     grads = empty_grads(call, for_bias, blank=call.sequences is not None)
-    out, dout, dq, dk, dv = (strided(call.by_sequence(x)) for x in (result.out, grad, *grads[:3]))
+    out, dout, dq, dk, dv = (strided(call.by_sequence(x)) for x in (result.out, grad, grads.q, grads.k, grads.v))
     operands = *map(strided, (q, k, v)), dout, strided(call.rows(lse)), strided(call.rows(torch.empty_like(lse)))
     common = call.table, *map(broadcast, call.terms), queries, keys
     (for_queries, rows), (for_keys, columns) = _launches(spec_of(call), q.itemsize, hardware_of(q.device))
-    blocks, dbias = ceil_div(queries, rows), broadcast(grads.bias)
-    for_queries(q.device, (len(q) * blocks, q.shape[2]), operands, out, dq, dbias, *common, blocks)
-    blocks = ceil_div(keys, columns)
-    for_keys(q.device, (len(q) * blocks, k.shape[2]), operands, dk, dv, *common, blocks)
+    tiles, dbias = ceil_div(queries, rows), broadcast(grads.bias)
+    for_queries(q.device, (len(q) * tiles, q.shape[2]), operands, out, dq, dbias, *common, tiles)
+    tiles = ceil_div(keys, columns)
+    for_keys(q.device, (len(q) * tiles, k.shape[2]), operands, dk, dv, *common, tiles)
     return grads

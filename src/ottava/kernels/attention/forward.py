@@ -1,5 +1,8 @@
 """The portable forward kernel, which has every feature.
 
+A program holds one tile of one head's queries, and streams in the keys and values that they see, with a running
+softmax. Triton manages its shared memory and barriers.
+
 For decoding, the query heads that share a key head also share a tile, and several programs split the keys.
 """
 
@@ -12,13 +15,16 @@ import triton.language as tl
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import DECODE, Call, Result, empty_result
+from ottava.kernels.attention.records import DECODE, Call, Result, Terms, empty_result
 from ottava.kernels.attention.scores import (
     FLOOR,
     INF,
     LIFT,
     LOG2E,
+    Pairs,
+    SequenceSpan,
     Spec,
+    Tokens,
     broadcast,
     dot,
     dropped,
@@ -30,6 +36,7 @@ from ottava.kernels.attention.scores import (
     span_of,
     spec_of,
     store_heads,
+    strided_scales,
 )
 from ottava.kernels.device import hardware_of
 from ottava.kernels.launch import Launch, strided
@@ -38,6 +45,8 @@ SPLIT = 256  # the fewest keys that are worth a program
 
 
 class Tile(NamedTuple):
+    """The shape of a portable kernel's work, and its launch options."""
+
     held: int  # rows that a program keeps
     streamed: int  # rows that it reads in each step
     warps: int
@@ -47,7 +56,7 @@ class Tile(NamedTuple):
 def fitted(tile: Tile, held_bytes: int, streamed_bytes: int, hardware: Hardware) -> Tile:
     """The tile, cut down until its rows, of so many bytes each, fit in shared memory."""
     while tile.held * held_bytes + tile.stages * tile.streamed * streamed_bytes > 0.9 * hardware.shared_memory:
-        if tile.stages > 2 or tile[:2] == (16, 16):
+        if tile.stages > 2 or tile.held == tile.streamed == 16:
             tile = tile._replace(stages=tile.stages - 1)
         elif tile.streamed > 16 and 2 * tile.streamed >= tile.held:
             tile = tile._replace(streamed=tile.streamed // 2)
@@ -57,14 +66,16 @@ def fitted(tile: Tile, held_bytes: int, streamed_bytes: int, hardware: Hardware)
 
 
 @triton.jit
-def _key_tokens(pages: tl.tuple, n: tl.tensor, j: tl.tensor, span: tl.tuple) -> tuple:
+def _key_tokens(pages: tl.tuple, n: tl.tensor, j: tl.tensor, span: SequenceSpan) -> tuple:
+    """Where keys `j` of sequence `n` are stored: the indices on the first two axes of the keys and values."""
     if pages is None:
-        return n, span[2] + j
+        return n, span.key_start + j
     else:
-        return tl.load(pages[0] + n * pages[1] + j // pages[2], j < span[3], other=0), j % pages[2]
+        table, sequence_stride, page_size = pages
+        return tl.load(table + n * sequence_stride + j // page_size, j < span.keys, other=0), j % page_size
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "blocks"])
+@triton.jit(do_not_specialize=["queries", "keys", "tiles"])
 def forward_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -81,25 +92,27 @@ def forward_kernel(
     scales: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
-    blocks: tl.tensor,
+    tiles: tl.tensor,
     SPEC: tl.constexpr,
     TILE: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> None:
     """SHARED heads have their queries in one tile. Split s of the keys writes the results of head `s * heads + h`."""
-    n, head, split = tl.program_id(0) // blocks, tl.program_id(1) * SHARED, tl.program_id(2)
-    key_head, span, terms = head // SPEC.group, span_of(table, n, queries, keys, SPEC), (bias, hidden, slopes, seed)
+    n, head, split = tl.program_id(0) // tiles, tl.program_id(1) * SHARED, tl.program_id(2)
+    key_head, span = head // SPEC.group, span_of(table, n, queries, keys, SPEC)
+    terms = Terms(bias, hidden, slopes, seed)
     COUNT: tl.constexpr = TILE.held // SHARED
-    first, row = (blocks - 1 - tl.program_id(0) % blocks) * COUNT, tl.arange(0, TILE.held)  # long rows start first
+    first, row = (tiles - 1 - tl.program_id(0) % tiles) * COUNT, tl.arange(0, TILE.held)  # long rows start first
     i, heads = first + row // SHARED, head
     if SHARED > 1:
         head += row % SHARED
         heads = head[:, None]
-    real, token = (i < span[1]) & (row < COUNT * SHARED), span[0] + i
-    query = load_heads(q, (n, token, head), real, SPEC.dim, SPEC.width)
+    real, token = (i < span.queries) & (row < COUNT * SHARED), span.query_start + i
+    query = load_heads(q, Tokens(n, token, head), real, SPEC.dim, SPEC.width)
     if SPEC.fp8:
-        unit = tl.load(pointers(scales[0], n, token, head), real, other=1.0)
-        unit *= tl.load(pointers(scales[1], n, span[2], key_head), span[3] > 0, other=1.0)
+        q_scales, k_scales, v_scales = scales
+        unit = tl.load(pointers(q_scales, n, token, head), real, other=1.0)
+        unit *= tl.load(pointers(k_scales, n, span.key_start, key_head), span.keys > 0, other=1.0)
 
     start, end = keys_seen(span, first, COUNT)
     share = tl.cdiv(tl.maximum(end - start, 0), tl.num_programs(2) * TILE.streamed) * TILE.streamed
@@ -109,24 +122,24 @@ def forward_kernel(
     for key in range(start, tl.minimum(start + share, end), TILE.streamed):
         j = key + tl.arange(0, TILE.streamed)
         page, place = _key_tokens(pages, n, j, span)
-        products = dot(query, load_heads(k, (page, place, key_head), j < span[3], SPEC.dim, SPEC.width).T)
+        products = dot(query, load_heads(k, Tokens(page, place, key_head), j < span.keys, SPEC.dim, SPEC.width).T)
         if SPEC.fp8:
             products *= unit[:, None]
-        at = n, heads, i[:, None], j[None, :]
-        z = scores(products, at, span, terms, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)[0]
+        at = Pairs(n, heads, i[:, None], j[None, :])
+        z, _slope = scores(products, at, span, terms, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)
         risen = tl.maximum(peak, tl.max(z, 1))
         p, decay = tl.exp2(z - risen[:, None]), tl.exp2(peak - risen)
         peak, total = risen, total * decay + tl.sum(p, 1)
-        value = load_heads(v, (page, place, key_head), j < span[3], SPEC.value_dim, SPEC.value_width)
+        value = load_heads(v, Tokens(page, place, key_head), j < span.keys, SPEC.value_dim, SPEC.value_width)
         if SPEC.fp8:
             p *= 2**LIFT
         acc = dot(dropped(p, at, terms, SPEC).to(value.dtype), value, acc * decay[:, None])
 
     factor = tl.where(total == 0, 0.0, 1 / (1 - SPEC.plan.dropout) / total)
     if SPEC.fp8:
-        factor *= tl.load(pointers(scales[2], n, span[2], key_head), span[3] > 0, other=1.0) / 2**LIFT
+        factor *= tl.load(pointers(v_scales, n, span.key_start, key_head), span.keys > 0, other=1.0) / 2**LIFT
     head += split * tl.num_programs(1) * SHARED
-    store_heads(out, (n, token, head), real, SPEC.value_dim, acc * factor[:, None])
+    store_heads(out, Tokens(n, token, head), real, SPEC.value_dim, acc * factor[:, None])
     tl.store(pointers(lse, n, token, head), (peak + tl.log2(total)) / LOG2E, real)
     if peaks is not None:
         tl.store(pointers(peaks, n, token, head), tl.where(total == 0, -INF, peak / LOG2E), real)
@@ -152,22 +165,22 @@ def forward(call: Call) -> Result:
     (q, k, v), (queries, keys), hardware = call.heads(), call.longest, hardware_of(call.q.device)
     decoding, (count, _, heads, _) = queries <= DECODE, q.shape
     launch, step, shared = _launch(spec_of(call), q.itemsize, decoding, hardware)
-    blocks = ceil_div(queries, step)
-    idle = 2 * hardware.processors // (count * blocks * heads // shared)
+    tiles = ceil_div(queries, step)
+    idle = 2 * hardware.processors // (count * tiles * heads // shared)
     splits = max(1, min(idle, keys // SPLIT)) if decoding else 1
     result = empty_result(call if splits == 1 else _widened(call, splits), blank=call.sequences is not None)
     launch(
         q.device,
-        (count * blocks, heads // shared, splits),
+        (count * tiles, heads // shared, splits),
         *map(strided, (q, k, v, call.by_sequence(result.out), call.rows(result.lse))),
         None if result.peaks is None else strided(call.rows(result.peaks)),
         call.table,
         None if call.pages is None else (call.pages, call.pages.stride(0), k.shape[1]),
         *map(broadcast, call.terms),
-        call.scales and tuple(strided(call.by_sequence(scale)) for scale in call.scales[:3]),
+        strided_scales(call),
         queries,
         keys,
-        blocks,
+        tiles,
     )
     return result if splits == 1 else _merged(call, result, splits)
 
@@ -179,6 +192,7 @@ def _widened(call: Call, splits: int) -> Call:
 
 
 def _merged(call: Call, parts: Result, splits: int) -> Result:
+    """The result over all keys, from those of each split."""
     result, lses = empty_result(call), parts.lse.unflatten(1, (splits, -1))
     torch.logsumexp(lses, 1, out=result.lse)
     weights = call.in_layout((lses - result.lse[:, None]).exp_().nan_to_num_(0.0).flatten(1, 2))

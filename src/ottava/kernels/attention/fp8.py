@@ -5,7 +5,6 @@ has its own. Keys and values have one for each sequence and head, since a tile's
 """
 
 import functools
-from typing import Any
 
 import torch
 import triton
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from ottava.common.formats import Element, ceil_div
 from ottava.kernels.attention.records import SMALLEST_SCALE, Call, headroom
-from ottava.kernels.attention.scores import load_heads, pointers, store_heads
+from ottava.kernels.attention.scores import Tokens, View, load_heads, pointers, store_heads
 from ottava.kernels.launch import Launch, strided
 
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "blocks"])
+@triton.jit(do_not_specialize=["tokens", "heads", "tiles"])
 def cast_kernel(
     source: tl.tuple,
     target: tl.tuple,
@@ -29,7 +28,7 @@ def cast_kernel(
     bounds: tl.tuple,
     tokens: tl.tensor,
     heads: tl.tensor,
-    blocks: tl.tensor,
+    tiles: tl.tensor,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -37,15 +36,16 @@ def cast_kernel(
     HEADROOM: tl.constexpr,
 ) -> None:
     """Decodes an FP8 source. Without a target it measures; otherwise it rounds to ELEMENT, and encodes if asked."""
-    head, block, n = tl.program_id(0) % heads, tl.program_id(0) // heads % blocks, tl.program_id(0) // heads // blocks
-    token = block * ROWS + tl.arange(0, ROWS)
+    head, tile, n = tl.program_id(0) % heads, tl.program_id(0) // heads % tiles, tl.program_id(0) // heads // tiles
+    token = tile * ROWS + tl.arange(0, ROWS)
     if bounds is None:
         real = token < tokens
     else:
-        real = token < tl.load(bounds[0] + n * bounds[1] + 1)
-        token += tl.load(bounds[0] + n * bounds[1])
-    x = load_heads(source, (n, token, head), real, DIM, WIDTH).to(tl.float32)
-    if source[0].dtype.element_ty.is_fp8():
+        starts, stride = bounds  # a column of the table; the lengths are in the next
+        real = token < tl.load(starts + n * stride + 1)
+        token += tl.load(starts + n * stride)
+    x = load_heads(source, Tokens(n, token, head), real, DIM, WIDTH).to(tl.float32)
+    if View(*source).base.dtype.element_ty.is_fp8():
         x *= tl.load(pointers(scales, n, token, head), real)[:, None]
     else:
         # Exponent bits order like magnitudes, and those of Inf and NaN come out on top.
@@ -62,7 +62,7 @@ def cast_kernel(
             else:
                 tl.store(pointers(scales, n, token, head), scale, real)
     if target is not None:
-        store_heads(target, (n, token, head), real, DIM, x)
+        store_heads(target, Tokens(n, token, head), real, DIM, x)
 
 
 @functools.cache
@@ -75,11 +75,12 @@ def _launch(dim: int, element: Element) -> tuple[Launch, int]:
 def cast(call: Call, side: int, element: Element, source: Tensor, target: Tensor, scales: Tensor | None) -> None:
     """`side` is 0 for tensors that are laid out like the queries, and 1 for keys and values."""
     (launch, rows), tokens = _launch(source.shape[-1], element), call.longest[side]
-    views: Any = [None if x is None else strided(call.by_sequence(x)) for x in (source, target, scales)]
-    count, _, heads, _ = views[0][0].shape
+    by_sequence = call.by_sequence(source)
+    (count, _, heads, _), given = by_sequence.shape, strided(by_sequence)
+    others = [None if x is None else strided(call.by_sequence(x)) for x in (target, scales)]
     bounds = None if call.table is None else (call.table[:, 2 * side :], call.table.stride(0))
-    blocks, amaxes = ceil_div(tokens, rows), None
+    tiles, amaxes = ceil_div(tokens, rows), None
     if side == 1 and source.itemsize > 1:
         amaxes = source.new_zeros(count, heads, dtype=torch.int32)
-        launch(source.device, (count * blocks * heads,), views[0], None, None, amaxes, bounds, tokens, heads, blocks)
-    launch(source.device, (count * blocks * heads,), *views, amaxes, bounds, tokens, heads, blocks)
+        launch(source.device, (count * tiles * heads,), given, None, None, amaxes, bounds, tokens, heads, tiles)
+    launch(source.device, (count * tiles * heads,), given, *others, amaxes, bounds, tokens, heads, tiles)

@@ -1,7 +1,7 @@
 """What every attention kernel shares: the span of a sequence, the tiles that a band touches, and the scores in one.
 
-Scores are in base 2. A span is the tuple `(query_start, queries, key_start, keys, diagonal, lowest, highest)`, in
-which query i sees key j if `lowest <= j - i <= highest`.
+Scores are in base 2. The host passes each tensor as a flat tuple of its pointer and strides, which `View` and
+`ScoreView` name.
 """
 
 import math
@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.attention import FAR, HIDING_SCORE, AttentionPlan, Span
-from ottava.kernels.attention.records import Call
+from ottava.kernels.attention.records import Call, Terms
+from ottava.kernels.launch import strided
 
 LOG2E = tl.constexpr(math.log2(math.e))
 INF = tl.constexpr(math.inf)
@@ -23,7 +24,7 @@ _COLUMNS = tl.constexpr(len(Span._fields))
 
 
 def padded(dim: int) -> int:
-    """Narrower heads are filled up with zeros as they load. Under Triton 3.6, tiles of 32 by 16 faulted on Hopper."""
+    """The channels of a tile of heads, padded with zeros. Under Triton 3.6, tiles of 32 by 16 fault on Hopper."""
     return max(64, 1 << (dim - 1).bit_length())
 
 
@@ -49,12 +50,67 @@ class Spec(NamedTuple):
         return padded(self.value_dim)
 
 
+class SequenceSpan(NamedTuple):
+    """A row of the table of sequences, in a kernel's registers. Query i sees key j if `lowest <= j - i <= highest`."""
+
+    query_start: tl.tensor  # the token at which its queries are stored
+    queries: tl.tensor
+    key_start: tl.tensor
+    keys: tl.tensor
+    diagonal: tl.tensor  # the key that lies level with the first query
+    lowest: tl.tensor
+    highest: tl.tensor
+
+
+class View(NamedTuple):
+    """Heads `[sequences, tokens, heads, dim]`, or one value for each head, which has no stride of channels."""
+
+    base: tl.tensor
+    sequence_stride: tl.tensor
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+    channel_stride: tl.tensor = 0
+
+
+class Tokens(NamedTuple):
+    """Indices into a `View`. Each is a scalar, or has an entry for each row of a tile."""
+
+    sequence: tl.tensor
+    token: tl.tensor
+    head: tl.tensor
+
+
+class ScoreView(NamedTuple):
+    """A tensor that broadcasts to `[sequences, heads, queries, keys]`."""
+
+    base: tl.tensor
+    sequence_stride: tl.tensor
+    head_stride: tl.tensor
+    query_stride: tl.tensor
+    key_stride: tl.tensor
+
+
+class Pairs(NamedTuple):
+    """The indices of a tile's scores, which broadcast to its shape. Tokens count from their sequence's start."""
+
+    sequence: tl.tensor
+    head: tl.tensor
+    query: tl.tensor
+    key: tl.tensor
+
+
 def spec_of(call: Call) -> Spec:
     q, k, v, plan, sequences, terms, scales = call
     arithmetic = AttentionPlan("", plan.band, plan.scale, plan.softcap, plan.dropout, plan.bias_first)
-    fp8, bias, hidden, alibi = [x is not None for x in (scales, *terms[:3])]
+    fp8, bias, hidden, alibi = [x is not None for x in (scales, terms.bias, terms.hidden, terms.slopes)]
     looks_back = plan.band.behind < FAR or (sequences is not None and sequences.own_bands)
     return Spec(arithmetic, q.shape[-1], v.shape[-1], q.shape[-2] // k.shape[-2], fp8, bias, hidden, alibi, looks_back)
+
+
+def strided_scales(call: Call) -> Any:
+    """The kernel argument for the scales of FP8 queries, keys and values, or None."""
+    scales = call.scales
+    return scales and tuple([strided(call.by_sequence(scale)) for scale in (scales.q, scales.k, scales.v)])
 
 
 def broadcast(x: Tensor | None) -> Any:
@@ -63,67 +119,80 @@ def broadcast(x: Tensor | None) -> Any:
 
 
 @triton.jit
-def span_of(table: tl.tensor, n: tl.tensor, queries: tl.tensor, keys: tl.tensor, SPEC: tl.constexpr) -> tuple:
+def span_of(table: tl.tensor, n: tl.tensor, queries: tl.tensor, keys: tl.tensor, SPEC: tl.constexpr) -> SequenceSpan:
+    """The span of sequence `n`. Without a table, every sequence has `queries` and `keys` tokens."""
     if table is None:
         zero = queries * 0
         diagonal = keys - queries if SPEC.plan.band.bottom_right else zero
-        span = zero, queries, zero, keys, diagonal, diagonal - SPEC.plan.band.behind, diagonal + SPEC.plan.band.ahead
+        lowest, highest = diagonal - SPEC.plan.band.behind, diagonal + SPEC.plan.band.ahead
+        return SequenceSpan(zero, queries, zero, keys, diagonal, lowest, highest)
     else:
-        row = table + n * _COLUMNS
+        row = table + n * _COLUMNS  # in the order of `Span`
         diagonal = tl.load(row + 4)
         lowest, highest = diagonal - tl.load(row + 5), diagonal + tl.load(row + 6)
-        span = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3), diagonal, lowest, highest
-    return span
+        query_start, queries, key_start, keys = tl.load(row), tl.load(row + 1), tl.load(row + 2), tl.load(row + 3)
+        return SequenceSpan(query_start, queries, key_start, keys, diagonal, lowest, highest)
 
 
 @triton.jit
-def keys_seen(span: tl.tuple, first: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    """The range of keys that COUNT queries see, from `first` on. It is empty if the sequence has ended."""
-    end = tl.minimum(tl.minimum(first + COUNT, span[1]) + span[6], span[3])
-    return tl.maximum(first + span[5], 0), tl.where(first < span[1], end, 0)
+def keys_seen(span: SequenceSpan, first: tl.tensor, COUNT: tl.constexpr) -> tuple:
+    """The start and end of the keys that `COUNT` queries from `first` on see. None are seen past the last query."""
+    end = tl.minimum(tl.minimum(first + COUNT, span.queries) + span.highest, span.keys)
+    return tl.maximum(first + span.lowest, 0), tl.where(first < span.queries, end, 0)
 
 
 @triton.jit
-def queries_seeing(span: tl.tuple, first: tl.tensor, COUNT: tl.constexpr) -> tuple:
-    """The same for keys."""
-    end = tl.minimum(tl.minimum(first + COUNT, span[3]) - span[5], span[1])
-    return tl.maximum(first - span[6], 0), tl.where(first < span[3], end, 0)
+def queries_seeing(span: SequenceSpan, first: tl.tensor, COUNT: tl.constexpr) -> tuple:
+    """The start and end of the queries that see any of `COUNT` keys from `first` on."""
+    end = tl.minimum(tl.minimum(first + COUNT, span.keys) - span.lowest, span.queries)
+    return tl.maximum(first - span.highest, 0), tl.where(first < span.keys, end, 0)
 
 
 @triton.jit
-def on_edge(span: tl.tuple, query: tl.tensor, QUERIES: tl.constexpr, key: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    """Whether a tile has scores to hide."""
-    return (key + KEYS - 1 > tl.minimum(query + span[6], span[3] - 1)) | (key < query + QUERIES - 1 + span[5])
+def on_edge(
+    span: SequenceSpan, query: tl.tensor, QUERIES: tl.constexpr, key: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    """Whether the tile of scores that starts at `query` and `key` has any outside the band or past the last key."""
+    return (key + KEYS - 1 > tl.minimum(query + span.highest, span.keys - 1)) | (
+        key < query + QUERIES - 1 + span.lowest
+    )
 
 
 @triton.jit
 def pointers(x: tl.tuple, n: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return x[0] + n.to(tl.int64) * x[1] + head.to(tl.int64) * x[3] + token.to(tl.int64) * x[2]
+    """Pointers to the first channel of heads in sequence `n` of a `View`."""
+    view = View(*x)
+    start = view.base + n.to(tl.int64) * view.sequence_stride + head.to(tl.int64) * view.head_stride
+    return start + token.to(tl.int64) * view.token_stride
 
 
 @triton.jit
-def _channels(x: tl.tuple, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+def _channels(x: tl.tuple, at: Tokens, real: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
+    """Pointers `[rows, WIDTH]` to the channels of heads, and the mask of those that exist."""
+    rows = pointers(x, at.sequence, at.token, at.head)
     channel, mask = tl.arange(0, WIDTH)[None, :], real[:, None]
     if DIM < WIDTH:
         mask &= channel < DIM
-    return rows[:, None] + channel.to(tl.int64) * x[4], mask
+    return rows[:, None] + channel.to(tl.int64) * View(*x).channel_stride, mask
 
 
 @triton.jit
-def load_heads(x: tl.tuple, at: tl.tuple, real: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """The heads at `(n, token, head)`, with zeros for those that are not real."""
-    where, mask = _channels(x, pointers(x, at[0], at[1], at[2]), real, DIM, WIDTH)
+def load_heads(x: tl.tuple, at: Tokens, real: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A tile `[rows, WIDTH]` of heads, with zeros past `DIM` channels and in the rows that are not `real`."""
+    where, mask = _channels(x, at, real, DIM, WIDTH)
     return tl.load(where, mask, other=0.0)
 
 
 @triton.jit
-def store_heads(x: tl.tuple, at: tl.tuple, real: tl.tensor, DIM: tl.constexpr, value: tl.tensor) -> None:
-    where, mask = _channels(x, pointers(x, at[0], at[1], at[2]), real, DIM, value.shape[1])
-    tl.store(where, value.to(x[0].dtype.element_ty), mask)
+def store_heads(x: tl.tuple, at: Tokens, real: tl.tensor, DIM: tl.constexpr, value: tl.tensor) -> None:
+    """Store the first `DIM` channels of the `real` rows of a tile."""
+    where, mask = _channels(x, at, real, DIM, value.shape[1])
+    tl.store(where, value.to(View(*x).base.dtype.element_ty), mask)
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """`a @ b + acc` in FP32, at the full precision of the operands."""
     if a.dtype.is_fp8():  # promote the tensor cores' short sums after each tile
         return tl.dot(a, b, acc, max_num_imprecise_acc=a.shape[1])
     else:
@@ -131,20 +200,22 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
-def score_pointers(x: tl.tuple, at: tl.tuple) -> tl.tensor:
-    n, head, i, j = at
-    return x[0] + n.to(tl.int64) * x[1] + head.to(tl.int64) * x[2] + i.to(tl.int64) * x[3] + j.to(tl.int64) * x[4]
+def score_pointers(x: tl.tuple, at: Pairs) -> tl.tensor:
+    """Pointers to a tile of a `ScoreView`."""
+    view = ScoreView(*x)
+    start = view.base + at.sequence.to(tl.int64) * view.sequence_stride + at.head.to(tl.int64) * view.head_stride
+    return start + at.query.to(tl.int64) * view.query_stride + at.key.to(tl.int64) * view.key_stride
 
 
 @triton.jit
 def scores(
-    products: tl.tensor, at: tl.tuple, span: tl.tuple, terms: tl.tuple, edge: tl.tensor, SPEC: tl.constexpr
+    products: tl.tensor, at: Pairs, span: SequenceSpan, terms: Terms, edge: tl.tensor, SPEC: tl.constexpr
 ) -> tuple:
-    """The scores at `(n, head, i, j)`, which broadcast to the tile, and the derivative of their cap."""
+    """A tile of scores from its products of queries and keys, -inf where hidden, and the derivative of their cap."""
     n, head, i, j = at
-    inside = (i < span[1]) & (j < span[3])
+    inside = (i < span.queries) & (j < span.keys)
     if SPEC.bias:
-        bias = tl.load(score_pointers(terms[0], at), inside, other=0.0).to(tl.float32)
+        bias = tl.load(score_pointers(terms.bias, at), inside, other=0.0).to(tl.float32)
         if SPEC.plan.bias_first:
             products += bias
     if SPEC.plan.softcap > 0:
@@ -155,18 +226,20 @@ def scores(
     if SPEC.bias and not SPEC.plan.bias_first:
         z += bias * LOG2E
     if SPEC.alibi:
-        z -= tl.load(terms[2][0] + n * terms[2][1] + head * terms[2][2]) * LOG2E * tl.abs(i + span[4] - j)
+        slopes, sequence_stride, head_stride = terms.slopes
+        z -= tl.load(slopes + n * sequence_stride + head * head_stride) * LOG2E * tl.abs(i + span.diagonal - j)
     if SPEC.bias:
         z = tl.where(z <= _HIDING, -INF, z)
     if SPEC.hidden:
-        z = tl.where(tl.load(score_pointers(terms[1], at), inside, other=1) != 0, -INF, z)
+        z = tl.where(tl.load(score_pointers(terms.hidden, at), inside, other=1) != 0, -INF, z)
     if edge:
-        z = tl.where((j >= i + span[5]) & (j <= tl.minimum(i + span[6], span[3] - 1)), z, -INF)
+        z = tl.where((j >= i + span.lowest) & (j <= tl.minimum(i + span.highest, span.keys - 1)), z, -INF)
     return z, slope
 
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
+    """A 32-bit hash of each integer."""
     x = x.to(tl.uint32)
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
@@ -174,11 +247,12 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dropped(x: tl.tensor, at: tl.tuple, terms: tl.tuple, SPEC: tl.constexpr) -> tl.tensor:
+def dropped(x: tl.tensor, at: Pairs, terms: Terms, SPEC: tl.constexpr) -> tl.tensor:
     """`x` after dropout, but not yet rescaled. The draw is a hash of the position, which the reference repeats."""
     if SPEC.plan.dropout > 0:
         n, head, i, j = at
-        stream = _mix(_mix(tl.load(terms[3][0]) ^ n) + head.to(tl.uint32))
-        draw = _mix(_mix(stream + i.to(tl.uint32)) ^ _mix(tl.load(terms[3][0] + 1) ^ j))
+        seed, _stride = terms.seed
+        stream = _mix(_mix(tl.load(seed) ^ n) + head.to(tl.uint32))
+        draw = _mix(_mix(stream + i.to(tl.uint32)) ^ _mix(tl.load(seed + 1) ^ j))
         x = tl.where((draw >> 8).to(tl.int32) >= SPEC.plan.dropout * 2**24 // 1, x, 0.0)
     return x

@@ -19,11 +19,12 @@ _COLUMNS, _BAD_LENGTHS = tl.constexpr(len(Span._fields)), tl.constexpr(records.B
 
 @triton.jit
 def _extent(sums: tl.tuple, longest: tl.tensor, capacity: tl.tensor, n: tl.tensor, real: tl.tensor) -> tuple:
-    """`sums` has the bounds, and then the offsets if the sequences are packed."""
-    length = tl.load(sums[0] + n + 1, real, 0).to(tl.int64) - tl.load(sums[0] + n, real, 0)
+    """The start and length of sequences `n` on one side. `sums` has the bounds, and if they are packed the offsets."""
+    bounds, offsets = sums[0], sums[-1]
+    length = tl.load(bounds + n + 1, real, 0).to(tl.int64) - tl.load(bounds + n, real, 0)
     start, end = length * 0, length * 0 + capacity
     if len(sums) > 1:
-        start, end = tl.load(sums[1] + n, real, 0).to(tl.int64), tl.minimum(tl.load(sums[1] + n + 1, real, 0), end)
+        start, end = tl.load(offsets + n, real, 0).to(tl.int64), tl.minimum(tl.load(offsets + n + 1, real, 0), end)
     valid = (length >= 0) & (length <= longest) & (start >= 0) & (start + length <= end)
     tl.device_assert(valid, _BAD_LENGTHS)
     return tl.where(valid, start, 0).to(tl.int32), tl.where(valid, length, 0).to(tl.int32)
@@ -44,14 +45,14 @@ def sequences_kernel(
 ) -> None:
     n = tl.program_id(0) * LANES + tl.arange(0, LANES)
     real = n < count
-    first = _extent(query_sums, queries, query_capacity, n, real)
-    second = _extent(key_sums, keys, key_capacity, n, real)
+    query_start, query_count = _extent(query_sums, queries, query_capacity, n, real)
+    key_start, key_count = _extent(key_sums, keys, key_capacity, n, real)
     if bands is None:
         behind, ahead, corner = BAND.behind, BAND.ahead, 1 if BAND.bottom_right else 0
     else:
         row = bands + 3 * n
         behind, ahead, corner = tl.load(row, real), tl.load(row + 1, real), tl.load(row + 2, real)
-    span = first[0], first[1], second[0], second[1], (second[1] - first[1]) * corner, behind, ahead
+    span = Span(query_start, query_count, key_start, key_count, (key_count - query_count) * corner, behind, ahead)
     for column in tl.static_range(_COLUMNS):
         tl.store(table + n * _COLUMNS + column, span[column], real)
 
@@ -62,7 +63,8 @@ def _launch(band: Band) -> Launch:
 
 
 def _arguments(side: Side) -> tuple[Any, ...]:
-    return tuple([sums.contiguous() for sums in side[:2] if sums is not None]), side.longest, side.capacity
+    sums = tuple([x.contiguous() for x in (side.bounds, side.offsets) if x is not None])
+    return sums, side.longest, side.capacity
 
 
 def fill(table: Tensor, queries: Side, keys: Side, band: Band, bands: Tensor | None) -> None:

@@ -1,0 +1,225 @@
+"""Attention's forward kernel for Hopper, in Gluon. `hopper_forward` launches it.
+
+Tile
+    128 queries of one head, against the keys that they see, last keys first. Keys come 128 at a time, or 64 for 16-bit
+    heads of 256 channels. One program stays on each multiprocessor, and takes one tile of queries in each wave.
+
+Warps
+    One producer warp starts the TMA loads. Two consumer warpgroups own 64 queries each; `SIDE` says which.
+    Their inner loops are in `hopper_sweeps`.
+
+Shared memory
+    For each consumer, a ring of one stage of queries and a staging buffer for the output. For both, a ring of two
+    stages of keys, and one of values. FP8 values are stored transposed.
+
+Who waits for whom
+    The producer waits for stages to be released, and keeps the keys one tile ahead of the values. A consumer waits for
+    its queries and then for each tile of keys and values, which both must release. The consumers also take turns, so
+    that one multiplies while the other takes exponentials.
+"""
+
+from typing import Any, NamedTuple
+
+from ottava.kernels.attention.hopper_layouts import Heads, key_origin, mma_layout, query_origin, scratch_row
+from ottava.kernels.attention.hopper_sweeps import Queries, Reach, Rings, Sums, Walk, per_row, sweep
+from ottava.kernels.attention.scores import INF, LIFT, LOG2E, SequenceSpan, keys_seen, pointers, span_of
+from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
+from ottava.kernels.sm90 import pipeline
+from ottava.kernels.sm90.pipeline import Ring, fill, tile_ring
+
+
+class Sizes(NamedTuple):
+    """The extent of a launch."""
+
+    tiles: gl.tensor  # of queries, in all sequences and heads
+    queries: gl.tensor  # in the longest sequence
+    keys: gl.tensor
+    heads: gl.tensor
+    section: gl.tensor  # heads that run together
+    step: gl.tensor  # for `scratch_row`, in transposed values
+
+
+class Inputs(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
+
+
+class Outputs(NamedTuple):
+    out: Heads
+    lse: gl.tuple  # a `View`
+    peaks: Any  # another, or 0 if the plan does not ask for them
+
+
+class Job(NamedTuple):
+    """One tile of queries."""
+
+    sequence: gl.tensor
+    head: gl.tensor
+    span: SequenceSpan
+    query: gl.tensor  # its first
+    key: gl.tensor  # the first of the last tile of keys that it sees
+    steps: gl.tensor  # tiles of keys that it sees
+
+
+@gluon.jit
+def _tile_number(wave: gl.tensor) -> gl.tensor:
+    """This program's tile in a wave. Waves run through the programs in alternating directions, to even out the work."""
+    pid, programs = gl.program_id(0), gl.num_programs(0)
+    return wave * programs + gl.where(wave % 2 == 0, pid, programs - 1 - pid)
+
+
+@gluon.jit
+def _waves(tiles: gl.tensor) -> gl.tensor:
+    """The number of waves in which this program has a tile."""
+    last = tiles // gl.num_programs(0)
+    return last + (_tile_number(last) < tiles).to(gl.int32)
+
+
+@gluon.jit
+def _job(wave: gl.tensor, table: gl.tensor, sizes: Sizes, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Job:
+    """This program's job in a wave. Heads run a section at a time, and their last queries, which see most, go first."""
+    tile, per_head = _tile_number(wave), (sizes.queries + 127) // 128
+    part, rest = tile // (sizes.section * per_head), tile % (sizes.section * per_head)
+    head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * 128
+    span = span_of(table, head // sizes.heads, sizes.queries, sizes.keys, SPEC)
+    start, end = keys_seen(span, query, 128)
+    count = end - start
+    if SPEC.fp8:  # the transposed values come in whole tiles
+        count, start = gl.where(count > 0, end - start // KEYS * KEYS, 0), start // KEYS * KEYS
+    steps = (count + KEYS - 1) // KEYS
+    return Job(head // sizes.heads, head % sizes.heads, span, query, start + (steps - 1) * KEYS, steps)
+
+
+@gluon.jit
+def _fill_values(ring: Ring, n: gl.tensor, desc: Descriptor, origin: gl.tuple, key: gl.tensor) -> None:
+    if desc.dtype.is_fp8():  # transposed: a key is a column
+        fill(ring, n, desc, origin, 0, key)
+    else:
+        fill(ring, n, desc, origin, key)
+
+
+@gluon.jit
+def _produce(inputs: Inputs, rings: Rings, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr) -> None:
+    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    WIDTH: gl.constexpr = rings.k.buffers.shape[2]
+    n, done = 0, 0  # items so far: of keys and values, and of queries
+    for wave in range(_waves(sizes.tiles)):
+        job = _job(wave, table, sizes, KEYS, SPEC)
+        if job.steps > 0:
+            key, key_head = job.key, job.head // SPEC.group
+            k_origin = key_origin(inputs.k, job.sequence, key_head, job.span)
+            if SPEC.fp8:
+                v_origin = key_head * WIDTH, scratch_row(job.sequence, job.span.key_start, sizes.step)
+            else:
+                v_origin = key_origin(inputs.v, job.sequence, key_head, job.span)
+            fill(rings.k, n, inputs.k.desc, k_origin, key)
+            for side in gl.static_range(2):
+                q_origin = query_origin(inputs.q, job.sequence, job.head, job.span)
+                fill(rings.q[side], done, inputs.q.desc, q_origin, job.query + 64 * side)
+            for _ in range(job.steps - 1):
+                fill(rings.k, n + 1, inputs.k.desc, k_origin, key - KEYS)
+                _fill_values(rings.v, n, inputs.v.desc, v_origin, key)
+                key -= KEYS
+                n += 1
+            _fill_values(rings.v, n, inputs.v.desc, v_origin, key)
+            n += 1
+            done += 1
+
+
+@gluon.jit
+def _finish(
+    outputs: Outputs, staging: Shared, job: Job, query: gl.tensor, sums: Sums, unit: gl.tensor, SPEC: gl.constexpr
+) -> None:
+    """Write the statistics and the output of 64 queries from `query` on. `unit` is the scale of FP8 values."""
+    span, peak = job.span, sums.peak
+    total = gl.convert_layout(gl.sum(sums.total, 1), peak.type.layout, True)
+    rows = gl.arange(0, 64, peak.type.layout) + query
+    lse = (peak + gl.log2(total) - (LIFT if SPEC.fp8 else 0)) / LOG2E
+    gl.store(pointers(outputs.lse, job.sequence, span.query_start + rows, job.head), lse, rows < span.queries)
+    if isinstance(outputs.peaks, gl.tuple):
+        peak = gl.where(total == 0, -INF, peak / LOG2E)
+        gl.store(pointers(outputs.peaks, job.sequence, span.query_start + rows, job.head), peak, rows < span.queries)
+    origin = query_origin(outputs.out, job.sequence, job.head, span)
+    factor = gl.where(total == 0, 0.0, unit / total)
+    for i in gl.static_range(len(sums.parts)):
+        part = sums.parts[i] * per_row(factor, sums.parts[i])
+        pipeline.write_tile(outputs.out.desc, origin, query, 128 * i, staging, part)
+
+
+@gluon.jit
+def _consume(
+    outputs: Outputs,
+    rings: Rings,
+    staging: Shared,
+    table: gl.tensor,
+    scales: gl.tuple,
+    sizes: Sizes,
+    SPEC: gl.constexpr,
+    SIDE: gl.constexpr,
+) -> None:
+    KEYS: gl.constexpr = rings.k.buffers.shape[1]
+    WIDTH: gl.constexpr = rings.k.buffers.shape[2]
+    BITS: gl.constexpr = rings.k.buffers.dtype.primitive_bitwidth
+    SCORES: gl.constexpr = mma_layout(KEYS, BITS)
+    if SIDE == 1:
+        pipeline.pass_turn(SIDE)
+    n, done = 0, 0  # items so far: of keys and values, and of queries
+    for wave in range(_waves(sizes.tiles)):
+        job = _job(wave, table, sizes, KEYS, SPEC)
+        if job.steps > 0:
+            span, query = job.span, job.query + 64 * SIDE
+            scale, unit = SPEC.plan.scale * LOG2E, 1.0
+            reach = Reach(query + span.lowest, query + span.highest, span.keys - 1)
+            if SPEC.fp8:
+                q_scales, k_scales, v_scales = scales
+                rows = query + gl.arange(0, 64, gl.SliceLayout(1, SCORES))
+                scale *= gl.load(pointers(k_scales, job.sequence, span.key_start, job.head // SPEC.group))
+                row_scales = pointers(q_scales, job.sequence, span.query_start + rows, job.head)
+                scale *= gl.load(row_scales, rows < span.queries, other=1.0)
+                unit = gl.load(pointers(v_scales, job.sequence, span.key_start, job.head // SPEC.group))
+            if WIDTH <= 128 and not SPEC.fp8:  # ptxas would overwrite FP8 queries in registers with the probabilities
+                q = pipeline.take(rings.q[SIDE], done, gl.DotOperandLayout(0, SCORES, 32 // BITS))
+            else:
+                q = pipeline.acquire(rings.q[SIDE], done)  # the sweep releases them
+            sums = sweep(Queries(q, scale, reach, done), rings, Walk(n, job.key, job.steps), SPEC, SIDE)
+            _finish(outputs, staging, job, query, sums, unit, SPEC)
+            n += job.steps
+            done += 1
+    pipeline.drain()
+
+
+@gluon.jit(do_not_specialize=["tiles", "queries", "keys", "heads", "section", "step"])
+def forward_kernel(
+    V: Descriptor,
+    Q: Descriptor,
+    K: Descriptor,
+    OUT: Descriptor,
+    strides: gl.tuple,
+    statistics: gl.tuple,
+    table: gl.tensor,
+    scales: gl.tuple,
+    tiles: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    heads: gl.tensor,
+    section: gl.tensor,
+    step: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    """`statistics` has the log-sum-exps, and then the peaks if they are wanted."""
+    q_strides, k_strides, out_strides, v_strides = strides
+    inputs = Inputs(Heads(Q, *q_strides), Heads(K, *k_strides), Heads(V, *v_strides))
+    outputs = Outputs(Heads(OUT, *out_strides), statistics[0], statistics[1] if len(statistics) > 1 else 0)
+    sizes = Sizes(tiles, queries, keys, heads, section, step)
+    rings = Rings((tile_ring(Q, 1, 1), tile_ring(Q, 1, 1)), tile_ring(K, 2, 2), tile_ring(V, 2, 2))
+    staging = pipeline.tile_buffers(OUT, 2)
+    gl.warp_specialize(
+        [
+            (_consume, (outputs, rings, staging.index(0), table, scales, sizes, SPEC, gl.constexpr(0))),
+            (_consume, (outputs, rings, staging.index(1), table, scales, sizes, SPEC, gl.constexpr(1))),
+            (_produce, (inputs, rings, table, sizes, SPEC)),
+        ],
+        [4, 1],
+        [240, 24],
+    )

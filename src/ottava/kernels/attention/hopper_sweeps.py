@@ -1,0 +1,247 @@
+"""The inner loops of `hopper_queries`: one warpgroup sweeps its 64 queries over their keys, with a running softmax.
+
+There are three loops, which differ in what they overlap: one for 16 bits, and two for FP8. In all of them, `s` is a
+`[64, keys]` tile of products of queries and keys, `p` its unnormalized probabilities, and `o` the sum of `p @ values`.
+When a row's `peak` rises, what it has summed so far must be multiplied by `decay`.
+"""
+
+from typing import NamedTuple
+
+from ottava.kernels import hopper
+from ottava.kernels.attention.hopper_layouts import as_operand, banded, mma_layout
+from ottava.kernels.attention.scores import FLOOR, LIFT
+from ottava.kernels.hopper import Shared, gl, gluon
+from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, buffer_of, pass_turn, release, wait
+
+
+class Rings(NamedTuple):
+    q: tuple[Ring, Ring]  # one for each consumer
+    k: Ring
+    v: Ring
+
+
+class Reach(NamedTuple):
+    """The keys that a warpgroup's first query sees. Each later query's band lies one key further on."""
+
+    lowest: gl.tensor
+    highest: gl.tensor
+    last: gl.tensor  # the last key of the sequence
+
+
+class Queries(NamedTuple):
+    """The 64 queries of a warpgroup."""
+
+    q: gl.tensor | Shared  # `[64, width]`, in registers or still in their ring
+    scale: gl.tensor  # from products to scores in base 2: a scalar, or `[64]` in FP8
+    reach: Reach
+    item: gl.tensor  # their number in their ring
+
+
+class Walk(NamedTuple):
+    """The tiles of keys and values to sweep over, which descend."""
+
+    item: gl.tensor  # the number of the first in their rings
+    key: gl.tensor  # the first key in it
+    steps: gl.tensor
+
+
+class Progress(NamedTuple):
+    """The state of the 16-bit loop between two steps. `p` and `decay` have yet to be applied to `o`."""
+
+    p: gl.tensor
+    o: gl.tensor
+    peak: gl.tensor
+    total: gl.tensor
+    decay: gl.tensor
+
+
+class Sums(NamedTuple):
+    """The result of a sweep."""
+
+    parts: gl.tuple  # the unnormalized output, as one or two FP32 tiles of 64 rows and at most 128 channels
+    peak: gl.tensor  # `[64]`, the largest score of each query
+    total: gl.tensor  # `[64, 4]`, which sum along each row to the softmax's denominator
+
+
+@gluon.jit
+def per_row(row_values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """`[64]` values as `[64, 1]`, in the layout of the matrix `like`."""
+    return gl.convert_layout(row_values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _masked(s: gl.tensor, reach: Reach, key: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """The products with the keys from `key` on, with -inf where a query does not see a key."""
+    lowest, highest, last = reach.lowest - key, reach.highest - key, reach.last - key
+    edge = gl.minimum(highest, last) < s.shape[1] - 1
+    if SPEC.looks_back:
+        edge |= lowest > -63
+    if edge:
+        rows = gl.arange(0, 64, gl.SliceLayout(1, s.type.layout))
+        s = banded(s, rows + lowest, gl.minimum(rows + highest, last), SPEC.looks_back, True)
+    return s
+
+
+@gluon.jit
+def _thread_sums(p: gl.tensor) -> gl.tensor:
+    """`[64, 4]` sums of the columns that each thread holds. The four threads of a row meet once, after the sweep."""
+    return gl.sum(gl.sum(p.reshape([64, p.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _softmax_step(
+    s: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr = None
+) -> tuple:
+    """One tile's `p`, the new `peak` and `total`, and `decay`. Given a `SIDE`, the exponentials wait for its turn."""
+    risen = gl.maximum(peak, gl.max(s, 1) * scale)
+    if SIDE is not None:
+        await_turn(SIDE)
+    if SPEC.fp8:
+        p = gl.exp2(s * scale[:, None] - (risen - LIFT)[:, None])
+    else:
+        p = gl.exp2(s * scale - risen[:, None])
+    decay = gl.exp2(peak - risen)
+    if SIDE is not None:
+        pass_turn(SIDE)
+    partial = _thread_sums(p)
+    return p, risen, partial + total * per_row(decay, partial), decay
+
+
+@gluon.jit
+def _products(q: "gl.tensor | Shared", keys: Ring, n: gl.tensor, ASYNC: gl.constexpr) -> gl.tensor:
+    """`q @ k.T` for item `n` of the keys, which has arrived: `[64, keys]`, or with `ASYNC` a wgmma in flight."""
+    KEYS: gl.constexpr = keys.buffers.shape[1]
+    blank = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS, q.dtype.primitive_bitwidth))
+    return hopper.mma(q, buffer_of(keys, n).permute((1, 0)), blank, use_acc=False, is_async=ASYNC)
+
+
+@gluon.jit
+def _step(
+    queries: Queries,
+    rings: Rings,
+    n: gl.tensor,
+    key: gl.tensor,
+    progress: Progress,
+    SPEC: gl.constexpr,
+    SIDE: gl.constexpr,
+) -> Progress:
+    """Score item `n + 1` of the keys, which starts at `key`, and behind its softmax add item `n` of the values."""
+    wait(rings.k, n + 1)
+    await_turn(SIDE)
+    s = _products(queries.q, rings.k, n + 1, True)
+    o = progress.o * per_row(progress.decay, progress.o)
+    o = hopper.mma(progress.p, acquire(rings.v, n), o, is_async=True)
+    pass_turn(SIDE)
+    s = hopper.mma_wait(1, [s])
+    release(rings.k, n + 1)
+    s = _masked(s, queries.reach, key, SPEC)
+    p, peak, total, decay = _softmax_step(s, progress.peak, progress.total, queries.scale, SPEC)
+    wait(rings.v, n)  # passes at once, but is a branch: ptxas would hoist the wait for the wgmma above the softmax
+    o, _operand, p = hopper.mma_wait(0, [o, progress.p, p])
+    release(rings.v, n)
+    return Progress(as_operand(p, o, queries.q.dtype), o, peak, total, decay)
+
+
+@gluon.jit
+def _sweep_16_bits(
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+) -> Sums:
+    """The tensor cores keep the sums, one tile behind the softmax. The warpgroups take turns to multiply."""
+    q, n, key = queries.q, walk.item, walk.key
+    WIDTH: gl.constexpr = q.shape[1]
+    wait(rings.k, n)
+    s, o = _products(q, rings.k, n, False), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
+    release(rings.k, n)
+    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, 0.0, queries.scale, SPEC)
+    progress = Progress(as_operand(p, o, q.dtype), o, peak, total, decay)
+    for _ in range(walk.steps - 1):
+        key -= rings.k.buffers.shape[1]
+        progress = _step(queries, rings, n, key, progress, SPEC, SIDE)
+        n += 1
+    if WIDTH > 128:  # narrower queries were taken into registers
+        release(rings.q[SIDE], queries.item)
+    o = hopper.mma(progress.p, acquire(rings.v, n), progress.o * per_row(progress.decay, progress.o))
+    release(rings.v, n)
+    parts = (o,) if WIDTH <= 128 else o.reshape([64, 2, 128]).permute(0, 2, 1).split()
+    return Sums(parts, progress.peak, progress.total)
+
+
+@gluon.jit
+def _promoted(o: gl.tensor, decay: gl.tensor, p: gl.tensor, values: Shared) -> gl.tensor:
+    """`o * decay + p @ values.T`, where the addition is in FP32."""
+    product = hopper.mma(p, values.permute((1, 0)), gl.zeros_like(o), use_acc=False)
+    return hopper.pinned_fma(o, per_row(decay, o), product)
+
+
+@gluon.jit
+def _sweep_wide_fp8(
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+) -> Sums:
+    """In FP8 the tensor cores keep 14 bits of a sum, and so would drop most keys of a long sequence.
+
+    So each tile's product starts afresh, in the registers of its scores. The warpgroups take turns at the softmax.
+    """
+    q, n, key = queries.q, walk.item, walk.key
+    PART: gl.constexpr = min(q.shape[1], 128)
+    left = gl.zeros([64, PART], gl.float32, mma_layout(PART, 8))
+    right, total = left, _thread_sums(gl.zeros([64, 128], gl.float32, mma_layout(128, 8)))
+    for _ in range(walk.steps):
+        wait(rings.k, n)
+        s = _products(q, rings.k, n, False)
+        release(rings.k, n)
+        await_turn(SIDE)
+        p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, total, queries.scale, SPEC)
+        codes, values = as_operand(p, left, q.dtype), acquire(rings.v, n)
+        pass_turn(SIDE)
+        left = _promoted(left, decay, codes, values.slice(0, PART))
+        if q.shape[1] > 128:
+            right = _promoted(right, decay, codes, values.slice(128, 128))
+        release(rings.v, n)
+        key -= 128
+        n += 1
+    release(rings.q[SIDE], queries.item)
+    return Sums((left, right) if q.shape[1] > 128 else (left,), peak, total)
+
+
+@gluon.jit
+def _sweep_narrow_fp8(
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+) -> Sums:
+    """With 64 channels the exponentials set the pace, and a fresh product has room to wait behind the next softmax."""
+    q, n, key = queries.q, walk.item, walk.key
+    wait(rings.k, n)
+    s, o = _products(q, rings.k, n, False), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
+    release(rings.k, n)
+    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, 0.0, queries.scale, SPEC, SIDE)
+    for _ in range(walk.steps - 1):
+        key -= 128
+        wait(rings.k, n + 1)
+        codes, values, last_decay = as_operand(p, o, q.dtype), acquire(rings.v, n).permute((1, 0)), decay
+        in_flight = _products(q, rings.k, n + 1, True)
+        product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
+        next_s = hopper.mma_wait(1, [in_flight])
+        release(rings.k, n + 1)
+        next_s = _masked(next_s, queries.reach, key, SPEC)
+        p, peak, total, decay = _softmax_step(next_s, peak, total, queries.scale, SPEC, SIDE)
+        wait(rings.v, n)  # keeps the next wait below the softmax, as in `_step`
+        product, p = hopper.mma_wait(0, [product, p])
+        release(rings.v, n)
+        o = hopper.pinned_fma(o, per_row(last_decay, o), product)
+        n += 1
+    release(rings.q[SIDE], queries.item)
+    o = _promoted(o, decay, as_operand(p, o, q.dtype), acquire(rings.v, n))
+    release(rings.v, n)
+    return Sums((o,), peak, total)
+
+
+@gluon.jit
+def sweep(queries: Queries, rings: Rings, walk: Walk, SPEC: gl.constexpr, SIDE: gl.constexpr) -> Sums:
+    """The sums of 64 queries over a walk. It releases the keys and values, and queries still in their ring."""
+    SCORES: gl.constexpr = mma_layout(rings.k.buffers.shape[1], queries.q.dtype.primitive_bitwidth)
+    peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
+    if not SPEC.fp8:
+        return _sweep_16_bits(queries, rings, walk, peak, SPEC, SIDE)
+    elif queries.q.shape[1] == 64:
+        return _sweep_narrow_fp8(queries, rings, walk, peak, SPEC, SIDE)
+    else:
+        return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, SIDE)
