@@ -329,7 +329,7 @@ def _differentiate(
             a, u = _apart(_beside(a, _inputs(output, top, live, far), 128), FUNCTION.interleave or 128)
         factor = _row_factors(fusion.factors, top, live, a)
         pipeline.deposit(own, hopper.unpacked(first, DTYPE))  # to change its layout to that of `a`
-        grad, first = hopper.widened(pipeline.peek(own, a.type.layout)), second
+        grad, first = hopper.widened(pipeline.peek(own, gl.constexpr(a.type.layout))), second
         if FUNCTION.gated:
             value, slope, twin = sources.gated(hopper.widened(a), hopper.widened(u), FUNCTION)
             x, twin = _weighted(grad * slope, factor, a.dtype), _weighted(grad * twin, factor, a.dtype)

@@ -153,7 +153,7 @@ def value_consumer(outputs: Outputs, rings: Rings, p_ring: Ring, job: Job, SPEC:
         p = _probabilities(hopper.mma_wait(0, [s]), lse, job, n, 0, SPEC)
         operand = as_operand(p, dv, k.dtype)
         dv = hopper.mma(operand, acquire(rings.do, n), dv, is_async=True)
-        pipeline.publish(p_ring, n, p_ring.buffers, p)  # after which the key consumer releases the queries
+        pipeline.publish(p_ring, n, p)  # after which the key consumer releases the queries
         dv, operand = hopper.mma_wait(0, [dv, operand])
         release(rings.do, n)
     write_tile(outputs.dv.desc, tile_origin(outputs.dv, job), job.key, 0, k, dv)
@@ -172,8 +172,7 @@ def key_consumer(
         delta = pipeline.read(rings.deltas.index(stage_of(rings.do, n)), PER_QUERY)[None, :]
         dp = hopper.mma_wait(0, [dp]) - delta
         release(rings.do, n)
-        pipeline.wait(p_ring, n)
-        ds = as_operand(dp * pipeline.peek(p_ring.buffers, SCORES), dk, v.dtype)
+        ds = as_operand(dp * pipeline.peek(acquire(p_ring, n), SCORES), dk, v.dtype)
         dk = hopper.mma(ds, acquire(rings.q, n), dk, is_async=True)
         release(p_ring, n)
         step = step_of(job, n, SPEC)
@@ -237,7 +236,7 @@ def _joint_step(
     if not FIRST:
         dq = _query_product(ds_ring, n - 1, k, held, SIDE)
     dv, dk = hopper.mma(p, do, grads.dv, is_async=True), hopper.mma(ds, q, grads.dk, is_async=True)
-    pipeline.publish(ds_ring, n, pipeline.buffer_of(ds_ring, n).slice(64 * SIDE, 64), ds)
+    pipeline.publish(ds_ring, n, ds, ROW=64 * SIDE)
     if not FIRST:
         dq = hopper.mma_wait(2, [dq])
         release(ds_ring, n - 1)

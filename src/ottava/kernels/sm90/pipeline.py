@@ -35,7 +35,7 @@ _BOTH = gl.constexpr(10)
 class Ring(NamedTuple):
     """Stages of shared memory, which items fill in turn."""
 
-    buffers: Any  # `[stages, ...]`, or any record of shared memory if the kernel indexes it by `stage_of` itself
+    buffers: Any  # `[stages, rows, columns]`; a matrix if there is one stage; or a record that the kernel indexes
     full: Shared  # `[stages, 1]` mbarriers, each complete when its stage holds an item
     empty: Shared  # the same, complete when every reader has released the item
 
@@ -81,7 +81,7 @@ def _for_tma(buffer: Shared, desc: Descriptor) -> Shared:
 @gluon.jit
 def _shifted(origin: gl.tuple, row: gl.tensor, column: gl.tensor) -> gl.tuple:
     """The TMA coordinates `origin`, moved along their last two axes."""
-    return origin[:-2] + (origin[-2] + row, origin[-1] + column)
+    return origin[:-2] + (gl.to_tensor(origin[-2] + row), gl.to_tensor(origin[-1] + column))
 
 
 @gluon.jit
@@ -157,7 +157,10 @@ def _phase_of(ring: Ring, item: "Item", WRITER: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def buffer_of(ring: Ring, item: "Item") -> Shared:
     """The memory of an item's stage. This waits for nothing."""
-    return ring.buffers.index(stage_of(ring, item))
+    if len(ring.buffers.shape) == 2:
+        return ring.buffers
+    else:
+        return ring.buffers.index(stage_of(ring, item))
 
 
 # Writing a stage.
@@ -205,9 +208,10 @@ def skip(ring: Ring, item: "Item") -> None:
 
 
 @gluon.jit
-def publish(ring: Ring, item: "Item", buffer: Shared, value: gl.tensor) -> None:
-    """Write this warpgroup's share of an item from registers into `buffer`, which is part of the item's stage."""
+def publish(ring: Ring, item: "Item", value: gl.tensor, ROW: gl.constexpr = None) -> None:
+    """Write an item from registers, or if it has several writers, this warpgroup's rows of it from `ROW` on."""
     reserve(ring, item)
+    buffer = buffer_of(ring, item) if ROW is None else buffer_of(ring, item).slice(ROW, value.shape[0])
     buffer.store(value)
     _fence()
     mbarrier.arrive(ring.full.index(stage_of(ring, item)))
