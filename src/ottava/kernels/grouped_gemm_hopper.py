@@ -235,7 +235,8 @@ def grouped_gemm_hopper_kernel(
         gl.allocate_shared_memory(gl.float32, [STAGES, 256 if CONFIG.fine else 2], SCALES if CONFIG.fine else FLAT),
     )
     headers = gl.allocate_shared_memory(gl.int32, [HEADERS, 8], FLAT)
-    ring, staging = pipeline.make_ring(stages, STAGES, WRITERS=1, READERS=2), 0
+    ring = pipeline.make_ring(stages, STAGES, WRITERS=1, READERS=2)
+    staging: gl.tuple = 0
     if CONFIG.staged:
         staging = pipeline.tile_buffers(target, 5 - STAGES), pipeline.tile_buffers(target, 5 - STAGES)
     if CONFIG.a.columnwise:

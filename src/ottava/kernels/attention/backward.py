@@ -14,12 +14,13 @@ from torch import Tensor
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.forward import Tile, fitted
-from ottava.kernels.attention.records import Call, Grads, Result, Terms, empty_grads
+from ottava.kernels.attention.records import Call, Grads, Result, empty_grads
 from ottava.kernels.attention.scores import (
     INF,
     LOG2E,
     Pairs,
     Spec,
+    TermViews,
     Tokens,
     broadcast,
     dot,
@@ -65,7 +66,7 @@ def query_kernel(
 ) -> None:
     """Writes dQ for a tile of queries, adds to the bias's gradient, and leaves `delta = sum(out * grad)`."""
     q, k, v, grads, lses, deltas = operands
-    terms = Terms(bias, hidden, slopes, seed)
+    terms = TermViews(bias, hidden, slopes, seed)
     n, head, first = tl.program_id(0) // tiles, tl.program_id(1), (tiles - 1 - tl.program_id(0) % tiles) * TILE.held
     span, i = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
     here, real = Tokens(n, span.query_start + i, head), i < span.queries
@@ -110,7 +111,7 @@ def key_kernel(
 ) -> None:
     """Writes dK and dV for a tile of keys, from every head of their group. Scores are transposed: a row is a key."""
     q, k, v, grads, lses, deltas = operands
-    terms = Terms(bias, hidden, slopes, seed)
+    terms = TermViews(bias, hidden, slopes, seed)
     n, key_head, first = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(0) % tiles * TILE.held
     span, j = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
     here, real = Tokens(n, span.key_start + j, key_head), j < span.keys

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import DECODE, Call, Result, Terms, empty_result
+from ottava.kernels.attention.records import DECODE, Call, Result, empty_result
 from ottava.kernels.attention.scores import (
     FLOOR,
     INF,
@@ -24,6 +24,7 @@ from ottava.kernels.attention.scores import (
     Pairs,
     SequenceSpan,
     Spec,
+    TermViews,
     Tokens,
     broadcast,
     dot,
@@ -100,7 +101,7 @@ def forward_kernel(
     """SHARED heads have their queries in one tile. Split s of the keys writes the results of head `s * heads + h`."""
     n, head, split = tl.program_id(0) // tiles, tl.program_id(1) * SHARED, tl.program_id(2)
     key_head, span = head // SPEC.group, span_of(table, n, queries, keys, SPEC)
-    terms = Terms(bias, hidden, slopes, seed)
+    terms = TermViews(bias, hidden, slopes, seed)
     COUNT: tl.constexpr = TILE.held // SHARED
     first, row = (tiles - 1 - tl.program_id(0) % tiles) * COUNT, tl.arange(0, TILE.held)  # long rows start first
     i, heads = first + row // SHARED, head

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.attention import FAR, HIDING_SCORE, AttentionPlan, Span
-from ottava.kernels.attention.records import Call, Terms
+from ottava.kernels.attention.records import Call
 from ottava.kernels.launch import strided
 
 LOG2E = tl.constexpr(math.log2(math.e))
@@ -88,6 +88,15 @@ class ScoreView(NamedTuple):
     head_stride: tl.tensor
     query_stride: tl.tensor
     key_stride: tl.tensor
+
+
+class TermViews(NamedTuple):
+    """`records.Terms` inside a kernel. Each is a pointer and its strides, or None."""
+
+    bias: tl.tuple  # a `ScoreView`
+    hidden: tl.tuple  # another
+    slopes: tl.tuple
+    seed: tl.tuple
 
 
 class Pairs(NamedTuple):
@@ -209,7 +218,7 @@ def score_pointers(x: tl.tuple, at: Pairs) -> tl.tensor:
 
 @triton.jit
 def scores(
-    products: tl.tensor, at: Pairs, span: SequenceSpan, terms: Terms, edge: tl.tensor, SPEC: tl.constexpr
+    products: tl.tensor, at: Pairs, span: SequenceSpan, terms: TermViews, edge: tl.tensor, SPEC: tl.constexpr
 ) -> tuple:
     """A tile of scores from its products of queries and keys, -inf where hidden, and the derivative of their cap."""
     n, head, i, j = at
@@ -247,7 +256,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dropped(x: tl.tensor, at: Pairs, terms: Terms, SPEC: tl.constexpr) -> tl.tensor:
+def dropped(x: tl.tensor, at: Pairs, terms: TermViews, SPEC: tl.constexpr) -> tl.tensor:
     """`x` after dropout, but not yet rescaled. The draw is a hash of the position, which the reference repeats."""
     if SPEC.plan.dropout > 0:
         n, head, i, j = at
