@@ -8,7 +8,7 @@ A columnwise copy reads both buffers, so the consumers meet before and after tha
 
 from typing import Any, NamedTuple
 
-from ottava.kernels import cast, codec, grouped_cast, hopper, sources
+from ottava.kernels import codec, grouped_cast, hopper, sources, tile_cast
 from ottava.kernels.grouped_mainloop import Totals
 from ottava.kernels.groups import Fused, Groups
 from ottava.kernels.hopper import Descriptor, Shared, gl, gluon, indices
@@ -187,7 +187,7 @@ def _cast(
             line_scales = scales.base + slab * scales.slab_stride + lines * scales.line_stride
             gl.store(line_scales + step // 128 * scales.step_stride, stored)
             factor = factor[:, None]
-        codes = cast.scaled_by(x, factor, SCHEME).to(data.base.dtype.element_ty)
+        codes = tile_cast.scaled_by(x, factor, SCHEME).to(data.base.dtype.element_ty)
     gl.store(_pointers(data.base + slab * data.slab_stride + step + lines * data.line_stride, indices(x, 1)), codes)
 
 
@@ -226,7 +226,7 @@ def _emit(
         columns = gl.convert_layout(_beside(upper, lower, 64), LINES, assert_trivial=True)
         _cast(columns, fusion.columnwise, slab, left + 64 * SIDE, 0, fusion.multipliers + slot, COLUMNWISE)
     if fusion.amax.dtype.is_ptr():
-        peak = cast.peak_of(hopper.widened(x))
+        peak = tile_cast.peak_of(hopper.widened(x))
         codec.raise_amax(fusion.amax + slot, peak, peak > 0)
 
 
