@@ -16,7 +16,7 @@ from ottava.cli import check
 from ottava.common.attention import FAR, Band, Problem
 from ottava.common.formats import E2M1, Scheme
 from ottava.kernels.device import hardware_of
-from ottava.kernels.records import Request
+from ottava.kernels.operands import Request
 from ottava.pytorch import trial
 from ottava.pytorch.attention import backends, reference
 from ottava.pytorch.functional import cast, gemm, grouped_gemm
@@ -53,7 +53,7 @@ def test_check_fails_on_a_backend_that_is_a_little_off(capsys, monkeypatch):
     def off(backend):
         return backend._replace(run=lambda *args: backend.run(*args) * 1.02) if backend.name == "torch" else backend
 
-    dispatcher = gemm._gemm.dispatcher
+    dispatcher = gemm._dense.dispatcher
     monkeypatch.setattr(dispatcher, "backends", [off(backend) for backend in dispatcher.backends])
     monkeypatch.setattr(dispatcher, "_choices", {})
     case = next(case for case in check.cases() if case.name == "MLP, bf16")
@@ -89,7 +89,7 @@ def test_bench_refuses_bad_flags(flags, message, capsys):
 def afresh(monkeypatch, device):
     """No verdict or warning is remembered, and trials run on the test's device."""
     monkeypatch.setattr(trial, "_device", lambda: device)
-    for op in (backends.attend, backends.attend_grad, grouped_gemm._gemm, cast._cast):
+    for op in (backends.attend, backends.attend_grad, grouped_gemm.op, cast._cast):
         monkeypatch.setattr(op.dispatcher, "_choices", {})
     trial._warn_once.cache_clear()
 
@@ -127,11 +127,11 @@ def test_a_kernel_that_passes_is_tried_once_and_moves_no_random_stream(afresh, m
 @pytest.mark.parametrize("name", ["none", "delayed", "block", "nvfp4"])
 def test_the_grouped_trial_poses_each_problem(afresh, monkeypatch, device, name):
     """With a kernel that writes nothing but zeros, it must get as far as the comparison."""
-    problems, problem_of = [], grouped_gemm._gemm.problem
-    monkeypatch.setattr(grouped_gemm._gemm, "problem", lambda *a: problems.append(problem_of(*a)[0]) or problem_of(*a))
+    problems, problem_of = [], grouped_gemm.op.problem
+    monkeypatch.setattr(grouped_gemm.op, "problem", lambda *a: problems.append(problem_of(*a)[0]) or problem_of(*a))
     x = torch.randn(40, 32, device=device, dtype=torch.bfloat16)
     expert_step(expert_mlp(2, 32, 32, device, torch.bfloat16), x, [30, 10], x[:, 0], name)
-    monkeypatch.setattr("ottava.kernels.grouped_gemm_hopper.gemm", lambda a, b, groups, out, *_: out.zero_())
+    monkeypatch.setattr("ottava.kernels.grouped_gemm_hopper.gemm", lambda product, out, *_: out.zero_())
     with pytest.warns(UserWarning, match="grouped GEMM"):
         assert {grouped_gemm._gluon_trial(problem, UNPROVEN)[:12] for problem in set(problems)} == {"was off by 1"}
 
@@ -142,7 +142,9 @@ def test_the_cast_trial_tells_right_from_wrong(afresh, monkeypatch, source):
     problem = cast.CastProblem(source, Request(scheme, scheme, True, True), dtype=torch.bfloat16)
     monkeypatch.setattr(cast, "_cast_gluon", cast._cast_reference)
     assert cast._gluon_trial(problem, UNPROVEN) is None
-    monkeypatch.setattr(cast, "_cast_gluon", lambda *args: cast._cast_reference(*args[:4], args[4] + 1, None))
+    monkeypatch.setattr(
+        cast, "_cast_gluon", lambda job, *rest: cast._cast_reference(job._replace(seeds=job.seeds + 1), *rest)
+    )
     with pytest.warns(UserWarning, match="Hopper cast"):
         assert cast._gluon_trial(problem, UNPROVEN).startswith("was off")
 

@@ -9,9 +9,9 @@ from ottava.common.report import explain
 
 if TYPE_CHECKING:
     from ottava.pytorch.conversion import convert
-    from ottava.pytorch.module.base import prepare
     from ottava.pytorch.monitor import Monitor
     from ottava.pytorch.precision import keep_high_precision
+    from ottava.pytorch.prepare import prepare
     from ottava.pytorch.serving import save_fp8
 
 __version__ = "0.1.0"
@@ -30,7 +30,7 @@ _IN_PYTORCH = {
     "Monitor": "monitor",
     "convert": "conversion",
     "keep_high_precision": "precision",
-    "prepare": "module.base",
+    "prepare": "prepare",
     "save_fp8": "serving",
 }
 

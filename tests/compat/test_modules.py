@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.common import assert_identical, step, under
+from support.common import assert_identical, scaling_of, step, under
 
 import ottava.compat
 import ottava.pytorch
@@ -108,9 +108,9 @@ def test_a_clients_own_recompute_gets_the_original_scales(te, device):
 
     y = Forgetting.apply(x) * 2
     y.register_hook(lambda grad: torch.enable_grad()(run)(True))
-    history = layer._scaling.forward.amax_history.clone()
+    history = scaling_of(layer).forward.amax_history.clone()
     y.sum().backward()
-    assert_identical((seen[1], layer._scaling.forward.amax_history), (seen[0], history))
+    assert_identical((seen[1], scaling_of(layer).forward.amax_history), (seen[0], history))
 
 
 def test_packed_tokens_are_dealt_in_two_chunks(te):

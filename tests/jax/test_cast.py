@@ -14,7 +14,7 @@ from ottava.jax.core import cast
 from ottava.jax.core.exact import divide
 from ottava.jax.core.matrix import Matrix
 from ottava.jax.quantize import Quantizer, QuantizerSet
-from ottava.kernels.records import empty_quantized, rows_per_scale
+from ottava.kernels.operands import empty_quantized, rows_per_scale
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import measure
 

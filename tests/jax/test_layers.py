@@ -25,7 +25,7 @@ from ottava.jax.layernorm_dense import layernorm_dense
 from ottava.jax.layernorm_mlp import layernorm_mlp
 from ottava.jax.permutation import token_combine, token_dispatch
 from ottava.jax.quantize import QuantizerSet
-from ottava.kernels.records import Activated
+from ottava.kernels.operands import Activated
 from ottava.pytorch.functional import sources
 
 FP32, FP8, HALF = 2e-4, 2e-3, 1.5e-2  # as in tests/parity

@@ -12,7 +12,7 @@ import ottava.pytorch as te
 from ottava.common.formats import E2M1, E4M3, E5M2, HADAMARD_SIGNS, ROW, TENSOR, Scheme, both_ways
 from ottava.common.functions import ACTIVATIONS, Norm
 from ottava.kernels.device import hardware_of
-from ottava.kernels.records import Activated, ActivationGrad, Basis, Request, describe, rows_per_scale
+from ottava.kernels.operands import Activated, ActivationGrad, Request, ScaleInputs, describe, rows_per_scale
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.functional.norm import normalize
@@ -49,11 +49,11 @@ def run(source, scheme, backend, **options):
     device = describe(source)[3]
     torch.manual_seed(1)
     with ottava.force(cast=backend, amax="reference" if backend == "reference" else "triton"):
-        basis, amax = measure(source, rowwise, columnwise), None
+        given, amax = measure(source, rowwise, columnwise), None
         if scheme.rule == "delayed":
             scale, amax = torch.tensor([9.0, 3.7], device=device), torch.zeros(2, device=device)
-            basis = Basis(scale, scale, 1)
-        return cast(source, Request(rowwise, columnwise, **options), basis, amax), amax
+            given = ScaleInputs(scale, scale, 1)
+        return cast(source, Request(rowwise, columnwise, **options), given, amax), amax
 
 
 def stored(copy):
@@ -93,12 +93,12 @@ def test_both_copies_match_the_reference(kernel_device, name, shape):
 def test_each_copy_alone_matches_the_pair(kernel_device, name):
     x, scheme = spread(150, 272, kernel_device), SCHEMES[name]
     both, _ = run(x, scheme, "triton")
-    basis = measure(x, scheme, scheme)
+    given = measure(x, scheme, scheme)
     if scheme.rule == "delayed":
-        basis = Basis(*[torch.tensor([3.7], device=kernel_device)] * 2)
+        given = ScaleInputs(*[torch.tensor([3.7], device=kernel_device)] * 2)
     for side, request in enumerate((Request(scheme, None), Request(None, scheme))):
         torch.manual_seed(1)
-        assert_identical(stored(cast(x, request, basis)[side]), stored(both[side]))
+        assert_identical(stored(cast(x, request, given)[side]), stored(both[side]))
 
 
 @pytest.mark.parametrize("name", ["row", "block", "mxfp8-2d", "nvfp4"])
@@ -192,7 +192,7 @@ def test_the_unfused_backend_can_be_forced(kernel_device):
 def test_a_gated_gradient_whose_halves_share_a_block_is_not_fused(kernel_device):
     source, scheme = producers(kernel_device, 72)["gradient"], SCHEMES["mxfp8"]
     with ottava.explain() as report:
-        got = cast(source, Request(scheme, scheme), Basis())
+        got = cast(source, Request(scheme, scheme), ScaleInputs())
     first = next(iter(report))
     assert first.backend == "triton-unfused" and "block boundary" in first.declined["triton"]
     want, _ = run(source, scheme, "reference")
@@ -209,5 +209,5 @@ def test_activations(kernel_device, name):
         results = []
         for backend in ("triton", "reference"):
             with ottava.force(cast=backend):
-                results.append(cast(source, Request(plain=True), Basis()).plain)
+                results.append(cast(source, Request(plain=True), ScaleInputs()).plain)
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

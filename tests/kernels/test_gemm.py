@@ -10,7 +10,7 @@ from support.common import calls_cublaslt, kernel_error
 import ottava
 from ottava.common.formats import E2M1, E4M3, E5M2, ROW, TENSOR, Scheme
 from ottava.kernels import cublaslt
-from ottava.kernels.records import Request
+from ottava.kernels.operands import Product, Request
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.functional.gemm import gemm
@@ -39,10 +39,10 @@ def check(backend, schemes, shape, device, dtype=torch.bfloat16, bias=False, pro
     (a, x), (b, y) = operand(m, k, first, device, **options), operand(n, k, second, device, **options)
     bias = torch.randn(n, device=device).to(dtype) if bias else None
     with ottava.force(gemm=backend):
-        got = gemm(a, b, dtype, bias, promote)
+        got = gemm(Product(a, b, dtype, bias, promote))
         if device.type == "cuda" or m == 1:  # the interpreter is slow
             whole = got.new_full((m + 8, n), torch.nan)
-            gemm(a, b, dtype, bias, promote, whole[8:], adds=False)
+            gemm(Product(a, b, dtype, bias, promote), whole[8:])
             assert torch.equal(whole[8:], got) and whole[:8].isnan().all()
     assert got.dtype == dtype and got.is_contiguous()
     assert kernel_error(got, x @ y.T + (0 if bias is None else bias.double())) < LIMITS[dtype]
@@ -61,7 +61,7 @@ def test_accumulates_into_a_strided_matrix(kernel_device, backend):
     want = whole.double()
     want[:, :70] += x @ y.T
     with ottava.force(gemm=backend):
-        gemm(a, b, torch.float32, into=whole[:, :70])
+        gemm(Product(a, b, torch.float32), whole[:, :70], accumulate=True)
     assert kernel_error(whole, want) < LIMITS[torch.float32]
 
 
@@ -73,7 +73,7 @@ def test_decoding_reads_swizzled_scales(kernel_device, scheme):
 def test_a_forced_backend_never_falls_back(device):
     a, _ = operand(16, 32, MXFP8, device)
     with ottava.force(gemm="torch"), pytest.raises(ottava.BackendError, match="torch takes no quantized operands"):
-        gemm(a, a, torch.bfloat16)
+        gemm(Product(a, a, torch.bfloat16))
 
 
 @pytest.mark.gpu
@@ -96,7 +96,7 @@ def test_cublaslt_accumulates_into_a_strided_matrix(device, scheme, dtype):
     want = whole.double()
     want[:, :64] += x @ y.T
     with ottava.force(gemm="cublaslt" + "-direct" * (calls_cublaslt(device) and dtype == torch.float32)):
-        gemm(a, b, dtype, into=whole[:, :64])
+        gemm(Product(a, b, dtype), whole[:, :64], accumulate=True)
     assert kernel_error(whole, want) < LIMITS[dtype]
 
 
@@ -119,25 +119,27 @@ def test_16_bit_operands_in_every_layout(device, shape, direct, transposed, dtyp
     bias = torch.randn(n, device=device, dtype=dtype) if bias else None
     want = a.double() @ b.double().T + (0 if bias is None else bias.double())
     with ottava.explain() as report:
-        assert kernel_error(gemm(a, b, dtype, bias), want) < LIMITS[dtype]
+        assert kernel_error(gemm(Product(a, b, dtype, bias)), want) < LIMITS[dtype]
     assert report.backends("gemm") == {"cublaslt-direct" if direct and calls_cublaslt(device) else "torch"}
     if calls_cublaslt(device):
         with ottava.force(gemm="cublaslt-direct"):
-            assert kernel_error(gemm(a, b, dtype, bias, into=a.new_empty(m, n), adds=False), want) < LIMITS[dtype]
+            assert kernel_error(gemm(Product(a, b, dtype, bias), a.new_empty(m, n)), want) < LIMITS[dtype]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 333])
 def test_a_16_bit_weight_gradient_over_any_tokens(device, tokens):
     grad, x = (torch.randn(tokens, 2304, device=device, dtype=torch.bfloat16) for _ in range(2))
-    assert kernel_error(gemm(grad.T, x.T, torch.bfloat16), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
+    assert (
+        kernel_error(gemm(Product(grad.T, x.T, torch.bfloat16)), grad.T.double() @ x.double()) < LIMITS[torch.bfloat16]
+    )
 
 
 def test_a_bias_that_broadcasts_is_left_to_torch(device):
     """Torch may round before it adds such a bias, so the sums are small integers, which BF16 holds exactly."""
     a = torch.randint(-1, 2, (2304, 64), device=device).bfloat16()
     with ottava.explain() as report:
-        assert torch.equal(gemm(a, a, torch.bfloat16, a.new_ones(1)).double(), a.double() @ a.double().T + 1)
+        assert torch.equal(gemm(Product(a, a, torch.bfloat16, a.new_ones(1))).double(), a.double() @ a.double().T + 1)
     assert report.backends("gemm") == {"torch"}
 
 
@@ -207,6 +209,6 @@ def test_bf16_products_reach_fp32_unrounded(device, scheme):
         (a, x), (b, y) = (operand(rows, 96, scheme, device) for rows in (33, 40))
     total = torch.ones(33, 40, device=device)
     with ottava.force(gemm="torch" if scheme is None else "decoded"):
-        assert kernel_error(gemm(a, b, torch.float32), x @ y.T) < 1e-6
-        gemm(a, b, torch.float32, into=total)
+        assert kernel_error(gemm(Product(a, b, torch.float32)), x @ y.T) < 1e-6
+        gemm(Product(a, b, torch.float32), total, accumulate=True)
     assert kernel_error(total, x @ y.T + 1) < 1e-6

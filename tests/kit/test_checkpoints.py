@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support.common import RECIPES, assert_identical, error, step, under
+from support.common import RECIPES, assert_identical, error, scaling_of, step, under
 
 import ottava
 import ottava.pytorch as te
@@ -60,7 +60,7 @@ def test_every_layer_takes_an_empty_extra_state():
 def test_other_forms_of_the_state(form):
     source, target = (te.ops.BasicLinear(8, 8, device="cpu") for _ in "ab")
     step(source, torch.randn(4, 8), "delayed")
-    tensors = {key: tensor.detach() for key, tensor in source._scaling.tensors().items()}
+    tensors = {key: tensor.detach() for key, tensor in scaling_of(source).tensors().items()}
     halves = {
         side: {k: t for k, t in tensors.items() if end in k} for side, end in [("forward", "fwd"), ("backward", "bwd")]
     }

@@ -58,8 +58,8 @@ def test_after_a_load_without_scales_the_first_come_from_the_data(device, kind):
     for _ in range(2):
         got = step(layer, x, "delayed", call, grad)
         assert max(error(got[name].float(), want[name]) for name in want) < 0.2
-        members = [inner._member for inner in layer.modules() if hasattr(inner, "_member")]
-        assert not any(any(member.unfitted) for member in members)
+        members = [inner._ottava.delayed for inner in layer.modules() if hasattr(inner, "_ottava")]
+        assert members and not any(any(member.unfitted) for member in members)
 
 
 def test_an_idle_expert_takes_its_first_scales_from_its_peers(device):

@@ -6,7 +6,17 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support.common import QUANTIZED, RECIPES, assert_identical, calls_cublaslt, error, output_grad, step, under
+from support.common import (
+    QUANTIZED,
+    RECIPES,
+    assert_identical,
+    calls_cublaslt,
+    error,
+    output_grad,
+    scaling_of,
+    step,
+    under,
+)
 
 import ottava
 import ottava.pytorch as te
@@ -357,4 +367,4 @@ def test_a_layer_on_a_device_that_is_not_the_current_one():
     layer, x = build(te.LayerNormLinear, 64, 64, device="cuda:1"), torch.randn(32, 64, device="cuda:1")
     got = step(layer, x, "delayed")
     assert_within(got, exactly(layer, x), NOISE["delayed"])
-    assert got["out"].device == layer._scaling.forward.scale.device == x.device
+    assert got["out"].device == scaling_of(layer).forward.scale.device == x.device

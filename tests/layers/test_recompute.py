@@ -193,7 +193,7 @@ def test_calls_are_kept_for_as_long_as_their_checkpoint(device, mode, monkeypatc
     torch.testing.assert_close(got[1], want[1])  # autograd adds the uses' gradients in another order
     for _ in range(60):
         MODES[mode](layer, torch.ones(1, 32, device=device, requires_grad=True))
-    assert sum(len(calls.entries) for calls in layer._log._threads.values()) < 10
+    assert sum(len(calls.entries) for calls in layer._ottava.log._threads.values()) < 10
 
 
 class Anonymous(torch.autograd.Function):

@@ -6,7 +6,7 @@ import io
 import pytest
 import safetensors.torch
 import torch
-from support.common import RECIPES, assert_identical, error, output_grad, step, under
+from support.common import RECIPES, assert_identical, error, output_grad, scaling_of, step, under
 from support.ranks import on_ranks
 
 import ottava
@@ -63,15 +63,15 @@ def test_damaged_scaling_state_is_refused_and_the_old_one_kept(device, key, valu
     damaged = {name: tensor + 1 for name, tensor in model.state_dict().items()} | {key: value}
     with pytest.raises(RuntimeError, match=key):
         model.load_state_dict({name: tensor for name, tensor in damaged.items() if tensor is not None})
-    assert not model._scaling.forward.amax_history.any()
+    assert not scaling_of(model).forward.amax_history.any()
 
 
 def test_scaling_state_follows_the_device_but_not_the_dtype(device):
     model = mlp("cpu")
     train(model, "delayed", 2)
-    before = copy.deepcopy(model._scaling)
+    before = copy.deepcopy(scaling_of(model))
     model.to(device, torch.bfloat16)
-    assert_identical(model._scaling, before.mapped(lambda t: t.to(device)))
+    assert_identical(scaling_of(model), before.mapped(lambda t: t.to(device)))
     assert not list(model.buffers())
 
 
@@ -99,7 +99,7 @@ def test_meta_init(device, materialize):
         layer.to_empty(device=device)
     layer.reset_parameters()
     assert layer.fc1_weight.device == device and 0.02 < layer.fc1_weight.std() < 0.026
-    assert not layer.layer_norm_weight.any() and (layer._scaling.forward.scale == 1).all()
+    assert not layer.layer_norm_weight.any() and (scaling_of(layer).forward.scale == 1).all()
     assert train(layer, "delayed", 1)[0]["out"].isfinite().all()
 
 
@@ -114,9 +114,9 @@ def test_scales_update_once_when_the_outermost_autocast_ends(device):
             first = layer(2 * x)
         second = layer(4 * x)
         assert amax_of_input(layer) == [4, 0, 0, 0]
-    assert amax_of_input(layer) == [0, 0, 0, 4] and layer._scaling.forward.scale[0] == 448 / 4
+    assert amax_of_input(layer) == [0, 0, 0, 4] and scaling_of(layer).forward.scale[0] == 448 / 4
     (first + 3 * second).sum().backward()
-    assert layer._scaling.backward.amax_history[:, 0].tolist() == [0, 0, 0, 3]
+    assert scaling_of(layer).backward.amax_history[:, 0].tolist() == [0, 0, 0, 3]
 
 
 def test_backward_scales_update_whichever_call_gets_a_backward(device):
@@ -124,7 +124,7 @@ def test_backward_scales_update_whichever_call_gets_a_backward(device):
     with under("delayed"):
         teacher, student = layer(x).detach(), layer(x)
     (2 * (student - teacher)).sum().backward()
-    assert layer._scaling.backward.scale[0] == 57344 / 2
+    assert scaling_of(layer).backward.scale[0] == 57344 / 2
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -132,7 +132,7 @@ def test_without_gradients_amaxes_accumulate_and_nothing_updates(device, mode):
     layer, x = te.Linear(8, 8, device=device), torch.ones(4, 8, device=device)
     with mode(), under("delayed"):
         layer(5 * x)
-    assert amax_of_input(layer) == [5, 0, 0, 0] and layer._scaling.forward.scale[0] == 1
+    assert amax_of_input(layer) == [5, 0, 0, 0] and scaling_of(layer).forward.scale[0] == 1
     step(layer, x, "delayed")
     assert amax_of_input(layer) == [0, 0, 0, 5]
 
@@ -141,10 +141,14 @@ def test_calibration_records_amaxes_in_high_precision(device):
     layer, x = te.Linear(8, 8, device=device), torch.randn(4, 8, device=device)
     with te.fp8_autocast(enabled=False, calibrating=True, fp8_recipe=RECIPES["delayed"]()):
         assert_identical(layer(x), torch.nn.functional.linear(x, layer.weight, layer.bias))
-    assert layer._scaling.forward.amax_history[0].tolist() == [x.abs().max().item(), layer.weight.abs().max().item(), 0]
+    assert scaling_of(layer).forward.amax_history[0].tolist() == [
+        x.abs().max().item(),
+        layer.weight.abs().max().item(),
+        0,
+    ]
     with under("delayed"):
         pass
-    assert layer._scaling.forward.scale[0].item() == pytest.approx(448 / x.abs().max().item())
+    assert scaling_of(layer).forward.scale[0].item() == pytest.approx(448 / x.abs().max().item())
 
 
 def test_another_history_length_keeps_the_newest_amaxes(device):
@@ -162,7 +166,7 @@ def test_callbacks(device):
         10, amax_history_len=2, amax_compute_algo=lambda h: h.mean(0), scaling_factor_compute_algo=scale
     )
     step(layer, 6 * x, chosen, grad=torch.ones_like(x))
-    assert layer._scaling.forward.scale[0] == 1 + 448 + 30 and layer._scaling.backward.scale[0] == 1 + 57344 + 5
+    assert scaling_of(layer).forward.scale[0] == 1 + 448 + 30 and scaling_of(layer).backward.scale[0] == 1 + 57344 + 5
 
 
 @pytest.mark.parametrize("name", ["delayed", "current", "block", "mxfp8"])
@@ -219,11 +223,14 @@ def reduce_amaxes():
     rank = torch.distributed.get_rank()
     layer, x = te.Linear(8, 8, device="cpu"), torch.full((4, 8), 2.0 + 2 * rank)
     step(layer, x, "delayed", grad=x)
-    assert layer._scaling.forward.scale[0] == 448 / 4 and layer._scaling.backward.scale[0] == 57344 / 4
+    assert scaling_of(layer).forward.scale[0] == 448 / 4 and scaling_of(layer).backward.scale[0] == 57344 / 4
     other = te.Linear(8, 8, device="cpu")
     step(other, x, "delayed", grad=x)
     step((layer, other)[rank], 25 * x * rank + 1 - rank, "delayed", grad=x)  # each rank runs another layer
-    assert (layer._scaling.forward.scale[0], other._scaling.forward.scale[0]) == (448 / 4, torch.tensor(448 / 100))
+    assert (scaling_of(layer).forward.scale[0], scaling_of(other).forward.scale[0]) == (
+        448 / 4,
+        torch.tensor(448 / 100),
+    )
     quantizer = te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, "cpu", with_amax_reduction=True)
     assert quantizer(x)._scale_inv == torch.tensor(1 / 112)
 

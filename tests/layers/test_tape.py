@@ -2,16 +2,20 @@
 
 import copy
 import dataclasses
+import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from support.common import RECIPES, assert_identical, calls_cublaslt, step
+from support.experts import expert_mlp, expert_step
 
 import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
-from ottava.pytorch import block, tape
+from ottava.pytorch import op, tape
+from ottava.pytorch.linear import node
 from ottava.pytorch.ops import activation
 from ottava.pytorch.tape import PATIENCE, Taped
 
@@ -22,7 +26,7 @@ def device(device, monkeypatch):
         monkeypatch.setattr(tape, "_is_on_gpu", lambda tensor: True)
         monkeypatch.setattr(tape, "_current_device", lambda: -1)
         monkeypatch.setattr(tape, "_current_stream", lambda: 0)
-    block._taped_forward.tapes.clear()
+    node._taped_forward.tapes.clear()
     return device
 
 
@@ -48,18 +52,33 @@ def test_a_tape_serves_one_signature(device):
         assert len(calls) == 2 and rest == [None, "note"]
 
 
-@pytest.mark.parametrize("kind", ["reads a value", "reads a stranger", "spoils", "gets one tensor twice"])
+@pytest.mark.parametrize("kind", ["reads a value", "reads a stranger", "spoils"])
 def test_what_a_tape_cannot_repeat_runs_as_written(device, kind):
     x, y = torch.ones(2, 3, device=device)
     function = {
         "reads a value": lambda _, a, b: a * b.sum().item(),
         "reads a stranger": lambda _, a, b: a * y,
-        "spoils": lambda _, a, b: tape.spoil() or a,
-    }.get(kind, lambda _, a, b: a - b)
+        "spoils": lambda _, a, b: tape.abandon() or a,
+    }[kind]
     taped, calls = counted(function)
     for _ in range(4):
-        taped(None, x, x if kind == "gets one tensor twice" else x + 1)
+        taped(None, x, x + 1)
     assert len(calls) == 4
+
+
+def test_one_tensor_given_twice_has_a_tape_of_its_own(device):
+    (x, y), (taped, calls) = torch.randn(2, 3, device=device), counted(lambda _, a, b: a - b)
+    for a, b in [(x, x)] * 3 + [(x, y)] * 3:
+        assert_identical(taped(None, a, b), a - b)
+    assert len(calls) == 4
+
+
+def test_each_repeat_calls_out_to_its_own_function(device):
+    taped, calls = counted(lambda _, x, receiver: tape.call_out(receiver, 2 * x))
+    received = [[] for _ in range(5)]
+    for number, own in enumerate(received):
+        taped(None, torch.full((2,), number, device=device), own.append)
+    assert len(calls) == 2 and [[x.tolist() for x in own] for own in received] == [[[2 * n] * 2] for n in range(5)]
 
 
 def test_launches_get_the_addresses_of_views_and_fresh_zeros(device):
@@ -117,7 +136,7 @@ def assert_repeats(layer, shape, chosen, call=lambda layer, x: layer(x)):
 
 
 def recorded():
-    return [not isinstance(entry, int) for entry in block._taped_forward.tapes.values()]
+    return [not isinstance(entry, int) for entry in node._taped_forward.tapes.values()]
 
 
 @pytest.mark.parametrize("hidden", [128, 72])
@@ -125,7 +144,45 @@ def recorded():
 def test_layers(device, name, hidden):
     layer = te.LayerNormMLP(hidden, 128, activation="swiglu", params_dtype=torch.bfloat16, device=device)
     assert_repeats(layer, (3, 11, hidden), name)
-    assert recorded() == [True] or (device.type == "cpu" and name != "none")  # some references index and assign
+    assert recorded() == [True]
+
+
+@pytest.mark.parametrize("name", ["none", "delayed", "block"])
+@pytest.mark.parametrize("delays", [False, True])
+def test_megatrons_flags(device, name, delays):
+    options = {"fuse_wgrad_accumulation": True, "delay_wgrad_compute": delays, "params_dtype": torch.bfloat16}
+    layer = te.LayerNormMLP(128, 128, activation="swiglu", device=device, **options)
+    twin, weights = copy.deepcopy(layer), ("fc1_weight", "fc2_weight")
+    for module, weight in itertools.product((layer, twin), weights):
+        getattr(module, weight).main_grad = torch.zeros_like(getattr(module, weight), dtype=torch.float32)
+
+    def microbatch(module, x, first):
+        results = step(module, x, name, lambda x: module(x, is_first_microbatch=first))
+        module.backward_dw()
+        return results | {weight: getattr(module, weight).main_grad for weight in weights}
+
+    for number in range(2 * PATIENCE + 6):
+        x = torch.randn(32, 128, device=device, dtype=torch.bfloat16)
+        got = microbatch(layer, x, number % 2 == 0)
+        with ottava.explain():
+            assert_identical(got, microbatch(twin, x, number % 2 == 0))
+    with mock.patch.object(op.Op, "__call__", side_effect=AssertionError("an op was planned")):
+        microbatch(layer, x, True)
+        microbatch(layer, x, False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["none", "delayed", "current", "block", "mxfp8"])
+def test_experts(device, name):
+    """Group sizes stay on the device, so one tape serves them all."""
+    layer = expert_mlp(4, 128, 128, device, torch.bfloat16)
+    twin, x = copy.deepcopy(layer), torch.randn(400, 128, device=device, dtype=torch.bfloat16)
+    for number in range(PATIENCE + 4):
+        sizes, probs = torch.tensor([20 * number, 0, 130, 7], device=device), x[:, number].clone()
+        got = expert_step(layer, x, sizes, probs, name)
+        with ottava.explain():
+            assert_identical(got, expert_step(twin, x, sizes, probs, name))
+    assert recorded() == [True]
 
 
 @pytest.mark.gpu
@@ -162,8 +219,7 @@ def test_an_activation_on_its_own(device, trains_factors):
         got = results(*inputs)
         with ottava.explain():
             assert_identical(got, results(*inputs))
-    on_gpu = device.type == "cuda"  # the reference assigns to slices, which spoils a tape
-    assert [callable(entry) for taped in tapes for entry in taped.tapes.values()] == [on_gpu, on_gpu]
+    assert [callable(entry) for taped in tapes for entry in taped.tapes.values()] == [True, True]
 
 
 def test_a_users_quantizer_is_called_every_time(device):

@@ -51,7 +51,7 @@ def exact(module, x, sizes, probs, function=ACTIVATIONS["swiglu"][1]):
     twin = copy.deepcopy(module).double()
 
     def linear(op, x, scale=1):
-        weights, biases = op._bank()
+        weights, biases, *_ = op._stage_inputs()
         parts = [F.linear(part, weight) for part, weight in zip(x.split(sizes), weights)]
         offsets = [bias.expand(size, -1) for bias, size in zip(biases, sizes)]
         return torch.cat(parts) + (torch.cat(offsets) * scale if biases else 0)

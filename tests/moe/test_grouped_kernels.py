@@ -9,18 +9,18 @@ from support.common import RECIPES, assert_identical, kernel_error
 import ottava
 from ottava.common.formats import E4M3, E5M2, ROW, TENSOR, Scheme
 from ottava.common.functions import ACTIVATIONS, Activation
-from ottava.kernels.groups import GroupedBasis, Groups, plain
-from ottava.kernels.records import Activated, ActivationGrad, Basis, Request
-from ottava.pytorch.functional import cast as dense
-from ottava.pytorch.functional import reference
-from ottava.pytorch.functional.grouped_cast import Rows, cast, decoded, groups_of, measure
-from ottava.pytorch.functional.grouped_gemm import Product, grouped_gemm
+from ottava.kernels.operands import Activated, ActivationGrad, Grouped, Groups, Product, Request, ScaleInputs
+from ottava.pytorch.functional import reference, slabs
+from ottava.pytorch.functional.cast import cast, measure
+from ottava.pytorch.functional.gemm import gemm as multiply
 
 REFERENCE = dict.fromkeys(["groups", "grouped_cast", "grouped_amax", "cast", "amax"], "reference")
 TENSOR_4, TENSOR_5, ROWS = Scheme(E4M3, TENSOR, "fp32"), Scheme(E5M2, TENSOR, "fp32"), Scheme(E4M3, ROW, "fp32")
 BLOCK_1D, BLOCK_2D = Scheme(E4M3, (1, 128), "fp32"), Scheme(E4M3, (128, 128), "fp32")
 MXFP8, NVFP4 = (RECIPES[name]().plan().input.rowwise for name in ("mxfp8", "nvfp4"))
 BF16 = torch.bfloat16
+# How microscaled copies lie: as Hopper's GEMMs take them, as codes, and as Blackwell's tensor cores read those.
+DECODED, CODES, SWIZZLED = {"decoded": True}, {}, {"swizzled": True}
 
 
 def label(value):
@@ -28,15 +28,15 @@ def label(value):
 
 
 def layout(sizes, rows, device):
-    return groups_of(torch.tensor(sizes, device=device), rows)
+    return slabs.groups_of(torch.tensor(sizes, device=device), rows)
 
 
 def uneven(rows, columns, device, dtype=BF16):
     return (torch.randn(rows, columns, device=device) * torch.rand(rows, 1, device=device)).to(dtype)
 
 
-def group_values(copy, span):
-    return decoded(copy, slice(span[3], span[3] + -(-span[2] // 128)))[: span[2]]
+def group_values(copy, span, columnwise):
+    return slabs.values(copy, columnwise, span.slabs)[: span.size]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -66,53 +66,63 @@ def test_bad_sizes_stay_in_bounds(kernel_device, monkeypatch, sizes):
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
 @pytest.mark.parametrize("role", ["input", "weight"])
-@pytest.mark.parametrize("name", ["current", "rowwise", "block", "mxfp8", "nvfp4", "mxfp4"])
-def test_each_group_is_cast_alone(kernel_device, name, role, backend):
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, DECODED) for name in ["current", "rowwise", "block", "mxfp8", "nvfp4", "mxfp4"]),
+        *[("mxfp8", SWIZZLED), ("nvfp4", SWIZZLED), ("mxfp4", CODES)],
+    ],
+    ids=str,
+)
+def test_each_group_is_cast_alone(kernel_device, name, form, role, backend):
     casts, sizes = getattr(RECIPES[name]().plan(), role), [5, 0, 131]
     x = uneven(140, 136, kernel_device)
     x[:5] *= 1000
     x[136:] = torch.nan
-    rows = Rows(x, layout(sizes, 140, kernel_device))
+    rows = Grouped(x, layout(sizes, 140, kernel_device))
     with ottava.force(grouped_cast=backend, grouped_amax=backend):
-        made = cast(rows, Request(*casts[:2]), measure(rows, *casts[:2]))
+        made = cast(rows, Request(*casts[:2], **form), measure(rows, *casts[:2]))
     for span in rows.groups.spans()[::2]:
-        part = x[span[1] : span[1] + span[2]]
+        part = x[span.rows]
         with ottava.force(**REFERENCE):
-            want = dense.cast(part, Request(*casts[:2]), dense.measure(part, *casts[:2]))
+            want = cast(part, Request(*casts[:2]), measure(part, *casts[:2]))
         pairs = (
             (made.rowwise, reference.dequantize(want.rowwise)),
             (made.columnwise, reference.dequantize(want.columnwise).T),
         )
-        for copy, values in pairs:  # NVFP4's two scales are multiplied in another order
+        for columnwise, (copy, values) in enumerate(pairs):  # NVFP4's two scales are multiplied in another order
             tolerance = 3e-7 * (name == "nvfp4")
-            torch.testing.assert_close(group_values(copy, span), values[: span[2], :136], rtol=tolerance, atol=0)
+            torch.testing.assert_close(
+                group_values(copy, span, columnwise)[:, :136], values[: span.size, :136], rtol=tolerance, atol=0
+            )
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
 def test_stochastic_rounding_matches_the_reference(kernel_device, name):
     casts, rows = (
         RECIPES[name]().plan().grad_output,
-        Rows(uneven(150, 64, kernel_device), layout([20, 130], 150, kernel_device)),
+        Grouped(uneven(150, 64, kernel_device), layout([20, 130], 150, kernel_device)),
     )
     results = []
     for backend in ("triton", "reference"):
         torch.manual_seed(1)
         with ottava.force(grouped_cast=backend, grouped_amax=backend):
-            results.append([copy.data[:3] for copy in cast(rows, Request(*casts[:2]), measure(rows, *casts[:2]))[:2]])
+            made = cast(rows, Request(*casts[:2], decoded=True), measure(rows, *casts[:2]))
+        results.append([copy.data[:3] for copy in made[:2]])
     assert_identical(*results)
 
 
 def test_delayed_slots(kernel_device):
     x, scheme = uneven(140, 48, kernel_device), Scheme(E4M3, TENSOR, "delayed")
-    rows, scale = Rows(x, layout([130, 0, 10], 140, kernel_device)), torch.arange(1.0, 10.0, device=kernel_device)
+    rows, scale = Grouped(x, layout([130, 0, 10], 140, kernel_device)), torch.arange(1.0, 10.0, device=kernel_device)
     amax = torch.zeros(1, 9, device=kernel_device)
     with ottava.force(grouped_cast="triton"):
-        made = cast(rows, Request(scheme, scheme), GroupedBasis(scale, scale, 1, 3), amax)
+        made = cast(rows, Request(scheme, scheme), ScaleInputs(scale, scale, 1, 3), amax)
     assert amax[0].tolist() == [0, x[:130].abs().max(), 0, 0, 0, 0, 0, x[130:].abs().max(), 0]
     with ottava.force(**REFERENCE):
-        want = reference.dequantize(dense.cast(x[130:], Request(scheme), Basis(scale, scale, 7)).rowwise)
-    for copy in made[:2]:
-        assert_identical(group_values(copy, rows.groups.spans()[2]), want)
+        want = reference.dequantize(cast(x[130:], Request(scheme), ScaleInputs(scale, scale, 7)).rowwise)
+    for columnwise, copy in enumerate(made[:2]):
+        assert_identical(group_values(copy, rows.groups.spans()[2], columnwise), want)
 
 
 SWIGLU = ACTIVATIONS["swiglu"]
@@ -137,38 +147,41 @@ def test_activations_and_row_factors(kernel_device, function, width, scheme):
     groups, factors = layout([30, 15], 50, kernel_device), torch.randn(50, device=kernel_device)
     x[45:] = factors[45:] = torch.nan
     for source in Activated(x, function), ActivationGrad(x, grad, function):
-        rows, request = Rows(source, groups, factors), Request(scheme, scheme, True, isinstance(source, ActivationGrad))
+        rows = Grouped(source, groups, factors)
+        request = Request(scheme, scheme, True, decoded=True, factor_grad=isinstance(source, ActivationGrad))
         with ottava.force(grouped_cast="triton", grouped_amax="triton"):
             got = cast(rows, request, measure(rows, scheme, scheme))
         with ottava.force(**REFERENCE):
             want = cast(rows, request, measure(rows, scheme, scheme))
         assert kernel_error(got.plain, want.plain) < 2e-6
-        assert not request.sums or kernel_error(got.factor_grad, want.factor_grad) < 2e-6
-        for a, b in zip(got[:2], want[:2]):  # a rounding may flip
-            assert kernel_error(decoded(a, slice(2)), decoded(b, slice(2))) < 3e-3
+        assert not request.factor_grad or kernel_error(got.factor_grad, want.factor_grad) < 2e-6
+        for columnwise, pair in enumerate(zip(got[:2], want[:2])):  # a rounding may flip
+            assert kernel_error(*(slabs.values(copy, columnwise, slice(2)) for copy in pair)) < 3e-3
 
 
-def operand(x, groups, scheme, columnwise):
+def operand(x, groups, scheme, columnwise, form=DECODED):
     """The operand, and each group's values in float64."""
     if scheme is None:
-        return plain(x, columnwise), [x[start : start + size].double() for _, start, size, _ in groups.spans()]
-    rows, request = Rows(x, groups), Request(None, scheme) if columnwise else Request(scheme)
+        return x.T if columnwise else x, [x[start : start + size].double() for _, start, size, _ in groups.spans()]
+    rows, request = Grouped(x, groups), Request(None, scheme) if columnwise else Request(scheme)
     with ottava.force(**({} if x.is_cuda else REFERENCE)):
-        copy = cast(rows, request, measure(rows, *request[:2]))[columnwise]
-    return copy, [group_values(copy, span).double() for span in groups.spans()]
+        copy = cast(rows, request._replace(**form), measure(rows, *request[:2]))[columnwise]
+    return copy, [group_values(copy, span, columnwise)[:, : x.shape[1]].double() for span in groups.spans()]
 
 
 # Rounding the result costs 1.7e-3 in BF16. Hopper's FP8 tensor cores add up to 3e-4 of their own.
 LIMITS = {BF16: 2e-3, torch.float16: 5e-4, torch.float32: 4e-4}
 
 
-def check_gemm(gemm, schemes, backend, device, sizes, n, k, dtype=BF16, tail=0, promote=True, accumulate=False):
+def check_gemm(
+    gemm, schemes, backend, device, sizes, n, k, dtype=BF16, tail=0, promote=True, accumulate=False, form=DECODED
+):
     experts, live = len(sizes), sum(sizes)
     groups, equal = layout(sizes, live + tail, device), Groups(None, experts, experts * n)
     x, dy, w = (uneven(*shape, device) for shape in ((live + tail, k), (live + tail, n), (experts * n, k)))
     x[live:] = dy[live:] = torch.nan
-    a, xs = operand(x if gemm == "fprop" else dy, groups, schemes[0], gemm == "wgrad")
-    b, ys = operand(*((x, groups) if gemm == "wgrad" else (w, equal)), schemes[1], gemm != "fprop")
+    a, xs = operand(x if gemm == "fprop" else dy, groups, schemes[0], gemm == "wgrad", form)
+    b, ys = operand(*((x, groups) if gemm == "wgrad" else (w, equal)), schemes[1], gemm != "fprop", form)
     bias = torch.randn(experts, n, device=device).to(dtype) if gemm == "fprop" else None
     if gemm == "wgrad":
         want = torch.cat([p.T @ q for p, q in zip(xs, ys)])
@@ -177,7 +190,7 @@ def check_gemm(gemm, schemes, backend, device, sizes, n, k, dtype=BF16, tail=0, 
         want = torch.nn.functional.pad(want, (0, 0, 0, tail))
     into = torch.full(want.shape, 7.0 if accumulate else torch.nan, dtype=dtype, device=device)
     with ottava.force(grouped_gemm=backend + "-decoded" * any(s is not None and s.microscaled for s in schemes)):
-        grouped_gemm(Product(a, b, groups, dtype, bias, promote), into, accumulate)
+        multiply(Product(a, b, dtype, bias, promote, groups, gemm), into, accumulate)
     assert kernel_error(into.double() - 7 * accumulate, want) < LIMITS[dtype]
 
 
@@ -189,6 +202,11 @@ PAIRS = [(None, None), (TENSOR_5, TENSOR_4), (BLOCK_1D, BLOCK_2D), (BLOCK_1D, BL
 @pytest.mark.parametrize("schemes", [*PAIRS, (ROWS, ROWS), (BLOCK_2D, ROWS), (TENSOR_4, MXFP8)], ids=label)
 def test_any_shape(kernel_device, gemm, schemes):
     check_gemm(gemm, schemes, "triton", kernel_device, [3, 0, 130], 131, 133, tail=2)
+
+
+@pytest.mark.parametrize(("gemm", "scheme"), [("fprop", MXFP8), ("dgrad", NVFP4), ("wgrad", MXFP8)], ids=label)
+def test_swizzled_microscales(kernel_device, gemm, scheme):
+    check_gemm(gemm, (scheme, scheme), "triton", kernel_device, [3, 0, 130], 131, 133, tail=2, form=SWIZZLED)
 
 
 def test_accumulates(kernel_device):
@@ -233,4 +251,6 @@ def test_long_contraction_is_promoted(device, backend):
     groups, x = layout([65536], 65536, device), torch.rand(65536, 128, device=device).to(BF16)
     a, (values,) = operand(x, groups, TENSOR_4, True)
     with ottava.force(grouped_gemm=backend):
-        assert kernel_error(grouped_gemm(Product(a, a, groups, torch.float32)), values.T @ values) < 1e-3
+        assert (
+            kernel_error(multiply(Product(a, a, torch.float32, groups=groups, gemm="wgrad")), values.T @ values) < 1e-3
+        )

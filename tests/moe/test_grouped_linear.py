@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support.common import assert_identical, error, output_grad, step, under
+from support.common import assert_identical, error, output_grad, scaling_of, step, under
 from support.experts import FORMATS, randomized
 
 import ottava
@@ -148,9 +148,9 @@ def test_calibration_records_each_expert(device):
     layer, x = grouped(device), tokens(device)
     with te.autocast(enabled=False, calibrating=True):
         layer(x, SIZES)
-    inputs, weights, _ = layer._scaling.forward.amax_history[0].view(4, 3).T
+    inputs, weights, _ = scaling_of(layer).forward.amax_history[0].view(4, 3).T
     assert inputs.tolist() == [part.abs().max().item() if len(part) else 0 for part in x.split(SIZES)]
-    assert weights.tolist() == [weight.abs().max().item() for weight in layer._bank().weights]
+    assert weights.tolist() == [weight.abs().max().item() for weight in layer._stage_inputs().weights]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.common import RECIPES, assert_identical, error
+from support.common import RECIPES, assert_identical, error, scaling_of
 from support.ranks import DEVICE, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -74,8 +74,8 @@ def shared_scales(wrapper):
     x[:, : 1 + dist.get_rank()] = 1
     wrapped(x).sum().backward()
     largest = torch.nn.functional.layer_norm(torch.eye(32)[0], (32,)).max()  # rank 0's
-    assert error(model[0]._scaling.forward.scale[0], 448 / largest) < 1e-5
-    return [scale.tolist() for scale, _ in model[0]._scaling]
+    assert error(scaling_of(model[0]).forward.scale[0], 448 / largest) < 1e-5
+    return [scale.tolist() for scale, _ in scaling_of(model[0])]
 
 
 @pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])

@@ -17,9 +17,11 @@ from ottava.common import recipe
 from ottava.kernels import device as devices
 from ottava.pytorch import ops, tape
 from ottava.pytorch.distributed import shard_tokens
-from ottava.pytorch.functional import linear
-from ottava.pytorch.functional.linear import Needs
-from ottava.pytorch.parallel import codes, collectives, gather, overlap
+from ottava.pytorch.functional import gemm
+from ottava.pytorch.functional.cast import dequantize
+from ottava.pytorch.functional.copies import Needs, Slot, copies, ready
+from ottava.pytorch.linear import codes, gather, job, overlap
+from ottava.pytorch.parallel import collectives
 
 QUIET = {"hidden_dropout": 0.0, "attention_dropout": 0.0}
 
@@ -113,19 +115,19 @@ def gathered_operands(name, swizzled):
     for rows, backend in ((128, "quantized"), (pick.randrange(1, 100, 2), "cast after")):
         columns = pick.randint(1, 200)
         x = randn(ranks.size * rows, columns) * randn(ranks.size, 1).mul(3).exp().repeat_interleave(rows, 0)
-        slot = lambda scale: linear.Slot(x.new_full((1,), scale), x.new_zeros(1, 1), 0, 1)
+        slot = lambda scale: Slot(x.new_full((1,), scale), x.new_zeros(1, 1), 0, 1)
         for saved in (False, True):
             with mock.patch.dict(devices.known, hardware), ottava.explain() as report:
-                want = linear.copies(x, plan.input, Needs(True, True), x.dtype, slot(2.0))
+                want = copies(x, plan.input, Needs(True, True), x.dtype, slot(2.0))
                 own = slot(2.0 + ranks.rank * (backend == "quantized"))
-                job = gather.Gathering(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
-                copies = [linear.ready(gather.arriving(copy)()) for copy in job.start()[:2]]
+                gathering = gather.Gathering(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
+                made = [ready(gather.arriving(copy)()) for copy in gathering.start()[:2]]
             assert report.backends("gather") == {backend}
-            for copy, expected, width in zip(copies, want, (columns, len(x))):
+            for copy, expected, width in zip(made, want, (columns, len(x))):
                 assert copy.scale.stride() == expected.scale.stride() and copy.swizzled == expected.swizzled
-                assert_identical(*(linear.dequantize(c, width, x.dtype) for c in (copy, expected)))
-        runs = [linear.dequantize(run, columns, x.dtype) for run in codes.split(want.rowwise, 256)]
-        assert_identical(torch.cat(runs), linear.dequantize(want.rowwise, columns, x.dtype))
+                assert_identical(*(dequantize(c, width, x.dtype) for c in (copy, expected)))
+        runs = [dequantize(run, columns, x.dtype) for run in codes.split(want.rowwise, 256)]
+        assert_identical(torch.cat(runs), dequantize(want.rowwise, columns, x.dtype))
 
 
 @pytest.mark.parametrize(("name", "swizzled"), [*((name, False) for name in QUANTIZED), ("mxfp8", 1), ("nvfp4", 1)])
@@ -203,10 +205,10 @@ def in_pieces(name, sequence):
     layer, x = te.LayerNormMLP(400, 96, **ranks), randn(128, 400) * (1 + sequence * dist.get_rank())
     torch.nn.init.normal_(layer.fc1_bias), torch.nn.init.normal_(layer.fc2_bias)
     want = step(layer, x, unrounded(name))
-    with mock.patch.object(overlap, "WAVE", 1), mock.patch.object(linear, "gemm", wraps=linear.gemm) as gemm:
+    with mock.patch.object(overlap, "WAVE", 1), mock.patch.object(gemm, "_dense", wraps=gemm._dense) as calls:
         got = step(layer, x, unrounded(name))
     assert max(error(got[key], want[key]) for key in want) < 1e-5
-    return gemm.call_count
+    return calls.call_count
 
 
 @pytest.mark.parametrize("name", ["none", "current", "rowwise", "block", "nvfp4"])
@@ -220,7 +222,7 @@ def test_an_all_reduce_in_pieces_gives_the_same_results():
 
 def order_of_events(mode):
     layer = te.Linear(256, 256, True, tp_group=dist.group.WORLD, parallel_mode=mode)
-    with mock.patch.object(overlap, "WAVE", 1), timeline((linear, "gemm")) as events:
+    with mock.patch.object(overlap, "WAVE", 1), timeline((overlap, "gemm"), (job, "gemm")) as events:
         layer(randn(4, layer.in_features).requires_grad_()).sum().backward()
     return " ".join(events)
 

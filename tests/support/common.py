@@ -64,6 +64,11 @@ def step(module, x, chosen=None, call=None, grad=None):
     return {"out": out.detach(), "x": x.grad, **{name: p.grad for name, p in module.named_parameters()}}
 
 
+def scaling_of(layer):
+    """A layer's live delayed scales and amaxes."""
+    return layer._ottava.delayed.scaling
+
+
 def calls_cublaslt(device):
     """Whether the direct backend is to be expected."""
     return device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)

@@ -1,9 +1,11 @@
 """Plans: the frozen values that recipes resolve to. Forward saves one, and backward reads nothing else."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ottava.common.formats import Casts, Scheme, changed
+
+T = TypeVar("T")
 
 
 class Delay(NamedTuple):
@@ -134,3 +136,11 @@ def _check_transforms(roles: dict[str, Treatment]) -> None:
             raise ValueError(
                 f"the {a[0]} and {b[0]} quantizers must agree on the Hadamard transform, or it won't cancel"
             )
+
+
+def bias_dtype(result: T, quantized: bool, framework: Any) -> T:
+    """The dtype in which a GEMM takes its bias, given that of its `result`. `framework` is `torch` or `jax.numpy`.
+
+    Transformer Engine's numerics: a GEMM of two `quantized` operands with an FP32 result takes it in BF16.
+    """
+    return framework.bfloat16 if quantized and result == framework.float32 else result

@@ -7,21 +7,26 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from ottava.pytorch.delayed_state import DelayedState
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import unowned
-from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.parallel import rng
 
 
-def save_fp8_tensors(modules: Iterable[nn.Module], recipe: Any) -> warmup.Scalings:
+def _delayed_states(modules: Iterable[nn.Module]) -> list[DelayedState]:
+    states = (state_of(layer) for module in modules for layer in module.modules())
+    return [state.delayed for state in states if state is not None]
+
+
+def save_fp8_tensors(modules: Iterable[nn.Module], recipe: Any) -> list[warmup.Saved]:
     """The layers know what state they have, so `recipe` is a hint."""
-    inner = (layer for module in modules for layer in module.modules())
-    return warmup.saved_scalings(layer for layer in inner if isinstance(layer, TransformerEngineBaseModule))
+    return warmup.saved_scalings(_delayed_states(modules))
 
 
-def restore_fp8_tensors(modules: Iterable[nn.Module], fp8_tensors: warmup.Scalings) -> None:
-    inner = {layer for module in modules for layer in module.modules()}
-    warmup.restore_scalings([saved for saved in fp8_tensors if saved.layer in inner])
+def restore_fp8_tensors(modules: Iterable[nn.Module], fp8_tensors: list[warmup.Saved]) -> None:
+    inner = set(_delayed_states(modules))
+    warmup.restore_scalings([saved for saved in fp8_tensors if saved.state in inner])
 
 
 def set_capture_start() -> None:

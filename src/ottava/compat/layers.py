@@ -10,7 +10,8 @@ from torch import Tensor, nn
 import ottava.pytorch as te
 from ottava.common.recipe import DelayedScaling
 from ottava.compat.state import FP8GlobalStateManager
-from ottava.pytorch.module.state import KEYS
+from ottava.pytorch.delayed_state import KEYS, Scaling
+from ottava.pytorch.linear.state import LayerState
 
 
 class _Plain(nn.Module):
@@ -19,9 +20,13 @@ class _Plain(nn.Module):
 
 
 class _Gemm(_Plain):
-    _scaling: Any
+    _ottava: LayerState
     num_gemms: int
     ub_name = None
+
+    @property
+    def _scaling(self) -> Scaling | None:
+        return self._ottava.delayed.scaling
 
     @property
     def fp8(self) -> bool:
@@ -37,12 +42,12 @@ class _Gemm(_Plain):
         meta = vars(self).setdefault("_meta", {"recipe": None})
         meta.update(super().fp8_meta, fp8_checkpoint=self._scaling is not None)  # type: ignore[misc]
         if self._scaling is not None and vars(self).get("_described") is not self._scaling:
-            meta["recipe"], self._described = self._recipe(), self._scaling
+            meta["recipe"], self._described = self._recipe(self._scaling), self._scaling
         return meta
 
-    def _recipe(self) -> DelayedScaling:
+    def _recipe(self, scaling: Scaling) -> DelayedScaling:
         """A layer remembers only the length of the history. The next forward pass brings the other settings."""
-        return DelayedScaling(amax_history_len=self._scaling.history_len)
+        return DelayedScaling(amax_history_len=scaling.history_len)
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
         """The state allocates itself when it is first used or loaded, so this only checks."""
@@ -52,7 +57,7 @@ class _Gemm(_Plain):
     def get_extra_state(self) -> Tensor:
         if self._scaling is None:
             return super().get_extra_state()
-        recipe = self._recipe()
+        recipe = self._recipe(self._scaling)
         maxima = {f"fp8_{name}": value for name, value in recipe.fp8_format.value._asdict().items()}
         variables = {"fp8_checkpoint": True, "num_gemms": self.num_gemms, **maxima}
         tensors = {key: tensor.detach().cpu() for key, tensor in self._scaling.tensors().items()}

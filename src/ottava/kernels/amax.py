@@ -12,7 +12,7 @@ import triton.language as tl
 from ottava.common.formats import Scheme
 from ottava.kernels import codec, sources
 from ottava.kernels.launch import Launch
-from ottava.kernels.records import Basis, Source, describe
+from ottava.kernels.operands import DenseSource, ScaleInputs, describe
 from ottava.kernels.sources import Producer, as_stored
 from ottava.kernels.tile_cast import peak_of, transformed
 from ottava.kernels.tiling import Tiling, corner, grid_of, in_order, shuffled_rows
@@ -98,7 +98,7 @@ def _launch(producer: Producer, rowwise: Scheme | None, columnwise: Scheme | Non
     return Launch(measure_kernel, **constants, num_warps=tiling.warps), tiling
 
 
-def measure(source: Source, rowwise: Scheme | None, columnwise: Scheme | None, into: Basis) -> None:
+def measure(source: DenseSource, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
     """Raise the zeroed amaxes in `into`: `[1]` for a matrix, or `[rows]` and `[columns]` for scales by row."""
     rows, columns, _, device = describe(source)
     producer, arguments = sources.split(source)

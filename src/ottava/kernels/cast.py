@@ -18,7 +18,7 @@ from torch import Tensor
 from ottava.common.formats import ceil_div
 from ottava.kernels import sources, tile_cast
 from ottava.kernels.launch import Launch, coded, strided
-from ottava.kernels.records import Basis, Operand, Quantized, Request, Source, describe
+from ottava.kernels.operands import CastResult, DenseSource, Quantized, Request, ScaleInputs, describe
 from ottava.kernels.sources import Producer
 from ottava.kernels.tiling import Place, Tiling, corner, grid_of, in_order, shuffled_rows, transposed
 
@@ -69,8 +69,7 @@ def cast_kernel(
 
 def cast_tiling(producer: Producer, request: Request) -> Tiling:
     """The tile for a cast, from a sweep on an H100. Small tiles keep several programs resident, hiding barriers."""
-    schemes = [scheme for scheme in (request.rowwise, request.columnwise) if scheme is not None]
-    shuffled = not producer.scattered
+    schemes, shuffled = request.schemes, not producer.scattered
     if any(scheme.block[1] == 128 for scheme in schemes):
         return Tiling(128, 128, 8, None if producer.paired else 128, shuffled)
     if request.columnwise is None and not request.sums and all(scheme.block[0] <= 1 for scheme in schemes):
@@ -94,15 +93,15 @@ def _copy(copy: Quantized | None, scale_input: Tensor | None) -> tuple[Any, ...]
 
 
 def quantize(
-    source: Source,
+    source: DenseSource,
     request: Request,
-    basis: Basis,
+    given: ScaleInputs,
     amax: Tensor | None,
     seeds: Tensor | None,
-    into: Operand,
+    into: CastResult,
     launch_for: Callable[[Producer, Request], tuple[Launch, Tiling]] = _cast_launch,
 ) -> None:
-    """Fill `into` with what `request` asks for. If `amax` is given, its element `basis.slot` is raised.
+    """Fill `into` with what `request` asks for. If `amax` is given, its element `given.slot` is raised.
 
     `seeds` is `[2]` if a copy rounds stochastically. `launch_for` picks the kernel, which takes the arguments of
     `cast_kernel`.
@@ -114,8 +113,8 @@ def quantize(
     if into.sums is not None:
         partials = torch.empty(ceil_div(max(rows, 1), tiling.rows), columns, dtype=torch.float32, device=device)
     columns //= 1 + producer.paired
-    copies = _copy(into.rowwise, basis.rowwise), _copy(into.columnwise, basis.columnwise)
+    copies = _copy(into.rowwise, given.rowwise), _copy(into.columnwise, given.columnwise)
     grid = grid_of(rows, columns, tiling)
-    launch(device, grid, arguments, rows, columns, *copies, into.plain, partials, amax, basis.slot, seeds)
+    launch(device, grid, arguments, rows, columns, *copies, into.plain, partials, amax, given.slot, seeds)
     if partials is not None:
         torch.sum(partials, 0, out=into.sums)

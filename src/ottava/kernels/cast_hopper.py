@@ -14,7 +14,7 @@ from typing import Any
 from ottava.kernels import cast, hopper, sources, tile_cast
 from ottava.kernels.hopper import Shared, gl, gluon
 from ottava.kernels.launch import Launch
-from ottava.kernels.records import Request
+from ottava.kernels.operands import Request
 from ottava.kernels.sources import Producer
 from ottava.kernels.tile_cast import Copy
 from ottava.kernels.tiling import Place, Tiling, corner, transposed

@@ -22,7 +22,7 @@ from torch import Tensor
 from ottava.common.formats import TENSOR, ceil_div, round_up
 from ottava.common.hardware import Hardware
 from ottava.kernels.device import current_stream, hardware_of, watcher
-from ottava.kernels.records import Matrix, Quantized, data_of
+from ottava.kernels.operands import Operand, Quantized, data_of
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
 SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
@@ -238,7 +238,7 @@ def _is_dense(rows: Tensor) -> bool:
     return rows.stride(0) == rows.shape[1] and can_address(rows)
 
 
-def can_read(copy: Matrix) -> bool:
+def can_read(copy: Operand) -> bool:
     """Whether the library can take an operand. It has no strides for scales, which must lie as `empty_quantized` puts
     them.
     """
@@ -252,7 +252,7 @@ def can_read(copy: Matrix) -> bool:
     return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
 
 
-def gemm(a: Matrix, b: Matrix, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
+def gemm(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
     """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
     index = out.device.index
     if index != torch._C._cuda_getDevice():

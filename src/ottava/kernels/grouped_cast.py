@@ -1,6 +1,6 @@
 """The amax and cast kernels for a matrix whose rows fall into groups, one for each expert.
 
-A copy stores each group in slabs of 128 rows (see `groups`). One program of the cast produces one tile of one slab, and
+A copy stores each group in slabs of 128 rows (see `Groups`). One program of the cast produces one tile of one slab, and
 quantizes it as if that slab were a matrix of its own (`tile_cast`). One program of the amax kernel loops over a share
 of one group's tiles and stores their amax, and the cast takes the largest of a group's shares. Programs meet only in
 atomics: on the amaxes of rows, and on those that delayed scaling records.
@@ -19,11 +19,10 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.formats import Scheme, ceil_div
-from ottava.kernels import cast, codec, groups, sources, spans, tile_cast
+from ottava.kernels import cast, codec, sources, spans, tile_cast
 from ottava.kernels.amax import by_row, measure_copy, measure_tiling, tile_amax
-from ottava.kernels.groups import Grouped, GroupedBasis, GroupedOperand, Groups
 from ottava.kernels.launch import Launch, coded, strided
-from ottava.kernels.records import Request, Source, describe, straddles
+from ottava.kernels.operands import CastResult, Grouped, Quantized, Request, ScaleInputs, describe, straddles
 from ottava.kernels.sources import Inputs, Produced, Producer
 from ottava.kernels.spans import SLAB
 from ottava.kernels.tile_cast import Copy
@@ -144,26 +143,27 @@ def _cast_slab(
     seed: tl.tensor,
     dtype: tl.constexpr,
     SCHEME: tl.constexpr,
+    REQUEST: tl.constexpr,
 ) -> None:
     """Quantize the FP32 tile `x` along its rows, and store it at `place` in one slab of `copy`, from `pointers`."""
     top, left, bottom, right = place
-    data_view, scales_view = copy
-    data = Slabs(*data_view)
+    data_view, scales_view, slab_amax = copy
+    data, scales = Slabs(*data_view), Slabs(*scales_view)
     codes = Strided(data.base + slab.to(tl.int64) * data.slab_stride, data.row_stride, 1)
-    if SCHEME.microscaled:  # stored decoded, in BF16
+    own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
+    if SCHEME.microscaled and REQUEST.decoded:
         row, column = top + tl.arange(0, x.shape[0]), left + tl.arange(0, x.shape[1])
         decoded = tile_cast.requantized(x, scale_input, codec.noise_at(seed + slab, row, column), SCHEME)
         end = tl.cdiv(right, SCHEME.alignment) * SCHEME.alignment
         target = codes.base + row[:, None] * codes.row_stride + column[None, :]
         tl.store(target, decoded, (row < bottom)[:, None] & (column < end))
         if SCHEME.rule == "e4m3":  # NVFP4's second level is left for the GEMM to apply
-            scales = Slabs(*scales_view)
-            target = scales.base + slab * scales.slab_stride
-            tl.store(target, scale_input * (1.0 / codec.NVFP4_MAX), (top == 0) & (left == 0))
+            tl.store(own.base, scale_input * (1.0 / codec.NVFP4_MAX), (top == 0) & (left == 0))
     else:
-        scales = Slabs(*scales_view)
-        own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
-        tile_cast.cast_copy(x, Copy(codes, own, scale_input), place, slot, seed + slab, dtype, SCHEME, False)
+        SWIZZLED: tl.constexpr = REQUEST.swizzled and SCHEME.microscaled
+        tile_cast.cast_copy(x, Copy(codes, own, scale_input), place, slot, seed + slab, dtype, SCHEME, SWIZZLED)
+        if SCHEME.rule == "e4m3":
+            tl.store(slab_amax + slab, scale_input, (top == 0) & (left == 0))
 
 
 @triton.jit(do_not_specialize=["rows", "experts", "slot", "slot_stride"])
@@ -225,10 +225,10 @@ def grouped_cast_kernel(
             codec.raise_amax(amax + slot, tile_cast.peak_of(x))
         x, place = in_order(x, TILING), Place(top, begin, height, end)
         if ROWWISE is not None:
-            _cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE)
+            _cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE, REQUEST)
         if COLUMNWISE is not None:
             x, place = tl.trans(x), transposed(place)
-            _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE)
+            _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE, REQUEST)
 
 
 @functools.cache
@@ -238,62 +238,47 @@ def _measure_launch(producer: Producer, rowwise: Scheme | None, columnwise: Sche
     return Launch(grouped_measure_kernel, **constants, num_warps=tiling.warps)
 
 
-def measure(
-    source: Source,
-    factors: Tensor | None,
-    layout: Groups,
-    rowwise: Scheme | None,
-    columnwise: Scheme | None,
-    into: GroupedBasis,
-) -> None:
-    """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows. `factors` is `[rows]`."""
-    _, columns, _, device = describe(source)
-    producer, arguments = sources.split(source)
-    shape = layout.table, layout.rows // layout.experts, columns // (1 + producer.paired)
-    launch = _measure_launch(producer, rowwise, columnwise)
-    launch(device, (layout.amax_parts, layout.experts), arguments, factors, *shape, into.rowwise, into.columnwise)
+def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
+    """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows."""
+    (_, columns, _, device), groups = describe(source), source.groups
+    producer, arguments = sources.split(source.source)
+    shape = groups.table, groups.rows // groups.experts, columns // (1 + producer.paired)
+    launch, grid = _measure_launch(producer, rowwise, columnwise), (groups.amax_parts, groups.experts)
+    launch(device, grid, arguments, source.factors, *shape, into.rowwise, into.columnwise)
 
 
 @functools.cache
 def _cast_launch(producer: Producer, request: Request, parts: int) -> tuple[Launch, Tiling]:
-    tiling = cast.cast_tiling(producer, request._replace(sums=False))
+    tiling = cast.cast_tiling(producer, request)
     constants = {"PRODUCER": producer, "REQUEST": request, "TILING": tiling, "PARTS": parts}
     return Launch(grouped_cast_kernel, **constants, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
 
 
-def pointers(copy: Grouped | None) -> tuple[Any, ...] | None:
-    """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`. Missing scales are 0."""
-    return copy and (strided(coded(copy.data)), 0 if copy.scale is None else strided(copy.scale))
+def pointers(copy: Quantized | None) -> tuple[Any, ...] | None:
+    """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`, and its amaxes or 0."""
+    if copy is None:
+        return None
+    return strided(coded(copy.data)), strided(coded(copy.scale)), 0 if copy.amax is None else copy.amax
 
 
 def quantize(
-    source: Source,
-    factors: Tensor | None,
-    layout: Groups,
-    request: Request,
-    basis: GroupedBasis,
-    amax: Tensor | None,
-    seeds: Tensor | None,
-    into: GroupedOperand,
+    source: Grouped, request: Request, given: ScaleInputs, amax: Tensor | None, seeds: Tensor | None, into: CastResult
 ) -> None:
-    """Fill `into` with what `request` asks for, of `source` with each row times its element of `factors`.
-
-    If `amax` is given, each group raises it at its own slot of `basis`.
-    """
-    rows, columns, _, device = describe(source)
-    producer, arguments = sources.split(source)
-    if straddles(source, request):
+    """Fill `into` with what `request` asks for. If `amax` is given, each group raises it at its own slot."""
+    (rows, columns, _, device), groups = describe(source), source.groups
+    producer, arguments = sources.split(source.source)
+    if straddles(source.source, request):
         producer = producer._replace(paired=False)
-    launch, tiling = _cast_launch(producer, request, layout.amax_parts)
+    launch, tiling = _cast_launch(producer, request, groups.amax_parts)
     columns //= 1 + producer.paired
     across = ceil_div(columns, tiling.columns)
     factor_grad_parts = None
     if into.factor_grad is not None:
         factor_grad_parts = torch.empty(across, rows, dtype=torch.float32, device=device)
     launch(
-        device, (layout.slabs * (groups.SLAB // tiling.rows) * across,), arguments, factors, *layout, columns,
-        pointers(into.rowwise), pointers(into.columnwise), basis.rowwise, basis.columnwise,
-        into.plain, factor_grad_parts, amax, basis.slot, basis.stride, seeds,
+        device, (groups.slabs * (SLAB.value // tiling.rows) * across,), arguments, source.factors, *groups, columns,
+        pointers(into.rowwise), pointers(into.columnwise), given.rowwise, given.columnwise,
+        into.plain, factor_grad_parts, amax, given.slot, given.stride, seeds,
     )  # fmt: skip
     if factor_grad_parts is not None:
         kernels.norm.sum_partials(factor_grad_parts, into.factor_grad)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ottava.kernels import codec, grouped_cast, hopper, sources, tile_cast
 from ottava.kernels.grouped_mainloop import Totals
-from ottava.kernels.groups import Fused, Groups
 from ottava.kernels.hopper import Descriptor, Shared, gl, gluon, indices
+from ottava.kernels.operands import Fused, Groups
 from ottava.kernels.sm90 import pipeline
 
 # The fields of a tile's header, which the producer leaves in shared memory.
@@ -37,7 +37,7 @@ class Output(NamedTuple):
 
 
 class Slabs(NamedTuple):
-    """The codes or the scales of a `Grouped`: `[slabs, lines, steps of the contraction]`."""
+    """The codes or the scales of a copy with groups: `[slabs, lines, steps of the contraction]`."""
 
     base: gl.tensor
     slab_stride: gl.tensor
@@ -84,7 +84,7 @@ def slabs_of(x: gl.tuple) -> Slabs:
 @gluon.jit
 def _copy_of(x: gl.tuple) -> Copy:
     if isinstance(x, gl.tuple):
-        codes, scales = x
+        codes, scales, _amax = x
         return Copy(slabs_of(codes), slabs_of(scales))
     else:
         return x
@@ -337,7 +337,7 @@ def _differentiate(
         else:
             value, slope = sources.ungated(hopper.widened(a), FUNCTION)
             x = _weighted(grad * slope, factor, a.dtype)
-        if REQUEST.sums:
+        if REQUEST.factor_grad:
             row, part = indices(a, 0), fusion.factor_grad_parts + gl.cast(column // 128, gl.int64) * fusion.rows + top
             gl.store(part + row, gl.sum(grad * value, 1), row < field(header, LIVE) - 64 * SIDE)
         _emit(x, near, header, output, fusion, SIDE, REQUEST)
@@ -361,11 +361,11 @@ def finish(
         _activate(totals, header, output, fusion, SIDE, CONFIG)
 
 
-def arguments(fused: Fused, layout: Groups) -> tuple[Any, ...]:
+def arguments(fused: Fused, groups: Groups) -> tuple[Any, ...]:
     """The kernel's last arguments, which `fusion_of` names."""
-    _epilogue, factors, basis, amax, into, factor_grad_parts = fused
+    into, scale_inputs = fused.into, fused.scale_inputs
     copies = grouped_cast.pointers(into.rowwise), grouped_cast.pointers(into.columnwise)
-    given = factors, factor_grad_parts, *copies, basis.rowwise, amax
+    given = fused.factors, fused.factor_grad_parts, *copies, scale_inputs.rowwise, fused.amax
     operands = tuple([0 if operand is None else operand for operand in given])
     plain = 0 if into.plain is None else hopper.describe_rows(into.plain, 64, 128)
-    return plain, operands, layout.rows, basis.slot, basis.stride
+    return plain, operands, groups.rows, scale_inputs.slot, scale_inputs.stride

@@ -9,24 +9,39 @@ operand contributes to one row of the result (`a`), or to one column (`b`).
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import Scheme, ceil_div
+from ottava.common.formats import Element, ceil_div
 from ottava.common.hardware import Hardware
-from ottava.kernels import codec, groups, spans
+from ottava.kernels import codec, spans
 from ottava.kernels.device import hardware_of
-from ottava.kernels.groups import Grouped, Groups, form_of
 from ottava.kernels.launch import Launch, strided
+from ottava.kernels.operands import Form, Operand, Product, Quantized, data_of, scheme_of
 from ottava.kernels.spans import SLAB, Span
 from ottava.kernels.views import Strided
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-_Kind = tuple[torch.dtype, Scheme | None, bool]  # an operand's dtype and scheme, and whether it is columnwise
+
+
+class Dimensions(NamedTuple):
+    """Those of one group's product. The ragged one, which differs from group to group, is 0."""
+
+    m: int
+    n: int
+    k: int
+
+
+class _Kind(NamedTuple):
+    """What the kernel is compiled for, of one operand."""
+
+    dtype: torch.dtype
+    element: Element | None
+    form: Form
 
 
 @triton.jit
@@ -144,11 +159,25 @@ def grouped_gemm_kernel(
     tl.store(target, total.to(result.base.dtype.element_ty), mask)
 
 
-def dimensions(a: Grouped, b: Grouped, experts: int) -> tuple[int, int, int]:
-    """M, N and K of one group's product. The ragged one, which differs from group to group, is 0."""
-    if a.columnwise:
-        return a.columns, b.columns, 0
-    return 0, b.columns if b.columnwise else b.rows // experts, a.columns
+def dimensions(product: Product) -> Dimensions:
+    a, b = data_of(product.a), data_of(product.b)
+    if product.gemm == "wgrad":
+        return Dimensions(a.shape[-2], b.shape[-2], 0)
+    if product.gemm == "dgrad":
+        weights = product.weight_groups
+        return Dimensions(0, b.shape[-2], weights.rows // weights.experts)
+    return Dimensions(0, product.shape[1], min(a.shape[-1], b.shape[-1]))  # either may be padded
+
+
+def row_tiles(product: Product, size: Dimensions) -> int:
+    """The most tiles of 128 rows that the result can have."""
+    assert product.groups is not None
+    return product.groups.experts * ceil_div(size.m, SLAB.value) if product.gemm == "wgrad" else product.groups.slabs
+
+
+def scales_of(x: Operand, form: Form) -> tuple[Any, ...] | int:
+    """The pointer and strides of the scales that are still to apply to an operand, or 0."""
+    return strided(x.scale) if isinstance(x, Quantized) and form.block is not None else 0
 
 
 def _common_dtype(a: torch.dtype, b: torch.dtype, hardware: Hardware) -> torch.dtype | None:
@@ -161,14 +190,13 @@ def _common_dtype(a: torch.dtype, b: torch.dtype, hardware: Hardware) -> torch.d
 
 @functools.cache
 def _launch(hardware: Hardware, a: _Kind, b: _Kind, tf32: bool, promote: bool, accumulate: bool) -> Launch:
-    (a_dtype, a_scheme, a_columnwise), (b_dtype, b_scheme, b_columnwise) = a, b
-    dtype = _common_dtype(a_dtype, b_dtype, hardware)
+    dtype = _common_dtype(a.dtype, b.dtype, hardware)
     return Launch(
         grouped_gemm_kernel,
-        A=form_of(a_scheme, a_columnwise),
-        B=form_of(b_scheme, b_columnwise),
-        A_ELEMENT=a_scheme and a_scheme.element,
-        B_ELEMENT=b_scheme and b_scheme.element,
+        A=a.form,
+        B=b.form,
+        A_ELEMENT=a.element,
+        B_ELEMENT=b.element,
         DTYPE=dtype and _TYPES[dtype],
         PRECISION="ieee" if dtype == torch.float32 and not tf32 else None,
         PROMOTE=promote and dtype is None and hardware.capability < 100,
@@ -179,27 +207,31 @@ def _launch(hardware: Hardware, a: _Kind, b: _Kind, tf32: bool, promote: bool, a
     )
 
 
-def _operand(x: Grouped, hardware: Hardware) -> tuple[Any, ...]:
+def _kind(x: Operand, form: Form) -> _Kind:
+    scheme = scheme_of(x)
+    return _Kind(data_of(x).dtype, None if scheme is None else scheme.element, form)
+
+
+def _operand(x: Operand, form: Form, hardware: Hardware) -> tuple[Any, ...]:
     """An operand as `_tile` takes it: pointer; strides of a row or slab, of a line and of the contraction; columns."""
-    data = x.data.view(torch.uint8) if x.data.itemsize == 1 and not hardware.has_fp8 else x.data
-    if x.scheme is not None:
-        return (*strided(data), x.columns if x.columnwise else data.shape[2])
-    rows, columns = data.stride()
-    return (data, rows, columns, rows, x.columns) if x.columnwise else (data, rows, rows, columns, x.columns)
+    data = data_of(x)
+    columns = data.shape[-2 if form.columnwise else -1]
+    if data.itemsize == 1 and not hardware.has_fp8:
+        data = data.view(torch.uint8)
+    if form.slabbed:
+        return (*strided(data), columns)
+    return data, data.stride(form.columnwise), *data.stride(), columns
 
 
-def gemm(
-    a: Grouped, b: Grouped, layout: Groups, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool
-) -> None:
-    """Write every group's product to `out`, or with `accumulate` add it. `bias` is `[experts, N]`.
-
-    `out` is `[rows, N]`, or for a weight gradient `[experts * M, N]`. `promote` moves FP8 sums to FP32 after each step.
-    """
-    hardware, (m, n, k) = hardware_of(out.device), dimensions(a, b, layout.experts)
-    kinds = [(x.data.dtype, x.scheme, x.columnwise) for x in (a, b)]
-    launch = _launch(hardware, *kinds, torch.backends.cuda.matmul.fp32_precision == "tf32", promote, accumulate)
-    down = layout.experts * ceil_div(m, groups.SLAB) if a.columnwise else layout.slabs
-    operands = (_operand(x, hardware) for x in (a, b))
-    scales = (None if x.scale is None else strided(x.scale) for x in (a, b))
-    grid = (down * ceil_div(n, groups.SLAB),)
-    launch(out.device, grid, *operands, *scales, strided(out), bias, layout.table, layout.experts, m, n, k)
+def gemm(product: Product, out: Tensor, accumulate: bool) -> None:
+    """Write every group's product to `out`, or with `accumulate` add it. Microscaled operands must be decoded."""
+    (a_form, b_form), groups = product.forms, product.groups
+    assert groups is not None
+    a, b, hardware, size = product.a, product.b, hardware_of(out.device), dimensions(product)
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    launch = _launch(hardware, _kind(a, a_form), _kind(b, b_form), tf32, product.promote, accumulate)
+    launch(
+        out.device, (row_tiles(product, size) * ceil_div(size.n, SLAB.value),),
+        _operand(a, a_form, hardware), _operand(b, b_form, hardware), scales_of(a, a_form), scales_of(b, b_form),
+        strided(out), product.bias, groups.table, groups.experts, *size,
+    )  # fmt: skip

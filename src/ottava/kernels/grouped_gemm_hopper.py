@@ -27,14 +27,14 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels import grouped_epilogue as epilogues
-from ottava.kernels import groups, hopper, spans
+from ottava.kernels import hopper, spans
 from ottava.kernels.device import hardware_of
 from ottava.kernels.grouped_epilogue import COLUMN, FACTOR, GROUP, LIVE, ROW, STEPS, Output, Slabs, field, slabs_of
-from ottava.kernels.grouped_gemm import dimensions
+from ottava.kernels.grouped_gemm import dimensions, row_tiles, scales_of
 from ottava.kernels.grouped_mainloop import Stages, direct_totals, promoted_totals
-from ottava.kernels.groups import Epilogue, Form, Fused, Grouped, Groups, form_of
 from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.launch import Launch
+from ottava.kernels.operands import Epilogue, Form, Fused, Operand, Product, Quantized, data_of
 from ottava.kernels.sm90 import pipeline
 from ottava.kernels.sm90.pipeline import Ring
 from ottava.kernels.spans import SLAB, Span
@@ -72,8 +72,8 @@ class Config(NamedTuple):
         return self.promote and not self.fine
 
 
-class Source(NamedTuple):
-    """An operand in global memory. A line is one of its rows or columns that is not contracted."""
+class Side(NamedTuple):
+    """One operand in global memory. A line is one of its rows or columns that is not contracted."""
 
     tiles: Descriptor
     scale_lines: Descriptor  # of its scales, if each line has its own
@@ -118,7 +118,7 @@ def _scale_index(scales: Slabs, span: Span, line: gl.tensor, k: gl.tensor, FORM:
 
 
 @gluon.jit
-def _produce(ring: Ring, headers: Shared, a: Source, b: Source, problem: Problem, CONFIG: gl.constexpr) -> None:
+def _produce(ring: Ring, headers: Shared, a: Side, b: Side, problem: Problem, CONFIG: gl.constexpr) -> None:
     A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
     BYTES: gl.constexpr = (128 + 256) * 128 + (128 * A.scaled_in_loop + 256 * CONFIG.fine) * 4
@@ -245,7 +245,7 @@ def grouped_gemm_hopper_kernel(
         tail = spans.of_group(table, experts, 0)
         down = tail.first_slab + gl.cdiv(tail.size, SLAB)
     tiles = down * gl.cdiv(N, 256)
-    left, right = Source(a, a_scales, slabs_of(a_scale)), Source(b, b_scales, slabs_of(b_scale))
+    left, right = Side(a, a_scales, slabs_of(a_scale)), Side(b, b_scales, slabs_of(b_scale))
     output = Output(target, out, pitch, N, bias, experts, staging)
     fusion = 0 if CONFIG.epilogue is None else epilogues.fusion_of(plain, operands, rows, slot, stride)
     gl.warp_specialize(
@@ -274,53 +274,45 @@ def _launch(*problem: Any) -> tuple[Launch, Config]:
     return Launch(grouped_gemm_hopper_kernel, CONFIG=config, num_warps=4), config
 
 
-def _tiles(x: Grouped, lines: int, step: int) -> Any:
+def _tiles(x: Operand, form: Form, lines: int, step: int) -> Any:
     """A descriptor of an operand, for tiles of `lines` by `step` of the contraction."""
-    data = x.data
-    if x.scheme is not None:
-        slabs, height, width = data.shape
-        return hopper.describe(data, (slabs * height, width), (width, 1), (lines, step))
-    if x.columnwise:
-        return hopper.describe_rows(data, step, lines)
-    return hopper.describe_matrix(data, lines, step)
+    if isinstance(x, Quantized):
+        slabs, height, width = x.data.shape
+        return hopper.describe(x.data, (slabs * height, width), (x.data.stride(1), 1), (lines, step))
+    return hopper.describe_rows(x.T, step, lines) if form.columnwise else hopper.describe_matrix(x, lines, step)
 
 
-def _scale_lines(scale: Any, lines: int) -> Any:
-    return hopper.describe(scale, (scale.numel(),), (1,), (lines,))
+def _scale_lines(x: Operand, lines: int) -> Any:
+    """A descriptor of all the scales of `x` as one vector, from which each step loads those of `lines` lines."""
+    assert isinstance(x, Quantized)
+    length = 1 + sum((size - 1) * stride for size, stride in zip(x.scale.shape, x.scale.stride()))
+    return hopper.describe(x.scale, (length,), (1,), (lines,))
 
 
-def gemm(
-    a: Grouped,
-    b: Grouped,
-    layout: Groups,
-    out: Tensor,
-    bias: Tensor | None,
-    promote: bool,
-    accumulate: bool,
-    fused: Fused | None = None,
-) -> None:
-    """If the epilogue takes a gradient, `out` is not written: it holds the activation's input."""
-    forms, (m, n, k) = (form_of(x.scheme, x.columnwise) for x in (a, b)), dimensions(a, b, layout.experts)
-    launch, config = _launch(
-        *forms, a.data.element_size(), promote, accumulate, out.element_size(), fused and fused.epilogue
-    )
-    down = layout.experts * ceil_div(m, groups.SLAB) if a.columnwise else layout.slabs
+def gemm(product: Product, out: Tensor, accumulate: bool, fused: Fused | None = None) -> None:
+    """Write every group's product to `out`, or with `accumulate` add it. Microscaled operands must be decoded.
+
+    If the epilogue takes a gradient, `out` is not written: it holds the activation's input.
+    """
+    (a_form, b_form), groups = product.forms, product.groups
+    assert groups is not None
+    a, b, size, epilogue = product.a, product.b, dimensions(product), None if fused is None else fused.epilogue
+    launch, config = _launch(a_form, b_form, data_of(a).itemsize, product.promote, accumulate, out.itemsize, epilogue)
     launch(
         out.device,
-        (min(hardware_of(out.device).processors, down * ceil_div(n, 256)),),
-        _tiles(a, 64, config.step),
-        _tiles(b, 128, config.step),
-        _scale_lines(a.scale, 128) if config.a.scaled_in_loop else 0,
-        _scale_lines(b.scale, 256) if config.fine else 0,
+        (min(hardware_of(out.device).processors, row_tiles(product, size) * ceil_div(size.n, 256)),),
+        _tiles(a, a_form, 64, config.step),
+        _tiles(b, b_form, 128, config.step),
+        _scale_lines(a, 128) if a_form.scaled_in_loop else 0,
+        _scale_lines(b, 256) if config.fine else 0,
         hopper.describe_rows(out, 64, 128) if config.staged else 0,
-        *(0 if x.scale is None else strided(x.scale) for x in (a, b)),
+        scales_of(a, a_form),
+        scales_of(b, b_form),
         out,
         out.stride(0),
-        0 if bias is None else bias,
-        layout.table,
-        layout.experts,
-        m,
-        n,
-        k,
-        *((0,) * 5 if fused is None else epilogues.arguments(fused, layout)),
+        0 if product.bias is None else product.bias,
+        groups.table,
+        groups.experts,
+        *size,
+        *((0,) * 5 if fused is None else epilogues.arguments(fused, groups)),
     )

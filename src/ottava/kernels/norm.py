@@ -17,7 +17,7 @@ from ottava.common.functions import Norm
 from ottava.kernels import codec, views
 from ottava.kernels.device import hardware_of
 from ottava.kernels.launch import Launch, strided
-from ottava.kernels.records import Normalized
+from ottava.kernels.operands import Normalized
 from ottava.kernels.sources import affine
 from ottava.kernels.views import Strided
 

@@ -1,4 +1,4 @@
-"""Device functions that produce a tile of a `Source` in FP32: a load, a norm, an activation or its gradient.
+"""Device functions that produce a tile of a `DenseSource` in FP32: a load, a norm, an activation or its gradient.
 
 The casts and the amax kernels start with these, so a norm or an activation that feeds a GEMM is never stored. On the
 host, `split` takes a source apart; in a kernel, `named` and `produce` compute its tiles. A gated activation is `f(a) *
@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
-from ottava.kernels.records import Activated, Normalized, Source
+from ottava.kernels.operands import Activated, DenseSource, Normalized
 
 
 class Producer(NamedTuple):
@@ -73,7 +73,7 @@ def _pitched(matrix: Tensor) -> tuple[Tensor, int]:
     return matrix, matrix.stride(0)
 
 
-def split(source: Source) -> tuple[Producer, tuple[Any, ...]]:
+def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
     """A source's compile-time half, and the tuple of its tensors that a kernel takes and passes to `named`."""
     if isinstance(source, Tensor):
         return _LOAD, (_pitched(source),)

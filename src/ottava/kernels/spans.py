@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.kernels import groups
+from ottava.kernels import operands
 from ottava.kernels.launch import Launch
 
-SLAB = tl.constexpr(groups.SLAB)
+SLAB = tl.constexpr(operands.SLAB)
 BAND = tl.constexpr(16)  # row tiles that sweep the columns together, for reuse in L2
 
 
@@ -55,7 +55,7 @@ def _launch(lanes: int) -> Launch:
     return Launch(table_kernel, LANES=lanes, num_warps=1 if lanes <= 256 else 4, debug=True, sanitize_overflow=False)
 
 
-def fill(sizes: Tensor, into: groups.Groups) -> None:
+def fill(sizes: Tensor, into: operands.Groups) -> None:
     """Fill the table of `into` from `sizes`, which is `[experts]` and on the device."""
     launch = _launch(max(32, triton.next_power_of_2(into.experts + 1)))
     launch(sizes.device, (into.experts + 1,), sizes.contiguous(), into.table, into.rows, into.slabs)

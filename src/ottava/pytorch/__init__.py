@@ -29,12 +29,12 @@ from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from ottava.pytorch.cross_entropy import parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
+from ottava.pytorch.module.grouped import GroupedLinear
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.module.storage import fp8_model_init, quantized_model_init
 from ottava.pytorch.moe.layer import MoE
-from ottava.pytorch.moe.linear import GroupedLinear
 from ottava.pytorch.moe.reorder import Fp8Padding, Fp8Unpadding, deinterleave_glu_tensor, interleave_glu_tensor
 from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.rng import CudaRNGStatesTracker

@@ -17,12 +17,12 @@ from torch.nn.utils import parametrize
 
 from ottava.common.recipe import Recipe
 from ottava.pytorch import quantization, survey
-from ottava.pytorch.block import Affine
 from ottava.pytorch.checks import FLOATS, check_sizes
-from ottava.pytorch.module import calls
-from ottava.pytorch.module.base import TransformerEngineBaseModule, takes_recipe
+from ottava.pytorch.linear.chain import StageInputs
+from ottava.pytorch.module.base import TransformerEngineBaseModule, living
 from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.precision import Selection, selected
+from ottava.pytorch.prepare import bind, takes_recipe
 from ottava.pytorch.survey import is_linear, is_transposed
 
 
@@ -79,9 +79,9 @@ def convert(
     if not ours:
         raise ValueError("\n".join(["model has no linear layer that can be converted", *grouped(left)]))
     for name, module in ours:
-        (module if takes_recipe(module) else _adopt(module, name))._bind(recipe)
+        bind(module if takes_recipe(module) else _adopt(module, name), recipe)
     for module in filter(takes_recipe, ruled_out):
-        module._bind(None)  # type: ignore[operator]
+        bind(module, None)
     _close_fast_paths(model)
     return Conversion(recipe, converted, left)
 
@@ -165,7 +165,7 @@ class _Converted(Linear):
         return blank, (self._original,), self.__getstate__()
 
     def __repr__(self) -> str:
-        recipe = "None" if self._bound is None else type(self._bound.recipe).__name__
+        recipe = "None" if self._ottava.bound is None else type(self._ottava.bound.recipe).__name__
         return f"{type(self).__name__}({self.extra_repr()}, recipe={recipe})"
 
 
@@ -192,9 +192,9 @@ def class_before_conversion(module: nn.Module) -> type:
 
 
 class _Transposed(_Converted):
-    def _affine(self, weight_names: tuple[str, ...], bias_names: tuple[str, ...]) -> Affine:
-        (weight,), bias = super()._affine(weight_names, bias_names)
-        return Affine((weight.T,), bias)
+    def _stage_inputs(self, index: int = 0, gamma: Tensor | None = None, beta: Tensor | None = None) -> StageInputs:
+        tensors = super()._stage_inputs(index, gamma, beta)
+        return tensors._replace(weights=(tensors.weights[0].T,))
 
 
 @functools.cache
@@ -204,7 +204,7 @@ def _converted_class(original: type) -> Any:
 
 
 def blank(original: type) -> TransformerEngineBaseModule:
-    """Pickles name this function, so it stays here under this name."""
+    """An empty converted layer of that class, for `pickle` and `copy` to fill."""
     kind = _converted_class(original)
     return kind.__new__(kind)
 
@@ -216,5 +216,5 @@ def _adopt(module: Any, name: str) -> Any:
     module.__class__ = _converted_class(original)
     if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
         setattr(module, attribute, MethodType(type(module).forward, module))
-    calls.living[id(module)] = module
+    living[id(module)] = module
     return module

@@ -14,12 +14,11 @@ from torch import Tensor
 from ottava.common.formats import Element, Scheme
 from ottava.common.functions import Norm
 from ottava.kernels.attention.records import Call, Result
-from ottava.kernels.groups import GroupedOperand
-from ottava.kernels.records import CODE_DTYPES, Basis, Operand, Quantized, Request, Source, describe
+from ottava.kernels.operands import CODE_DTYPES, CastResult, Grouped, Product, Quantized, Request, ScaleInputs, describe
 from ottava.pytorch import op
 from ottava.pytorch.functional import sources
+from ottava.pytorch.functional.cast import Cast
 from ottava.pytorch.functional.delayed import Scales
-from ottava.pytorch.functional.grouped_cast import Rows
 from ottava.pytorch.functional.norm import NormResult
 from ottava.pytorch.functional.rope import Part, Rotation
 
@@ -70,12 +69,12 @@ def _scale(amax: Tensor, scheme: Scheme) -> Tensor:
     return torch.where(nearest < scale, 2 * nearest, nearest)
 
 
-def _rounded(x: Tensor, scheme: Scheme, basis: Basis) -> Tensor:
+def _rounded(x: Tensor, scheme: Scheme, given: ScaleInputs) -> Tensor:
     _require(scheme.element.bits == 8 and scheme.hadamard is None and not scheme.stochastic, f"the format {scheme}")
     height, width = scheme.block
-    if basis.rowwise is not None:
+    if given.rowwise is not None:
         # A delayed scale is 1 until it has seen data. The graph could never correct it, so it takes the input's own.
-        delayed, own = basis.rowwise[basis.slot], _scale(x.abs().max(), scheme)
+        delayed, own = given.rowwise[given.slot], _scale(x.abs().max(), scheme)
         return _through_fp8(x, torch.where(delayed == 1, own, 1 / delayed), scheme.element)
     if not height:
         return _through_fp8(x, _scale(x.abs().max(), scheme), scheme.element)
@@ -87,24 +86,26 @@ def _rounded(x: Tensor, scheme: Scheme, basis: Basis) -> Tensor:
     return rounded.reshape(padded.shape)[:rows, :columns]
 
 
-def _cast(source: Source, request: Request, basis: Basis, *recording: Any) -> Operand:
+def _cast(job: Cast, *recording: Any) -> CastResult:
     """Only backward would read the columnwise copy."""
-    exact, scheme = sources.compute(source), request.rowwise
-    stored = exact.to(describe(source)[2])
-    values = exact if scheme is None else _rounded(exact if scheme.rule == "delayed" else stored.float(), scheme, basis)
-    rowwise, columnwise = (each and Quantized(values, values, None, each) for each in request[:2])
-    return Operand(rowwise, columnwise, stored)
+    (source, request, given, _), scheme = job, job.request.rowwise
+    exact = sources.compute(source)
+    stored = exact.to(describe(source).dtype)
+    values = exact if scheme is None else _rounded(exact if scheme.rule == "delayed" else stored.float(), scheme, given)
+    rowwise, columnwise = (each and Quantized(values, values, None, each) for each in (scheme, request.columnwise))
+    return CastResult(rowwise, columnwise, stored)
 
 
-def _activation(rows: Rows, request: Request, *unused: Any) -> GroupedOperand:
-    _require(rows.groups.experts == 1 and request == Request(plain=True), "a grouped layer")
-    x = sources.compute(rows.source)
-    return GroupedOperand(plain=(x if rows.factors is None else x * rows.factors[:, None]).to(describe(rows.source)[2]))
+def _activation(job: Cast, *recording: Any) -> CastResult:
+    """An activation on its own is cast as one group."""
+    one_group = isinstance(job.source, Grouped) and job.source.groups.experts == 1
+    _require(one_group and job.request == Request(plain=True), "a grouped layer")
+    return _cast(job)
 
 
-def _gemm(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None, *accumulation: Any) -> Tensor:
-    x, weight = (m.data if isinstance(m, Quantized) else m.float() for m in (a, b))
-    return F.linear(x, weight, None if bias is None else bias.float()).to(dtype)
+def _gemm(product: Product, *target: Any) -> Tensor:
+    x, weight = (m.data if isinstance(m, Quantized) else m.float() for m in (product.a, product.b))
+    return F.linear(x, weight, None if product.bias is None else product.bias.float()).to(product.dtype)
 
 
 def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, *wanted: bool) -> NormResult:
@@ -152,7 +153,7 @@ def _attention(call: Call) -> Result:
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
-    "amax": lambda *args: Basis(),  # `_rounded` takes its own
+    "amax": lambda *args: ScaleInputs(),  # `_rounded` takes its own
     "attention": _attention,
     "cast": _cast,
     "commit_forward_amaxes": lambda *args: None,

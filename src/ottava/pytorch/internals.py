@@ -187,3 +187,7 @@ def in_ddp_forward() -> bool:
 def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
     """For each tensor, a number that grows with every write that autograd sees."""
     return tuple([tensor._version for tensor in tensors])
+
+
+dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active; `torch.compile` traces under some
+without_autocast = torch._C._DisableAutocast

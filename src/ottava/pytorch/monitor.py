@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ottava.common.formats import Casts, Scheme
-from ottava.common.plan import LinearPlan
-from ottava.kernels.records import describe
-from ottava.pytorch.functional import cast, grouped_cast, grouped_linear, linear, reference, sources
-from ottava.pytorch.functional.grouped_cast import Rows
-from ottava.pytorch.functional.linear import Needs, Slot
-from ottava.pytorch.module import calls
+from ottava.common.plan import LinearPlan, Treatment
+from ottava.kernels.operands import Grouped, Operand, Quantized, Source
+from ottava.pytorch.functional import cast, reference, sources
+from ottava.pytorch.functional.copies import Needs, Slot, copies
+from ottava.pytorch.linear import calls
 from ottava.pytorch.precision import Selection, gemm_layers
 from ottava.pytorch.tensor.quantized import as_matrix
 
@@ -49,21 +48,23 @@ class Monitor:
     """
 
     def __init__(self, model: nn.Module, layers: Selection = "*") -> None:
-        self.layers = gemm_layers(model, layers)
+        self.layers = {name: layer.state for name, layer in gemm_layers(model, layers).items()}
         self._tallies: dict[tuple[str, str], _Tally] = {}
 
     def __enter__(self) -> Self:
         if taken := [name for name, layer in self.layers.items() if id(layer) in calls.watchers]:
             raise RuntimeError(f"{taken[0] or 'the model'} is being monitored already; leave that monitor first")
         for name, layer in self.layers.items():
-            calls.watchers[id(layer)] = functools.partial(self._watch, layer._linear_names(name))
+            calls.watchers[id(layer)] = functools.partial(self._watch, layer.linear_names(name))
         return self
 
     def __exit__(self, *error: object) -> None:
         for layer in self.layers.values():
             del calls.watchers[id(layer)]
 
-    def _watch(self, names: list[str], index: int, plan: LinearPlan, role: str, source: Any, slot: Slot | None) -> None:
+    def _watch(
+        self, names: list[str], index: int, plan: LinearPlan, role: str, source: Source, slot: Slot | None
+    ) -> None:
         new, old = _measure(source, getattr(plan, role), slot), self._tallies.get((names[index], role))
         if old is not None:
             new = _Tally(new.format, torch.maximum(old.amax, new.amax), old.sums + new.sums)
@@ -74,7 +75,7 @@ class Monitor:
 
     def read(self) -> dict[tuple[str, str], Statistics]:
         """By the name of the linear and the role of the tensor: `input`, `weight` or `grad_output`."""
-        names = [own for name, layer in self.layers.items() for own in layer._linear_names(name)]
+        names = [own for name, layer in self.layers.items() for own in layer.linear_names(name)]
         keys = [(name, role) for name in names for role in ROLES]
         return {key: self._tallies[key].read() for key in keys if key in self._tallies}
 
@@ -94,7 +95,7 @@ class Monitor:
         return "\n".join("  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>>", widths)) for row in rows)
 
 
-def _measure(source: Any, treatment: Any, slot: Slot | None) -> _Tally:
+def _measure(source: Source, treatment: Treatment, slot: Slot | None) -> _Tally:
     """Of the rowwise copy, which the forward GEMM and the input's gradient read."""
     scheme = treatment.rowwise if isinstance(treatment, Casts) else None
     slot = slot and slot._replace(amax=torch.zeros_like(slot.amax[:1]))
@@ -104,10 +105,11 @@ def _measure(source: Any, treatment: Any, slot: Slot | None) -> _Tally:
         label, decoded, clipped = "unquantized", x, x.new_zeros(())
     else:
         with _same_randomness(x.device, scheme):
-            copy, decode = _quantized(source, treatment, slot)
-        label, decoded, clipped = str(scheme or type(treatment).__name__), decode(copy), x.new_zeros(())
-        if scheme is not None and scheme.rule == "delayed":  # any other scale is made to fit
-            ceiling = decode(copy._replace(data=torch.full_like(copy.data, scheme.element.max)))
+            copy = copies(source, treatment, Needs(True), torch.float32, slot).rowwise
+        assert copy is not None
+        label, decoded, clipped = str(scheme or type(treatment).__name__), _decoded(copy, x), x.new_zeros(())
+        if isinstance(copy, Quantized) and scheme is not None and scheme.rule == "delayed":  # others are made to fit
+            ceiling = _decoded(copy._replace(data=torch.full_like(copy.data, scheme.element.max)), x)
             clipped = (x.abs() > ceiling * (1 + 2**-20)).sum()
     counts = count, (x != 0).sum(), ((x != 0) & (decoded == 0)).sum(), clipped
     squares = [torch.linalg.vector_norm(each, dtype=torch.float64).square() for each in (decoded - x, x)]
@@ -115,26 +117,17 @@ def _measure(source: Any, treatment: Any, slot: Slot | None) -> _Tally:
     return _Tally(label, amax, torch.stack([*(each.double() for each in counts), *squares]))
 
 
-def _values(source: Any) -> tuple[Tensor, Tensor]:
-    """In FP32, and how many they are. Rows that belong to no expert count for nothing."""
-    if not isinstance(source, Rows):
-        x = sources.compute(source)
+def _values(source: Source) -> tuple[Tensor, Tensor]:
+    """The matrix in FP32, and how many values it has. Rows that belong to no expert count for nothing."""
+    x = sources.compute(source)
+    if not isinstance(source, Grouped) or source.groups.table is None:
         return x, x.new_full((), x.numel(), dtype=torch.int64)
-    (x, count), groups = _values(source.source), source.groups
-    x = x if source.factors is None else x * source.factors[:, None]
-    if groups.table is None:
-        return x, count
-    live = torch.arange(len(x), device=x.device) < groups.table[groups.experts, 1]
+    live = torch.arange(len(x), device=x.device) < source.groups.table[source.groups.experts, 1]  # the tail's start
     return x.where(live[:, None], 0), live.sum() * x.shape[1]
 
 
-def _quantized(source: Any, treatment: Any, slot: Slot | None) -> tuple[Any, Any]:
-    """The copy, and the function that decodes it."""
-    if isinstance(source, Rows):
-        copy = grouped_linear.copies(source, treatment, Needs(True), torch.float32, slot).rowwise
-        return copy, lambda copy: grouped_cast.dequantize(copy, source.groups, torch.float32)
-    copy, columns = linear.copies(source, treatment, Needs(True), torch.float32, slot).rowwise, describe(source)[1]
-    return copy, lambda copy: copy if isinstance(copy, Tensor) else cast.dequantize(copy, columns, torch.float32)
+def _decoded(copy: Operand, like: Tensor) -> Tensor:
+    return cast.dequantize(copy, like.shape[1], torch.float32) if isinstance(copy, Quantized) else copy
 
 
 def _same_randomness(device: torch.device, scheme: Scheme | None) -> Any:

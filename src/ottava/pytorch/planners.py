@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from ottava.pytorch import survey
 from ottava.pytorch.attention.multi_head import MultiheadAttention
 from ottava.pytorch.checks import check_model
+from ottava.pytorch.delayed_state import KEYS
 from ottava.pytorch.module.mlp import LayerNormMLP
-from ottava.pytorch.module.state import KEYS
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.shards import Cut, cuts_of, is_marked, unmarked
 from ottava.pytorch.parallel.tensor import check_grouped

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import NamedTuple
 
 from torch import nn
 
 from ottava.common.plan import GEMMS
 from ottava.pytorch.checks import check_choice, check_model
-from ottava.pytorch.module.base import Model, TransformerEngineBaseModule
+from ottava.pytorch.linear.state import LayerState, state_of
+from ottava.pytorch.prepare import Model
 
 # Shell-style patterns for the names of modules, each of which stands for all inside it; or `f(name, module)`.
 Selection = str | Iterable[str] | Callable[[str, nn.Module], bool]
@@ -31,13 +32,18 @@ def selected(model: nn.Module, argument: str, selection: Selection) -> set[nn.Mo
     return chosen
 
 
-def gemm_layers(model: nn.Module, selection: Selection = "*") -> dict[str, Any]:
-    """The selected Ottava layers that hold weights, by name."""
+class GemmLayer(NamedTuple):
+    module: nn.Module
+    state: LayerState
+
+
+def gemm_layers(model: nn.Module, selection: Selection = "*") -> dict[str, GemmLayer]:
+    """The selected layers that hold a state and weights, by name."""
     chosen = selected(model, "layers", selection)
     layers = {
-        name: module
+        name: GemmLayer(module, state)
         for name, module in model.named_modules()
-        if module in chosen and isinstance(module, TransformerEngineBaseModule) and module._names[0][0]
+        if module in chosen and (state := state_of(module)) is not None and next(module.parameters(), None) is not None
     }
     if not layers:
         raise ValueError(f"layers={selection!r} selects none of Ottava's linear layers; call ottava.convert first")
@@ -50,5 +56,5 @@ def keep_high_precision(model: Model, layers: Selection = "*", gemms: str | Iter
     for gemm in kept:
         check_choice("gemms", gemm, GEMMS)
     for layer in gemm_layers(model, layers).values():
-        layer._unquantized = tuple([gemm in kept for gemm in GEMMS]) if kept else None
+        layer.state.unquantized = tuple([gemm in kept for gemm in GEMMS]) if kept else None
     return model

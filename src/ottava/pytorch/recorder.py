@@ -23,10 +23,12 @@ _VIEWS = frozenset(
     {"__get__", "__getitem__", "as_strided", "contiguous", "expand", "flatten", "reshape", "to", "transpose", "view"}
 )
 # Reads that the signature fixes; `storage_offset` is not one.
-# Any other call that returns no tensor may steer the Python, and spoils the tape.
+# Any other call that returns no tensor may steer the Python, and no tape can repeat that.
 _METADATA = frozenset(
     {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_neg", "numel", "size", "stride"}
 )
+
+Input = Tensor | Callable[..., object]  # what a tape takes anew on every call
 
 
 class _Line(NamedTuple):
@@ -51,7 +53,9 @@ class _Address(int):
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, inputs: tuple[Tensor | None, ...]) -> None:
+    """While it is entered, writes down what the running function does with `inputs`, which are all different."""
+
+    def __init__(self, inputs: tuple[Input, ...]) -> None:
         super().__init__()
         self.places, self.count = WeakIdKeyDictionary(), 0
         self.pooled, self.zeroed = 0, False  # the pool's elements, and whether any must be 0
@@ -59,9 +63,9 @@ class Recorder(TorchFunctionMode):
         self.lines: list[_Line] = []
         self.reads: list[str] = []
         self.parameters = [self._define(tensor) for tensor in inputs]
-        self.device = next(tensor.device for tensor in inputs if tensor is not None)
-        # A tensor passed twice would be taken for one on every repeat.
-        self.spoilt = len(self.places) < sum(tensor is not None for tensor in inputs)
+        self.functions = {id(each): name for each, name in zip(inputs, self.parameters) if not isinstance(each, Tensor)}
+        self.device = next(each.device for each in inputs if isinstance(each, Tensor))
+        self.abandoned = False
 
     def __enter__(self) -> "Recorder":
         watcher.recorder = self
@@ -73,13 +77,17 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
+        if watcher.recorder is None:  # during a `call_out`
+            return result
+        if func is Tensor.__setitem__:
+            self._write(self._call(func, *args), [])
+        elif isinstance(result, Tensor):
             self._record(func, args, kwargs or {}, result)
         elif isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result):
             call, names = self._call(func, *args, **(kwargs or {})), [self._define(item) for item in result]
             self._write(f"{', '.join(names)}, = {call}", names)
         elif func.__name__ not in _METADATA:
-            self.spoilt = True
+            self.abandoned = True
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
@@ -115,10 +123,20 @@ class Recorder(TorchFunctionMode):
         arguments = [*map(self._code, before), "stream", *(self._code(value, address=True) for value in after)]
         self._write(f"{self._code(run)}({', '.join(arguments)})", [])
 
+    def call_out(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        """Call one of the inputs, and record the call but not what it does."""
+        self._write(f"{self.functions[id(function)]}({', '.join(map(self._code, arguments))})", [])
+        self.lines[-1].reads.append(self.functions[id(function)])
+        watcher.recorder = None
+        try:
+            function(*arguments)
+        finally:
+            watcher.recorder = self
+
     def compile(self, result: Any, current_stream: Callable[[], int]) -> Callable[..., Any] | None:
-        """The tape, which returns the like of `result`; or None if it is spoilt."""
+        """The tape, which returns the like of `result`; or None if it is abandoned."""
         self._write(f"return {self._code(result)}", [])
-        if self.spoilt:
+        if self.abandoned:
             return None
         pool = self._allocation((self.pooled,), (1,), torch.float32) + ".zero_()" * self.zeroed
         body: list[str] = []
@@ -152,7 +170,7 @@ class Recorder(TorchFunctionMode):
     def _code(self, value: Any, address: bool = False) -> str:
         """An expression for `value`. Only generated names and numbers enter the source."""
         if isinstance(value, Tensor):
-            self.spoilt |= value not in self.places
+            self.abandoned |= value not in self.places
             name, root, offset = self.places.get(value, _Place("unknown", "unknown", 0))
             self.reads.append(root if address else name)
             return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}" if address else name

@@ -20,7 +20,7 @@ from ottava.pytorch.functional.delayed import Scales, Update
 
 FORWARD, BACKWARD = 0, 1
 _SLOTS = len(FORWARD_ROLES), len(BACKWARD_ROLES)  # of one GEMM, in each direction
-# All GEMM layers. By id, since torch 2.11's Dynamo hands only constants to the functions that it runs while tracing.
+# Every layer's member. By id, since torch 2.11's Dynamo hands only constants to functions that it runs while tracing.
 living: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
@@ -28,13 +28,10 @@ _serials = itertools.count()
 class Member:
     """A layer, as the updates of its scales know it. A copy of a layer is another member."""
 
-    def __init__(self, unfitted: tuple[bool, bool] = (False, False)) -> None:
-        self.serial = next(_serials)
+    def __init__(self, gemms: int, unfitted: tuple[bool, bool] = (False, False)) -> None:
+        self.serial, self.gemms = next(_serials), gemms  # each GEMM has scales of its own
         self.unfitted = unfitted  # in each direction, whether weights were loaded that the scales have not seen
         self.in_step = [False, False]  # in each direction, whether a step that ran the layer is still open
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Member, (self.unfitted,)
 
     def fitted(self, direction: int) -> None:
         forward, backward = self.unfitted
@@ -72,15 +69,14 @@ class Roster:
         self.trained: list[weakref.WeakKeyDictionary[Member, Pending]] = [weakref.WeakKeyDictionary() for _ in _SLOTS]
         self.captured: dict[int, Scales] = {}  # a CUDA graph writes to these even after their layers are gone
 
-    def admit(self, dues: Sequence[Due], direction: int) -> None:
+    def admit(self, dues: Sequence[Due]) -> None:
         """Seat any of these that are new, and drop the layers that all ranks have deleted. Then the host waits."""
-        new = {due.member: len(due.scales.scale) // _SLOTS[direction] for due in dues if due.member not in self.numbers}
+        new = {due.member: due.member.gemms for due in dues if due.member not in self.numbers}
         if not new:
             return
         if not self.seats or len(dues) > 1:  # not for each call of a model whose layers update one by one
             gc.collect()
-        built = {layer._member: layer.num_gemms for layer in list(living.values()) if "_member" in vars(layer)}
-        unseated = {member: gemms for member, gemms in built.items() if member not in self.numbers} | new
+        unseated = {member: member.gemms for member in list(living.values()) if member not in self.numbers} | new
         # If the ranks have built the same layers, all get a seat, so that each rank may first use them when it likes.
         choices = [sorted(choice.items(), key=lambda pair: pair[0].serial) for choice in (unseated, new)]
         marks = [hash(tuple([gemms for _, gemms in choice])) >> 2 for choice in choices]

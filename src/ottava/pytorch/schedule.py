@@ -56,7 +56,7 @@ class Step:
         return dues
 
     def _share(self, roster: Roster, dues: list[Due], whole_group: bool) -> list[Pending]:
-        roster.admit(dues, self.direction)
+        roster.admit(dues)
         eager = {due.member: (due.scales, due.update) for due in dues if due.graphed is None}
         roster.trained[self.direction].update(eager)
         if whole_group and eager:
@@ -124,6 +124,13 @@ def close_step(whole_groups: bool) -> None:
         step.flush(whole_groups)
     else:
         step.postpone()
+
+
+def update_alone(due: Due, direction: int) -> None:
+    """Update one layer at once, as a step of its own."""
+    step = Step(direction)
+    step.add(due)
+    step.flush(whole_groups=False)
 
 
 def backward_step() -> Step:

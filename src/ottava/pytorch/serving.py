@@ -13,11 +13,11 @@ from ottava.common.formats import E4M3, TENSOR, Casts, ceil_div
 from ottava.common.plan import FORWARD_ROLES, Delay, LinearPlan
 from ottava.pytorch import pretrained, quantization, survey
 from ottava.pytorch.conversion import grouped, never_called
-from ottava.pytorch.functional.linear import Needs, Slot, copies, joined
-from ottava.pytorch.module import calls, state
+from ottava.pytorch.delayed_state import KEYS
+from ottava.pytorch.functional.copies import Needs, Slot, copies, joined
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
-from ottava.pytorch.moe.linear import ExpertLinears
+from ottava.pytorch.module.grouped import ExpertLinears
 from ottava.pytorch.precision import gemm_layers
 from ottava.pytorch.tensor.quantized import QuantizedTensor, dequantized
 
@@ -44,7 +44,7 @@ def save_fp8(model: nn.Module, path: str | os.PathLike[str]) -> dict[str, Any]:
 
     A model of transformers gets the keys of its `save_pretrained`, and codes only where its loader reads them right.
     """
-    layers = gemm_layers(model)
+    layers = {name: layer.module for name, layer in gemm_layers(model).items()}
     _check_whole(model)
     coded = {layer: weights for name, layer in layers.items() if (weights := _coded_weights(layer, name))}
     if not coded:
@@ -101,7 +101,7 @@ def _write(tensors: dict[str, Tensor], path: Path) -> None:
 def _values(model: nn.Module) -> dict[str, Tensor]:
     """The state dict in high precision, with no scaling state. The keys of a tied tensor hold one object."""
     stored = model.state_dict(keep_vars=True)
-    stored = {key: t for key, t in stored.items() if key.rpartition(".")[2] not in (*state.KEYS, "_extra_state")}
+    stored = {key: t for key, t in stored.items() if key.rpartition(".")[2] not in (*KEYS, "_extra_state")}
     values = {id(tensor): dequantized(tensor.detach()) for tensor in stored.values()}
     return {key: values[id(tensor)] for key, tensor in stored.items()}
 
@@ -126,7 +126,9 @@ def _own_layout(model: nn.Module, coded: dict[nn.Module, dict[str, Coded]]) -> t
 
 def _coded_weights(layer: Any, name: str) -> dict[str, Coded]:
     """The weights that the layer's forward pass quantizes, by attribute."""
-    plans = calls.plans_of(layer, quantization.current_scope())
+    if not isinstance(layer, TransformerEngineBaseModule):
+        raise NotImplementedError(f"save_fp8 cannot tell which of {name}'s parameters its linears multiply by")
+    plans = layer._ottava.plans(quantization.current_scope())
     return {key: w for index, plan in enumerate(plans) for key, w in _linear(layer, name, index, plan).items()}
 
 
@@ -139,7 +141,7 @@ def _linear(layer: Any, name: str, index: int, plan: LinearPlan) -> dict[str, Co
             f"{name or 'the model'} has {scheme or plan.weight} weights, which {BLOCK}x{BLOCK} blocks of E4M3 cannot "
             "hold exactly; use Float8BlockScaling, Float8CurrentScaling or DelayedScaling"
         )
-    keys = layer._names[index][0]
+    keys = layer._names[index].weights
     parts = [getattr(layer, key).detach() for key in keys]
     if isinstance(layer, ExpertLinears):
         parts = list(map(dequantized, parts))  # as their forward pass does
@@ -176,7 +178,7 @@ def _blocks(layer: Any, gemm: int, plan: LinearPlan, parts: list[Tensor]) -> lis
 
 def _delayed_slot(layer: Any, gemm: int, delay: Delay, weight: Tensor) -> Slot:
     """The layer's scale, unless that has not caught up with `weight`: then the one that the next step would give it."""
-    scale = layer._allocate(delay.history_len).forward.scale.clone()
+    scale = layer._ottava.delayed.allocate(delay.history_len, weight.device).forward.scale.clone()
     position = gemm * len(FORWARD_ROLES) + FORWARD_ROLES.index("weight")
     amax, aim = float(weight.abs().max()), E4M3.max * 2.0**-delay.margin
     if not _LOWEST * aim <= amax * float(scale[position]) <= _HIGHEST * E4M3.max:

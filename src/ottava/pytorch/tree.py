@@ -18,8 +18,8 @@ class Leaf(NamedTuple):
 
 
 @functools.cache
-def _may_hold_leaves(kind: type) -> bool:
-    return issubclass(kind, tuple) and not kind.__module__.startswith("ottava.common")
+def may_hold_leaves(kind: type) -> bool:
+    return issubclass(kind, tuple) and kind is not torch.Size and not kind.__module__.startswith("ottava.common")
 
 
 def strip(value: Any, leaves: list[Any], kinds: Any = (Tensor, SymInt)) -> Any:
@@ -31,7 +31,7 @@ def strip(value: Any, leaves: list[Any], kinds: Any = (Tensor, SymInt)) -> Any:
         leaves.append(value)
         return Leaf(len(leaves) - 1)
     kind: type = type(value)
-    if _may_hold_leaves(kind):
+    if may_hold_leaves(kind):
         return tuple.__new__(kind, [item if item is None else strip(item, leaves, kinds) for item in value])
     return value
 
@@ -40,7 +40,7 @@ def fill(skeleton: Any, leaves: Sequence[Any]) -> Any:
     kind: type = type(skeleton)
     if kind is Leaf:
         return leaves[skeleton[0]]
-    if _may_hold_leaves(kind):
+    if may_hold_leaves(kind):
         return tuple.__new__(kind, [item if item is None else fill(item, leaves) for item in skeleton])
     return skeleton
 
@@ -51,7 +51,7 @@ def holds_negated(value: tuple[Any, ...]) -> bool:
         if item is None:
             continue
         kind: type = type(item)
-        if _may_hold_leaves(kind):
+        if may_hold_leaves(kind):
             if holds_negated(item):
                 return True
         elif isinstance(item, Tensor) and item.is_neg():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from ottava.common.plan import bias_dtype
 from ottava.jax.core.cast import Quantized
 from ottava.jax.core.exact import widened
 from ottava.jax.core.gemm import Product, gemm
@@ -35,9 +36,7 @@ def forward(x: Matrix, linear: Linear) -> tuple[Product, Saved]:
     inputs, weights = quantizers.x.copies(x, x.dtype), quantizers.kernel.copies(weight, x.dtype)
     a, b = inputs.rowwise, weights.rowwise
     if bias is not None:
-        # Transformer Engine's numerics: a quantized GEMM with an FP32 output takes its bias in BF16.
-        rounds = x.dtype == jnp.float32 and isinstance(a, Quantized) and isinstance(b, Quantized)
-        bias = widened(bias, jnp.bfloat16 if rounds else x.dtype)
+        bias = widened(bias, bias_dtype(x.dtype, isinstance(a, Quantized) and isinstance(b, Quantized), jnp))
     if x.groups is not None:
         b, bias = x.groups.spread((b, None if bias is None else bias[:, None]))
     y = gemm(a, b, x.columns, x.dtype, quantizers.promote.fprop, bias, stacked=x.groups is not None)

@@ -93,7 +93,7 @@ def _bucket(size: int) -> int:
 
 def _execute(call: Call, sided: list[tuple[Tensor, int]]) -> None:
     """Run the graph of these tensors, each with 0 if it follows the queries and 1 if the keys."""
-    tape.spoil()
+    tape.abandon()
     device, buffers, operands, totals = call.q.device, [x for x, _ in sided], [], None
     if call.table is None:
         views = [call.by_sequence(x).transpose(1, 2) for x in buffers]

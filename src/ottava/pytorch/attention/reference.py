@@ -18,7 +18,7 @@ from ottava.kernels.attention.records import (
     empty_result,
     headroom,
 )
-from ottava.kernels.records import CODE_DTYPES
+from ottava.kernels.operands import CODE_DTYPES
 from ottava.pytorch.functional.reference import without_autocast
 
 TILE = 2**22  # scores that are held at once

@@ -1,4 +1,7 @@
-"""Quantization ops: `measure` takes amaxes, `cast` writes codes and scales, `dequantize` reads them."""
+"""Quantization: `measure` takes amaxes, `cast` writes codes and scales, and `dequantize` reads them.
+
+Each takes a source with or without groups. A group is quantized as if it were a matrix of its own.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,18 +14,22 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.formats import ROW, Scheme, needing_amax
 from ottava.common.hardware import Hardware
-from ottava.kernels.records import (
-    Basis,
+from ottava.kernels.operands import (
+    SLAB,
+    CastResult,
+    DenseSource,
+    Grouped,
     Normalized,
-    Operand,
     Quantized,
     Request,
+    ScaleInputs,
     Source,
     describe,
     empty_quantized,
+    empty_slabs,
     straddles,
 )
-from ottava.pytorch.functional import reference, sources
+from ottava.pytorch.functional import reference, slabs, sources
 from ottava.pytorch.op import Op, needs_triton
 from ottava.pytorch.trial import Noise, trial
 
@@ -35,139 +42,203 @@ class CastProblem(NamedTuple):
     strided: bool = False  # a copy's codes are to lie apart, as those of a columnwise one stored untransposed do
 
     def __str__(self) -> str:
-        outputs = [f"{name} {scheme}" for name, scheme in zip(Request._fields, self.request[:2]) if scheme]
-        outputs += ["16 or 32 bits"] * self.request.plain + ["column sums"] * self.request.sums
+        request = self.request
+        copies = {"rowwise": request.rowwise, "columnwise": request.columnwise}
+        outputs = [f"{name} {scheme}" for name, scheme in copies.items() if scheme]
+        outputs += ["16 or 32 bits"] * request.plain + ["column sums"] * request.sums
+        outputs += ["the factors' gradient"] * request.factor_grad
         return f"{self.source} -> {', '.join(outputs)}"
 
 
-def measure(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
-    """The amaxes that these schemes need before a cast, in one pass."""
-    rowwise, columnwise = needing_amax(rowwise, columnwise)
+# Amaxes
+
+
+def measure(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> ScaleInputs:
+    """The amaxes that the two schemes need before a cast, in one pass over `source`."""
+    return _needed(_measure_groups if isinstance(source, Grouped) else _measure, source, rowwise, columnwise)
+
+
+def empty_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> ScaleInputs:
+    """Storage like that which `measure` returns."""
+    return _needed(_blank_amaxes, source, rowwise, columnwise)
+
+
+def _needed(take: Callable[..., ScaleInputs], source: Source, *schemes: Scheme | None) -> ScaleInputs:
+    """Call `take` for the schemes that need an amax. One of the whole matrix serves both copies."""
+    rowwise, columnwise = needing_amax(*schemes)
     if rowwise is None and columnwise is None:
-        return Basis()
+        return ScaleInputs()
     if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:
-        amax = _measure(source, rowwise, None).rowwise
-        return Basis(amax, amax)
-    return _measure(source, rowwise, columnwise)
+        amax = take(source, rowwise, None).rowwise
+        return ScaleInputs(amax, amax)
+    return take(source, rowwise, columnwise)
 
 
-def _zero_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
+def _blank_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> ScaleInputs:
+    """Zeros wherever a kernel raises them by atomics."""
     rows, columns, _, device = describe(source)
+    groups = source.groups if isinstance(source, Grouped) else None
 
-    def zeros(scheme: Scheme | None, count: int) -> Tensor | None:
-        return scheme and torch.zeros(count if scheme.block == ROW else 1, dtype=torch.float32, device=device)
-
-    return Basis(zeros(rowwise, rows), zeros(columnwise, columns))
-
-
-def _measure_triton(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
-    amaxes = _zero_amaxes(source, rowwise, columnwise)
-    kernels.amax.measure(source, rowwise, columnwise, amaxes)
-    return amaxes
-
-
-def _measure_reference(source: Source, rowwise: Scheme | None, columnwise: Scheme | None) -> Basis:
-    def amax(x: Tensor, scheme: Scheme | None) -> Tensor | None:
+    def blank(scheme: Scheme | None, of_rows: tuple[int, ...]) -> Tensor | None:
         if scheme is None:
             return None
-        if isinstance(source, Normalized) or scheme.hadamard is not None or not scheme.amax_before_rounding:
-            x = x.to(describe(source)[2]).float()
-        return reference.amax(reference.transformed(x, scheme), scheme.block)
+        if scheme.block == ROW or groups is None:
+            return torch.zeros(of_rows if scheme.block == ROW else 1, dtype=torch.float32, device=device)
+        return torch.empty(groups.experts, groups.amax_parts, dtype=torch.float32, device=device)
 
+    if groups is None:
+        return ScaleInputs(blank(rowwise, (rows,)), blank(columnwise, (columns,)))
+    return ScaleInputs(blank(rowwise, (groups.slabs, SLAB)), blank(columnwise, (groups.experts, columns)))
+
+
+def _measure_reference(
+    source: DenseSource, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs
+) -> None:
     exact = sources.compute(source)
-    return Basis(amax(exact, rowwise), amax(exact.T, columnwise))
+    for x, scheme, amax in (exact, rowwise, into.rowwise), (exact.T, columnwise, into.columnwise):
+        if scheme is None or amax is None:
+            continue
+        if isinstance(source, Normalized) or scheme.hadamard is not None or not scheme.amax_before_rounding:
+            x = x.to(describe(source).dtype).float()
+        amax.copy_(reference.amax(reference.transformed(x, scheme), scheme.block))
 
 
-_measure = Op(
-    "amax",
-    lambda source, *schemes: (CastProblem(sources.label(source), Request(*schemes)), describe(source)[3]),
-    _zero_amaxes,
-    [Backend("triton", _measure_triton, needs_triton), Backend("reference", _measure_reference)],
-)
+def _amax_op(name: str, kernel: Callable[..., None], plain: Callable[..., None]) -> Op:
+    """Both backends are `fill(source, rowwise, columnwise, into)`."""
+
+    def problem(source: Source, *schemes: Scheme | None) -> tuple[CastProblem, torch.device]:
+        return CastProblem(sources.label(source), Request(*schemes)), describe(source).device  # type: ignore[arg-type]
+
+    def run(fill: Callable[..., None], source: Source, *schemes: Scheme | None) -> ScaleInputs:
+        amaxes = _blank_amaxes(source, *schemes)
+        fill(source, *schemes, amaxes)
+        return amaxes
+
+    backends = [Backend("triton", partial(run, kernel), needs_triton), Backend("reference", partial(run, plain))]
+    return Op(name, problem, _blank_amaxes, backends)
+
+
+_measure = _amax_op("amax", lambda *args: kernels.amax.measure(*args), _measure_reference)
+_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.grouped_cast.measure(*args), slabs.measure)
+
+
+# Casts
+
+
+class Cast(NamedTuple):
+    """What a cast reads."""
+
+    source: Source
+    request: Request
+    scale_inputs: ScaleInputs
+    seeds: Tensor | None = None  # int32 `[2]`, one for each copy, if either rounds stochastically
 
 
 def cast(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None = None, into: Operand | None = None
-) -> Operand:
-    """Answer `request` in one pass over `source`. If `amax` is given, its element `basis.slot` is raised."""
-    if into is None and amax is not None:
-        into = empty_operand(source, request, basis)
-    return _cast(source, request, basis, amax, seeds_for(request, describe(source)[3]), into)
-
-
-def seeds_for(request: Request, device: torch.device) -> Tensor | None:
-    """One for each copy, if either rounds stochastically."""
-    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device) if request.stochastic else None
+    source: Source,
+    request: Request,
+    scale_inputs: ScaleInputs,
+    amax: Tensor | None = None,
+    into: CastResult | None = None,
+) -> CastResult:
+    """Answer `request` in one pass over `source`. If `amax` is given, its slot of `scale_inputs` is raised."""
+    if into is None and amax is not None:  # an op either returns new tensors or writes to given ones
+        into = empty_result(source, request, scale_inputs)
+    seeds = None
+    if request.stochastic:
+        seeds = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=describe(source).device)
+    op = _cast_groups if isinstance(source, Grouped) else _cast
+    return op(Cast(source, request, scale_inputs, seeds), amax, into)
 
 
 def materialize(source: Source) -> Tensor:
-    """The matrix itself, in the source's dtype."""
-    return source if isinstance(source, Tensor) else _cast(source, Request(plain=True), Basis(), None, None, None).plain
+    """The matrix that `source` stands for, in its dtype."""
+    if isinstance(source, Tensor):
+        return source
+    matrix = cast(source, Request(plain=True), ScaleInputs()).plain
+    assert matrix is not None
+    return matrix
 
 
-def empty_operand(source: Source, request: Request, basis: Basis) -> Operand:
+def empty_result(source: Source, request: Request, scale_inputs: ScaleInputs) -> CastResult:
     rows, columns, dtype, device = describe(source)
-    rowwise, columnwise, plain, sums, swizzled = request
-    return Operand(
-        rowwise and empty_quantized(rows, columns, rowwise, device, basis.rowwise, swizzled),
-        columnwise and empty_quantized(columns, rows, columnwise, device, basis.columnwise, swizzled),
-        torch.empty(rows, columns, dtype=dtype, device=device) if plain else None,
-        torch.empty(columns, dtype=torch.float32, device=device) if sums else None,
+    rowwise, columnwise, swizzled = request.rowwise, request.columnwise, request.swizzled
+    plain = torch.empty(rows, columns, dtype=dtype, device=device) if request.plain else None
+    if isinstance(source, Grouped):
+        factors = source.factors if request.factor_grad else None
+        return CastResult(
+            rowwise and empty_slabs(source, rowwise, False, request),
+            columnwise and empty_slabs(source, columnwise, True, request),
+            plain,
+            factor_grad=None if factors is None else factors.new_empty(rows),
+        )
+    return CastResult(
+        rowwise and empty_quantized(rows, columns, rowwise, device, scale_inputs.rowwise, swizzled),
+        columnwise and empty_quantized(columns, rows, columnwise, device, scale_inputs.columnwise, swizzled),
+        plain,
+        sums=torch.empty(columns, dtype=torch.float32, device=device) if request.sums else None,
     )
 
 
-def _cast_problem(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
-) -> tuple[CastProblem, torch.device]:
+def _cast_problem(job: Cast, amax: Tensor | None, into: CastResult | None) -> tuple[CastProblem, torch.device]:
+    source, request = job.source, job.request
     _, _, dtype, device = describe(source)
-    strided = into is not None and any(copy is not None and copy.data.stride(1) != 1 for copy in into[:2])
-    return CastProblem(sources.label(source), request, straddles(source, request), dtype, strided), device
+    copies = () if into is None else (into.rowwise, into.columnwise)
+    strided = any(copy is not None and copy.data.stride(-1) != 1 for copy in copies)
+    straddling = not isinstance(source, Grouped) and straddles(source, request)
+    return CastProblem(sources.label(source), request, straddling, dtype, strided), device
 
 
-def _cast_empty(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
-) -> Operand:
-    return into or empty_operand(source, request, basis)
+def _cast_empty(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
+    return into or empty_result(job.source, job.request, job.scale_inputs)
 
 
-def _launching(family: str) -> Callable[..., Operand]:
-    def run(
-        source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
-    ) -> Operand:
-        into = into or empty_operand(source, request, basis)
-        getattr(kernels, family).quantize(source, request, basis, amax, seeds, into)
+def _filling(fill: Callable[..., None]) -> Callable[[Cast, Tensor | None, CastResult | None], CastResult]:
+    """The backend that calls `fill(source, request, scale_inputs, amax, seeds, into)`."""
+
+    def run(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
+        into = _cast_empty(job, amax, into)
+        fill(job.source, job.request, job.scale_inputs, amax, job.seeds, into)
         return into
 
     return run
 
 
-_cast_gluon, _cast_triton = _launching("cast_hopper"), _launching("cast")
-
-
-def _cast_unfused(source: Source, *rest: object) -> Operand:
-    matrix = _cast_triton(source, Request(plain=True), Basis(), None, None, None).plain
-    return _cast_triton(matrix, *rest)
-
-
+@_filling
 def _cast_reference(
-    source: Source, request: Request, basis: Basis, amax: Tensor | None, seeds: Tensor | None, into: Operand | None
-) -> Operand:
-    into = into or empty_operand(source, request, basis)
-    exact, dtype, slot = sources.compute(source), describe(source)[2], slice(basis.slot, basis.slot + 1)
+    source: DenseSource,
+    request: Request,
+    given: ScaleInputs,
+    amax: Tensor | None,
+    seeds: Tensor | None,
+    into: CastResult,
+) -> None:
+    exact, dtype, slot = sources.compute(source), describe(source).dtype, slice(given.slot, given.slot + 1)
     stored = exact if isinstance(source, Tensor) else exact.to(dtype).float()
-    for side, copy in enumerate((into.rowwise, into.columnwise)):
-        if copy is not None:
-            x, given = stored, basis.columnwise if side else basis.rowwise
-            if given is not None and copy.scheme.rule == "delayed":
-                x, given = exact, given.view(-1)[slot]
-            reference.quantize(x.T if side else x, dtype, given, None if seeds is None else seeds[side], copy)
+    sides = (into.rowwise, given.rowwise), (into.columnwise, given.columnwise)
+    for transposed, (copy, scale_input) in enumerate(sides):
+        if copy is None:
+            continue
+        x, seed = stored, None if seeds is None else seeds[transposed]
+        if scale_input is not None and copy.scheme.rule == "delayed":
+            x, scale_input = exact, scale_input.view(-1)[slot]
+        reference.quantize(x.T if transposed else x, dtype, scale_input, seed, copy)
     if into.plain is not None:
         into.plain.copy_(exact)
     if into.sums is not None:
         torch.sum(exact, 0, out=into.sums)
     if amax is not None:
         amax.view(-1)[slot].clamp_min_(reference.amax(exact))
-    return into
+
+
+_cast_gluon = _filling(lambda *args: kernels.cast_hopper.quantize(*args))
+_cast_triton = _filling(lambda *args: kernels.cast.quantize(*args))
+
+
+def _cast_unfused(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
+    matrix = _cast_triton(Cast(job.source, Request(plain=True), ScaleInputs()), None, None).plain
+    assert matrix is not None
+    return _cast_triton(job._replace(source=matrix), amax, into)
 
 
 def _fusion_declines(problem: CastProblem, hardware: Hardware) -> str | None:
@@ -178,7 +249,7 @@ def _fusion_declines(problem: CastProblem, hardware: Hardware) -> str | None:
 def _gluon_declines(problem: CastProblem, hardware: Hardware) -> str | None:
     if reason := hardware.without_gluon() or _fusion_declines(problem, hardware):
         return reason
-    schemes = [scheme for scheme in problem.request[:2] if scheme]
+    schemes = problem.request.schemes
     if problem.dtype.itemsize != 2 or not schemes or not all(scheme.block[1] for scheme in schemes):
         return "is for 16-bit sources and scales in blocks"
     if any(scheme.hadamard is not None or scheme.block[0] not in (1, 128) for scheme in schemes):
@@ -192,13 +263,21 @@ def _gluon_yields(problem: CastProblem, hardware: Hardware) -> str | None:
 
 def _gluon_attempt(problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     source, request = sources.sample(problem.source, partial(noise, dtype=problem.dtype)), problem.request
-    basis, seeds = measure(source, *request[:2]), noise(2, dtype=torch.int32) if request.stochastic else None
-    operands = (run(source, request, basis, None, seeds, None) for run in (_cast_gluon, _cast_reference))
-    return zip(*map(_values, operands))
+    seeds = noise(2, dtype=torch.int32) if request.stochastic else None
+    job = Cast(source, request, measure(source, request.rowwise, request.columnwise), seeds)
+    return zip(*(values_of(run(job, None, None)) for run in (_cast_gluon, _cast_reference)))
 
 
-def _values(operand: Operand) -> list[Tensor]:
-    return [reference.dequantize(x) if isinstance(x, Quantized) else x for x in operand if x is not None]
+def values_of(result: CastResult) -> list[Tensor]:
+    """Everything in `result` as an ordinary tensor, for comparison with another."""
+
+    def values(copy: Quantized, columnwise: bool) -> Tensor:
+        if copy.groups is None:
+            return reference.dequantize(copy)
+        return slabs.without_padding(slabs.values(copy, columnwise), copy.groups)
+
+    present = [(name, part) for name, part in zip(result._fields, result) if part is not None]
+    return [values(part, name == "columnwise") if isinstance(part, Quantized) else part for name, part in present]
 
 
 _gluon_trial = trial("cast", _gluon_attempt)
@@ -214,20 +293,34 @@ _cast = Op(
     ],
     mutates=("amax", "into"),
 )
+_cast_groups = Op(
+    "grouped_cast",
+    _cast_problem,
+    _cast_empty,
+    [
+        Backend("triton", _filling(lambda *args: kernels.grouped_cast.quantize(*args)), needs_triton),
+        Backend("reference", _filling(slabs.cast)),
+    ],
+    mutates=("amax", "into"),
+)
+
+
+# Decoding
 
 
 def _dequantize_empty(copy: Quantized, columns: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(copy.data.shape[0], columns, dtype=dtype, device=copy.data.device)
+    rows = copy.data.shape[0] if copy.groups is None else copy.groups.rows
+    return torch.empty(rows, columns, dtype=dtype, device=copy.data.device)
 
 
 def _dequantize_reference(copy: Quantized, columns: int, dtype: torch.dtype) -> Tensor:
-    values = reference.dequantize(copy)
+    (values,) = values_of(CastResult(copy))
     if copy.scheme.hadamard is not None:
         values = reference.hadamard(values, copy.scheme.hadamard, inverse=True)
     return _dequantize_empty(copy, columns, dtype).copy_(values[:, :columns])
 
 
-# dequantize(copy, columns, dtype): the matrix that `copy` stands for
+# dequantize(copy, columns, dtype): the `[rows, columns]` matrix that `copy` stands for. With groups it must be rowwise.
 dequantize = Op(
     "dequantize",
     lambda copy, columns, dtype: (copy.scheme, copy.data.device),

@@ -1,4 +1,4 @@
-"""`a @ b.T`, where each operand is a tensor or a quantized copy."""
+"""The GEMM, with or without groups, and the backends of the dense one."""
 
 from typing import Any, NamedTuple
 
@@ -12,16 +12,21 @@ from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels import cublaslt
 from ottava.kernels.device import hardware_of
-from ottava.kernels.records import Matrix, Quantized, data_of
-from ottava.pytorch.functional import reference
+from ottava.kernels.operands import Product, Quantized, data_of
+from ottava.pytorch import internals
+from ottava.pytorch.functional import grouped_gemm, reference
+from ottava.pytorch.functional.grouped_gemm import HALVES, Kind, empty_product, kind_of, label
 from ottava.pytorch.op import Op, short
 
-_HALVES = (torch.bfloat16, torch.float16)
+
+def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
+    """The matrix of `product.shape`. It is written over `into`, which must be contiguous, or added to it."""
+    return (_dense if product.groups is None else grouped_gemm.op)(product, into, accumulate)
 
 
 class _Problem(NamedTuple):
-    a: Scheme | torch.dtype
-    b: Scheme | torch.dtype
+    a: Kind
+    b: Kind
     dtype: torch.dtype
     bias: torch.dtype | None
     accumulate: bool
@@ -33,64 +38,41 @@ class _Problem(NamedTuple):
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [operand for operand in (self.a, self.b) if isinstance(operand, Scheme)]
+        return [kind for kind in (self.a, self.b) if isinstance(kind, Scheme)]
 
     def __str__(self) -> str:
-        a, b = (operand if isinstance(operand, Scheme) else short(operand) for operand in (self.a, self.b))
         extras = " + bias" * (self.bias is not None) + ", accumulated" * self.accumulate
-        return f"{a} x {b} -> {self.n} columns of {short(self.dtype)}{extras}"
+        return f"{label(self.a, self.b)} -> {self.n} columns of {short(self.dtype)}{extras}"
 
 
-class _Target(NamedTuple):
-    """Where the product goes. The default is a new matrix."""
-
-    matrix: Any = None
-    adds: bool = False
-
-
-_NEW = _Target()
-
-
-def gemm(
-    a: Matrix,
-    b: Matrix,
-    dtype: torch.dtype,
-    bias: Tensor | None = None,
-    promote: bool = True,
-    into: Tensor | None = None,
-    adds: bool = True,
-) -> Tensor:
-    """`a @ b.T + bias`, accumulated in FP32 and rounded once.
-
-    With `into`, the product is added to that matrix, or with `adds=False` written over it, which must be contiguous.
-    """
-    return _gemm(a, b, dtype, bias, promote, _NEW if into is None else _Target(into, adds))
-
-
-def _problem(
-    a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
-) -> tuple[_Problem, torch.device]:
-    (m, k), n, device = data_of(a).shape, data_of(b).shape[0], data_of(a).device
-    kinds = [x.scheme if isinstance(x, Quantized) else x.dtype for x in (a, b)]
-    swizzled = isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled
-    bias_dtype = None if bias is None else bias.dtype
+def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[_Problem, torch.device]:
+    a, b, bias, device = product.a, product.b, product.bias, product.device
+    (m, k), n = data_of(a).shape, data_of(b).shape[0]
     standard = cublaslt.can_read(a) and cublaslt.can_read(b) and (bias is None or bias.shape == (n,))
-    standard = standard and all(x is None or cublaslt.can_address(x) for x in (bias, into.matrix))
-    work = cublaslt.Work.of(m * n, k, hardware_of(device))
-    problem = _Problem(kinds[0], kinds[1], dtype, bias_dtype, into.adds, swizzled, m * n * k == 0, n, standard, work)
-    return problem, device
+    return _Problem(
+        kind_of(a),
+        kind_of(b),
+        product.dtype,
+        None if bias is None else bias.dtype,
+        accumulate,
+        swizzled=isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled,
+        empty=m * n * k == 0,
+        n=n,
+        standard=standard and all(x is None or cublaslt.can_address(x) for x in (bias, into)),
+        work=cublaslt.Work.of(m * n, k, hardware_of(device)),
+    ), device
 
 
-def _empty(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
-    if into.matrix is not None:
-        return into.matrix
-    return torch.empty(data_of(a).shape[0], data_of(b).shape[0], dtype=dtype, device=data_of(a).device)
+def _copies(product: Product) -> tuple[Quantized, Quantized]:
+    """The operands, for a backend that has declined any but quantized ones."""
+    assert isinstance(product.a, Quantized) and isinstance(product.b, Quantized)
+    return product.a, product.b
 
 
-def _torch(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
-    out = into.matrix
-    with torch._C._DisableAutocast():
-        if into.adds:
+def _torch(product: Product, out: Tensor | None, accumulate: bool) -> Tensor:
+    a, b, dtype, bias = data_of(product.a), data_of(product.b), product.dtype, product.bias
+    with internals.without_autocast():
+        if out is not None and accumulate:
             return out.addmm_(a, b.T) if dtype == a.dtype else torch.addmm(out, a, b.T, out_dtype=dtype, out=out)
         if dtype != a.dtype:
             return torch.mm(a, b.T, out_dtype=dtype, out=out)
@@ -121,20 +103,19 @@ def _aligned_copy(copy: Quantized) -> Quantized:
     return copy._replace(data=_aligned(copy.data), scale=_aligned(copy.scale))
 
 
-def _cublaslt(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
-) -> Tensor:
-    if into.adds:  # torch cannot ask for beta = 1, yet a separate addition still beats our own kernel
-        return into.matrix.add_(_cublaslt(a, b, torch.float32, bias, promote, _NEW))
-    if into.matrix is not None and into.matrix.data_ptr() % cublaslt.ALIGNMENT:
-        return into.matrix.copy_(_cublaslt(a, b, dtype, bias, promote, _NEW))
-    a, b, bias = _aligned_copy(a), _aligned_copy(b), None if bias is None else _aligned(bias)
+def _cublaslt(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    if into is not None and accumulate:  # torch cannot ask for beta = 1, yet a separate addition beats our own kernel
+        return into.add_(_cublaslt(product._replace(dtype=torch.float32), None, False))
+    if into is not None and into.data_ptr() % cublaslt.ALIGNMENT:
+        return into.copy_(_cublaslt(product, None, False))
+    (a, b), dtype = map(_aligned_copy, _copies(product)), product.dtype
+    bias = None if product.bias is None else _aligned(product.bias)
     if a.scheme.microscaled:
-        return _cublaslt_microscaled(a, b, dtype, bias, into.matrix)
+        return _cublaslt_microscaled(a, b, dtype, bias, into)
     if a.scheme.block[1] == 128:
-        return _cublaslt_blocks(a, b, dtype, bias, into.matrix)
+        return _cublaslt_blocks(a, b, dtype, bias, into)
     b_scale = b.scale if b.scheme.block == TENSOR else b.scale.T
-    return torch._scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not promote, out=into.matrix)
+    return torch._scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not product.promote, out=into)
 
 
 def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -179,9 +160,9 @@ def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return "takes no empty matrix" if problem.empty else None
 
 
-def _direct(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
-    out = _empty(a, b, dtype, bias, promote, into)
-    cublaslt.gemm(a, b, out, bias, promote, into.adds)
+def _direct(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    out = empty_product(product, into, accumulate)
+    cublaslt.gemm(product.a, product.b, out, product.bias, product.promote, accumulate)
     return out
 
 
@@ -200,7 +181,7 @@ def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
 
 
 def _halves_decline(problem: _Problem) -> str | None:
-    if problem.dtype not in _HALVES or {problem.a, problem.b, problem.bias or problem.a} != {problem.dtype}:
+    if problem.dtype not in HALVES or {problem.a, problem.b, problem.bias or problem.a} != {problem.dtype}:
         return "needs quantized operands, or one 16-bit dtype throughout"
     return "needs a multiple of 8 output columns, and no empty matrix" if problem.n % 8 or problem.empty else None
 
@@ -222,7 +203,7 @@ def _cublaslt_declines(problem: _Problem, hardware: Hardware) -> str | None:
         return "needs a multiple of 16 output columns"
     if a.element == b.element == E5M2:
         return "refuses two E5M2 operands"
-    if problem.bias is not None and (problem.bias != problem.dtype or problem.dtype not in _HALVES):
+    if problem.bias is not None and (problem.bias != problem.dtype or problem.dtype not in HALVES):
         return "adds a bias to 16-bit outputs only"
     return _scales_decline(a, b, problem, hardware)
 
@@ -256,11 +237,9 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
     return Scaled(data) if copy.scheme.microscaled else Scaled(data, copy.scale, Scaling(copy.scheme.block))
 
 
-def _triton(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
-) -> Tensor:
-    out = _empty(a, b, dtype, bias, promote, into)
-    kernels.gemm.gemm(_scaled(a, _aligned(a.data)), _scaled(b, _aligned(b.data)), out, bias, promote, into.adds)
+def _triton(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    out, (x, y) = empty_product(product, into, accumulate), (_scaled(c, _aligned(c.data)) for c in _copies(product))
+    kernels.gemm.gemm(x, y, out, product.bias, product.promote, accumulate)
     return out
 
 
@@ -272,32 +251,31 @@ def _triton_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return None if hardware.has_fp8 else f"has no FP8 on SM{hardware.capability}"
 
 
-def _decoded(
-    a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target
-) -> Tensor:
+def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     """BF16 holds every code, and every code times its microscale, exactly."""
-    x, y = (_scaled(copy, kernels.widen.widen(copy)) for copy in (a, b))
+    (x, y), dtype = (_scaled(copy, kernels.widen.widen(copy)) for copy in _copies(product)), product.dtype
     unscaled = x.scale is None and y.scale is None
-    if unscaled and (dtype == torch.bfloat16 or (dtype == torch.float32 and bias is None)):
-        return _torch(x.data, y.data, dtype, bias, promote, into)
-    out = _empty(a, b, dtype, bias, promote, into)
-    kernels.gemm.gemm(x, y, out, bias, promote, into.adds)
+    if unscaled and (dtype == torch.bfloat16 or (dtype == torch.float32 and product.bias is None)):
+        return _torch(product._replace(a=x.data, b=y.data), into, accumulate)
+    out = empty_product(product, into, accumulate)
+    kernels.gemm.gemm(x, y, out, product.bias, product.promote, accumulate)
     return out
 
 
-def _reference(a: Matrix, b: Matrix, dtype: torch.dtype, bias: Tensor | None, promote: bool, into: _Target) -> Tensor:
-    x, y = (reference.dequantize(m) if isinstance(m, Quantized) else m.float() for m in (a, b))
+def _reference(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    x, y = (reference.dequantize(m) if isinstance(m, Quantized) else m.float() for m in (product.a, product.b))
     k = min(x.shape[1], y.shape[1])  # whatever lies beyond is padding
-    product = _torch(x[:, :k], y[:, :k], torch.float32, None if bias is None else bias.float(), promote, _NEW)
-    if into.matrix is None:
-        return product.to(dtype)
-    return into.matrix.add_(product) if into.adds else into.matrix.copy_(product)
+    bias = None if product.bias is None else product.bias.float()
+    total = _torch(Product(x[:, :k], y[:, :k], torch.float32, bias), None, False)
+    if into is None:
+        return total.to(product.dtype)
+    return into.add_(total) if accumulate else into.copy_(total)
 
 
-_gemm = Op(
+_dense = Op(
     "gemm",
     _problem,
-    _empty,
+    empty_product,
     [
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         Backend("torch", _torch, _torch_declines),

@@ -9,7 +9,7 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.functions import Norm
 from ottava.common.hardware import Hardware
-from ottava.kernels.records import Normalized
+from ottava.kernels.operands import Normalized
 from ottava.pytorch.functional import reference, sources
 from ottava.pytorch.op import Op
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.formats import E2M1, E4M3, ROW, TENSOR, Element, Scheme, ceil_div, round_up
-from ottava.kernels.records import CODE_DTYPES, Quantized, rows_per_scale
+from ottava.kernels.operands import CODE_DTYPES, Quantized, rows_per_scale
 
 F32_MAX = torch.finfo(torch.float32).max
 NVFP4_MAX = E4M3.max * E2M1.max
@@ -36,17 +36,17 @@ def transformed(x: Tensor, scheme: Scheme) -> Tensor:
     return x if scheme.hadamard is None else hadamard(x.bfloat16(), scheme.hadamard).bfloat16().float()
 
 
-def quantize(x: Tensor, dtype: torch.dtype, basis: Tensor | None, seed: Tensor | None, into: Quantized) -> None:
+def quantize(x: Tensor, dtype: torch.dtype, scale_input: Tensor | None, seed: Tensor | None, into: Quantized) -> None:
     """Fill `into` from the FP32 matrix `x`, which stands for a tensor of `dtype`."""
     scheme = into.scheme
     x = _pad(transformed(x, scheme), 1, scheme.alignment)
     if scheme.block[1] == 0:
-        assert basis is not None
-        multiplier = basis if scheme.rule == "delayed" else float_multiplier(basis.view(-1), scheme)
+        assert scale_input is not None
+        multiplier = scale_input if scheme.rule == "delayed" else float_multiplier(scale_input.view(-1), scheme)
         scaled, scale = x * multiplier[:, None], _divide(1.0, multiplier)[:, None]
     else:
         blocks = x.unflatten(1, (-1, scheme.block[1]))
-        multiplier, scale = _block_scales(blocks, scheme, dtype, basis)
+        multiplier, scale = _block_scales(blocks, scheme, dtype, scale_input)
         scaled, scale = (blocks * multiplier[:, :, None]).flatten(1), scale[:: rows_per_scale(scheme)]
     if scheme.keep_nonfinite and scheme.element.bits == 8:
         scaled += x * 0.0

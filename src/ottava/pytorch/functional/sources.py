@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import ACTIVATIONS, Activation, Norm
-from ottava.kernels.records import Activated, ActivationGrad, Normalized, Source
+from ottava.kernels.operands import Activated, ActivationGrad, DenseSource, Grouped, Normalized, Source
 
 
 def compute(source: Source) -> Tensor:
+    """The FP32 `[rows, columns]` matrix that `source` stands for."""
+    if isinstance(source, Grouped):
+        x = compute(source.source)
+        return x if source.factors is None else x * source.factors[:, None]
     if isinstance(source, Tensor):
         return source.float()
     if isinstance(source, Normalized):
@@ -39,6 +43,8 @@ def compute(source: Source) -> Tensor:
 
 def label(source: Source) -> str:
     """The fusion's name in an explanation."""
+    if isinstance(source, Grouped):
+        return label(source.source) + " x row factors" * (source.factors is not None)
     if isinstance(source, Tensor):
         return "tensor"
     if isinstance(source, Normalized):
@@ -46,7 +52,7 @@ def label(source: Source) -> str:
     return "activation" if isinstance(source, Activated) else "activation gradient"
 
 
-def sample(kind: str, noise: Callable[..., Tensor]) -> Source:
+def sample(kind: str, noise: Callable[..., Tensor]) -> DenseSource:
     """A small source whose `label` is `kind`."""
     x, swiglu = noise(200, 512), ACTIVATIONS["swiglu"]
     normalized = with_statistics(x, noise(512), noise(512), Norm(True, 1e-5, False))

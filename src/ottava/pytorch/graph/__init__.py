@@ -14,7 +14,8 @@ from ottava.pytorch.checks import either
 from ottava.pytorch.graph import order, warmup
 from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
 from ottava.pytorch.graph.pool import Pool
-from ottava.pytorch.module.weights import WeightCache, stamp
+from ottava.pytorch.linear import state
+from ottava.pytorch.linear.weights import WeightCache, stamp
 
 __all__ = ["make_graphed_callables"]
 
@@ -149,21 +150,21 @@ def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: H
 def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
     """Returns the cached weights, which now belong to the graphs. A layer with an empty cache quantizes afresh."""
     gc.collect()  # a dead graph that was collected during a capture would spoil it
-    layers = warmup.all_layers()
+    layers = list(state.living)
     try:
         for layer in layers:
-            layer._cache.clear()
+            layer.cache.clear()
         for (first, passes), forward in ((each[slot], forward) for each in rounds for slot, forward in pipeline.steps):
             if not forward:
                 passes.capture_backward()
                 continue
             for layer in layers if first is None else ():
-                layer._cache.clear()
+                layer.cache.clear()
             passes.capture_forward()
-        return [layer._cache for layer in layers]
+        return [layer.cache for layer in layers]
     finally:
         for layer in layers:
-            layer._cache = WeightCache()
+            layer.cache = WeightCache()
 
 
 class Graphed:

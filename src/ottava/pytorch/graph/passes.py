@@ -98,7 +98,7 @@ class Passes:
     def _parameters(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """Whatever else takes a gradient. The autograd graph knows that even for a plain function."""
         reached = _reached(outputs)
-        waiting = (p for layer in warmup.all_layers() if layer.delay_wgrad_compute for p in layer.parameters())
+        waiting = (p for layer in warmup.built_layers() if layer.delay_wgrad_compute for p in layer.parameters())
         if any(id(parameter) in reached for parameter in waiting):
             raise NotImplementedError("a graph cannot hold delay_wgrad_compute=True; build the layers without it")
         named = {f"input {index}": tensor for index, tensor in enumerate(inputs)}

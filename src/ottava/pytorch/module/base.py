@@ -1,75 +1,85 @@
-"""What the GEMM layers share: their parameters, the plans that a recipe gives them, and their state."""
+"""What the GEMM layers share: their parameters, and the state that they hold for the engine."""
 
-import copy
+import operator
+import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from ottava.common.plan import HIGH_PRECISION, calibration
-from ottava.common.recipe import Recipe
-from ottava.pytorch import block, quantization
-from ottava.pytorch.block import Affine, Chain, Inputs
-from ottava.pytorch.checks import check_model
-from ottava.pytorch.functional.linear import joined
-from ottava.pytorch.module import calls, state, storage, weights
-from ottava.pytorch.module.calls import Plans
+from ottava.pytorch import internals
+from ottava.pytorch.delayed_state import KEYS
+from ottava.pytorch.functional.copies import joined
+from ottava.pytorch.linear import calls
+from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
+from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module import storage
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
+from ottava.pytorch.module.settings import Configured, Names, retag
 from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_ranks
-from ottava.pytorch.replay import ReplayLog
-from ottava.pytorch.roster import Member
-from ottava.pytorch.scopes import Scope
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
-Model = TypeVar("Model", bound=nn.Module)
+living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # every GEMM layer, by id
 
 
-class _Binding(NamedTuple):
-    recipe: Recipe
-    plans: Plans
+class ParameterNames(NamedTuple):
+    """The attributes that hold one linear's parameters."""
+
+    weights: tuple[str, ...]
+    biases: tuple[str, ...]
 
 
-class TransformerEngineBaseModule(Initialized):
+class TransformerEngineBaseModule(Configured, Initialized):
     """A layer of one or two linears. Subclasses name their parameters and describe their `Chain`."""
 
+    _built_from: ClassVar[Names] = (
+        *("in_features", "out_features", "num_gemms", "use_bias", "weight_names", "bias_names", "name"),
+        *("tp_size", "tp_group", "parallel_mode", "sequence_parallel", "delay_wgrad_compute"),
+    )
     num_gemms = 1  # each has its own delayed scales; a grouped linear has one for each expert
-    _engine: Any = block  # what runs a call: it has `run`, `run_compiled` and `needs_python`
-    _module_type = "linear"
+    parallel_mode: str | None
     _split: Split | None = None
-    _unquantized: tuple[bool, ...] | None = None  # which GEMMs `keep_high_precision` has exempted
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
-        calls.living[id(layer)] = layer
+        living[id(layer)] = layer
         return layer
 
     def __init__(
         self,
-        name: str | None,
-        fuse_wgrad_accumulation: bool,
-        delay_wgrad_compute: bool,
-        get_rng_state_tracker: Callable[[], Any] | None,
+        state: LayerState,
+        fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
     ) -> None:
         super().__init__(get_rng_state_tracker, rng_tracker_name)
-        self.name = name
+        self._ottava, self.name = state, state.name
         self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
-        self._scaling: state.Scaling | None = None
-        self._member = Member()
-        self._allocated = False  # outside a trace; Dynamo must take the same path if it starts over
-        self._bound: _Binding | None = None
-        self._custom: tuple[Any, Plans] | None = None  # the latest custom recipe's settings, and its answers
-        self._names: list[tuple[tuple[str, ...], tuple[str, ...]]] = []  # of each linear's weights and biases
-        self._log: ReplayLog[calls.Resolved] = ReplayLog()
-        self._cache, self._queue = weights.WeightCache(), weights.WgradQueue()
+        self._names: list[ParameterNames] = []  # for each linear
         self._wgrad_hooks: list[Callable[[], object]] = []
         self._storage = storage.current()
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        if "_member" not in attributes:  # the first format of a pickled layer
-            attributes |= {"_member": Member(), "_scaling": attributes.pop("scaling")}
-        super().__setstate__(attributes)
+    def _rebuild(self, name: str) -> None:
+        """Megatron changes the parallel settings at run time."""
+        if name == "tp_group":
+            self.set_tensor_parallel_group(self.tp_group)
+        elif name == "parallel_mode" and self.parallel_mode is None:  # the caller communicates for it
+            self._split = None
+        elif name == "sequence_parallel" and self.tp_size == 1:  # as in the constructor
+            vars(self)[name] = False
+        elif name == "sequence_parallel":
+            self._split = self._split and self._split._replace(sequence=bool(self.sequence_parallel))
+            retag(self, name, bool(self.sequence_parallel))
+        elif name == "delay_wgrad_compute":
+            retag(self, "skip_backward_post_hook", False)
+            for weight in (part for names in self._names for part in names.weights):
+                self._set_tag(weight, "skip_backward_post_hook", self.delay_wgrad_compute)
+        elif name == "name":  # a custom recipe chooses by it
+            self._ottava.rename(self.name, self._device())
+        else:
+            super()._rebuild(name)
 
     def _set_parallelism(self, tp_group: Any, tp_size: int, sequence_parallel: bool) -> None:
         self._ranks = ranks = tensor_ranks(tp_group, tp_size)
@@ -78,7 +88,7 @@ class TransformerEngineBaseModule(Initialized):
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
         self._ranks, self.tp_group = regrouped(self._ranks, tp_group), tp_group
         self._split = self._split and self._split._replace(ranks=self._ranks)
-        self._redraw_provisional()
+        self._redraw_wrong_guesses()
 
     def _local_features(self, in_features: int, out_features: int, mode: str | None) -> tuple[int, int]:
         return (
@@ -103,12 +113,13 @@ class TransformerEngineBaseModule(Initialized):
                 self._add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **waits)
             else:
                 setattr(self, f"{prefix}bias", torch.empty(0, device=place.device, dtype=place.dtype))
-        self._names.append((tuple(f"{prefix}weight" for prefix in parts), tuple(f"{prefix}bias" for prefix in parts)))
+        self._names.append(ParameterNames(*(tuple(prefix + stem for prefix in parts) for stem in ("weight", "bias"))))
 
     def _add_weight(self, name: str, shape: tuple[int, ...], place: Placement, init: Init, **tags: Any) -> None:
         """A GEMM's weight, which `quantized_model_init` stores quantized."""
-        linear = name.removesuffix("_weight") if name in ("fc1_weight", "fc2_weight") else None
-        method = self._storage and self._storage.method(self._module_type, ".".join(filter(None, (self.name, linear))))
+        state = self._ottava
+        linear = state.linear_names(self.name)[len(self._names)]  # the one that is being added
+        method = self._storage and self._storage.method(state.module_type, linear)
         if method is None:
             self._add_parameter(name, shape, place, init, **tags)
         else:
@@ -124,83 +135,47 @@ class TransformerEngineBaseModule(Initialized):
         if self._storage is not None and self._storage.keeps_initial:
             storage.InitialValue(initial).attach(weight)
 
+    def _layer(self) -> calls.Layer:
+        sharded, quantized = internals.under_fsdp(self), self._storage is not None
+        return calls.Layer(self._ottava, self.fuse_wgrad_accumulation, self.delay_wgrad_compute, sharded, quantized)
+
+    def _tensors(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
+        """`getattr` is too slow for hundreds of experts, so it is kept for parametrized weights and their like."""
+        own: Any = self._parameters
+        return tuple([own[name] if name in own else getattr(self, name) for name in names])
+
+    def _stage_inputs(self, index: int = 0, gamma: Tensor | None = None, beta: Tensor | None = None) -> StageInputs:
+        """The parameters of one linear. A layer without a bias has an empty tensor or None in its place."""
+        names = self._names[index]
+        biases = self._tensors(names.biases)
+        biased = len(biases) > 0 and biases[0] is not None and biases[0].numel() > 0
+        return StageInputs(self._tensors(names.weights), biases if biased else (), gamma, beta)
+
     def _forward(
         self,
         inp: Tensor,
         chain: Chain,
-        gamma: Tensor | None,
-        beta: Tensor | None,
-        return_bias: bool,
-        first: bool | None,
+        gamma: Tensor | None = None,
+        beta: Tensor | None = None,
+        return_bias: bool = False,
+        first: bool | None = None,
     ) -> Any:
         """The output, followed as asked by the last bias, unadded, and the norm's output."""
-        linears = [self._affine(*names) for names in self._names]
-        bias = linears[-1].bias
+        stages = [self._stage_inputs(0, gamma, beta), *[self._stage_inputs(i) for i in range(1, len(self._names))]]
+        biases = stages[-1].biases
         if return_bias:
-            linears[-1] = Affine(linears[-1].weights, None)
-        result = calls.run_dense((self,), chain, Inputs(inp, gamma, beta, tuple(linears)), first)
+            stages[-1] = stages[-1]._replace(biases=())
+        result = calls.run((self._layer(),), chain, Inputs(inp, tuple(stages)), first)
         if not return_bias:
             return result
-        dtype = (result[0] if chain.returns_norm else result).dtype
-        bias = inp.new_empty(0, dtype=dtype) if bias is None else bias.to(dtype)
-        return (result[0], bias, result[1]) if chain.returns_norm else (result, bias)
-
-    def _affine(self, weight_names: tuple[str, ...], bias_names: tuple[str, ...]) -> Affine:
-        parts, bias = tuple([getattr(self, name) for name in weight_names]), getattr(self, bias_names[0])
-        if bias is None or bias.numel() == 0:
-            return Affine(parts, None)
-        return Affine(parts, bias if len(parts) == 1 else joined(tuple([getattr(self, name) for name in bias_names])))
-
-    def _plans(self, scope: Scope | None) -> Plans:
-        """An `autocast`'s recipe outranks the bound one, which outranks the default."""
-        if scope is not None and scope.recipe is None:
-            return (HIGH_PRECISION,) * len(self._names)
-        if scope is None or (self._bound is not None and not scope.explicit):
-            plans = (HIGH_PRECISION,) * len(self._names) if self._bound is None else self._bound.plans
-        else:
-            plans = self._custom_plans(scope.recipe) if scope.plan is None else (scope.plan,) * len(self._names)
-        return tuple([calibration(plan) for plan in plans]) if scope is not None and scope.calibrating else plans
-
-    def _linear_names(self, name: str) -> list[str]:
-        """What a custom recipe or a monitor calls each linear, where the layer is called `name`."""
-        return [name] if len(self._names) == 1 else [f"{name}.{fc}" if name else fc for fc in ("fc1", "fc2")]
-
-    def _custom_plans(self, recipe: Any) -> Plans:
-        settings = recipe.qfactory, recipe.backward_override, recipe.override_linear_precision
-        if self._custom is None or self._custom[0] != settings:
-            plans = tuple([recipe.plan(self._module_type, name) for name in self._linear_names(self.name or "")])
-            if plans[0].delay is not None and plans[-1].delay is not None and plans[0].delay[:4] != plans[-1].delay[:4]:
-                raise ValueError("the DelayedScalingRequests of fc1 and fc2 may differ in fp8_format only")
-            self._custom = settings, plans
-        return self._custom[1]
-
-    def _bind(self, recipe: Recipe | None) -> None:
-        if recipe is None:
-            self._bound = None
-            return
-        plans = self._custom_plans(recipe) if recipe.custom() else (recipe.plan(),) * len(self._names)
-        self._bound = _Binding(copy.copy(recipe), plans)
-        if (delay := calls.delay_of(plans)) is not None:
-            self._allocate(delay.history_len)
+        y, *norm = result if isinstance(result, tuple) else (result,)
+        return y, joined(biases).to(y.dtype) if biases else y.new_empty(0), *norm
 
     def _device(self) -> torch.device:
-        return getattr(self, self._names[0][0][0]).device
-
-    def _allocate(self, history_len: int) -> state.Scaling:
-        device = self._device()
-        if self._scaling is None or (self._scaling.forward.scale.is_meta and device.type != "meta"):
-            self._scaling = state.fresh(self.num_gemms, history_len, device)
-        if self._scaling.forward.scale.device != device:
-            self._scaling = self._scaling.mapped(lambda tensor: tensor.to(device))
-        if self._scaling.history_len != history_len:
-            self._scaling = self._scaling.resized(history_len)
-        self._allocated = True
-        return self._scaling
+        return getattr(self, self._names[0].weights[0]).device
 
     def _follow_parameters(self) -> None:
-        self._cache.clear()
-        if self._scaling is not None:
-            self._allocate(self._scaling.history_len)
+        self._ottava.move_to(self._device())
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
@@ -213,23 +188,14 @@ class TransformerEngineBaseModule(Initialized):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self._scaling is not None:
-            destination.update({prefix + key: tensor.detach() for key, tensor in self._scaling.tensors().items()})
+        if (scaling := self._ottava.delayed.scaling) is not None:
+            destination.update({prefix + key: tensor.detach() for key, tensor in scaling.tensors().items()})
 
     def _checked_scaling(self, stored: dict[str, Any]) -> dict[str, Any]:
-        return stored and state.checked(stored, self.num_gemms)
+        return self._ottava.delayed.checked(stored)
 
     def _load_scaling(self, stored: dict[str, Any], weights_arrived: bool) -> None:
-        """Scaling state is optional both ways: it is allocated if it arrives, and kept if it does not.
-
-        A loader may have dropped it, and the scales at hand may not suit the new weights. So they are fitted afresh.
-        """
-        if stored:
-            self._scaling = state.loaded(stored, self._scaling, self.num_gemms, self._device())
-            forward, backward = (old and state.is_blank(new) for old, new in zip(self._member.unfitted, self._scaling))
-            self._member.unfitted = forward, backward
-        elif weights_arrived:
-            self._member.unfitted = True, True
+        self._ottava.delayed.load(stored, weights_arrived, self._device())
         self._follow_parameters()
 
     def need_backward_dw(self) -> bool:
@@ -237,40 +203,25 @@ class TransformerEngineBaseModule(Initialized):
 
     def backward_dw(self) -> None:
         """With `delay_wgrad_compute`, compute the weight gradients of the oldest backward pass, then run the hooks."""
-        if self._queue.run_oldest():
+        if self._ottava.queue.run_oldest():
             for hook in self._wgrad_hooks:
                 hook()
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
         self._wgrad_hooks.append(hook)
 
+    def _scaling_tensor(self, key: str) -> Tensor | None:
+        scaling = self._ottava.delayed.scaling
+        return None if scaling is None else scaling.tensors()[key]
+
     # Distributed checkpoints look each key of a state dict up as an attribute.
     scale_fwd, amax_history_fwd, scale_bwd, amax_history_bwd = (
-        property(lambda self, key=key: self._scaling and self._scaling.tensors()[key])  # type: ignore[misc]
-        for key in state.KEYS
+        property(operator.methodcaller("_scaling_tensor", key)) for key in KEYS
     )
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
         """The live delayed-scaling state under Transformer Engine's names, once it is allocated."""
-        scales = {} if self._scaling is None else dict(zip(("scaling_fwd", "scaling_bwd"), self._scaling))
+        scaling = self._ottava.delayed.scaling
+        scales = {} if scaling is None else {"scaling_fwd": scaling.forward, "scaling_bwd": scaling.backward}
         return {"num_gemms": self.num_gemms, **scales}
-
-
-def takes_recipe(module: nn.Module) -> bool:
-    """The GEMM layers do, and attention."""
-    return isinstance(module, Initialized) and hasattr(module, "_bind")
-
-
-def prepare(model: Model, recipe: Recipe | None) -> Model:
-    """Bind a copy of `recipe` to every Ottava layer in `model`, and allocate any delayed-scaling state.
-
-    The layers then use it with no `autocast` around them. `recipe=None` unbinds. Returns `model`.
-    """
-    check_model(model)
-    layers: list[Any] = list(filter(takes_recipe, model.modules()))
-    if not layers:
-        raise ValueError(f"model, a {type(model).__name__}, has no Ottava layers; build it from ottava.pytorch's")
-    for layer in layers:
-        layer._bind(recipe if recipe is None else quantization.checked_recipe(recipe))
-    return model

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import Norm, is_centered
-from ottava.pytorch.block import Chain
 from ottava.pytorch.checks import Device, check_choice, check_eps, check_sizes
+from ottava.pytorch.linear.chain import Chain, Stage
+from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import Init, Placement, placement, split_rows
-from ottava.pytorch.module.settings import ConfiguredGemm
 from ottava.pytorch.parallel.collectives import gathered
 from ottava.pytorch.parallel.tensor import local_size
 
 Parts = Sequence[str] | Mapping[str, int] | None  # the names of the parameters that share a weight's rows
 
 
-class WithNorm(ConfiguredGemm, TransformerEngineBaseModule):
+class WithNorm(TransformerEngineBaseModule):
     """A layer that begins with a norm."""
 
     _built_from = ("normalization", "zero_centered_gamma")
@@ -44,7 +44,7 @@ class WithNorm(ConfiguredGemm, TransformerEngineBaseModule):
         return (*result[:-1], gathered(result[-1], self._split.ranks)) if self.return_layernorm_output else result
 
 
-class _OneLinear(ConfiguredGemm, TransformerEngineBaseModule):
+class _OneLinear(TransformerEngineBaseModule):
     weight: Tensor
     bias: Tensor
 
@@ -94,7 +94,9 @@ class Linear(_OneLinear):
         save_original_input: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(name, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker, rng_tracker_name)
+        super().__init__(
+            LayerState(name), fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker, rng_tracker_name
+        )
         check_sizes(in_features=in_features, out_features=out_features)
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         self.return_bias, self.save_original_input = return_bias, save_original_input
@@ -105,8 +107,9 @@ class Linear(_OneLinear):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """`y`, or with `return_bias` the pair of `y` without its bias, and the bias."""
-        chain = Chain(None, None, False, self.save_original_input, fp8_output, fp8_grad, self._split)
-        return self._forward(inp, chain, None, None, self.return_bias, is_first_microbatch)
+        stages = (Stage(saves_input=self.save_original_input),)
+        chain = Chain(stages, self._split, quantized_output=fp8_output, quantized_grad=fp8_grad)
+        return self._forward(inp, chain, return_bias=self.return_bias, first=is_first_microbatch)
 
 
 class LayerNormLinear(_OneLinear, WithNorm):
@@ -143,7 +146,7 @@ class LayerNormLinear(_OneLinear, WithNorm):
         symmetric_ar_type: str | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(name, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
+        super().__init__(LayerState(name), fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
         check_sizes(in_features=in_features, out_features=out_features)
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         if parallel_mode == "row" and self.tp_size > 1:
@@ -158,6 +161,6 @@ class LayerNormLinear(_OneLinear, WithNorm):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """`y`, followed in a tuple by the bias if `return_bias`, then by the norm's output if that is returned."""
-        chain = Chain(self._norm(), None, self.return_layernorm_output, False, fp8_output, fp8_grad, self._split)
+        chain = Chain((Stage(self._norm()),), self._split, self.return_layernorm_output, fp8_output, fp8_grad)
         gamma, beta = self.layer_norm_weight, self.layer_norm_bias
         return self._with_norm_gathered(self._forward(inp, chain, gamma, beta, self.return_bias, is_first_microbatch))

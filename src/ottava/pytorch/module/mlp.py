@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ottava.common.functions import activation_named
 from ottava.pytorch import recompute
-from ottava.pytorch.block import Chain
 from ottava.pytorch.checks import Device, check_sizes
+from ottava.pytorch.linear.chain import Chain, Stage
+from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.linear import WithNorm
 from ottava.pytorch.module.parameters import Init, placement
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size
@@ -60,7 +61,8 @@ class LayerNormMLP(WithNorm):
         symmetric_ar_type: str | None = None,
         checkpoint: bool = False,
     ) -> None:
-        super().__init__(name, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
+        state = LayerState(name, linears=("fc1", "fc2"))
+        super().__init__(state, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker)
         check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size)
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         self.activation, self.activation_params, self.checkpoint = activation, activation_params, checkpoint
@@ -77,7 +79,7 @@ class LayerNormMLP(WithNorm):
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`y`, followed in a tuple by fc2's bias if `return_bias`, then by the norm's output if that is returned."""
-        chain = Chain(self._norm(), self._activation, self.return_layernorm_output, False, False, False, self._split)
+        chain = Chain((Stage(self._norm(), self._activation), Stage()), self._split, self.return_layernorm_output)
         arguments = inp, chain, self.layer_norm_weight, self.layer_norm_bias, self.return_bias, is_first_microbatch
         if self.checkpoint:
             return self._with_norm_gathered(recompute.checkpoint(self._forward, *arguments, use_reentrant=False))

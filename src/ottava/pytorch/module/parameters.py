@@ -104,7 +104,7 @@ class Initialized(Loadable):
         return {name: Cut(ranks, dim) for name, dim in self._cut_dims.items() if name in self._parameters}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_tags": {}, "_cut_dims": {}, "_guesses": {}} | state)
+        super().__setstate__(state)
         self._restore_tags()
         if self._cut_dims:
             shards.watch(self)
@@ -193,7 +193,7 @@ class Initialized(Loadable):
         if isinstance(result, Tensor) and result is not parameter:  # it made a tensor in place of filling ours
             parameter.copy_(result)
 
-    def _redraw_provisional(self) -> None:
+    def _redraw_wrong_guesses(self) -> None:
         """Once the group is known, for parts that were drawn for another rank. Those that have been written stay."""
         while self._guesses and self._ranks.name:
             name, guess = self._guesses.popitem()

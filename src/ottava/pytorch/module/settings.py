@@ -68,34 +68,3 @@ def retag(layer: Any, tag: str, value: bool) -> None:
     for name, parameter in layer.named_parameters(recurse=False):
         if tag in vars(parameter):
             layer._set_tag(name, tag, value)
-
-
-class ConfiguredGemm(Configured):
-    """The settings of `TransformerEngineBaseModule`'s subclasses. Megatron changes the parallel ones at run time."""
-
-    _built_from: ClassVar[Names] = (
-        *("in_features", "out_features", "num_gemms", "use_bias", "weight_names", "bias_names", "name"),
-        *("tp_size", "tp_group", "parallel_mode", "sequence_parallel", "delay_wgrad_compute"),
-    )
-    _split: Any
-    _custom: Any
-
-    def _rebuild(self: Any, name: str) -> None:
-        if name == "tp_group":
-            self.set_tensor_parallel_group(self.tp_group)
-        elif name == "parallel_mode" and self.parallel_mode is None:  # the caller communicates for it
-            self._split = None
-        elif name == "sequence_parallel" and self.tp_size == 1:  # as in the constructor
-            vars(self)[name] = False
-        elif name == "sequence_parallel":
-            self._split = self._split and self._split._replace(sequence=bool(self.sequence_parallel))
-            retag(self, name, bool(self.sequence_parallel))
-        elif name == "delay_wgrad_compute":
-            retag(self, "skip_backward_post_hook", False)
-            for weight in (part for weights, _ in self._names for part in weights):
-                self._set_tag(weight, "skip_backward_post_hook", self.delay_wgrad_compute)
-        elif name == "name":  # a custom recipe chooses by it
-            self._custom = None
-            self._bind(self._bound and self._bound.recipe)
-        else:
-            super()._rebuild(name)

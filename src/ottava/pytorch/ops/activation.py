@@ -7,12 +7,19 @@ from torch import Tensor
 
 from ottava.common.formats import E4M3, TENSOR, Scheme
 from ottava.common.functions import ACTIVATIONS, Activation
-from ottava.kernels.groups import GroupedBasis, Groups
-from ottava.kernels.records import Activated, ActivationGrad, Quantized, Request
+from ottava.kernels.operands import (
+    Activated,
+    ActivationGrad,
+    CastResult,
+    Grouped,
+    Groups,
+    Quantized,
+    Request,
+    ScaleInputs,
+)
 from ottava.pytorch import internals, tree
 from ottava.pytorch.checks import check_sizes, compute_dtype
-from ottava.pytorch.functional import cast, grouped_cast
-from ottava.pytorch.functional.grouped_cast import Rows
+from ottava.pytorch.functional import cast
 from ottava.pytorch.ops.op import BasicOperation, check_extra_inputs
 from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
@@ -22,17 +29,16 @@ _CLAMPS, _CAPS = ("limit", "alpha", "glu_linear_offset"), ("beta1", "beta2")
 
 
 @Taped
-def _activated(activation: Activation, x: Tensor, factors: Tensor | None) -> Tensor | None:
-    rows = Rows(Activated(x, activation), Groups(None, 1, x.shape[0]), factors)
-    return grouped_cast.cast(rows, Request(plain=True), GroupedBasis()).plain
+def _activated(activation: Activation, x: Tensor, factors: Tensor | None) -> Tensor:
+    """As one group, since the grouped cast is the one that applies factors."""
+    return cast.materialize(Grouped(Activated(x, activation), Groups(None, 1, x.shape[0]), factors))
 
 
 @Taped
-def _gradients(job: tuple[Activation, bool], x: Tensor, factors: Tensor | None, grad: Tensor) -> tuple[Any, Any]:
+def _gradients(job: tuple[Activation, bool], x: Tensor, factors: Tensor | None, grad: Tensor) -> CastResult:
     activation, wants_factors = job
-    rows = Rows(ActivationGrad(x, grad, activation), Groups(None, 1, x.shape[0]), factors)
-    made = grouped_cast.cast(rows, Request(plain=True, sums=wants_factors), GroupedBasis())
-    return made.plain, made.factor_grad
+    source = Grouped(ActivationGrad(x, grad, activation), Groups(None, 1, x.shape[0]), factors)
+    return cast.cast(source, Request(plain=True, factor_grad=wants_factors), ScaleInputs())
 
 
 class _Activate(torch.autograd.Function):
@@ -52,8 +58,9 @@ class _Activate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, factors, activation = tree.load(ctx)
         x = cast.dequantize(x, ctx.shape[-1], ctx.dtype) if isinstance(x, Quantized) else x
-        dx, factor_grad = _gradients((activation, ctx.needs_input_grad[1]), x, factors, as_matrix(grad))
-        return dx.view(ctx.shape), factor_grad, None, None
+        grads = _gradients((activation, ctx.needs_input_grad[1]), x, factors, as_matrix(grad))
+        assert grads.plain is not None
+        return grads.plain.view(ctx.shape), grads.factor_grad, None, None
 
 
 @torch.compiler.allow_in_graph

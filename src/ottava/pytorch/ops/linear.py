@@ -2,32 +2,34 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import block, internals, quantization
-from ottava.pytorch.block import Affine, Call, Chain, Inputs
+from ottava.pytorch import internals, quantization, snapshots
 from ottava.pytorch.checks import Device, check_choice, check_sizes
-from ottava.pytorch.module import calls
+from ottava.pytorch.functional.delayed import Scales
+from ottava.pytorch.linear import calls
+from ottava.pytorch.linear.calls import Sizes
+from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
+from ottava.pytorch.linear.job import Slots
+from ottava.pytorch.linear.node import Call
+from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.module.grouped import ExpertLinears, add_scaled_bias
 from ottava.pytorch.module.parameters import placement
-from ottava.pytorch.module.settings import ConfiguredGemm
-from ottava.pytorch.moe.linear import ExpertLinears, Sizes, add_scaled_bias, run_experts
-from ottava.pytorch.moe.passes import Chain as ExpertChain
 from ottava.pytorch.ops.activation import row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.op import BasicOperation, FusedOperation, check_extra_inputs
 from ottava.pytorch.parallel.collectives import or_world
-from ottava.pytorch.passes import FlatScales, as_quantized, slot_of
-from ottava.pytorch.tensor.quantized import as_matrix, dequantized
+from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
-class BasicLinear(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
+class BasicLinear(TransformerEngineBaseModule, BasicOperation):
     """`x @ weight.T`."""
 
     _built_from = ("tensor_parallel_mode",)
@@ -47,7 +49,7 @@ class BasicLinear(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
         accumulate_into_main_grad: bool = False,
         userbuffers_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(None, accumulate_into_main_grad, False, rng_state_tracker_function)
+        super().__init__(LayerState(), accumulate_into_main_grad, False, rng_state_tracker_function)
         check_sizes(in_features=in_features, out_features=out_features)
         check_choice("tensor_parallel_mode", tensor_parallel_mode, (None, "column", "row"))
         self.tensor_parallel_mode = mode = tensor_parallel_mode
@@ -56,7 +58,7 @@ class BasicLinear(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input, Chain(split=self._split), None, None, False, None)
+        return self._forward(input, Chain(split=self._split))
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -95,10 +97,10 @@ class Linear(FusedOperation):
                 state_dict[f"{prefix}basic_ops.{index}.{name}"] = state_dict.pop(prefix + name)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def forward(self, input: Tensor) -> Tensor:
-        layer: Any = self.basic_ops[0]
-        inputs = Inputs(input, None, None, (Affine((self.weight,), self.bias),))
-        return calls.run_dense((layer,), Chain(split=layer._split), inputs)
+    def forward(self, input: Tensor) -> Any:
+        linear: Any = self.basic_ops[0]
+        tensors = StageInputs((self.weight,), () if self.bias is None else (self.bias,))
+        return calls.run((linear._layer(),), Chain(split=linear._split), Inputs(input, (tensors,)))
 
 
 class GroupedLinear(ExpertLinears, BasicOperation):
@@ -122,8 +124,9 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         delay_wgrad_compute: bool = False,
         scale_bias: bool = False,
     ) -> None:
-        super().__init__(None, accumulate_into_main_grad, delay_wgrad_compute, rng_state_tracker_function)
         check_sizes(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        state = LayerState(experts=num_groups)
+        super().__init__(state, accumulate_into_main_grad, delay_wgrad_compute, rng_state_tracker_function)
         if scale_bias and not bias:
             raise ValueError("scale_bias=True has no bias to scale; pass bias=True")
         self.num_groups, self.scale_bias, self.num_extra_inputs = num_groups, scale_bias, 1 + scale_bias
@@ -132,22 +135,24 @@ class GroupedLinear(ExpertLinears, BasicOperation):
 
     def forward(self, input: Tensor, split_sizes: Sizes, *scales: Tensor) -> Tensor:
         check_extra_inputs(self, 1 + len(scales))
-        y = run_experts((self,), (self._bank(not self.scale_bias),), input, split_sizes, ExpertChain())
+        y: Any = calls.run((self._layer(),), Chain(), Inputs(input, (self._unscaled_inputs(),)), sizes=split_sizes)
         return self._with_scaled_bias(y, split_sizes, *scales)
 
+    def _unscaled_inputs(self) -> StageInputs:
+        """The parameters that the GEMM takes. A bias that is to be scaled is added after it."""
+        tensors = self._stage_inputs()
+        return tensors._replace(biases=()) if self.scale_bias else tensors
+
     def _with_scaled_bias(self, y: Tensor, sizes: Sizes, *scales: Tensor) -> Tensor:
-        return add_scaled_bias(y, self._bank().biases, sizes, row_factors("scales", scales[0], y)) if scales else y
+        if not scales:
+            return y
+        return add_scaled_bias(y, self._stage_inputs().biases, sizes, row_factors("scales", scales[0], y))
 
 
 class _Quantize(torch.autograd.Function):
-    """Also `Quantize`'s engine, which `calls.run` hands the plan and the scales."""
-
-    @staticmethod
-    def needs_python(chain: Chain, x: Tensor) -> bool:
-        return True
-
     @staticmethod
     def run(call: Call, inputs: Inputs) -> Tensor:
+        """Takes the place of the chain's node, and so gets the plan and the scales that a linear would."""
         return _Quantize.apply(inputs.x, call)
 
     @staticmethod
@@ -155,33 +160,34 @@ class _Quantize(torch.autograd.Function):
         ctx.call = call
         if not call.chain.quantized_output:
             return dequantized(x)
-        slot = slot_of(block.forward_scales(call.delayed), "input", 0)
-        return as_quantized(as_matrix(x), call.plans[0].input, slot, x.shape)
+        slots = [Slots(own.forward, 0).of("input") for own in call.delayed if own is not None]
+        return as_quantized(as_matrix(x), call.plans[0].input, next(iter(slots), None), x.shape)
 
     @staticmethod
     @internals.materializing
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        def quantize(scales: FlatScales) -> Tensor:
-            treatment = ctx.call.plans[0].grad_output
-            return as_quantized(as_matrix(grad), treatment, slot_of(scales, "grad_output", 0), grad.shape)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
 
-        quantizes = ctx.call.chain.quantized_grad
-        return block.with_backward_scales(ctx.call.delayed, grad, (), quantize) if quantizes else grad, None
+        def quantize(scales: Sequence[Scales | None]) -> list[Tensor | None]:
+            slots = [Slots(own, 0).of("grad_output") for own in scales if own is not None]
+            return [as_quantized(as_matrix(grad), call.plans[0].grad_output, next(iter(slots), None), grad.shape)]
+
+        return *(
+            snapshots.around_backward(call.delayed, grad, (), quantize) if call.chain.quantized_grad else [grad]
+        ), None
 
 
-class Quantize(ConfiguredGemm, TransformerEngineBaseModule, BasicOperation):
+class Quantize(TransformerEngineBaseModule, BasicOperation):
     """Under a recipe, quantizes its input as a linear's, and its gradient as a linear's output gradient."""
 
-    _engine = _Quantize
-
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
-        super().__init__(None, False, False, None)
-        self._chain, self._last_device = Chain(quantized_output=forward, quantized_grad=backward), None
-        self._names.append(((), ()))
+        super().__init__(LayerState())
+        self._chain = Chain(quantized_output=forward, quantized_grad=backward)
 
     def _device(self) -> torch.device:
-        return self._last_device or quantization.default_device()
+        """It has no parameters, so its scales stay where its last input was."""
+        scaling = self._ottava.delayed.scaling
+        return quantization.default_device() if scaling is None else scaling.forward.scale.device
 
-    def forward(self, input: Tensor) -> Tensor:
-        self._last_device = input.device  # type: ignore[assignment]
-        return calls.run((self,), self._chain, Inputs(input, None, None, ()), None)
+    def forward(self, input: Tensor) -> Any:
+        return calls.run_outside_graph((self._layer(),), self._chain, Inputs(input, ()), None, _Quantize.run)

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import Norm
-from ottava.pytorch.block import Affine, Chain, Inputs
-from ottava.pytorch.module import calls
+from ottava.pytorch.linear import calls
+from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
-from ottava.pytorch.moe.linear import run_experts
-from ottava.pytorch.moe.passes import Chain as ExpertChain
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear
@@ -68,9 +66,11 @@ def _expert_mlp_declines(first: Step, activation: Step, second: Step) -> str | N
 
 def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tensor:
     probs = row_factors("scales", activation.extras[0], x) if activation.extras else None
-    chain = ExpertChain(activation.op.activation, recomputes=activation.op.activation_recompute_in_mlp)
-    banks = first.op._bank(), second.op._bank(not second.op.scale_bias)
-    y = run_experts((first.op, second.op), banks, x, first.extras[0], chain, probs)
+    chain = Chain(
+        (Stage(activation=activation.op.activation), Stage(saves_input=activation.op.activation_recompute_in_mlp))
+    )
+    inputs = Inputs(x, (first.op._stage_inputs()._replace(factors=probs), second.op._unscaled_inputs()))
+    y = calls.run((first.op._layer(), second.op._layer()), chain, inputs, sizes=first.extras[0])
     return second.op._with_scaled_bias(y, *second.extras)
 
 
@@ -90,24 +90,37 @@ def _mlp_declines(norm: Step, first: Step, bias: Step, activation: Step, second:
     return reason or _activation_declines(first, activation, second)
 
 
-def _dense(x: Tensor, norm: Step | None, activation: Step | None, *linears: tuple[Step, Step | None]) -> Tensor:
-    function = gamma = beta = None
-    if norm is not None:
-        function = Norm(norm.op.centered, norm.op.eps, norm.op.zero_centered_gamma)
-        gamma, beta = norm.op.weight, norm.op.bias if norm.op.centered else None
-    affines = tuple([Affine((linear.op.weight,), None if bias is None else bias.op.bias) for linear, bias in linears])
-    first, last = linears[0][0].op._split, linears[-1][0].op._split
+class _Dense(NamedTuple):
+    """The operations that make one stage."""
+
+    norm: Step | None
+    linear: Step
+    bias: Step | None
+    activation: Step | None = None
+
+    def stage(self) -> Stage:
+        norm = self.norm and Norm(self.norm.op.centered, self.norm.op.eps, self.norm.op.zero_centered_gamma)
+        return Stage(norm, self.activation and self.activation.op.activation)
+
+    def inputs(self) -> StageInputs:
+        gamma = None if self.norm is None else self.norm.op.weight
+        beta = self.norm.op.bias if self.norm is not None and self.norm.op.centered else None
+        return StageInputs((self.linear.op.weight,), () if self.bias is None else (self.bias.op.bias,), gamma, beta)
+
+
+def _dense(x: Tensor, *stages: _Dense) -> Any:
+    first, last = stages[0].linear.op._split, stages[-1].linear.op._split
     split = first and Split(first.ranks, first.column, last.row, first.sequence)
-    chain = Chain(function, None if activation is None else activation.op.activation, split=split)
-    return calls.run_dense(tuple([linear.op for linear, _ in linears]), chain, Inputs(x, gamma, beta, affines))
+    chain, inputs = Chain(tuple([each.stage() for each in stages]), split), tuple([each.inputs() for each in stages])
+    return calls.run(tuple([each.linear.op._layer() for each in stages]), chain, Inputs(x, inputs))
 
 
 def _linear(x: Tensor, norm: Step | None, linear: Step, bias: Step | None) -> Tensor:
-    return _dense(x, norm, None, (linear, bias))
+    return _dense(x, _Dense(norm, linear, bias))
 
 
 def _mlp(x: Tensor, norm: Step, first: Step, bias: Step, activation: Step, second: Step, last: Step) -> Tensor:
-    return _dense(x, norm, activation, (first, bias), (second, last))
+    return _dense(x, _Dense(norm, first, bias, activation), _Dense(None, second, last))
 
 
 _NORM, _BIAS = Part((LayerNorm, RMSNorm), optional=True), Part(Bias, optional=True)

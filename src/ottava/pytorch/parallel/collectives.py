@@ -45,7 +45,7 @@ def or_world(group: Any) -> Any:
 
 
 def _started(result: Tensor) -> Pending:
-    tape.spoil()
+    tape.abandon()
     return functools.partial(_ops.wait_tensor, result)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ottava.kernels.records import Operand
+from ottava.kernels.operands import CastResult
 
 
 class Draft(NamedTuple):
@@ -22,12 +22,12 @@ class Draft(NamedTuple):
 _drafts = WeakIdKeyDictionary()  # by `identity`
 
 
-def identity(copies: Operand) -> Tensor:
+def identity(copies: CastResult) -> Tensor:
     """The inner tensor that all aliases of a quantized tensor have in common."""
     return _inner(copies)[0]
 
 
-def keep(copies: Operand, values: Tensor, missing: int) -> None:
+def keep(copies: CastResult, values: Tensor, missing: int) -> None:
     """`copies` have just been made from `values`."""
     if values.is_meta or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
@@ -39,7 +39,7 @@ def keep(copies: Operand, values: Tensor, missing: int) -> None:
     _drafts[identity(copies)] = Draft(values, missing, [_bytes(part).clone() for part in _inner(copies)])
 
 
-def take(copies: Operand) -> Draft | None:
+def take(copies: CastResult) -> Draft | None:
     """End the draft, and return it if the codes are still those that it gave."""
     draft = _drafts.pop(identity(copies), None)
     if draft is None or (identity(copies).is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -48,12 +48,12 @@ def take(copies: Operand) -> Draft | None:
     return draft if all(torch.equal(_bytes(now), then.to(now.device)) for now, then in pairs) else None
 
 
-def end(copies: Operand) -> None:
+def end(copies: CastResult) -> None:
     if _drafts.data:
         _drafts.pop(identity(copies), None)
 
 
-def _inner(copies: Operand) -> list[Tensor]:
+def _inner(copies: CastResult) -> list[Tensor]:
     copy = copies.rowwise or copies.columnwise
     parts = (copy.data, copy.scale, copy.amax) if copy else (copies.plain,)
     return [part for part in parts if part is not None]

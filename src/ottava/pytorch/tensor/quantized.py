@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ottava.common.formats import TENSOR, Casts, ceil_div
 from ottava.common.plan import Treatment
-from ottava.kernels.records import Operand, Quantized
-from ottava.pytorch import tree
+from ottava.kernels.operands import CastResult, Quantized
+from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.checks import check_float
 from ottava.pytorch.constants import DType, TE_DType
-from ottava.pytorch.functional import linear
 from ottava.pytorch.functional.cast import dequantize
+from ottava.pytorch.functional.copies import SYMMETRIC, Chained, Copies, Mirrored, Needs, Slot, copies, transposed
 from ottava.pytorch.parallel import shards
 from ottava.pytorch.tensor import accumulation, drafts, stored
 from ottava.pytorch.tensor.method import Method, matrix_shape
@@ -31,10 +31,10 @@ class QuantizedTensor(Tensor):
     `detach`, and a `view` that keeps the last dimension, share its storage. Any other view is a `DecodedView`.
     """
 
-    copies: Operand
+    copies: CastResult
     method: Method
 
-    def __new__(cls, copies: Operand, method: Method, shape: Sequence[int], dtype: torch.dtype) -> "QuantizedTensor":
+    def __new__(cls, copies: CastResult, method: Method, shape: Sequence[int], dtype: torch.dtype) -> "QuantizedTensor":
         first = copies.rowwise or copies.columnwise
         device = first.data.device if first else copies.plain.device  # type: ignore[union-attr]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
@@ -55,7 +55,7 @@ class QuantizedTensor(Tensor):
 
     def _decoded_in_passing(self, dtype: torch.dtype) -> Tensor:
         """For a view or a write. That is no read, so a draft goes on."""
-        (rows, columns), (rowwise, columnwise, plain, _) = matrix_shape(self.shape), self.copies
+        (rows, columns), (rowwise, columnwise, plain, *_) = matrix_shape(self.shape), self.copies
         if rowwise is not None:
             matrix = dequantize(rowwise, columns, dtype)
         elif plain is not None:
@@ -100,8 +100,8 @@ class QuantizedTensor(Tensor):
             raise ValueError("rowwise_usage and columnwise_usage are both False; keep at least one copy")
         method = self.method._replace(rowwise=rows, columnwise=columns)
         request, (height, width) = method.request(), matrix_shape(self.shape)
-        rowwise, columnwise, plain, _ = self.copies
-        self.copies = Operand(
+        rowwise, columnwise, plain, *_ = self.copies
+        self.copies = CastResult(
             request.rowwise and (rowwise or _transposed(columnwise, height)),
             request.columnwise and (columnwise or _transposed(rowwise, width)),
             (self._decoded(self.dtype).view(height, width) if plain is None else plain) if request.plain else None,
@@ -122,17 +122,17 @@ class QuantizedTensor(Tensor):
             not columnwise or fits(self.copies.columnwise, treatment.columnwise)
         )
 
-    def as_weight(self, treatment: Any, dtype: torch.dtype) -> linear.Copies | None:
+    def as_weight(self, treatment: Any, dtype: torch.dtype) -> Copies | None:
         """The GEMMs' operands, or None if they must be cast afresh."""
         drafts.end(self.copies)
-        (rowwise, columnwise, _, _), columns = self.copies, self.shape[-1]
+        (rowwise, columnwise, *_), columns = self.copies, self.shape[-1]
         if rowwise is None or not self.satisfies(treatment, False):
             return None
         if self.satisfies(treatment, True):
-            return linear.Copies(rowwise, columnwise)
-        if treatment.columnwise == treatment.rowwise and rowwise.scheme.block in linear.SYMMETRIC:
-            return linear.Copies(rowwise, linear.Mirrored(rowwise, columns))
-        return linear.Copies(rowwise, linear.Chained(rowwise, columns, dtype, treatment.columnwise))
+            return Copies(rowwise, columnwise)
+        if treatment.columnwise == treatment.rowwise and rowwise.scheme.block in SYMMETRIC:
+            return Copies(rowwise, Mirrored(rowwise, columns))
+        return Copies(rowwise, Chained(rowwise, columns, dtype, treatment.columnwise))
 
     def new_zeros(self, *args: Any, **kwargs: Any) -> Tensor:
         """This is how FSDP2 makes a parameter's shard."""
@@ -257,7 +257,7 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(matrix_shape(tensor.shape))
 
 
-def tensors_of(copies: Operand) -> list[Tensor]:
+def tensors_of(copies: CastResult) -> list[Tensor]:
     parts = [
         part for copy in (copies.rowwise, copies.columnwise) if copy for part in (copy.data, copy.scale, copy.amax)
     ]
@@ -284,9 +284,9 @@ def _label(casts: Casts) -> str:
 
 def _transposed(other: Quantized | None, columns: int) -> Quantized:
     """One copy from the other, which has so many columns."""
-    if other is None or other.scheme.block not in linear.SYMMETRIC:
+    if other is None or other.scheme.block not in SYMMETRIC:
         raise ValueError("this copy cannot be derived from the other, whose blocks run the other way; quantize again")
-    return linear.transposed(other, columns)
+    return transposed(other, columns)
 
 
 def _field(side: int, part: Callable[[Any, Quantized, int], Any]) -> Any:
@@ -360,12 +360,21 @@ def class_for(casts: Casts) -> type[QuantizedTensor]:
     return Float8Tensor if rowwise.block == TENSOR else Float8BlockwiseQTensor if rowwise.block[1] else QuantizedTensor
 
 
-def wrap(copies: Operand, shape: Sequence[int], dtype: torch.dtype, scale: Tensor | None) -> QuantizedTensor:
-    """A layer's own copies as a tensor. `scale` is the delayed scale that made them."""
-    assert copies.rowwise is not None
-    casts = Casts(copies.rowwise.scheme, (copies.columnwise or copies.rowwise).scheme)
-    method = Method(casts, True, copies.columnwise is not None, copies.rowwise.swizzled, scale)
-    return class_for(casts)(copies, method, shape, dtype)
+def as_quantized(matrix: Tensor, treatment: Treatment, slot: Slot | None, like: torch.Size) -> Tensor:
+    """`matrix` as a quantized tensor with the leading dimensions of `like`, unless the plan leaves it unquantized."""
+    tape.abandon()
+    shape = (*like[:-1], matrix.shape[1])
+    if not isinstance(treatment, Casts):
+        return treatment(matrix.view(shape))
+    if treatment.rowwise is None:
+        return internals.unflatten_rows(matrix, like)
+    both = treatment.columnwise is not None and not treatment.chained
+    made = copies(matrix, treatment, Needs(True, both), matrix.dtype, slot)
+    assert isinstance(made.rowwise, Quantized) and isinstance(made.columnwise, Quantized | None)
+    scale = None if slot is None else slot.scale[slot.position : slot.position + 1].clone()
+    casts = Casts(made.rowwise.scheme, (made.columnwise or made.rowwise).scheme)
+    method = Method(casts, True, made.columnwise is not None, made.rowwise.swizzled, scale)
+    return class_for(casts)(CastResult(made.rowwise, made.columnwise), method, shape, matrix.dtype)
 
 
 def rebuild(state: dict[str, Any], shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> QuantizedTensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Element, Scheme, both_ways, ceil_div
 from ottava.common.plan import Treatment
 from ottava.common.recipe import fp8_block
-from ottava.kernels.records import Operand, Quantized
+from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.checks import Device, check_choice, check_float, device_or_default
 from ottava.pytorch.constants import ELEMENTS, DType, TE_DType
 from ottava.pytorch.functional import reference
@@ -285,7 +285,7 @@ class MXFP8Quantizer(Quantizer):
         device = given[0].device if device is None and given else device
         out = super().make_empty(shape, dtype=dtype, device=device, requires_grad=requires_grad, pin_memory=pin_memory)
         rows, columns = matrix_shape(out.shape)
-        out.copies = Operand(
+        out.copies = CastResult(
             _adopt("rowwise", out.copies.rowwise, rowwise_scale_inv, (rows, ceil_div(columns, 32))),
             _adopt("columnwise", out.copies.columnwise, columnwise_scale_inv, (ceil_div(rows, 32), columns)),
         )

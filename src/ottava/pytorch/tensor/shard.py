@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ottava.common.formats import TENSOR, ceil_div
-from ottava.kernels.records import Basis, Operand, Request, empty_quantized
+from ottava.kernels.operands import CastResult, Request, ScaleInputs, empty_quantized
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.tensor.method import Method
@@ -82,7 +82,7 @@ class WeightShard(Tensor):
         amax = measure(x, scheme, None).rowwise
         if amax is not None:
             amax = collectives.all_reduce(amax, collectives.ranks_of("mesh", mesh.get_group()), "max")()
-        copy: Any = cast(x, Request(scheme), Basis(amax)).rowwise
+        copy: Any = cast(x, Request(scheme), ScaleInputs(amax)).rowwise
         codes = copy.data.view(torch.uint8)
         if amax is None:
             return (codes, copy.scale[: rows // 128]), (outer_size, None)
@@ -96,7 +96,7 @@ class WeightShard(Tensor):
         if out is None:
             copy = empty_quantized(rows, columns, self.method.casts.rowwise, scale.device, None, False)  # type: ignore[arg-type]
             copy = copy._replace(data=outputs[0][:rows].view(copy.data.dtype))
-            out = self.kind(Operand(copy), self.method._replace(columnwise=False), (rows, columns), dtype)
+            out = self.kind(CastResult(copy), self.method._replace(columnwise=False), (rows, columns), dtype)
         if scale.is_cuda:  # it was made on FSDP2's own stream
             scale.record_stream(torch.cuda.current_stream())
         out.copies.rowwise.scale.data[: len(scale)] = scale  # behind autograd's back: it may have saved these values

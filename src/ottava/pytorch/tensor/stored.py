@@ -5,14 +5,14 @@ from typing import Any
 import torch
 
 from ottava.common.formats import E2M1, E4M3, E5M2, Casts, Scheme
-from ottava.kernels.records import CODE_DTYPES, SCALE_DTYPES, Operand, Quantized
+from ottava.kernels.operands import CODE_DTYPES, SCALE_DTYPES, CastResult, Quantized
 from ottava.pytorch.tensor.method import Method
 
 VERSION = 1
 _ELEMENTS = {element.name: element for element in (E4M3, E5M2, E2M1)}
 
 
-def dump(copies: Operand, method: Method) -> dict[str, Any]:
+def dump(copies: CastResult, method: Method) -> dict[str, Any]:
     """A process group is not stored: the loaded tensor requantizes with its own amax."""
     return {
         "version": VERSION,
@@ -26,7 +26,7 @@ def dump(copies: Operand, method: Method) -> dict[str, Any]:
     }
 
 
-def load(stored: dict[str, Any]) -> tuple[Operand, Method]:
+def load(stored: dict[str, Any]) -> tuple[CastResult, Method]:
     if stored["version"] != VERSION:
         raise ValueError(f"this quantized tensor has format {stored['version']}, not {VERSION}; upgrade Ottava")
     rowwise, columnwise = (_load_copy(copy) for copy in stored["copies"])
@@ -34,7 +34,7 @@ def load(stored: dict[str, Any]) -> tuple[Operand, Method]:
     swizzled = any(copy.swizzled for copy in (rowwise, columnwise) if copy)
     rows, columns = stored["usage"]
     method = Method(Casts(first, second, stored["chained"]), rows, columns, swizzled, stored["scale"], stored["amax"])
-    return Operand(rowwise, columnwise, stored["plain"]), method
+    return CastResult(rowwise, columnwise, stored["plain"]), method
 
 
 def _dump_scheme(scheme: Scheme | None) -> dict[str, Any] | None:
@@ -49,7 +49,8 @@ def _dump_copy(copy: Quantized | None) -> dict[str, Any] | None:
     if copy is None:
         return None
     scale = copy.scale.view(torch.uint8) if copy.scheme.microscaled else copy.scale
-    return copy._asdict() | {"data": copy.data.view(torch.uint8), "scale": scale, "scheme": _dump_scheme(copy.scheme)}
+    data, scheme = copy.data.view(torch.uint8), _dump_scheme(copy.scheme)
+    return {"data": data, "scale": scale, "amax": copy.amax, "scheme": scheme, "swizzled": copy.swizzled}
 
 
 def _load_copy(stored: dict[str, Any] | None) -> Quantized | None:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.formats import TENSOR, Scheme, ceil_div
-from ottava.kernels.records import Quantized
-from ottava.pytorch.functional import linear, reference
+from ottava.kernels.operands import Quantized
+from ottava.pytorch.functional import copies, reference
 from ottava.pytorch.tensor.method import matrix_shape
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
@@ -21,7 +21,7 @@ def _rowwise(weight: Any) -> Quantized:
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"the weight is a {type(weight).__name__}; build its layer under quantized_model_init")
     copy = weight.copies.rowwise
-    if copy is None or copy.scheme.block not in linear.SYMMETRIC or copy.scheme.rule == "delayed":
+    if copy is None or copy.scheme.block not in copies.SYMMETRIC or copy.scheme.rule == "delayed":
         raise NotImplementedError(
             f"a {copy and copy.scheme} weight cannot be rebuilt from its rows' codes; gather it and call quantize_"
         )
@@ -76,7 +76,7 @@ def post_all_gather_processing(model_weights: QuantizedTensor | Sequence[Quantiz
     """Bring the columnwise copies in line with the gathered codes, in place."""
     for weight in [model_weights] if isinstance(model_weights, Tensor) else model_weights:
         if (stale := weight.copies.columnwise) is not None:
-            fresh = linear.transposed(_rowwise(weight), weight.shape[-1])
+            fresh = copies.transposed(_rowwise(weight), weight.shape[-1])
             stale.data.copy_(fresh.data)
             stale.scale.copy_(fresh.scale)
 

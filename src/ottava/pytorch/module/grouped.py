@@ -1,7 +1,6 @@
 """`GroupedLinear`, and what it shares with the fusible op of that name."""
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -9,28 +8,23 @@ from torch import Tensor, nn
 
 from ottava.common.plan import HIGH_PRECISION
 from ottava.pytorch.checks import Device, check_choice, check_sizes, compute_dtype
-from ottava.pytorch.functional import grouped_cast
-from ottava.pytorch.functional.grouped_linear import side_by_side
-from ottava.pytorch.module import calls
-from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.functional.copies import side_by_side
+from ottava.pytorch.linear import calls, node
+from ottava.pytorch.linear.calls import Sizes
+from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
+from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
-from ottava.pytorch.module.settings import ConfiguredGemm, Names
-from ottava.pytorch.moe import experts
-from ottava.pytorch.moe.experts import Bank, Inputs
-from ottava.pytorch.moe.passes import Chain
-
-Sizes = Sequence[int] | Tensor
+from ottava.pytorch.module.settings import Names
 
 
-class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
+class ExpertLinears(TransformerEngineBaseModule):
     """One linear for each expert, as parameters `weight0`, `weight1`, ... or as one `weight`; biases likewise.
 
     Separate parameters are kept side by side in one buffer, so that the kernels see a single matrix.
     """
 
     _built_from: ClassVar[Names] = ("single_grouped_weight", "single_grouped_bias")
-    _engine = experts
-    _module_type = "grouped_linear"
 
     def _add_experts(
         self,
@@ -48,7 +42,7 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
         biases = self._add_parts("bias", shape[:2], single[1], place, nn.init.zeros_, {}) if bias else ()
         for name in () if bias else self._part_names("bias", single[1]):
             setattr(self, name, torch.empty(0, device=place.device, dtype=place.dtype))
-        self._names.append((weights, biases))
+        self._names.append(ParameterNames(weights, biases))
         self._follow_parameters()
 
     def _part_names(self, stem: str, single: bool) -> tuple[str, ...]:
@@ -69,7 +63,7 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
     def _lay_side_by_side(self, everywhere: bool) -> None:
         """A parameter inside a larger buffer was put there on purpose, as by Megatron's DDP, and normally stays."""
         for names in filter(None, self._names[0]):
-            parts = self._parts(names)
+            parts = self._tensors(names)
             alike = {(type(p), p.device, p.dtype) for p in parts} == {(nn.Parameter, parts[0].device, parts[0].dtype)}
             if not alike or parts[0].is_meta or side_by_side(parts) is not None:
                 continue
@@ -100,15 +94,6 @@ class ExpertLinears(ConfiguredGemm, TransformerEngineBaseModule):
                 state_dict.update(zip(parts, state_dict.pop(whole).unbind()))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _bank(self, with_bias: bool = True) -> Bank:
-        weights, biases = self._names[0]
-        return Bank(self._parts(weights), self._parts(biases if with_bias else ()))
-
-    def _parts(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
-        """`getattr` is too slow for hundreds of experts, so it is kept for parametrized ones and their like."""
-        own: Any = self._parameters
-        return tuple([own[name] if name in own else getattr(self, name) for name in names])
-
     def extra_repr(self) -> str:
         features = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{self.num_gemms} experts, {features}, bias={self.use_bias}"
@@ -127,63 +112,13 @@ class _EachExpert:
                 self.init(part if rank == self.rank else torch.empty_like(part))
 
 
-def _check_count(shape: tuple[int, ...], groups: int) -> None:
-    if shape != (groups,):
-        raise ValueError(f"the group sizes have shape {shape}; pass one for each of the {groups} experts")
-
-
-def device_sizes(sizes: Sizes, groups: int, inp: Tensor) -> Tensor:
-    """Sizes on the host are checked here, and sizes on the device by the kernel that first reads them."""
-    if not isinstance(sizes, Tensor) and torch.compiler.is_compiling():
-        sizes = torch.tensor(sizes)
-    if isinstance(sizes, Tensor):
-        if sizes.is_floating_point() or sizes.dtype == torch.bool:
-            raise TypeError(f"the group sizes are {sizes.dtype}; pass integers")
-        _check_count(tuple(sizes.shape), groups)
-        if sizes.device == inp.device:
-            return sizes
-        if torch.compiler.is_compiling():
-            return sizes.to(inp.device)
-        counts = sizes.tolist()
-    else:
-        try:
-            counts = list(map(operator.index, sizes))
-        except TypeError:
-            raise TypeError(f"the group sizes are {sizes!r}; pass integers, in a list or a tensor") from None
-        _check_count((len(counts),), groups)
-    grouped_cast.check_sizes(counts, inp.numel() // inp.shape[-1])
-    return torch.tensor(counts, device="cpu", pin_memory=inp.is_cuda).to(inp.device, non_blocking=True)
-
-
-def run_experts(
-    layers: tuple[ExpertLinears, ...],
-    banks: tuple[Bank, ...],
-    inp: Tensor,
-    sizes: Sizes,
-    chain: Chain,
-    probs: Tensor | None = None,
-    first: bool | None = None,
-) -> Tensor:
-    """One grouped linear, or two around an activation whose rows are multiplied by `probs`."""
-    if (layers[0]._storage or layers[-1]._storage) and torch.compiler.is_compiling():
-        return _experts_outside_graph(layers, banks, inp, sizes, chain, probs, first)
-    parameters = [part for bank in banks for parts in bank for part in parts]
-    dtype = compute_dtype(inp, (layers[0].in_features,), parameters)
-    inputs = Inputs(inp.to(dtype), device_sizes(sizes, layers[0].num_gemms, inp), probs, banks)
-    sharded = any(getattr(layer, "_is_fsdp_managed_module", False) for layer in layers)
-    return calls.run(layers, Chain(*chain[:-1], sharded), inputs, first)
-
-
-_experts_outside_graph = torch.compiler.disable(
-    run_experts, reason="weights that are stored quantized run in eager mode"
-)
-
-
 def add_scaled_bias(y: Tensor, biases: tuple[Tensor, ...], sizes: Sizes, scales: Tensor) -> Tensor:
     """Each row's factor times its expert's bias is a grouped linear with one input feature."""
     weight = (torch.stack(biases) if biases[0].ndim == 1 else biases[0])[:, :, None]
-    inputs = Inputs(scales[:, None].to(y.dtype), device_sizes(sizes, len(weight), y), None, (Bank((weight,), ()),))
-    return y + experts.run_compiled(Chain(), (HIGH_PRECISION,), inputs, ()).view(y.shape)
+    inputs = Inputs(scales[:, None].to(y.dtype), (StageInputs((weight,)),), calls.device_sizes(sizes, len(weight), y))
+    added = node.run_compiled(node.Call(Chain(), (HIGH_PRECISION,)), inputs, ())
+    assert isinstance(added, Tensor)
+    return y + added.view(y.shape)
 
 
 class GroupedLinear(ExpertLinears):
@@ -216,8 +151,9 @@ class GroupedLinear(ExpertLinears):
         name: str | None = None,
         use_grouped_tensor: bool | None = None,
     ) -> None:
-        super().__init__(name, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker, rng_tracker_name)
         check_sizes(num_gemms=num_gemms, in_features=in_features, out_features=out_features)
+        state = LayerState(name, experts=num_gemms)
+        super().__init__(state, fuse_wgrad_accumulation, delay_wgrad_compute, get_rng_state_tracker, rng_tracker_name)
         check_choice("parallel_mode", parallel_mode, (None, "column", "row"))
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         self.return_bias, self.save_original_input, self.parallel_mode = return_bias, save_original_input, parallel_mode
@@ -248,11 +184,12 @@ class GroupedLinear(ExpertLinears):
         for label, buffer, columns in (("out", out, self.out_features), ("dgrad_out", dgrad_out, self.in_features)):
             if buffer is not None:
                 _check_buffer(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
-        chain = Chain(saves_input=self.save_original_input, out=out, dgrad_out=dgrad_out)
-        y = run_experts((self,), (self._bank(not self.return_bias),), inp, m_splits, chain, None, is_first_microbatch)
+        chain, tensors = Chain((Stage(saves_input=self.save_original_input),)), self._stage_inputs()
+        inputs = Inputs(inp, (tensors._replace(biases=()) if self.return_bias else tensors,), None, out, dgrad_out)
+        y: Any = calls.run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
         if not self.return_bias:
             return y
-        biases = self._bank().biases or (y.new_empty(0),) * self.num_gemms
+        biases = tensors.biases or (y.new_empty(0),) * self.num_gemms
         return y, [bias.to(y.dtype) for bias in (biases[0] if biases[0].ndim == 2 else biases)]
 
 

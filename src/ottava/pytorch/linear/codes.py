@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava.common.dispatch import Backend
 from ottava.common.formats import ROW, TENSOR, Scheme, ceil_div
-from ottava.kernels.records import Matrix, Quantized, empty_quantized, rows_per_scale
+from ottava.kernels.operands import Operand, Quantized, empty_quantized, rows_per_scale
 from ottava.pytorch.op import Op
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
@@ -16,7 +16,7 @@ from ottava.pytorch.parallel.collectives import Ranks
 TILE = 128  # rows that share no scale with others, in any scheme and layout
 
 
-def all_gather(copy: Matrix, axis: int, ranks: Ranks) -> Callable[[slice], Matrix]:
+def all_gather(copy: Operand, axis: int, ranks: Ranks) -> Callable[[slice], Operand]:
     """The function that waits, and joins the copies of a run of ranks along the `axis` that holds their tokens."""
     if isinstance(copy, Tensor):
         return _gather_along(copy, axis, ranks)
@@ -36,7 +36,7 @@ def _gather_along(x: Tensor, axis: int, ranks: Ranks) -> Callable[[slice], Tenso
     return lambda run: arrival()[run].movedim(0, axis).flatten(axis, axis + 1)
 
 
-def split(copy: Matrix, rows: int) -> list[Matrix]:
+def split(copy: Operand, rows: int) -> list[Operand]:
     """Runs of so many rows, a multiple of `TILE`."""
     if isinstance(copy, Tensor):
         return list(copy.split(rows))

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ottava.common.formats import Casts
-from ottava.common.plan import LinearPlan, Treatment
+from ottava.common.plan import Treatment
 from ottava.pytorch import internals, tree
-from ottava.pytorch.functional.linear import Copies, Needs
+from ottava.pytorch.functional.copies import Copies
 from ottava.pytorch.functional.rows import all_ordinary
-from ottava.pytorch.passes import Hooks
+from ottava.pytorch.linear.job import Wgrad
+from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
-Wgrad = functools.partial[Tensor]  # wgrad(dtype, into=None), whose `args` hold the operands
 Weights = tuple[Tensor, ...]
 Deliver = Callable[[Weights, Wgrad], object]
+Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 
 # Marks on a parameter, so that layers which share it share them too.
 _STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
@@ -27,22 +27,23 @@ _REPLAYED = "_stepped_by_a_graph"  # whose replays run no Python
 _FUSED = "grad_added_to_main_grad"  # Megatron-Core's
 
 
-def hooks(layer: Any, index: int, plan: LinearPlan, parts: Weights, dtype: torch.dtype, first: bool | None) -> Hooks:
-    """Where one call of the layer's linear number `index` finds its quantized weight, and sends its gradient."""
-    cache: Any = None
-    sink: Any = None
-    # FSDP2 gathers new values into the same parameter unseen, and means no whole copy to stay.
-    if first is not None and plan.weight != Casts() and not internals.under_fsdp(layer):
-        cache = functools.partial(layer._cache.lookup, index, (plan.weight, dtype), parts, first)
-    if layer.fuse_wgrad_accumulation:
-        sink = functools.partial(_fused, parts)
-        if first and internals.training() and not internals.in_backward():  # a checkpoint's replay begins no step
-            for part in parts:
-                setattr(part, _STALE, True)
-    if layer.delay_wgrad_compute and (layer.fuse_wgrad_accumulation or _can_wait(layer, parts)):
-        deliver = _into_main_grad if layer.fuse_wgrad_accumulation else _into_grad
-        sink = functools.partial(layer._queue.put, index, _Call(parts, deliver))
-    return Hooks(cache, sink)
+def begin_step(parts: Weights) -> None:
+    """A first microbatch: the next gradient to arrive overwrites `main_grad`. A checkpoint's replay begins no step."""
+    if internals.training() and not internals.in_backward():
+        for part in parts:
+            setattr(part, _STALE, True)
+
+
+def sink(parts: Weights, fused: bool, queue: "WgradQueue | None", index: int) -> Sink | None:
+    """Where one call of a layer's linear number `index` sends its weight's gradient. None leaves it to autograd."""
+    if queue is not None:
+        return functools.partial(queue.put, index, _Call(parts, _into_main_grad if fused else _into_grad))
+    return functools.partial(_fused, parts) if fused else None
+
+
+@Taped
+def _compute(dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
+    return wgrad.run(dtype, into)
 
 
 def _capturing() -> bool:
@@ -107,12 +108,12 @@ class WeightCache:
         form: tuple[Treatment, torch.dtype],
         parts: Weights,
         refresh: bool,
-        quantize: Callable[[Needs], Copies],
+        quantize: Callable[[], Copies],
     ) -> Copies:
         entry, now = self._entries.get(index), stamp(parts)
         if refresh or entry is None or now is None or entry.key != (form, now):
             with torch.inference_mode(False), torch.no_grad():
-                copies = quantize(Needs(rowwise=True, columnwise=True))
+                copies = quantize()
             entry = self._entries[index] = _Cached((form, now), parts, copies)
         return entry.copies
 
@@ -137,7 +138,7 @@ class _Waiting(NamedTuple):
 
 def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
     operands: list[Tensor] = []
-    tree.strip(wgrad.args, operands, Tensor)
+    tree.strip(wgrad, operands, Tensor)
     return internals.versions(operands)
 
 
@@ -150,6 +151,11 @@ class WgradQueue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WgradQueue, ()
+
+    def can_wait(self, parts: Weights, sharded: bool) -> bool:
+        """A `.grad` that comes late would miss the reduction of DDP or FSDP, and a computed weight's source."""
+        self.under_ddp = self.under_ddp or internals.in_ddp_forward()
+        return not (self.under_ddp or sharded) and all(part.is_leaf for part in parts)
 
     def put(self, index: int, call: _Call, wgrad: Wgrad) -> tuple[None, ...]:
         """A schedule may ask autograd for the inputs' gradients alone, and leave the rest to `backward_dw`.
@@ -186,16 +192,11 @@ class WgradQueue:
         return bool(queues)
 
 
-def _can_wait(layer: Any, parts: Weights) -> bool:
-    """A gradient that comes after backward would miss the reduction of DDP or FSDP, and a computed weight's source."""
-    layer._queue.under_ddp = layer._queue.under_ddp or internals.in_ddp_forward()
-    return not (layer._queue.under_ddp or internals.under_fsdp(layer)) and all(part.is_leaf for part in parts)
-
-
 def _into_grad(weights: Weights, wgrad: Wgrad) -> None:
     """What autograd would have done."""
     dtypes = [weight.grad_dtype or weight.dtype for weight in weights]
-    grads = wgrad(functools.reduce(torch.promote_types, set(dtypes))).split([len(weight) for weight in weights])
+    whole = _compute(functools.reduce(torch.promote_types, set(dtypes)), wgrad, None)
+    grads = whole.split([len(weight) for weight in weights])
     for weight, grad, dtype in zip(weights, grads, dtypes):
         if weight.requires_grad:
             weight.grad = grad.to(dtype) if weight.grad is None else weight.grad.add_(grad)
@@ -216,9 +217,9 @@ def _into_main_grad(weights: Weights, wgrad: Wgrad, asked: list[bool] | None = N
         return
     dtype, backward = next(iter(targets.values())).dtype, internals.backward_task()
     if len(weights) == 1 and not _overwrites(weights[0], backward):
-        wgrad(dtype, targets[0])
+        _compute(dtype, wgrad, targets[0])
     else:
-        grads = wgrad(dtype).split([len(weight) for weight in weights])
+        grads = _compute(dtype, wgrad, None).split([len(weight) for weight in weights])
         for index, target in targets.items():
             (target.copy_ if _overwrites(weights[index], backward) else target.add_)(grads[index])
     for index in targets:

@@ -1,0 +1,312 @@
+"""How a matrix becomes the operands of a linear's three GEMMs, and what backward keeps of it.
+
+fprop:  y  = x  @ w.T    from the rowwise copies of x and w
+dgrad:  dx = dy @ w      from the rowwise copy of dy and the columnwise copy of w
+wgrad:  dw = dy.T @ x    from the columnwise copies of dy and x
+"""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava.common.dispatch import Backend
+from ottava.common.formats import TENSOR, Casts, Scheme, round_up
+from ottava.common.plan import Treatment
+from ottava.kernels.device import hardware_of
+from ottava.kernels.operands import (
+    CastResult,
+    Grouped,
+    Groups,
+    Operand,
+    Product,
+    Quantized,
+    Request,
+    ScaleInputs,
+    Source,
+    describe,
+)
+from ottava.pytorch import internals, tape
+from ottava.pytorch.functional import epilogue
+from ottava.pytorch.functional.cast import cast, dequantize, measure
+from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
+from ottava.pytorch.functional.gemm import gemm
+from ottava.pytorch.op import Op
+
+SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
+
+
+class Slot(NamedTuple):
+    """Where a delayed cast reads its scale and records its amax."""
+
+    scale: Tensor
+    amax: Tensor
+    position: int
+    stride: int  # to the same role's slot in the next GEMM, or the next expert's
+
+    def record(self, amaxes: Tensor, fills_gaps: bool = False) -> None:
+        """Raise the recorded amaxes to these: `[1]`, or `[experts, parts]`.
+
+        With `fills_gaps`, an expert that has no tokens gets the largest of its peers'.
+        """
+        amaxes = amaxes.view(amaxes.shape[0], -1).amax(1)
+        amaxes = torch.where(amaxes > 0, amaxes, amaxes.max()) if fills_gaps else amaxes
+        self.amax[0, self.position :: self.stride][: amaxes.shape[0]].clamp_min_(amaxes)
+
+
+class Parts(NamedTuple):
+    """A matrix whose rows lie in several tensors: `parameters_split`, or a parameter for each expert."""
+
+    tensors: tuple[Tensor, ...]
+    groups: Groups | None = None
+
+    def joined(self) -> Source:
+        if self.groups is None:
+            return joined(self.tensors)
+        return Grouped(stacked(self.tensors), self.groups)
+
+
+# Three kinds of columnwise copy that are still to be made. `ready` makes them.
+
+
+class Deferred(NamedTuple):
+    """To be cast from the original, with the scales of the forward pass. So no copy of a weight outlives its GEMM."""
+
+    source: Source | Parts
+    treatment: Treatment
+    dtype: torch.dtype
+    scale_inputs: ScaleInputs
+
+
+class Chained(NamedTuple):
+    """To be cast from the decoded rowwise copy."""
+
+    rowwise: Quantized
+    columns: int
+    dtype: torch.dtype
+    scheme: Scheme | None
+
+
+class Mirrored(NamedTuple):
+    """To be the transposed codes of the rowwise copy."""
+
+    rowwise: Quantized
+    columns: int
+
+
+Lazy = Operand | Deferred | Chained | Mirrored
+
+
+class Needs(NamedTuple):
+    """Which fields of `Copies` a caller wants."""
+
+    rowwise: bool = False
+    columnwise: bool = False
+    sums: bool = False
+    factor_grad: bool = False
+
+
+class Copies(NamedTuple):
+    """A matrix `x` as GEMM operands: `rowwise` stands for `x`, and `columnwise` for `x.T`."""
+
+    rowwise: Operand | None
+    columnwise: Lazy | None
+    scale_inputs: ScaleInputs = ScaleInputs()
+    sums: Tensor | None = None  # of the columns, in FP32: `[columns]`, or `[experts, columns]`
+    factor_grad: Tensor | None = None
+    preactivation: Tensor | None = None  # the result of an `ActivatedProduct`'s GEMM, if that is the activation's input
+
+
+def copies(
+    source: Source | ActivatedProduct,
+    treatment: Treatment,
+    needs: Needs,
+    dtype: torch.dtype,
+    slot: Slot | None = None,
+    known: ScaleInputs | None = None,
+    agree: Callable[[ScaleInputs], ScaleInputs] | None = None,
+) -> Copies:
+    """The needed copies of `source`, in one pass where the schemes allow. Those left in high precision have `dtype`.
+
+    `known` holds amaxes or scales that need not be measured again. `agree` turns this rank's into those of all ranks.
+    """
+    if not isinstance(treatment, Casts):
+        return _custom_copies(source, treatment, needs, dtype)
+    groups, device, columns, stored = _outline(source)
+    chained = needs.columnwise and treatment.chained and treatment.rowwise is not None
+    across, down = needs.rowwise or chained, needs.columnwise and not chained
+    rowwise, columnwise = treatment.rowwise if across else None, treatment.columnwise if down else None
+    sums_in_cast, sums_by_gemm = needs.sums and groups is None, needs.sums and groups is not None
+    plain = (across and rowwise is None) or (down and columnwise is None) or sums_by_gemm
+    native = hardware_of(device).has_microscaling
+    decoded = groups is not None and not native  # which spares the grouped GEMM a pass
+    request = Request(rowwise, columnwise, plain and stored is None, sums_in_cast, native, decoded, needs.factor_grad)
+
+    if stored is not None and treatment.rowwise is None and treatment.columnwise is None:
+        made = Finished(CastResult(sums=stored.sum(0, dtype=torch.float32) if sums_in_cast else None))
+    else:
+        made = _cast(source, treatment, request, slot, known, agree)
+    result, matrix = made.result, None
+    if plain:
+        matrix = result.plain if stored is None else stored
+        matrix = matrix if matrix is None or matrix.dtype == dtype else matrix.to(dtype)
+
+    second: Lazy | None = result.columnwise
+    if chained and result.rowwise is not None:
+        second = Chained(result.rowwise, columns, dtype, treatment.columnwise)
+    elif down and second is None and matrix is not None:
+        second = matrix.T
+    sums = _sums_by_group(matrix, groups) if needs.sums and groups is not None and matrix is not None else result.sums
+    first = result.rowwise or (matrix if across else None)
+    return Copies(first, second, made.scale_inputs, sums, result.factor_grad, made.preactivation)
+
+
+class _Outline(NamedTuple):
+    groups: Groups | None
+    device: torch.device
+    columns: int
+    stored: Tensor | None  # the matrix, if it is in memory as it is
+
+
+def _outline(source: Source | ActivatedProduct) -> _Outline:
+    if isinstance(source, ActivatedProduct):
+        return _Outline(source.product.groups, source.product.device, source.columns, None)
+    _, columns, _, device = describe(source)
+    inner, groups, factors = source if isinstance(source, Grouped) else (source, None, None)
+    return _Outline(groups, device, columns, inner if isinstance(inner, Tensor) and factors is None else None)
+
+
+def _cast(
+    source: Source | ActivatedProduct,
+    casts: Casts,
+    request: Request,
+    slot: Slot | None,
+    known: ScaleInputs | None,
+    agree: Callable[[ScaleInputs], ScaleInputs] | None,
+) -> Finished:
+    """Find the scale inputs of both copies, even if one is made later, and then answer `request`."""
+    scheme, amax = casts.rowwise or casts.columnwise, None
+    if known is None and scheme is not None and scheme.rule == "delayed":
+        assert slot is not None
+        known, amax = ScaleInputs(slot.scale, slot.scale, slot.position, slot.stride), slot.amax
+    measured = Casts(casts.rowwise, None if casts.chained else casts.columnwise)
+    if isinstance(source, ActivatedProduct):
+        made = epilogue.finish(source, request, known or measured, amax)
+        known = made.scale_inputs
+    else:
+        known = known or measure(source, measured.rowwise, measured.columnwise)
+        agreed = known if agree is None else agree(known)
+        made = Finished(cast(source, request, agreed, amax), agreed)
+    peak = known.columnwise if casts.rowwise is None else known.rowwise
+    if slot is not None and peak is not None and scheme is not None and (scheme.block, scheme.rule) == (TENSOR, "fp32"):
+        slot.record(peak, fills_gaps=True)  # current scaling stands in for delayed scales that have seen no data
+    return made
+
+
+def _sums_by_group(matrix: Tensor, groups: Groups) -> Tensor:
+    """`[experts, columns]`, as the weight gradient of a layer whose inputs are all 1. TMA needs 8 of them."""
+    ones = matrix.new_ones(matrix.shape[0], 8)
+    return gemm(Product(ones.T, matrix.T, torch.float32, groups=groups, gemm="wgrad"))[::8]
+
+
+def _custom_copies(
+    source: Source | ActivatedProduct, quantizer: Callable[[Tensor], Tensor], needs: Needs, dtype: torch.dtype
+) -> Copies:
+    """A user's own quantizer returns one of our quantized tensors, or anything that can dequantize itself."""
+    tape.abandon()
+    uncast = copies(source, Casts(), needs._replace(rowwise=True, columnwise=False), dtype)
+    assert isinstance(uncast.rowwise, Tensor)
+    x, groups = uncast.rowwise, _outline(source).groups
+    if groups is None:
+        rowwise, columnwise = _operands_of(quantizer(x), dtype)
+        return uncast._replace(rowwise=rowwise, columnwise=columnwise if needs.columnwise else None)
+    # Each expert's rows go to the quantizer on their own, and the GEMMs take the values that come back.
+    rowwise, columnwise = torch.zeros_like(x), torch.zeros_like(x).T
+    for span in groups.spans():
+        if span.size:
+            across, down = _operands_of(quantizer(x[span.rows]), dtype)
+            rowwise[span.rows] = _values(across, x.shape[1], dtype)
+            columnwise[:, span.rows] = _values(down, span.size, dtype)
+    return uncast._replace(rowwise=rowwise, columnwise=columnwise if needs.columnwise else None)
+
+
+def _operands_of(result: Tensor, dtype: torch.dtype) -> tuple[Operand, Operand]:
+    """The rowwise and the columnwise operand in what a user's quantizer has returned."""
+    made = getattr(result, "copies", CastResult())
+    if made.rowwise is not None and made.columnwise is not None:
+        return made.rowwise, made.columnwise
+    decoded = (result if type(result) is Tensor else result.dequantize()).to(dtype)
+    return made.rowwise or decoded, made.columnwise or decoded.T
+
+
+def _values(operand: Operand, columns: int, dtype: torch.dtype) -> Tensor:
+    return dequantize(operand, columns, dtype) if isinstance(operand, Quantized) else operand
+
+
+def ready(lazy: Lazy) -> Operand:
+    """The columnwise copy, which is made now if that was still to do."""
+    if isinstance(lazy, Mirrored):
+        return transposed(lazy.rowwise, lazy.columns)
+    if isinstance(lazy, Chained):
+        matrix, groups = dequantize(lazy.rowwise, lazy.columns, lazy.dtype), lazy.rowwise.groups
+        source = matrix if groups is None else Grouped(matrix, groups)
+        made = copies(source, Casts(None, lazy.scheme), Needs(columnwise=True), lazy.dtype)
+    elif isinstance(lazy, Deferred):
+        source = lazy.source.joined() if isinstance(lazy.source, Parts) else lazy.source
+        made = copies(source, lazy.treatment, Needs(columnwise=True), lazy.dtype, known=lazy.scale_inputs)
+    else:
+        return lazy
+    assert made.columnwise is not None
+    return ready(made.columnwise)
+
+
+def transposed(copy: Quantized, columns: int) -> Quantized:
+    """The other copy of a matrix with so many columns, if the blocks of this one are `SYMMETRIC`."""
+    rows, data = copy.data.shape[0], copy.data.view(torch.uint8)[:, :columns].T
+    data = F.pad(data, (0, round_up(rows, copy.scheme.alignment) - rows)).contiguous()
+    scale = copy.scale.T.clone(memory_format=torch.contiguous_format)
+    return copy._replace(data=data.view(copy.data.dtype), scale=scale)
+
+
+def joined(parts: tuple[Tensor, ...]) -> Tensor:
+    """`parts`, one after another along their first dimension."""
+    if len(parts) == 1:
+        return parts[0]
+    if not parts[0].is_cpu:
+        return torch.cat(parts)
+    with torch.autocast("cpu", enabled=False):  # under it, `cat` refuses the other 16-bit dtype
+        return torch.cat(parts)
+
+
+def side_by_side(parts: tuple[Tensor, ...]) -> Tensor | None:
+    """The same for tensors of one shape, without a copy. None unless they lie that way in memory."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if internals.dispatch_modes() or first.is_meta:
+        return None
+    address, size = first.data_ptr(), first.nbytes
+    if first.untyped_storage().nbytes() < first.storage_offset() * first.itemsize + len(parts) * size:
+        return None
+    adjacent = all(map(operator.eq, map(Tensor.data_ptr, parts), itertools.count(address, size)))
+    if not adjacent or not all(map(Tensor.is_contiguous, parts)):
+        return None
+    return first.detach().as_strided((len(parts) * first.shape[0], *first.shape[1:]), first.stride())
+
+
+def stacked(parts: tuple[Tensor, ...]) -> Tensor:
+    """The experts' weights, or their biases, as the rows of one matrix."""
+    whole = side_by_side(parts)
+    return (_gather(parts) if whole is None else whole).reshape(-1, parts[0].shape[-1])
+
+
+_gather = Op(
+    "gather_experts",
+    lambda parts: ("a copy, since the parameters are not side by side in memory, or are being traced", parts[0].device),
+    lambda parts: parts[0].new_empty(len(parts) * parts[0].shape[0], *parts[0].shape[1:]),
+    [Backend("torch", torch.cat)],
+)

@@ -1,0 +1,185 @@
+"""One call of a layer, or of several that are fused: its checks, plans and scales, in eager mode and under Dynamo."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava.common.formats import Casts
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
+from ottava.kernels.operands import Source
+from ottava.pytorch import quantization, schedule, snapshots
+from ottava.pytorch.checks import compute_dtype
+from ottava.pytorch.delayed_state import delay_of
+from ottava.pytorch.functional import slabs
+from ottava.pytorch.functional.copies import Slot
+from ottava.pytorch.linear import node, weights
+from ottava.pytorch.linear.chain import Chain, Inputs
+from ottava.pytorch.linear.node import Call, Hooks, Outputs
+from ottava.pytorch.linear.state import LayerState, Plans
+from ottava.pytorch.snapshots import CallScales
+from ottava.pytorch.tensor.quantized import QuantizedTensor
+
+Sizes = Sequence[int] | Tensor
+Watcher = Callable[[int, LinearPlan, str, Source, Slot | None], None]  # (linear, plan, role, source, slot)
+watchers: dict[int, Watcher] = {}  # of the layers that a `Monitor` watches, by the id of their state
+
+
+class Layer(NamedTuple):
+    """A layer's state, and its settings for this call."""
+
+    state: LayerState
+    fuses_wgrad: bool = False  # weight gradients go to `main_grad`
+    delays_wgrad: bool = False  # they wait for `backward_dw`
+    sharded: bool = False  # by FSDP
+    stores_quantized: bool = False
+
+
+def run(
+    layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first: bool | None = None, sizes: Sizes | None = None
+) -> Outputs:
+    """Run `chain`, whose stages are the linears of `layers` in turn.
+
+    `first` is `is_first_microbatch`. `sizes` holds each expert's number of rows, for grouped layers.
+    """
+    compiling = torch.compiler.is_compiling()
+    if compiling and any(layer.stores_quantized for layer in layers):
+        return _all_outside_graph(layers, chain, inputs, first, sizes)
+    x, experts = inputs.x, layers[0].state.experts
+    parameters = [parameter for stage in inputs.stages for parameter in stage.parameters()]
+    dtype = compute_dtype(x, inputs.stages[0].weights[0].shape[-1:], parameters)
+    if experts is not None or x.dtype != dtype:
+        on_device = None if experts is None else device_sizes(sizes, experts, x)
+        inputs = Inputs(x.to(dtype), inputs.stages, on_device, inputs.out, inputs.dgrad_out)
+    return (_run_compiled if compiling else _run_eager)(layers, chain, inputs, first)
+
+
+_all_outside_graph = torch.compiler.disable(run, reason="weights that are stored quantized run in eager mode")
+
+
+def device_sizes(sizes: Sizes | None, experts: int, x: Tensor) -> Tensor:
+    """`sizes` on the device of `x`. Those on the host are checked here, others by the kernel that first reads them."""
+    if not isinstance(sizes, Tensor) and torch.compiler.is_compiling():
+        sizes = torch.tensor(sizes)
+    if isinstance(sizes, Tensor):
+        if sizes.is_floating_point() or sizes.dtype == torch.bool:
+            raise TypeError(f"the group sizes are {sizes.dtype}; pass integers")
+        _check_count(tuple(sizes.shape), experts)
+        if sizes.device == x.device:
+            return sizes
+        if torch.compiler.is_compiling():
+            return sizes.to(x.device)
+        counts = sizes.tolist()
+    else:
+        try:
+            counts = list(map(operator.index, sizes))  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(f"the group sizes are {sizes!r}; pass integers, in a list or a tensor") from None
+        _check_count((len(counts),), experts)
+    slabs.check_sizes(counts, x.numel() // x.shape[-1])
+    return torch.tensor(counts, device="cpu", pin_memory=x.is_cuda).to(x.device, non_blocking=True)
+
+
+def _check_count(shape: tuple[int, ...], experts: int) -> None:
+    if shape != (experts,):
+        raise ValueError(f"the group sizes have shape {shape}; pass one for each of the {experts} experts")
+
+
+class _Resolved(NamedTuple):
+    """What a call takes from its surroundings, and a checkpoint's replay from the original call."""
+
+    plans: Plans
+    delayed: CallScales | None
+    watcher: Watcher | None
+
+    def replayed(self) -> "_Resolved":
+        return self if self.delayed is None else self._replace(delayed=self.delayed.replayed())
+
+
+def _resolve(state: LayerState, device: torch.device) -> _Resolved:
+    scope = quantization.current_scope()
+    plans, watcher = state.plans(scope), watchers.get(id(state))
+    if delay_of(plans) is None:
+        return _Resolved(plans, None, watcher)
+    return _Resolved(state.delayed.while_unfitted(plans), snapshots.begin(state.delayed, plans, scope, device), watcher)
+
+
+def _call_of(layers: tuple[Layer, ...], chain: Chain, plans: Plans) -> Call:
+    counts = tuple([len(layer.state.linears) for layer in layers])
+    return Call(chain, plans, counts, any(layer.sharded for layer in layers))
+
+
+def _run_eager(
+    layers: tuple[Layer, ...],
+    chain: Chain,
+    inputs: Inputs,
+    first: bool | None,
+    run_node: Callable[[Call, Inputs], Outputs] = node.run,
+) -> Outputs:
+    plans: Plans = ()
+    found, device, hooked, delayed = [], inputs.x.device, first is not None, False
+    for layer in layers:
+        own = layer.state.log.resolve(functools.partial(_resolve, layer.state, device), _Resolved.replayed)
+        found.append(own)
+        plans, delayed = plans + own.plans, delayed or own.delayed is not None
+        hooked = hooked or own.watcher is not None or layer.fuses_wgrad or layer.delays_wgrad
+    call = _call_of(layers, chain, plans)
+    if delayed or hooked:
+        scales = tuple([own.delayed for own in found]) if delayed else ()
+        call = call._replace(delayed=scales, hooks=_hooks(layers, found, inputs, first) if hooked else ())
+    result = run_node(call, inputs)
+    if delayed and quantization.current_scope() is None:
+        schedule.close_step(whole_groups=False)  # a bound recipe makes each call a step of its own
+    return result
+
+
+def _hooks(layers: tuple[Layer, ...], found: list[_Resolved], inputs: Inputs, first: bool | None) -> tuple[Hooks, ...]:
+    linears = [(layer, own.watcher, *linear) for layer, own in zip(layers, found) for linear in enumerate(own.plans)]
+    hooks = []
+    for (layer, watcher, index, plan), stage in zip(linears, inputs.stages):
+        state, cache = layer.state, None
+        # FSDP2 gathers new values into the same parameter unseen, and means no whole copy to stay.
+        if first is not None and plan.weight != Casts() and not layer.sharded:
+            cache = functools.partial(state.cache.lookup, index, (plan.weight, inputs.x.dtype), stage.weights, first)
+        if layer.fuses_wgrad and first:
+            weights.begin_step(stage.weights)
+        waits = layer.delays_wgrad and (layer.fuses_wgrad or state.queue.can_wait(stage.weights, layer.sharded))
+        sink = weights.sink(stage.weights, layer.fuses_wgrad, state.queue if waits else None, index)
+        hooks.append(Hooks(cache, sink, watcher and functools.partial(watcher, index, plan)))
+    return tuple(hooks)
+
+
+run_outside_graph = torch.compiler.disable(
+    _run_eager,
+    reason="fuse_wgrad_accumulation, delay_wgrad_compute, quantized tensors, recipe callbacks and monitors are eager",
+)
+
+
+def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first: bool | None) -> Outputs:
+    scope = quantization.current_scope()
+    each = [layer.state.plans(scope) for layer in layers]
+    each = [
+        own if delay_of(own) is None else layer.state.delayed.while_unfitted(own) for layer, own in zip(layers, each)
+    ]
+    plans = tuple([plan for own in each for plan in own])
+    hooked = any(layer.fuses_wgrad or layer.delays_wgrad for layer in layers)
+    if hooked or watchers or _calls_back(plans) or _needs_python(chain, inputs):
+        return run_outside_graph(layers, chain, inputs, first)
+    scales = [snapshots.traced(layer.state.delayed, own, scope, inputs.x.device) for layer, own in zip(layers, each)]
+    return node.run_compiled(_call_of(layers, chain, plans), inputs, tuple(scales))
+
+
+def _needs_python(chain: Chain, inputs: Inputs) -> bool:
+    """A compiled graph can neither take nor return a quantized tensor, nor write to the caller's buffers."""
+    buffered = inputs.out is not None or inputs.dgrad_out is not None
+    return buffered or chain.quantized_output or chain.quantized_grad or isinstance(inputs.x, QuantizedTensor)
+
+
+def _calls_back(plans: Plans) -> bool:
+    """Whether the plans run a user's Python function."""
+    treatments = [getattr(plan, role) for plan in plans for role in FORWARD_ROLES + BACKWARD_ROLES]
+    own_quantizer = any(not isinstance(treatment, Casts) for treatment in treatments)
+    return own_quantizer or any(plan.delay is not None and plan.delay.has_callbacks for plan in plans)

@@ -1,0 +1,55 @@
+"""What a layer asks the engine to compute: a chain of stages, each a linear with what precedes and follows it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ottava.common.functions import Activation, Norm
+from ottava.pytorch.parallel.tensor import Split
+
+
+class Stage(NamedTuple):
+    """`activation(norm(x) @ weight.T + bias)`. The norm is computed by the cast of the GEMM's input, and the activation
+    by the next stage's cast or by the GEMM's epilogue.
+    """
+
+    norm: Norm | None = None
+    activation: Activation | None = None
+    saves_input: bool = False  # backward casts the input again, so that no columnwise copy of it is kept
+
+
+class Chain(NamedTuple):
+    """Any number of stages, of which each takes the output of the one before. It holds no tensor."""
+
+    stages: tuple[Stage, ...] = (Stage(),)
+    split: Split | None = None  # under tensor parallelism
+    returns_norm: bool = False  # the first stage's norm is a second output
+    quantized_output: bool = False
+    quantized_grad: bool = False  # that of the input
+
+
+class StageInputs(NamedTuple):
+    """The tensors of one stage. Weights and biases may lie in several, as when each expert has its own."""
+
+    weights: tuple[Tensor, ...]  # `[out, in]` each, or one of `[experts, out, in]`
+    biases: tuple[Tensor, ...] = ()
+    gamma: Tensor | None = None  # of the norm, `[in]`
+    beta: Tensor | None = None
+    factors: Tensor | None = None  # `[tokens]`, which multiply the activation's rows; with groups only
+
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        return self.gamma, self.beta, *self.biases, *self.weights
+
+
+class Inputs(NamedTuple):
+    """The tensors of a chain."""
+
+    x: Tensor  # `[..., in]`
+    stages: tuple[StageInputs, ...]
+    sizes: Tensor | None = None  # `[experts]`: how many rows of `x` each expert gets. None is a dense layer
+    out: Tensor | None = None  # the caller's buffer for the output, as a matrix
+    dgrad_out: Tensor | None = None  # and for the gradient of `x`
+
+    def differentiable(self) -> list[Tensor | None]:
+        """All that may get a gradient, in the order that autograd knows."""
+        return [self.x, *[tensor for stage in self.stages for tensor in (stage.factors, *stage.parameters())]]

@@ -1,0 +1,131 @@
+"""What the two passes of a chain are told, and what the first leaves for the second."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
+from ottava.kernels.operands import Groups, Normalized, Product, Source
+from ottava.pytorch.functional import epilogue
+from ottava.pytorch.functional.copies import (
+    Copies,
+    Lazy,
+    Slot,
+    ready,
+)
+from ottava.pytorch.functional.delayed import Scales
+from ottava.pytorch.functional.epilogue import ActivatedProduct
+from ottava.pytorch.functional.gemm import gemm
+from ottava.pytorch.linear.chain import Chain, Stage
+from ottava.pytorch.linear.gather import Scattered
+from ottava.pytorch.parallel.tensor import Split
+
+
+class Slots(NamedTuple):
+    """The delayed scales of one stage, in one direction."""
+
+    scales: Scales  # of the stage's layer
+    linear: int  # the stage's number within that layer
+
+    def of(self, role: str) -> Slot:
+        roles = FORWARD_ROLES if role in FORWARD_ROLES else BACKWARD_ROLES
+        return Slot(*self.scales, self.linear * len(roles) + roles.index(role), len(roles))
+
+
+class Wgrad(NamedTuple):
+    """The GEMM of a weight's gradient, which is still to run."""
+
+    dy: Lazy
+    x: Lazy
+    promote: bool
+    groups: Groups | None
+    row_shape: tuple[int, ...]  # that of a weight parameter, less its first dimension
+
+    def run(self, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
+        """The gradients of the weight's parameters, joined along their first dimension. They are added to `into`."""
+        product = Product(ready(self.dy), ready(self.x), dtype, None, self.promote, self.groups, "wgrad")
+        if self.groups is None:
+            return gemm(product, into, into is not None)
+        matrix = None if into is None else into.view(product.shape)
+        return gemm(product, matrix, into is not None).view(-1, *self.row_shape)
+
+
+class Extras(NamedTuple):
+    """What a pass may get for one stage, beside its inputs."""
+
+    slots: Slots | None = None
+    cached: Copies | None = None  # of the weight, for forward
+    sink: Callable[[Wgrad], None] | None = None  # takes over the weight's gradient, in backward
+    watch: Callable[[str, Source, Slot | None], None] | None = None  # is shown each operand's role, source and slot
+
+
+class Wanted(NamedTuple):
+    """Which gradients backward must give for one stage."""
+
+    input: bool  # that of the GEMM's input, since something before it trains
+    weights: bool
+    biases: bool
+    factors: bool
+
+
+class Job(NamedTuple):
+    """All of a call but its tensors. Backward reads no other setting."""
+
+    chain: Chain
+    plans: tuple[LinearPlan, ...]
+    wanted: tuple[Wanted, ...]
+    sharded: bool  # FSDP frees the weights between the passes, so no copy of them may stay either
+    fp32_precision: str  # torch's setting, which a tape must not outlive
+
+
+class Linear(NamedTuple):
+    """One stage, as one pass sees it."""
+
+    stage: Stage
+    plan: LinearPlan
+    wanted: Wanted
+    extras: Extras
+    dtype: torch.dtype  # of everything in high precision
+    groups: Groups | None  # of the tokens
+    by_columns: Split | None  # the split, if this linear is column-parallel
+    by_rows: Split | None
+    fuses: bool  # its activation may be the epilogue of its fprop, and the gradient that of the next stage's dgrad
+
+    def slot(self, role: str) -> Slot | None:
+        return self.extras.slots and self.extras.slots.of(role)
+
+    def show(self, role: str, source: Source | ActivatedProduct) -> None:
+        if self.extras.watch is not None:
+            source = source.given(gemm(source.product)) if isinstance(source, ActivatedProduct) else source
+            self.extras.watch(role, source, self.slot(role))
+
+
+def linears_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups: Groups | None) -> list[Linear]:
+    (stages, split), last, linears = (job.chain.stages, job.chain.split), len(job.plans) - 1, []
+    for index, stage in enumerate(stages):
+        by_columns = split if split is not None and split.column and index == 0 else None
+        by_rows = split if split is not None and split.row and index == last else None
+        feeds_a_cast = stage.activation is not None and index < last and stages[index + 1].norm is None
+        fuses = feeds_a_cast and split is None and epilogue.pays(groups)
+        own = job.plans[index], job.wanted[index], extras[index] if extras else Extras()
+        linears.append(Linear(stage, *own, dtype, groups, by_columns, by_rows, fuses))
+    return linears
+
+
+class Kept(NamedTuple):
+    """What backward keeps of one stage."""
+
+    normalized: Normalized | None
+    x: Lazy | Scattered | None  # columnwise, for wgrad
+    weight: Lazy | None  # columnwise, for dgrad
+    preactivation: Tensor | None
+    factors: Tensor | None
+    weight_dtype: torch.dtype
+    row_shape: tuple[int, ...]
+
+
+class Saved(NamedTuple):
+    groups: Groups | None
+    stages: tuple[Kept, ...]

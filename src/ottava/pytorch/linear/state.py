@@ -1,0 +1,115 @@
+"""All that a layer keeps between calls, but for its parameters. Any module can hold one, ours or not."""
+
+import copy
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration, unquantized
+from ottava.common.recipe import CustomRecipe, Recipe
+from ottava.pytorch.delayed_state import DelayedState, delay_of
+from ottava.pytorch.linear.weights import WeightCache, WgradQueue
+from ottava.pytorch.replay import ReplayLog
+from ottava.pytorch.scopes import Scope
+
+Plans = tuple[LinearPlan, ...]
+ATTRIBUTE = "_ottava"  # under which a module holds its state
+
+
+class Binding(NamedTuple):
+    recipe: Recipe
+    plans: Plans
+
+
+class _Answers(NamedTuple):
+    """What a custom recipe with these settings has said."""
+
+    settings: tuple[object, ...]
+    plans: Plans
+
+
+class LayerState:
+    """The recipe, delayed scales, replay log, cached weights and waiting weight gradients of one layer.
+
+    A module that holds one under `ATTRIBUTE` is found by `prepare`, `keep_high_precision` and `Monitor`, and runs its
+    linears through `calls.run`.
+    """
+
+    def __init__(self, name: str | None = None, linears: tuple[str, ...] = ("",), experts: int | None = None) -> None:
+        """`linears` has a name for each stage of the layer, such as "fc1". `experts` is None for a dense layer."""
+        self.name, self.linears, self.experts = name, linears, experts
+        self.bound: Binding | None = None
+        self.unquantized: tuple[bool, ...] | None = None  # whether fprop, dgrad and wgrad stay in high precision
+        self.delayed = DelayedState(len(linears) * (experts or 1))
+        self.log: ReplayLog[Any] = ReplayLog()
+        self.cache, self.queue = WeightCache(), WgradQueue()
+        self._custom: _Answers | None = None
+        living.add(self)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        living.add(self)
+
+    @property
+    def module_type(self) -> str:
+        """What a custom recipe is told that the layer is."""
+        return "linear" if self.experts is None else "grouped_linear"
+
+    def linear_names(self, name: str | None) -> list[str]:
+        """What a custom recipe or a monitor calls each linear, where the layer is called `name`."""
+        return [".".join([part for part in (name, linear) if part]) for linear in self.linears]
+
+    def bind(self, recipe: Recipe | None, device: torch.device) -> None:
+        """Use a copy of `recipe` outside any `autocast`, and allocate its delayed scales on `device`."""
+        if recipe is None:
+            self.bound = None
+            return
+        plans = self._custom_plans(recipe) if isinstance(recipe, CustomRecipe) else (recipe.plan(),) * len(self.linears)
+        self.bound = Binding(copy.copy(recipe), plans)
+        if (delay := delay_of(plans)) is not None:
+            self.delayed.allocate(delay.history_len, device)
+
+    def rename(self, name: str | None, device: torch.device) -> None:
+        self.name, self._custom = name, None
+        self.bind(self.bound and self.bound.recipe, device)
+
+    def move_to(self, device: torch.device) -> None:
+        """Follow the layer's parameters, which have moved or been replaced."""
+        self.cache.clear()
+        if self.delayed.scaling is not None:
+            self.delayed.allocate(self.delayed.scaling.history_len, device)
+
+    def plans(self, scope: Scope | None) -> Plans:
+        """One for each linear. An `autocast`'s recipe outranks the bound one, which outranks the default."""
+        plans = (HIGH_PRECISION,) * len(self.linears)
+        if scope is not None and scope.recipe is None:
+            return plans
+        if self.bound is not None and (scope is None or not scope.explicit):
+            plans = self.bound.plans
+        elif scope is not None and scope.plan is not None:
+            plans = (scope.plan,) * len(self.linears)
+        elif scope is not None and isinstance(scope.recipe, CustomRecipe):
+            plans = self._custom_plans(scope.recipe)
+        if scope is not None and scope.calibrating:
+            plans = tuple([calibration(plan) for plan in plans])
+        kept = self.unquantized
+        return plans if kept is None else tuple([unquantized(plan, kept) for plan in plans])
+
+    def _custom_plans(self, recipe: CustomRecipe) -> Plans:
+        settings = recipe.qfactory, recipe.backward_override, recipe.override_linear_precision
+        if self._custom is None or self._custom.settings != settings:
+            plans = tuple([recipe.plan(self.module_type, name) for name in self.linear_names(self.name)])
+            delays = [plan.delay._replace(scale_algo=None) for plan in plans if plan.delay is not None]
+            if any(delay != delays[0] for delay in delays):
+                raise ValueError("the DelayedScalingRequests of fc1 and fc2 may differ in fp8_format only")
+            self._custom = _Answers(settings, plans)
+        return self._custom.plans
+
+
+living: weakref.WeakSet[LayerState] = weakref.WeakSet()
+
+
+def state_of(module: nn.Module) -> LayerState | None:
+    return vars(module).get(ATTRIBUTE)

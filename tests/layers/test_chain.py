@@ -1,0 +1,118 @@
+"""The engine on its own: chains that no layer of ours builds, held by modules that inherit nothing from us."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.common import RECIPES, assert_identical, error, kernel_error, output_grad, step
+from support.experts import expert_mlp, expert_step
+from torch import nn
+
+import ottava
+import ottava.pytorch as te
+from ottava.common import recipe
+from ottava.common.functions import ACTIVATIONS, Norm
+from ottava.pytorch.linear import calls
+from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
+from ottava.pytorch.linear.state import LayerState
+
+RMS = Norm(centered=False, eps=1e-5, zero_centered_gamma=False)
+STAGES = Stage(RMS, ACTIVATIONS["swiglu"]), Stage(None, ACTIVATIONS["silu"]), Stage(RMS), Stage()
+
+
+class Deep(nn.Module):
+    """Four linears with norms and activations between them, for all tokens or for each expert's."""
+
+    def __init__(self, experts, device):
+        super().__init__()
+        stack = () if experts is None else (experts,)
+        shapes = [(*stack, *shape) for shape in [(96, 32), (64, 48), (32, 64), (16, 32)]]
+        self.weights = nn.ParameterList(torch.randn(shape, device=device) * shape[-1] ** -0.5 for shape in shapes)
+        self.gammas = nn.ParameterList(1 + torch.rand(width, device=device) for width in (32, 64))
+        self._ottava = LayerState("deep", ("a", "b", "c", "d"), experts)
+
+    def forward(self, x, sizes=None):
+        gammas = self.gammas[0], None, self.gammas[1], None
+        tensors = tuple(StageInputs((weight,), gamma=gamma) for weight, gamma in zip(self.weights, gammas))
+        return calls.run((calls.Layer(self._ottava),), Chain(STAGES), Inputs(x, tensors), sizes=sizes)
+
+    def by_torch(self, x, sizes=None):
+        def one(x, a, b, c, d):
+            gate, value = (F.rms_norm(x, [32], self.gammas[0], 1e-5) @ a.T).chunk(2, -1)
+            return F.rms_norm(F.silu((F.silu(gate) * value) @ b.T), [64], self.gammas[1], 1e-5) @ c.T @ d.T
+
+        if sizes is None:
+            return one(x, *self.weights)
+        return torch.cat([one(rows, *own) for rows, *own in zip(x.split(sizes), *self.weights)])
+
+
+@pytest.mark.parametrize("sizes", [None, [25, 0, 15]], ids=["dense", "grouped"])
+@pytest.mark.parametrize(("name", "bound"), [("none", 1e-5), ("delayed", 0.25), ("current", 0.25), ("block", 0.25)])
+def test_a_chain_of_four(device, sizes, name, bound):
+    module, x = Deep(sizes and len(sizes), device), torch.randn(40, 32, device=device)
+    exact = copy.deepcopy(module).double()
+    want = step(exact, x.double(), call=lambda x: exact.by_torch(x, sizes))
+    for _ in range(2):
+        got = step(module, x, name, lambda x: module(x, sizes))
+    errors = [error(got[key], want[key]) for key in want]
+    assert max(errors) < bound and (name == "none" or min(errors) > 1e-3)
+
+
+def test_the_tools_find_a_state_in_any_module(device):
+    module, x = Deep(None, device), torch.randn(40, 32, device=device)
+    want, plain = step(module, x, "current"), step(module, x)
+    te.prepare(module, recipe.Float8CurrentScaling())
+    assert_identical(module(x), want["out"])
+    te.keep_high_precision(nn.Sequential(module), "0")
+    assert_identical(step(module, x, "current"), plain)
+
+
+def test_experts_take_a_users_quantizer(device):
+    class Halving(te.Quantizer):
+        def quantize_impl(self, tensor):
+            return tensor / 2
+
+    halving = recipe.CustomRecipe(lambda role: Halving(rowwise=True, columnwise=True))
+    layer, x = te.GroupedLinear(3, 32, 16, bias=False, device=device), torch.randn(40, 32, device=device)
+    got, want = (step(layer, x, chosen, lambda x: layer(x, [25, 0, 10])) for chosen in (halving, None))
+    assert all(error(4 * got[key], want[key]) < 1e-6 for key in want)
+
+
+def test_a_users_quantizer_sees_each_expert_alone(device):
+    class Ours(te.Quantizer):
+        def quantize_impl(self, tensor):
+            return te.Float8CurrentScalingQuantizer(te.DType.kFloat8E4M3, device=device)(tensor)
+
+    own = recipe.CustomRecipe(lambda role: Ours(rowwise=True, columnwise=True))
+    built_in = recipe.Float8CurrentScaling(fp8_format=recipe.Format.E4M3)
+    module, x = expert_mlp(3, 32, 32, device), torch.randn(40, 32, device=device)
+    x[:25] *= 1000
+    got, want = (expert_step(module, x, [25, 0, 15], x[:, 0].sin(), chosen)["out"][25:] for chosen in (own, built_in))
+    assert error(got, want) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize("name", ["none", "delayed", "current", "block"])
+def test_a_dense_layer_can_use_epilogues(device, name, activation):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    options = {"activation": activation, "bias": False, "params_dtype": torch.bfloat16, "device": device}
+    layer, x = te.LayerNormMLP(512, 1408, **options), torch.randn(37 * 128, 512, device=device, dtype=torch.bfloat16)
+    twin, grad = copy.deepcopy(layer), output_grad(x)
+    for _ in range(2):
+        want = step(twin, x, RECIPES[name](), grad=grad)
+        with ottava.force(epilogue="gluon"), ottava.explain() as report:
+            got = step(layer, x, RECIPES[name](), grad=grad)
+    assert report.backends("epilogue") == {"gluon"}
+    assert max(kernel_error(got[key], want[key]) for key in want) < (4e-3 if name == "none" else 4e-2)
+
+
+@pytest.mark.parametrize("name", ["none", "delayed", "block"])
+def test_a_dense_gemm_may_wait_for_its_activation(device, name):
+    layer, x = te.LayerNormMLP(32, 48, activation="swiglu", device=device), torch.randn(40, 32, device=device)
+    want = step(copy.deepcopy(layer), x, name)
+    with ottava.force(epilogue="apart"), ottava.explain() as report:
+        assert_identical(step(layer, x, name), want)
+    assert report.backends("epilogue") == {"apart"}
