@@ -62,9 +62,9 @@ def test_a_chain_of_four(device, sizes, name, bound):
 def test_the_tools_find_a_state_in_any_module(device):
     module, x = Deep(None, device), torch.randn(40, 32, device=device)
     want, plain = step(module, x, "current"), step(module, x)
-    te.prepare(module, recipe.Float8CurrentScaling())
+    ottava.prepare(module, recipe.Float8CurrentScaling())
     assert_identical(module(x), want["out"])
-    te.keep_high_precision(nn.Sequential(module), "0")
+    ottava.keep_high_precision(nn.Sequential(module), "0")
     assert_identical(step(module, x, "current"), plain)
 
 

@@ -237,3 +237,37 @@ def test_ranks_agree_on_their_layers():
 @pytest.mark.slow
 def test_ranks_may_call_compiled_layers_in_different_orders():
     on_ranks(2, in_different_orders, ["compiled"])
+
+
+def trained_linear(device):
+    """A layer whose inputs and gradients are far too small for scales of 1, and its exact step."""
+    x, grad = 1e-4 * torch.randn(24, 32, device=device), 1e-8 * torch.randn(24, 32, device=device)
+    layer = torch.nn.Linear(32, 32, device=device)
+    return layer, x, grad, step(layer, x, grad=grad)["weight"]
+
+
+@pytest.mark.parametrize("route", ["convert", "blank scales", "stale history", "zero gradient", "overflow"])
+def test_trained_weights_get_scales_from_the_data(device, route):
+    source, x, grad, want = trained_linear(device)
+    chosen, layer = recipe.DelayedScaling(amax_history_len=16), te.Linear(32, 32, device=device)
+    if route == "convert":
+        layer = ottava.convert(torch.nn.Sequential(source), chosen)[0]
+    elif route == "blank scales":
+        layer.load_state_dict(ottava.prepare(layer, chosen).state_dict() | source.state_dict())
+    else:
+        if route == "stale history":
+            step(layer, 1e12 * x, chosen, grad=1e20 * grad)
+        layer.load_state_dict(source.state_dict())
+    if route in ("zero gradient", "overflow"):
+        step(layer, x, chosen, grad=grad * (torch.inf if route == "overflow" else 0))
+    assert all(error(step(layer, x, chosen, grad=grad)["weight"], want) < 0.1 for _ in range(3))
+    assert layer._ottava.delayed.unfitted == (False, False)
+
+
+def test_a_reentrant_checkpoint_under_no_grad_is_no_training_step(device):
+    layer = ottava.prepare(te.Linear(32, 32, device=device), recipe.DelayedScaling())
+    with torch.no_grad():
+        torch.utils.checkpoint.checkpoint(
+            layer, torch.ones(4, 32, device=device, requires_grad=True), use_reentrant=True
+        )
+    assert (layer.scale_fwd == 1).all()

@@ -14,7 +14,8 @@ from support.experts import expert_mlp, expert_step
 import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
-from ottava.pytorch import op, tape
+from ottava.pytorch import tape
+from ottava.pytorch.functional import gemm
 from ottava.pytorch.linear import node
 from ottava.pytorch.ops import activation
 from ottava.pytorch.tape import PATIENCE, Taped
@@ -166,7 +167,7 @@ def test_megatrons_flags(device, name, delays):
         got = microbatch(layer, x, number % 2 == 0)
         with ottava.explain():
             assert_identical(got, microbatch(twin, x, number % 2 == 0))
-    with mock.patch.object(op.Op, "__call__", side_effect=AssertionError("an op was planned")):
+    with mock.patch.object(gemm, "_dense", side_effect=AssertionError("a GEMM was planned")):
         microbatch(layer, x, True)
         microbatch(layer, x, False)
 

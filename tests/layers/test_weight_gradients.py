@@ -1,6 +1,7 @@
 """The weight cache, `main_grad` and `backward_dw`, under the schedules that trainers run."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -127,6 +128,19 @@ def test_a_probe_of_the_input_leaves_no_weight_gradient(device, fused, delayed):
         each(x).sum().backward()
     layer.backward_dw()
     assert_same_gradients(layer, plain, fused)
+
+
+def test_probes_do_not_pile_up(device):
+    layer = te.Linear(16, 16, delay_wgrad_compute=True, device=device)
+    optimizer, probes = torch.optim.SGD(layer.parameters(), 0.1), []
+    for _ in range(4):
+        probe = torch.randn(8, 16, device=device, requires_grad=True)
+        probes.append(weakref.ref(probe.untyped_storage()))
+        torch.autograd.grad(layer(probe).sum(), probe)
+        layer(torch.randn(8, 16, device=device)).sum().backward()
+        layer.backward_dw()
+        optimizer.step()
+    assert [reference() is None for reference in probes] == [True, True, True, False]
 
 
 def test_backward_dw_completes_a_pass_for_the_input_alone(device):
@@ -298,3 +312,23 @@ def test_the_returned_norm_may_be_changed_in_place(device, recipe, shape):
         return x.grad, layer.weight.grad
 
     assert_identical(gradients(torch.Tensor.mul_), gradients(torch.Tensor.mul))
+
+
+def test_a_schedule_may_split_only_some_microbatches(device):
+    layer = te.Linear(16, 16, bias=False, delay_wgrad_compute=True, device=device)
+    first, second = (torch.randn(8, 16, device=device, requires_grad=True) for _ in range(2))
+    torch.autograd.grad(layer(first).sum(), first)
+    layer(second).sum().backward()
+    layer.backward_dw()
+    layer.backward_dw()
+    assert error(layer.weight.grad, (first + second).sum(0).expand(16, 16)) < 1e-6
+
+
+@pytest.mark.parametrize("delays", [False, True])
+def test_two_reentrant_checkpoints_overwrite_main_grad_once(device, delays):
+    layer = te.Linear(16, 16, bias=False, fuse_wgrad_accumulation=True, delay_wgrad_compute=delays, device=device)
+    layer.weight.main_grad, layer.weight.overwrite_main_grad = torch.full_like(layer.weight, 7.0), True
+    x = torch.randn(8, 16, device=device, requires_grad=True)
+    sum(torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=True).sum() for _ in range(2)).backward()
+    layer.backward_dw()
+    assert error(layer.weight.main_grad, 2 * x.sum(0).expand(16, 16)) < 1e-6

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels import codec
+from ottava.kernels.device import is_capturing
 from ottava.kernels.launch import Launch
 
 BLOCK = tl.constexpr(1024)  # 4 for each thread, so that 16- and 32-bit tensors share one layout
@@ -175,7 +176,7 @@ def update(
     form = "plain" if len(like) == 4 else "remainder" if like[4].dtype == torch.int16 else master
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
     # A graph writes tables of its own, which the cache could otherwise free under it.
-    tables = _table.__wrapped__ if device.type == "cuda" and torch.cuda.is_current_stream_capturing() else _table
+    tables = _table.__wrapped__ if is_capturing() else _table
     for start in range(0, len(columns[0]), TENSORS.value):
         grads, *others = (column[start : start + TENSORS.value] for column in columns)
         table, chunks, aligned = tables(device, stream, tuple(map(Tensor.numel, grads)), _addresses(*others))

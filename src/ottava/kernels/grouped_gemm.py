@@ -220,7 +220,7 @@ def _operand(x: Operand, form: Form, hardware: Hardware) -> tuple[Any, ...]:
         data = data.view(torch.uint8)
     if form.slabbed:
         return (*strided(data), columns)
-    return data, data.stride(form.columnwise), *data.stride(), columns
+    return data, data.stride(1 if form.columnwise else 0), *data.stride(), columns
 
 
 def gemm(product: Product, out: Tensor, accumulate: bool) -> None:

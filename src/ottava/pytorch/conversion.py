@@ -217,4 +217,5 @@ def _adopt(module: Any, name: str) -> Any:
     if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
         setattr(module, attribute, MethodType(type(module).forward, module))
     living[id(module)] = module
+    module._ottava.delayed.unfit()  # its weights may be trained ones
     return module

@@ -112,16 +112,24 @@ class DelayedState(Member):
         return stored
 
     def load(self, stored: Mapping[str, Tensor], weights_arrived: bool, device: torch.device) -> None:
-        """Take `checked` state. It is optional both ways: allocated if it arrives, and kept if it does not.
+        """Take `checked` state, which is optional.
 
-        A loader may have dropped it, and the scales at hand may not suit the new weights. So they are fitted afresh.
+        A loader may have dropped it, or brought that of a layer which never ran. Then the weights are fitted afresh.
         """
         if stored:
             scaling = self.overwrite(stored, device)
-            forward, backward = (old and _is_blank(new) for old, new in zip(self.unfitted, scaling))
+            forward, backward = (
+                (old or weights_arrived) and _is_blank(new) for old, new in zip(self.unfitted, scaling)
+            )
             self.unfitted = forward, backward
         elif weights_arrived:
-            self.unfitted = True, True
+            self.unfit()
+
+    def unfit(self) -> None:
+        """Forget all amaxes, and take the next scales from the data."""
+        self.unfitted, self.misses = (True, True), 0
+        for scales in self.scaling or ():
+            scales.amax_history.zero_()
 
     def overwrite(self, stored: Mapping[str, Tensor], device: torch.device) -> Scaling:
         """In place if `stored` fits, since a CUDA graph may hold the addresses."""

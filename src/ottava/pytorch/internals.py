@@ -93,7 +93,10 @@ def replaying_checkpoint() -> object:
 
 def training() -> bool:
     """Whether a backward may follow. A reentrant checkpoint hides that from grad mode."""
-    return torch.is_grad_enabled() or in_function_forward()
+    if torch.is_grad_enabled() or not in_function_forward():
+        return torch.is_grad_enabled()
+    node: Any = outermost_function()
+    return node is None or bool(node.next_functions)  # it has none if it was itself called under `no_grad`
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -15,11 +15,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES
+from ottava.kernels.device import is_capturing
 from ottava.pytorch import internals
 from ottava.pytorch.functional.delayed import Scales, Update
 
 FORWARD, BACKWARD = 0, 1
 _SLOTS = len(FORWARD_ROLES), len(BACKWARD_ROLES)  # of one GEMM, in each direction
+_PATIENCE = 32  # misses, after which a layer counts as fitted anyway: some of its slots may never be used
 # Every layer's member. By id, since torch 2.11's Dynamo hands only constants to functions that it runs while tracing.
 living: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -32,8 +34,19 @@ class Member:
         self.serial, self.gemms = next(_serials), gemms  # each GEMM has scales of its own
         self.unfitted = unfitted  # in each direction, whether weights were loaded that the scales have not seen
         self.in_step = [False, False]  # in each direction, whether a step that ran the layer is still open
+        self.misses = 0  # steps that were to fit the scales, but gave an amax of 0 or Inf
 
-    def fitted(self, direction: int) -> None:
+    def fit(self, direction: int, scales: Scales, update: Update) -> None:
+        """End the fitting of one direction, if the amaxes that are about to update `scales` will do.
+
+        A first gradient may be zero, or overflow under a loss scale. The host waits to see that.
+        """
+        amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each input, or output gradient
+        # Ranks that share no amaxes might disagree, and a capture cannot wait.
+        blind = (update.group is None and dist.is_available() and dist.is_initialized()) or is_capturing()
+        if self.misses < _PATIENCE and not (blind or amaxes.is_meta or ((amaxes > 0) & amaxes.isfinite()).all()):
+            self.misses += 1
+            return
         forward, backward = self.unfitted
         self.unfitted = (False, backward) if direction == FORWARD else (forward, False)
 
@@ -113,7 +126,7 @@ class Roster:
         shared = self._largest(torch.cat(parts)).split(widths)
         used = [row is not None for row in rows]
         torch._foreach_copy_([row for row in rows if row is not None], list(itertools.compress(shared, used)))
-        if blank.is_cuda and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             self.captured |= {id(scales.scale): scales for scales, _ in others}
         return others
 

@@ -44,10 +44,10 @@ class Step:
             pending += self._share(roster_of(group), [due for due in dues if due.update.group == group], whole_groups)
         if self.evaluated:
             pending += self._untrained({due.member for due in dues})
-        delayed.advance(pending)
         for due in dues:
             if due.fits:
-                due.member.fitted(self.direction)
+                due.member.fit(self.direction, due.scales, due.update)
+        delayed.advance(pending)
 
     def _ended(self) -> list[Due]:
         dues, self.waiting = list(self.waiting.values()), {}
@@ -73,7 +73,7 @@ class Step:
             if not (shared or member in running or member.in_step[self.direction]):
                 pending.append((scales, update))
                 if fits:
-                    member.fitted(self.direction)
+                    member.fit(self.direction, scales, update)
         return pending
 
 
@@ -99,10 +99,11 @@ class Apart:
         """Whether the graph would read scales that a load has left unfitted."""
         return any(member.unfitted[direction] for member, direction in self.graphed)
 
-    def __enter__(self, *error: object) -> None:
-        _thread.step, self.step = self.step, _thread.step
+    def __enter__(self) -> None:
+        self.outer, _thread.step = _thread.step, self.step
 
-    __exit__ = __enter__
+    def __exit__(self, *error: object) -> None:
+        _thread.step = self.outer
 
 
 def reset() -> None:

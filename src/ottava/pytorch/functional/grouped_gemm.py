@@ -47,8 +47,8 @@ class Problem(NamedTuple):
 
 def addressable(matrix: Tensor, transposed: bool = False) -> bool:
     """Whether TMA can read the rows of `matrix`, or of its transpose."""
-    pitch, step = matrix.stride(transposed) * matrix.itemsize, matrix.stride(not transposed)
-    return step == 1 and pitch > 0 and pitch % 16 == 0 and matrix.data_ptr() % 16 == 0
+    pitch, step = reversed(matrix.stride()) if transposed else matrix.stride()
+    return step == 1 and pitch > 0 and pitch * matrix.itemsize % 16 == 0 and matrix.data_ptr() % 16 == 0
 
 
 def problem_of(product: Product, into: Tensor | None, accumulate: bool) -> tuple[Problem, torch.device]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ottava.pytorch import schedule, scopes
+from ottava.pytorch import internals, schedule, scopes
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
@@ -78,6 +78,8 @@ class Passes:
             grads = self._gradients(self.outputs, leaves, incoming)
         self.fused = {p: True for p in flags if getattr(p, _FUSED)}
         _set_fused(flags)
+        taken = [p for p, grad in zip(self.parameters, grads[len(self.inputs) :]) if grad is None or p in self.fused]
+        self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad")]
         self.incoming = list(map(unowned, incoming))
         self.grads = [self._delivery(*pair, index < len(self.inputs)) for index, pair in enumerate(zip(leaves, grads))]
 
@@ -162,6 +164,11 @@ class _Replay(torch.autograd.Function):
             raise RuntimeError(
                 "another replay has overwritten what this backward pass needs; call graphed callables in the order of "
                 "their capture, give microbatches in flight an _order, or pass retain_graph_in_backward=True"
+            )
+        if passes.options.retains and not all(internals.gradients_asked_for(passes.accumulated)):
+            raise RuntimeError(
+                "this backward pass leaves out weights whose gradients the graph adds to main_grad; ask for all "
+                "gradients in one pass, or capture without fuse_wgrad_accumulation"
             )
         _copy(passes.incoming, incoming)
         passes.pool.replay(passes.backward)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ottava.common.plan import Treatment
+from ottava.kernels.device import is_capturing
 from ottava.pytorch import internals, tree
 from ottava.pytorch.functional.copies import Copies
 from ottava.pytorch.functional.rows import all_ordinary
@@ -17,7 +18,7 @@ from ottava.pytorch.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
 Weights = tuple[Tensor, ...]
-Deliver = Callable[[Weights, Wgrad], object]
+Deliver = Callable[[Weights, Wgrad, int], object]  # the number is that of the backward pass
 Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 
 # Marks on a parameter, so that layers which share it share them too.
@@ -38,16 +39,12 @@ def sink(parts: Weights, fused: bool, queue: "WgradQueue | None", index: int) ->
     """Where one call of a layer's linear number `index` sends its weight's gradient. None leaves it to autograd."""
     if queue is not None:
         return functools.partial(queue.put, index, _Call(parts, _into_main_grad if fused else _into_grad))
-    return functools.partial(_fused, parts) if fused else None
+    return functools.partial(_fused, parts, internals.backward_task()) if fused else None
 
 
 @Taped
 def _compute(dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
     return wgrad.run(dtype, into)
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _OptimizerSteps:
@@ -61,7 +58,7 @@ class _OptimizerSteps:
         if torch.compiler.is_compiling():  # a compiled step does advance the versions
             return
         self.count += 1
-        for group in optimizer.param_groups if _capturing() else ():
+        for group in optimizer.param_groups if is_capturing() else ():
             for parameter in group["params"]:
                 setattr(parameter, _REPLAYED, True)
 
@@ -71,7 +68,7 @@ _optimizer_steps = _OptimizerSteps()
 
 def stamp(parts: Weights) -> object | None:
     """A value that stays equal until these weights show a sign of change. None if they may change without one."""
-    capturing = _capturing()
+    capturing = is_capturing()
     stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in _storage_of(part)]
     if (hasattr(parts[0], _REPLAYED) and not capturing) or any(map(Tensor.is_inference, stored)):
         return None
@@ -123,7 +120,7 @@ class _Call:
 
     def __init__(self, parts: Weights, deliver: Deliver) -> None:
         self.parts, self.deliver = parts, deliver
-        self.replayed_in = internals.backward_task()  # a reentrant checkpoint runs a pass of its own inside that one
+        self.replayed_in = internals.backward_task()
         self.asked = False  # a pass has asked for its weight gradient
         self.ahead = False  # `backward_dw` has delivered one that no pass had asked for
 
@@ -134,6 +131,15 @@ class _Waiting(NamedTuple):
     backward: int  # the number of the pass that left it
     asked: bool
     versions: tuple[int, ...]  # of the operands, which autograd no longer watches
+    step: int  # how many optimizer steps came before it
+
+    def outdated_by(self, call: _Call) -> bool:
+        return self.call is call or self.step != _optimizer_steps.count
+
+
+def _outermost_pass(replayed_in: int) -> int:
+    """The number of this backward pass. A reentrant checkpoint runs one of its own, inside that which replays it."""
+    return replayed_in if replayed_in >= 0 else internals.backward_task()
 
 
 def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
@@ -158,17 +164,19 @@ class WgradQueue:
         return not (self.under_ddp or sharded) and all(part.is_leaf for part in parts)
 
     def put(self, index: int, call: _Call, wgrad: Wgrad) -> tuple[None, ...]:
-        """A schedule may ask autograd for the inputs' gradients alone, and leave the rest to `backward_dw`.
+        """Queue a call's gradient, once for both halves of a split backward.
 
-        So a pass that does not ask for this gradient leaves it too, until one that asks shows that this was not meant.
+        A pass that asks for the inputs' gradients alone may be a schedule's, which leaves the rest to `backward_dw`, or
+        a probe. So its gradient waits behind those that were asked for, and is dropped if it outlasts a step.
         """
         queue, asked = self._waiting.setdefault(index, []), any(internals.gradients_asked_for(call.parts))
         if asked:
-            queue[:] = [waiting for waiting in queue if waiting.asked]
+            queue[:] = [waiting for waiting in queue if waiting.asked or not waiting.outdated_by(call)]
         repeated = call.ahead if asked else call.asked
         if not repeated:
-            backward = call.replayed_in if call.replayed_in >= 0 else internals.backward_task()
-            queue.append(_Waiting(call, wgrad, backward, asked, _operand_versions(wgrad)))
+            backward, versions = _outermost_pass(call.replayed_in), _operand_versions(wgrad)
+            queue.append(_Waiting(call, wgrad, backward, asked, versions, _optimizer_steps.count))
+            queue.sort(key=lambda waiting: not waiting.asked)
         if asked:
             call.asked, call.ahead = True, False
         return (None,) * len(call.parts)
@@ -180,19 +188,19 @@ class WgradQueue:
         for queue in queues:
             oldest = queue[0].backward
             while queue and queue[0].backward == oldest:
-                call, wgrad, _, asked, versions = queue[0]
+                call, wgrad, _, asked, versions, _ = queue[0]
                 if _operand_versions(wgrad) != versions:
                     raise RuntimeError(
                         "the layer's input, or its output's gradient, was changed in place after backward; with "
                         "delay_wgrad_compute=True, call backward_dw() before reusing their memory"
                     )
-                call.deliver(call.parts, wgrad)
+                call.deliver(call.parts, wgrad, oldest)
                 call.ahead = not asked
                 del queue[0]  # only now, so that an error loses nothing
         return bool(queues)
 
 
-def _into_grad(weights: Weights, wgrad: Wgrad) -> None:
+def _into_grad(weights: Weights, wgrad: Wgrad, backward: int) -> None:
     """What autograd would have done."""
     dtypes = [weight.grad_dtype or weight.dtype for weight in weights]
     whole = _compute(functools.reduce(torch.promote_types, set(dtypes)), wgrad, None)
@@ -202,20 +210,20 @@ def _into_grad(weights: Weights, wgrad: Wgrad) -> None:
             weight.grad = grad.to(dtype) if weight.grad is None else weight.grad.add_(grad)
 
 
-def _fused(weights: Weights, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
+def _fused(weights: Weights, replayed_in: int, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
     """Returns what autograd gets: nothing, or a dummy for those who rely on its hooks firing."""
     asked = internals.gradients_asked_for(weights)
-    _into_main_grad(weights, wgrad, asked)
+    _into_main_grad(weights, wgrad, _outermost_pass(replayed_in), asked)
     return tuple([_dummy_grad(weight) if wanted else None for weight, wanted in zip(weights, asked)])
 
 
-def _into_main_grad(weights: Weights, wgrad: Wgrad, asked: list[bool] | None = None) -> None:
+def _into_main_grad(weights: Weights, wgrad: Wgrad, backward: int, asked: list[bool] | None = None) -> None:
     """For the weights that are `asked` for, or else for all that train."""
     asked = asked or [weight.requires_grad for weight in weights]
     targets = {index: _main_grad(weight) for index, weight in enumerate(weights) if asked[index]}
     if not targets:
         return
-    dtype, backward = next(iter(targets.values())).dtype, internals.backward_task()
+    dtype = next(iter(targets.values())).dtype
     if len(weights) == 1 and not _overwrites(weights[0], backward):
         _compute(dtype, wgrad, targets[0])
     else:
@@ -236,7 +244,7 @@ def _overwrites(weight: Tensor, backward: int) -> bool:
     if not getattr(weight, "overwrite_main_grad", False):
         return False
     # Megatron-FSDP lowers its flag when it takes the buffer's contents away.
-    return backward < 0 or getattr(weight, _WRITTEN_IN, None) != backward or not getattr(weight, _FUSED, True)
+    return getattr(weight, _WRITTEN_IN, None) != backward or not getattr(weight, _FUSED, True)
 
 
 def _main_grad(weight: Any) -> Tensor:

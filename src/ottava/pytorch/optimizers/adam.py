@@ -19,6 +19,7 @@ from ottava.pytorch.optimizers.base import (
     local,
     with_gradients,
 )
+from ottava.pytorch.parallel import shards
 from ottava.pytorch.tensor.accumulation import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
@@ -215,7 +216,10 @@ class FusedAdam(FusedOptimizer):
         packed = super().state_dict()
         for index, param in self._indexed(packed).items():
             for name in self.scales.get(param, ()):
-                packed["state"][index] = packed["state"][index] | {name: self.get_unscaled_state(param, name)}
+                state, unscaled = packed["state"][index], self.get_unscaled_state(param, name)
+                if shards.is_marked(local(state[name])):  # as one rank's part
+                    unscaled = shards.marked(unscaled)
+                packed["state"][index] = state | {name: unscaled}
         return packed
 
     @torch.no_grad()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ottava.kernels.device import is_capturing
 from ottava.kernels.operands import CastResult
 
 
@@ -29,7 +30,7 @@ def identity(copies: CastResult) -> Tensor:
 
 def keep(copies: CastResult, values: Tensor, missing: int) -> None:
     """`copies` have just been made from `values`."""
-    if values.is_meta or (values.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if values.is_meta or is_capturing():
         return
     for key, draft in list(_drafts.items()):
         if draft.missing <= 0:
@@ -42,7 +43,7 @@ def keep(copies: CastResult, values: Tensor, missing: int) -> None:
 def take(copies: CastResult) -> Draft | None:
     """End the draft, and return it if the codes are still those that it gave."""
     draft = _drafts.pop(identity(copies), None)
-    if draft is None or (identity(copies).is_cuda and torch.cuda.is_current_stream_capturing()):
+    if draft is None or is_capturing():
         return None
     pairs = zip(_inner(copies), draft.stored)
     return draft if all(torch.equal(_bytes(now), then.to(now.device)) for now, then in pairs) else None
