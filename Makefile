@@ -16,7 +16,7 @@ test: .venv/ready
 
 test-full: $(CLIENTS)/ready .venv/triton-$(NEWEST_TRITON)
 	$(CLIENTS)/bin/python -m pytest $(OPTIONS)
-	PYTHONPATH=.venv/triton-$(NEWEST_TRITON) $(PYTEST) -k compile tests/kernels tests/parallel/test_kernels.py tests/kit/test_optimizers.py
+	PYTHONPATH=.venv/triton-$(NEWEST_TRITON) $(PYTEST) -k compile tests/kernels tests/pytorch/optimizers/test_optimizers.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -15,9 +15,9 @@ import torch
 from turns import medians
 
 import ottava.pytorch as te
+from ottava.pytorch.attention.context_parallel.context import Context
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
-from ottava.pytorch.parallel.context import Context
 
 HEADS = {"d128": (32, 8, 128), "d256": (16, 4, 256)}
 ROUNDS = 7

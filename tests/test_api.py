@@ -12,7 +12,7 @@ import torch
 import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import DelayedScaling
-from ottava.pytorch.checks import HINTS
+from ottava.pytorch.runtime.checks import HINTS
 
 SOURCE = Path(ottava.__file__).parent
 

@@ -45,7 +45,7 @@ def training(name, device, longest):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_5000_steps_keep_memory_flat_and_stop_compiling(device, monkeypatch):
-    from ottava.kernels import triton_internals
+    from ottava.kernels.runtime import triton_internals
 
     compiles, entry = [], triton_internals.entry_of
     monkeypatch.setattr(triton_internals, "entry_of", lambda kernel: compiles.append(kernel.name) or entry(kernel))

@@ -8,16 +8,19 @@ from ottava.common.dispatch import BackendError, force
 from ottava.common.report import explain
 
 if TYPE_CHECKING:
-    from ottava.pytorch.conversion import convert
-    from ottava.pytorch.monitor import Monitor
-    from ottava.pytorch.precision import keep_high_precision
-    from ottava.pytorch.prepare import prepare
-    from ottava.pytorch.serving import save_fp8
+    from ottava.pytorch.tools.conversion import convert
+    from ottava.pytorch.tools.monitor import Monitor
+    from ottava.pytorch.tools.planners import LoadPlanner, SavePlanner
+    from ottava.pytorch.tools.precision import keep_high_precision
+    from ottava.pytorch.tools.prepare import prepare
+    from ottava.pytorch.tools.serving import save_fp8
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
+    "LoadPlanner",
     "Monitor",
+    "SavePlanner",
     "common",
     "convert",
     "explain",
@@ -26,8 +29,10 @@ __all__ = [
     "prepare",
     "save_fp8",
 ]
-_IN_PYTORCH = {
+_TOOLS = {
+    "LoadPlanner": "planners",
     "Monitor": "monitor",
+    "SavePlanner": "planners",
     "convert": "conversion",
     "keep_high_precision": "precision",
     "prepare": "prepare",
@@ -39,6 +44,6 @@ def __getattr__(name: str) -> Any:
     """Frameworks are extras, so they load on first use."""
     if name in ("compat", "jax", "pytorch"):
         return importlib.import_module(f"ottava.{name}")
-    if name in _IN_PYTORCH:
-        return getattr(importlib.import_module(f"ottava.pytorch.{_IN_PYTORCH[name]}"), name)
+    if name in _TOOLS:
+        return getattr(importlib.import_module(f"ottava.pytorch.tools.{_TOOLS[name]}"), name)
     raise AttributeError(f"module 'ottava' has no attribute {name!r}")

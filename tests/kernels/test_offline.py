@@ -12,7 +12,7 @@ from support.programs import python
 
 import ottava
 import ottava.pytorch as te
-from ottava.kernels import device
+from ottava.kernels.runtime import device
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
 
 pytest.importorskip("triton")
@@ -99,7 +99,7 @@ JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dens
 @pytest.mark.parametrize("sm", GPUS)
 def test_each_gpu_gets_its_gemm_backends(sm, name, monkeypatch):
     monkeypatch.setitem(device.known, torch.device("meta"), GPUS[sm])
-    monkeypatch.setattr("ottava.kernels.launch.Launch.__call__", lambda *_: None)
+    monkeypatch.setattr("ottava.kernels.runtime.launch.Launch.__call__", lambda *_: None)
     dense(sm, name)
 
 

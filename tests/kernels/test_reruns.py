@@ -5,12 +5,13 @@ import itertools
 import pytest
 import torch
 
-from ottava.cli import check, reruns
-from ottava.kernels.device import hardware_of
+from ottava.cli import check
+from ottava.cli.check import reruns
+from ottava.kernels.runtime.device import hardware_of
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rerun", list(reruns.reruns()), ids=lambda rerun: rerun.name)
+@pytest.mark.parametrize("rerun", list(reruns.all_reruns()), ids=lambda rerun: rerun.name)
 def test_200_runs_agree(rerun, device):
     if {"hopper", "gluon", "gluon-decoded"} & set(rerun.backends.values()) and hardware_of(device).capability != 90:
         pytest.skip("needs Hopper")

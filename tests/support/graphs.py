@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ottava.pytorch import internals
 from ottava.pytorch.graph import pool
+from ottava.pytorch.runtime import internals
 
 
 class Graph(TorchDispatchMode):

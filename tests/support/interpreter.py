@@ -6,7 +6,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ottava.kernels import codec, device, launch
+from ottava.kernels.quantize import codec
+from ottava.kernels.runtime import device, launch
 from support.hardware import GPUS
 
 _DTYPES = {

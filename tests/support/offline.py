@@ -22,7 +22,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
-from ottava.kernels import device, launch
+from ottava.kernels.runtime import device, launch
 from support.hardware import GPUS
 
 

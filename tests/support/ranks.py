@@ -112,7 +112,7 @@ def _serve(rank, pipe):
 
 def _run(rank, path, name, args, count, folder):
     """A rank that fails closes its connections, which wakes those that wait for it."""
-    from ottava.pytorch import schedule
+    from ottava.pytorch.scaling import schedule
 
     try:
         store, patience = Path(folder, "store").as_uri(), datetime.timedelta(seconds=120)

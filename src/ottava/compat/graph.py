@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from ottava.pytorch.delayed_state import DelayedState
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import unowned
 from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.parallel import rng
+from ottava.pytorch.scaling.delayed_state import DelayedState
 
 
 def _delayed_states(modules: Iterable[nn.Module]) -> list[DelayedState]:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import ottava.pytorch as te
 from ottava.common.recipe import DelayedScaling
 from ottava.compat.state import FP8GlobalStateManager
-from ottava.pytorch.delayed_state import KEYS, Scaling
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.scaling.delayed_state import KEYS, Scaling
 
 
 class _Plain(nn.Module):

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from ottava.common.recipe import Recipe
-from ottava.pytorch import quantization, schedule
 from ottava.pytorch.module import storage
+from ottava.pytorch.scaling import schedule
+from ottava.pytorch.scaling.autocast import current_scope, get_default_recipe
 
 
 class _Depth:
     def __get__(self, instance: object, owner: type) -> SimpleNamespace:
-        depth, scope = 0, quantization.current_scope()
+        depth, scope = 0, current_scope()
         while scope is not None:
             depth, scope = depth + 1, scope.outer
         return SimpleNamespace(autocast_depth=depth)
@@ -24,22 +25,22 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def is_fp8_enabled() -> bool:
-        scope = quantization.current_scope()
+        scope = current_scope()
         return scope is not None and bool(scope.enabled)
 
     @staticmethod
     def is_fp8_calibration() -> bool:
-        scope = quantization.current_scope()
+        scope = current_scope()
         return scope is not None and bool(scope.calibrating)
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
-        scope = quantization.current_scope()
-        return (scope and scope.recipe) or quantization.get_default_recipe()
+        scope = current_scope()
+        return (scope and scope.recipe) or get_default_recipe()
 
     @staticmethod
     def get_fp8_group() -> Any:
-        scope = quantization.current_scope()
+        scope = current_scope()
         return scope and scope.group
 
     @staticmethod

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
-from ottava.kernels import codec
-from ottava.kernels.device import is_capturing
-from ottava.kernels.launch import Launch
+from ottava.kernels.quantize import codec
+from ottava.kernels.runtime.device import is_capturing
+from ottava.kernels.runtime.launch import Launch
 
 BLOCK = tl.constexpr(1024)  # 4 for each thread, so that 16- and 32-bit tensors share one layout
 CHUNK = tl.constexpr(8192)

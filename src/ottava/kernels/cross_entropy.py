@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
-from ottava.kernels import views
-from ottava.kernels.launch import Launch, strided
-from ottava.kernels.views import Strided
+from ottava.kernels.runtime import views
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.runtime.views import Strided
 
 _FLOOR = tl.constexpr(-1e30)  # the running maximum starts finite, so that logits of -inf give no NaN
 

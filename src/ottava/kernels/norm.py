@@ -14,12 +14,13 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.common.functions import Norm
-from ottava.kernels import codec, views
-from ottava.kernels.device import hardware_of
-from ottava.kernels.launch import Launch, strided
 from ottava.kernels.operands import Normalized
-from ottava.kernels.sources import affine
-from ottava.kernels.views import Strided
+from ottava.kernels.quantize import codec
+from ottava.kernels.quantize.sources import affine
+from ottava.kernels.runtime import views
+from ottava.kernels.runtime.device import hardware_of
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.runtime.views import Strided
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
-from ottava.kernels import views
-from ottava.kernels.launch import Launch, strided
-from ottava.kernels.views import Strided
+from ottava.kernels.runtime import views
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.runtime.views import Strided
 
 WIDTH = tl.constexpr(1024)
 

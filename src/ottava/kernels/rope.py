@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.kernels import views
-from ottava.kernels.launch import Launch, strided
-from ottava.kernels.views import Strided
+from ottava.kernels.runtime import views
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.runtime.views import Strided
 
 # Copy a source to a target, both `[sequence, batch, groups, heads, dim]`, rotating by `[positions, D]` angles.
 Move = tuple[Tensor, Tensor, Tensor | None]

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.common.functions import Routing
-from ottava.kernels import codec, views
-from ottava.kernels.launch import Launch, strided
-from ottava.kernels.views import Strided
+from ottava.kernels.quantize import codec
+from ottava.kernels.runtime import views
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.runtime.views import Strided
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.kernels import operands
-from ottava.kernels.launch import Launch
+from ottava.kernels.runtime.launch import Launch
 
 SLAB = tl.constexpr(operands.SLAB)
 BAND = tl.constexpr(16)  # row tiles that sweep the columns together, for reuse in L2

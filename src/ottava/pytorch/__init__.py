@@ -24,19 +24,20 @@ from ottava.pytorch import (
     tensor,
 )
 from ottava.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
+from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.constants import DType
 from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from ottava.pytorch.cross_entropy import parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
+from ottava.pytorch.layers.moe import MoE
+from ottava.pytorch.layers.transformer import TransformerLayer
 from ottava.pytorch.module.grouped import GroupedLinear
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
+from ottava.pytorch.module.reorder import Fp8Padding, Fp8Unpadding, deinterleave_glu_tensor, interleave_glu_tensor
 from ottava.pytorch.module.storage import fp8_model_init, quantized_model_init
-from ottava.pytorch.moe.layer import MoE
-from ottava.pytorch.moe.reorder import Fp8Padding, Fp8Unpadding, deinterleave_glu_tensor, interleave_glu_tensor
-from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.rng import CudaRNGStatesTracker
 from ottava.pytorch.permutation import (
     moe_permute,
@@ -58,7 +59,7 @@ from ottava.pytorch.quantization import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
-from ottava.pytorch.recompute import checkpoint
+from ottava.pytorch.scaling.recompute import checkpoint
 from ottava.pytorch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
@@ -75,7 +76,6 @@ from ottava.pytorch.tensor import (
     Quantizer,
     SchemeQuantizer,
 )
-from ottava.pytorch.transformer import TransformerLayer
 
 __all__ = [
     "CPLoadBalancingStrategy",

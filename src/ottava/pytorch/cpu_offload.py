@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_leaves
 
-from ottava.pytorch import internals
+from ottava.pytorch.runtime import internals
 
 __all__ = ["get_cpu_offload_context", "mark_not_offload"]
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava.pytorch import internals, tree
-from ottava.pytorch.checks import check_float
 from ottava.pytorch.functional.cross_entropy import Weights, summarize, write_grad
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks, ranks_of
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.checks import check_float
 from ottava.pytorch.tensor.quantized import dequantized
 
 __all__ = ["parallel_cross_entropy"]

@@ -2,6 +2,6 @@
 
 from ottava.pytorch.parallel.rng import CudaRNGStatesTracker
 from ottava.pytorch.parallel.tokens import shard_tokens, unshard_tokens
-from ottava.pytorch.recompute import checkpoint
+from ottava.pytorch.scaling.recompute import checkpoint
 
 __all__ = ["CudaRNGStatesTracker", "checkpoint", "shard_tokens", "unshard_tokens"]

@@ -15,12 +15,12 @@ from ottava.common.formats import Element, Scheme
 from ottava.common.functions import Norm
 from ottava.kernels.attention.records import Call, Result
 from ottava.kernels.operands import CODE_DTYPES, CastResult, Grouped, Product, Quantized, Request, ScaleInputs, describe
-from ottava.pytorch import op
 from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.cast import Cast
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.norm import NormResult
 from ottava.pytorch.functional.rope import Part, Rotation
+from ottava.pytorch.runtime import op
 
 __all__ = ["is_in_onnx_export_mode", "onnx_export", "te_translation_table"]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ottava.pytorch.checks import check_choice, check_float, check_sizes, either
 from ottava.pytorch.functional.permute import combine, routes_to, spread
+from ottava.pytorch.runtime.checks import check_choice, check_float, check_sizes, either
 from ottava.pytorch.tensor.quantized import dequantized
 
 __all__ = [

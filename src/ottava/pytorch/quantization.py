@@ -1,17 +1,11 @@
-"""`autocast`, which turns a recipe on, and the questions that users ask about their device."""
+"""Transformer Engine's path to `autocast`, and the questions that users ask about their device."""
 
-import contextlib
 from typing import Any
 
-import torch
-
 from ottava.common.hardware import Hardware
-from ottava.common.plan import LinearPlan
-from ottava.common.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling, Recipe
-from ottava.kernels.device import hardware_of
-from ottava.pytorch import schedule, scopes
-from ottava.pytorch.scopes import Place, local
-from ottava.pytorch.scopes import Scope as Scope
+from ottava.common.recipe import Recipe
+from ottava.kernels.runtime.device import default_device, hardware_of
+from ottava.pytorch.scaling.autocast import autocast, get_default_recipe
 
 __all__ = [
     "autocast",
@@ -22,52 +16,6 @@ __all__ = [
     "fp8_autocast",
     "get_default_recipe",
 ]
-
-
-_latest_plans: dict[type, tuple[Any, Any]] = {}
-
-
-def current_scope() -> Scope | None:
-    if torch.compiler.is_compiling() and not getattr(local, "traced", False):
-        return scopes.around_compiled
-    return getattr(local, "scope", None)
-
-
-class autocast(contextlib.ContextDecorator):
-    """Run the forward pass of Ottava's layers under `recipe`. Backward belongs outside: it remembers the recipe.
-
-    Without a recipe, layers use the one bound by `prepare`, or else the default. With `calibrating`, they compute in
-    high precision and record the amaxes of delayed scaling. Those are max-reduced over `amax_reduction_group`.
-    """
-
-    def __init__(
-        self,
-        enabled: bool = True,
-        calibrating: bool = False,
-        recipe: Recipe | None = None,
-        amax_reduction_group: Any = None,
-        _graph: bool = False,
-    ) -> None:
-        check_switch("enabled", enabled)
-        check_switch("calibrating", calibrating)
-        self.enabled, self.calibrating, self.group = enabled, calibrating, amax_reduction_group
-        self.recipe = recipe if recipe is None else checked_recipe(recipe)
-
-    def __enter__(self) -> None:
-        recipe = None
-        if self.enabled or self.calibrating:
-            recipe = self.recipe or (DelayedScaling() if self.calibrating else get_default_recipe())
-        plan = None if recipe is None or recipe.custom() else _plan(recipe)
-        explicit, outer = self.recipe is not None, getattr(local, "scope", None)
-        place = None if torch.compiler.is_compiling() else Place.here()
-        local.scope = Scope(self.enabled, self.calibrating, recipe, plan, explicit, self.group, outer, place)
-        local.traced = place is None
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        outer = local.scope.outer
-        local.scope, local.traced = outer, outer is not None and outer.place is None
-        if outer is None and self.enabled and error is None and not torch.compiler.is_compiling():
-            schedule.close_step(whole_groups=True)
 
 
 def fp8_autocast(
@@ -81,45 +29,8 @@ def fp8_autocast(
     return autocast(enabled, calibrating, fp8_recipe, fp8_group, _graph)
 
 
-def _plan(recipe: Recipe) -> LinearPlan:
-    """Recipes are mutable, so a plan is reused only while the settings are the same."""
-    if torch.compiler.is_compiling():
-        return recipe.plan()
-    settings, plan = _latest_plans.get(type(recipe), (None, None))
-    if plan is None or settings != vars(recipe) or (plan.delay is not None and plan.delay.has_callbacks):
-        plan = recipe.plan()
-        _latest_plans[type(recipe)] = dict(vars(recipe)), plan
-    return plan
-
-
-def check_switch(name: str, flag: object) -> None:
-    """A recipe in the place of a flag would count as True, and the default recipe would run."""
-    if not (flag is None or isinstance(flag, int)):
-        raise TypeError(f"{name} is a {type(flag).__name__}, not a bool; pass a recipe as recipe=...")
-
-
-def checked_recipe(recipe: object) -> Recipe:
-    if not isinstance(recipe, Recipe):
-        raise TypeError(f"recipe={recipe!r} is not a recipe; pass one such as ottava.common.recipe.DelayedScaling()")
-    return recipe
-
-
-def default_device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
 def _hardware() -> Hardware:
     return hardware_of(default_device())
-
-
-@torch.compiler.assume_constant_result
-def _has_microscaling() -> bool:
-    return _hardware().has_microscaling
-
-
-def get_default_recipe() -> Recipe:
-    """A stateless one: MXFP8 where the tensor cores have it, else current scaling."""
-    return MXFP8BlockScaling() if _has_microscaling() else Float8CurrentScaling()
 
 
 def _available(name: str, capability: int, return_reason: bool, native: bool) -> bool | tuple[bool, str]:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import Routing
-from ottava.pytorch.checks import check_choice, check_float, check_sizes
 from ottava.pytorch.functional.router import route
+from ottava.pytorch.runtime.checks import check_choice, check_float, check_sizes
 
 __all__ = [
     "RoutingMapFormat",

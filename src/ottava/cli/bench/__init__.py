@@ -22,8 +22,8 @@ from ottava.cli.bench import stock
 from ottava.cli.bench.engine import Engine
 from ottava.cli.bench.shapes import Cases, Step
 from ottava.cli.options import UsageError
-from ottava.pytorch.quantization import default_device
-from ottava.pytorch.tape import PATIENCE
+from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.runtime.tape import PATIENCE
 
 Figures = dict[str, Any]  # "ms" and "peak_gib", or "error"
 WARM_UP = PATIENCE + 3  # calls, after which every library's caches are warm

@@ -36,8 +36,8 @@ from ottava.kernels.attention.scores import (
     spec_of,
     store_heads,
 )
-from ottava.kernels.device import hardware_of
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.runtime.device import hardware_of
+from ottava.kernels.runtime.launch import Launch, strided
 
 
 @triton.jit

@@ -39,8 +39,8 @@ from ottava.kernels.attention.scores import (
     store_heads,
     strided_scales,
 )
-from ottava.kernels.device import hardware_of
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.runtime.device import hardware_of
+from ottava.kernels.runtime.launch import Launch, strided
 
 SPLIT = 256  # the fewest keys that are worth a program
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ottava.common.formats import Element, ceil_div
 from ottava.kernels.attention.records import SMALLEST_SCALE, Call, headroom
 from ottava.kernels.attention.scores import Tokens, View, load_heads, pointers, store_heads
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.runtime.launch import Launch, strided
 
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
 

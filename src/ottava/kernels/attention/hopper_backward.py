@@ -29,9 +29,9 @@ from ottava.kernels.attention.scores import (
     spec_of,
     store_heads,
 )
-from ottava.kernels.device import hardware_of
-from ottava.kernels.hopper import describe_matrix
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.runtime.device import hardware_of
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.sm90.hopper import describe_matrix
 
 WORKSPACE = 2**31  # bytes of dS in one round, unless that would leave multiprocessors idle
 NARROWEST_SLAB = 1024  # keys in one round, below which the partial sums of dQ cost more than dS

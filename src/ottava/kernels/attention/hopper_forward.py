@@ -8,14 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
-from ottava.kernels import hopper
 from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.hopper_layouts import interleaved, scratch_row
 from ottava.kernels.attention.hopper_queries import forward_kernel
 from ottava.kernels.attention.records import Call, Result, empty_result
 from ottava.kernels.attention.scores import Spec, Tokens, load_heads, span_of, spec_of, strided_scales
-from ottava.kernels.device import hardware_of
-from ottava.kernels.launch import Launch, strided
+from ottava.kernels.runtime.device import hardware_of
+from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.sm90 import hopper
 
 
 @triton.jit(do_not_specialize=["keys", "step"])

@@ -10,11 +10,10 @@ dK and dQ are multiplied by the softmax's scale at the end.
 
 from typing import Any, NamedTuple
 
-from ottava.kernels import hopper
 from ottava.kernels.attention.hopper_layouts import Heads, Origin, as_operand, banded, key_origin, mma_layout
 from ottava.kernels.attention.scores import LOG2E, SequenceSpan
-from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
-from ottava.kernels.sm90 import pipeline
+from ottava.kernels.sm90 import hopper, pipeline
+from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, release, stage_of, write_tile
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))

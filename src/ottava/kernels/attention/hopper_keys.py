@@ -38,7 +38,7 @@ from ottava.kernels.attention.hopper_gradients import (
 )
 from ottava.kernels.attention.hopper_layouts import Heads, query_origin, scratch_row
 from ottava.kernels.attention.scores import queries_seeing, span_of
-from ottava.kernels.hopper import Descriptor, gl, gluon
+from ottava.kernels.sm90.hopper import Descriptor, gl, gluon
 from ottava.kernels.sm90.pipeline import fill, make_ring, send, stage_of, tile_buffers, tile_ring
 
 _STATISTIC_BYTES = gl.constexpr(64 * 4)  # of `lse` or `delta`, for one step

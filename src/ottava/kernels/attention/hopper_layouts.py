@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import round_up
-from ottava.kernels import hopper
 from ottava.kernels.attention.records import Call
 from ottava.kernels.attention.scores import INF, SequenceSpan, padded
-from ottava.kernels.hopper import FAR, Descriptor, gl, gluon
+from ottava.kernels.sm90 import hopper
+from ottava.kernels.sm90.hopper import FAR, Descriptor, gl, gluon
 
 
 class Heads(NamedTuple):

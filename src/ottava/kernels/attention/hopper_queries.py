@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from ottava.kernels.attention.hopper_layouts import Heads, key_origin, mma_layout, query_origin, scratch_row
 from ottava.kernels.attention.hopper_sweeps import Queries, Reach, Rings, Sums, Walk, per_row, sweep
 from ottava.kernels.attention.scores import INF, LIFT, LOG2E, SequenceSpan, keys_seen, pointers, span_of
-from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90 import pipeline
+from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, fill, tile_ring
 
 

@@ -7,10 +7,10 @@ When a row's `peak` rises, what it has summed so far must be multiplied by `deca
 
 from typing import NamedTuple
 
-from ottava.kernels import hopper
 from ottava.kernels.attention.hopper_layouts import as_operand, banded, mma_layout
 from ottava.kernels.attention.scores import FLOOR, LIFT
-from ottava.kernels.hopper import Shared, gl, gluon
+from ottava.kernels.sm90 import hopper
+from ottava.kernels.sm90.hopper import Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, buffer_of, pass_turn, release, wait
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ottava.common.attention import FAR, HIDING_SCORE, AttentionPlan, Span
 from ottava.kernels.attention.records import Call
-from ottava.kernels.launch import strided
+from ottava.kernels.runtime.launch import strided
 
 LOG2E = tl.constexpr(math.log2(math.e))
 INF = tl.constexpr(math.inf)

@@ -11,7 +11,7 @@ from ottava.common.attention import Band, Span
 from ottava.common.formats import ceil_div
 from ottava.kernels.attention import records
 from ottava.kernels.attention.records import Side
-from ottava.kernels.launch import Launch
+from ottava.kernels.runtime.launch import Launch
 
 LANES = tl.constexpr(128)
 _COLUMNS, _BAD_LENGTHS = tl.constexpr(len(Span._fields)), tl.constexpr(records.BAD_LENGTHS)

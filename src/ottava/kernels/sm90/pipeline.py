@@ -24,8 +24,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from ottava.kernels import hopper
-from ottava.kernels.hopper import Descriptor, Shared, gl, gluon
+from ottava.kernels.sm90 import hopper
+from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 
 # Named barriers. Triton keeps those below 8 for itself.
 _TURN = gl.constexpr(8)  # of the first consumer warpgroup; the second has the next

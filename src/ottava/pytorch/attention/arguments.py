@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ottava.common.attention import alibi_slopes
-from ottava.pytorch.checks import check_choice, check_float
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.tensor import check_grouped
+from ottava.pytorch.runtime.checks import check_choice, check_float
 from ottava.pytorch.tensor.quantized import dequantized
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")

@@ -16,8 +16,8 @@ from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import DECODE, Call, Grads, Result, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
 from ottava.pytorch.attention.sequences import packed
-from ottava.pytorch.op import Op, short
-from ottava.pytorch.trial import Noise, trial
+from ottava.pytorch.runtime.op import Op, short
+from ottava.pytorch.runtime.trial import Noise, trial
 
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from ottava.common import attention, report
 from ottava.common.attention import AttentionPlan
 from ottava.kernels.attention.records import Call, Result
-from ottava.pytorch import internals, tree
 from ottava.pytorch.attention import fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
-from ottava.pytorch.tape import Taped
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.tape import Taped
 
 _log = logging.getLogger("ottava.attention")
 _logged: set[report.Decision] = set()

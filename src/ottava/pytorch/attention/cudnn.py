@@ -11,7 +11,7 @@ from ottava.common import cudnn
 from ottava.common.attention import FAR, Band, Problem
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import Call, Grads, Result, empty_grads, empty_result
-from ottava.pytorch import tape
+from ottava.pytorch.runtime import tape
 
 _aten = torch.ops.aten
 _HEADS_SECOND = {"bshd": ((0, 2, 1, 3), (0, 2, 1, 3)), "sbhd": ((1, 2, 0, 3), (2, 0, 1, 3))}  # there, and back

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from ottava.common.attention import LAYOUTS, AttentionPlan, Band, Fp8, MaskType, band_of, fp8_of, mask_type
 from ottava.common.recipe import Recipe
 from ottava.kernels.attention.records import Call, Sequences, Terms
-from ottava.pytorch import quantization
 from ottava.pytorch.attention import arguments, core, flex, masks
+from ottava.pytorch.attention.context_parallel import context
+from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.masks import Bounds, Mask, Masked, Masks
 from ottava.pytorch.attention.sequences import Lengths, Policies, Side, check_whole, completed, packed, tabulate
-from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
 from ottava.pytorch.module.settings import Configured
-from ottava.pytorch.parallel import context
-from ottava.pytorch.parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.parallel.tensor import local_size, regrouped, tensor_ranks
-from ottava.pytorch.replay import ReplayLog
+from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
+from ottava.pytorch.scaling.autocast import current_scope
+from ottava.pytorch.scaling.replay import ReplayLog
 
 Window = tuple[int, int] | None
 
@@ -339,7 +339,7 @@ class DotProductAttention(Configured, Initialized):
         return fp8
 
     def _current_fp8(self, bf16_backward: bool) -> Fp8 | None:
-        scope = quantization.current_scope()
+        scope = current_scope()
         if scope is None:
             return fp8_of(self._bound, bf16_backward)
         recipe = scope.recipe if scope.explicit or self._bound is None else self._bound

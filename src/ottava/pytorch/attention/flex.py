@@ -13,10 +13,10 @@ from ottava.common.attention import Band, Problem
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import Call
-from ottava.kernels.device import hardware_of
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.attention import reference
 from ottava.pytorch.functional.reference import without_autocast
-from ottava.pytorch.op import short
+from ottava.pytorch.runtime.op import short
 
 ScoreMod = Callable[..., Tensor]
 

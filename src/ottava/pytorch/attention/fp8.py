@@ -13,7 +13,7 @@ from ottava.common.formats import E4M3, Element
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import Call, Scales
 from ottava.pytorch.attention import reference
-from ottava.pytorch.op import Op, short
+from ottava.pytorch.runtime.op import Op, short
 
 Cast = Callable[..., None]
 Heads = tuple[Tensor, Tensor, Tensor]

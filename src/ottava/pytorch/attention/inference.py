@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ottava.common.attention import LAYOUTS
 from ottava.common.formats import ceil_div
-from ottava.pytorch.checks import Device, check_choice, check_float, check_sizes, device_or_default
+from ottava.pytorch.runtime.checks import Device, check_choice, check_float, check_sizes, device_or_default
 
 
 class InferenceParams:

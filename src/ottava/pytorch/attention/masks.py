@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ottava.kernels.attention.records import Call, Side
 from ottava.pytorch.attention.arguments import broadcastable
+from ottava.pytorch.attention.context_parallel.context import Context
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.sequences import checked_bounds, tabulate
-from ottava.pytorch.parallel.context import Context
 from ottava.pytorch.parallel.tokens import positions
 
 Mask = Tensor | tuple[Tensor, Tensor] | None

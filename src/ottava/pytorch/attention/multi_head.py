@@ -10,7 +10,6 @@ from ottava.pytorch.attention import rope
 from ottava.pytorch.attention.dot_product import DotProductAttention
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.sequences import Policies
-from ottava.pytorch.checks import Device, check_choice, check_sizes
 from ottava.pytorch.functional.rope import Part
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.loading import Loadable
@@ -19,6 +18,7 @@ from ottava.pytorch.module.parameters import Init
 from ottava.pytorch.module.settings import Configured, delegated
 from ottava.pytorch.ops.basic import L2Normalization
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size, tensor_ranks
+from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
 
 
 def _packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part, ...]:

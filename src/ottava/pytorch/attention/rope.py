@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ottava.common.attention import LAYOUTS
-from ottava.pytorch import internals, tree
 from ottava.pytorch.attention.sequences import check_whole
-from ottava.pytorch.checks import check_choice, check_float, device_or_default
 from ottava.pytorch.functional.rope import Part, Rotation, pack_heads, split_heads
 from ottava.pytorch.module.settings import Configured
-from ottava.pytorch.tape import Taped
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.checks import check_choice, check_float, device_or_default
+from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import dequantized
 
 __all__ = ["RotaryPositionEmbedding", "apply_fused_qkv_rotary_pos_emb", "apply_rotary_pos_emb"]

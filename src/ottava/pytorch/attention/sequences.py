@@ -13,7 +13,7 @@ from ottava import kernels
 from ottava.common.attention import Band, Span, band_of, mask_type
 from ottava.common.dispatch import Backend
 from ottava.kernels.attention.records import BAD_LENGTHS, Sequences, Side
-from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, needs_triton
 
 _POLICY_KEYS = {"sequence_ids", "mask_type", "window_size", "bottom_right_diagonal"}
 Policies = Sequence[Mapping[str, Any]] | None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava import kernels
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
-from ottava.kernels.device import hardware_of
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
 
 

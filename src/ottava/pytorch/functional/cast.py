@@ -30,8 +30,8 @@ from ottava.kernels.operands import (
     straddles,
 )
 from ottava.pytorch.functional import reference, slabs, sources
-from ottava.pytorch.op import Op, needs_triton
-from ottava.pytorch.trial import Noise, trial
+from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.trial import Noise, trial
 
 
 class CastProblem(NamedTuple):
@@ -118,8 +118,8 @@ def _amax_op(name: str, kernel: Callable[..., None], plain: Callable[..., None])
     return Op(name, problem, _blank_amaxes, backends)
 
 
-_measure = _amax_op("amax", lambda *args: kernels.amax.measure(*args), _measure_reference)
-_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.grouped_cast.measure(*args), slabs.measure)
+_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args), _measure_reference)
+_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args), slabs.measure)
 
 
 # Casts
@@ -231,8 +231,8 @@ def _cast_reference(
         amax.view(-1)[slot].clamp_min_(reference.amax(exact))
 
 
-_cast_gluon = _filling(lambda *args: kernels.cast_hopper.quantize(*args))
-_cast_triton = _filling(lambda *args: kernels.cast.quantize(*args))
+_cast_gluon = _filling(lambda *args: kernels.quantize.cast_hopper.quantize(*args))
+_cast_triton = _filling(lambda *args: kernels.quantize.cast.quantize(*args))
 
 
 def _cast_unfused(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
@@ -298,7 +298,7 @@ _cast_groups = Op(
     _cast_problem,
     _cast_empty,
     [
-        Backend("triton", _filling(lambda *args: kernels.grouped_cast.quantize(*args)), needs_triton),
+        Backend("triton", _filling(lambda *args: kernels.quantize.grouped_cast.quantize(*args)), needs_triton),
         Backend("reference", _filling(slabs.cast)),
     ],
     mutates=("amax", "into"),

@@ -17,7 +17,6 @@ from torch import Tensor
 from ottava.common.dispatch import Backend
 from ottava.common.formats import TENSOR, Casts, Scheme, round_up
 from ottava.common.plan import Treatment
-from ottava.kernels.device import hardware_of
 from ottava.kernels.operands import (
     CastResult,
     Grouped,
@@ -30,12 +29,13 @@ from ottava.kernels.operands import (
     Source,
     describe,
 )
-from ottava.pytorch import internals, tape
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.cast import cast, dequantize, measure
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
 from ottava.pytorch.functional.gemm import gemm
-from ottava.pytorch.op import Op
+from ottava.pytorch.runtime import internals, tape
+from ottava.pytorch.runtime.op import Op
 
 SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch.op import Op, needs_triton, short
+from ottava.pytorch.runtime.op import Op, needs_triton, short
 
 
 class Weights(NamedTuple):

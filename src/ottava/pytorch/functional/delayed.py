@@ -10,7 +10,7 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.plan import Delay
 from ottava.pytorch.functional.reference import F32_MAX
-from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, needs_triton
 
 
 class Scales(NamedTuple):
@@ -57,7 +57,7 @@ def _update_reference(scales: Scales, update: Update) -> None:
 
 
 def _update_triton(scales: Scales, update: Update) -> None:
-    kernels.delayed.update(*scales, _limits(update), update.delay.amax_algo == "most_recent")
+    kernels.quantize.delayed.update(*scales, _limits(update), update.delay.amax_algo == "most_recent")
 
 
 _update = Op(

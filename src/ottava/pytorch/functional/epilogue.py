@@ -11,7 +11,7 @@ from ottava.common import dispatch
 from ottava.common.formats import ROW, TENSOR, Casts, Scheme, needing_amax
 from ottava.common.functions import Activation
 from ottava.common.hardware import Hardware
-from ottava.kernels import cublaslt
+from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import (
     SLAB,
     Activated,
@@ -31,8 +31,8 @@ from ottava.kernels.operands import (
 from ottava.pytorch.functional import grouped_gemm, slabs
 from ottava.pytorch.functional.cast import CastProblem, cast, empty_amaxes, empty_result, measure, values_of
 from ottava.pytorch.functional.gemm import gemm
-from ottava.pytorch.op import Op
-from ottava.pytorch.trial import Noise, trial
+from ottava.pytorch.runtime.op import Op
+from ottava.pytorch.runtime.trial import Noise, trial
 
 _RUNS = (0, 1, 32, 64, 128)  # the interleavings that keep a gate and its value in one thread's registers
 
@@ -159,9 +159,8 @@ def _gluon(job: _Job, amax: Tensor | None, into: Finished | None) -> Finished:
         product, result = _as_one_group(product, result)
     epilogue = Epilogue(activation, x is not None, job.request._replace(factor_grad=parts is not None))
     fused = Fused(epilogue, factors, made.scale_inputs, amax, result, parts)
-    kernels.grouped_gemm_hopper.gemm(
-        grouped_gemm.decoded(product), made.preactivation if x is None else x, False, fused
-    )
+    preactivation = made.preactivation if x is None else x
+    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), preactivation, False, fused)
     if parts is not None:
         kernels.norm.sum_partials(parts, result.factor_grad)
     return made

@@ -10,13 +10,13 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
-from ottava.kernels import cublaslt
-from ottava.kernels.device import hardware_of
+from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Product, Quantized, data_of
-from ottava.pytorch import internals
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import grouped_gemm, reference
 from ottava.pytorch.functional.grouped_gemm import HALVES, Kind, empty_product, kind_of, label
-from ottava.pytorch.op import Op, short
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.op import Op, short
 
 
 def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
@@ -231,7 +231,7 @@ def _scales_decline(a: Scheme, b: Scheme, problem: _Problem, hardware: Hardware)
 
 def _scaled(copy: Quantized, data: Tensor) -> Any:
     """`data`, with whatever scales of `copy` it does not yet include."""
-    Scaled, Scaling = kernels.gemm.Scaled, kernels.gemm.Scaling
+    Scaled, Scaling = kernels.gemm.portable.Scaled, kernels.gemm.portable.Scaling
     if copy.amax is not None:
         return Scaled(data, copy.amax, Scaling(TENSOR, 1 / reference.NVFP4_MAX))
     return Scaled(data) if copy.scheme.microscaled else Scaled(data, copy.scale, Scaling(copy.scheme.block))
@@ -239,7 +239,7 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
 
 def _triton(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     out, (x, y) = empty_product(product, into, accumulate), (_scaled(c, _aligned(c.data)) for c in _copies(product))
-    kernels.gemm.gemm(x, y, out, product.bias, product.promote, accumulate)
+    kernels.gemm.portable.gemm(x, y, out, product.bias, product.promote, accumulate)
     return out
 
 
@@ -253,12 +253,12 @@ def _triton_declines(problem: _Problem, hardware: Hardware) -> str | None:
 
 def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     """BF16 holds every code, and every code times its microscale, exactly."""
-    (x, y), dtype = (_scaled(copy, kernels.widen.widen(copy)) for copy in _copies(product)), product.dtype
+    (x, y), dtype = (_scaled(copy, kernels.quantize.widen.widen(copy)) for copy in _copies(product)), product.dtype
     unscaled = x.scale is None and y.scale is None
     if unscaled and (dtype == torch.bfloat16 or (dtype == torch.float32 and product.bias is None)):
         return _torch(product._replace(a=x.data, b=y.data), into, accumulate)
     out = empty_product(product, into, accumulate)
-    kernels.gemm.gemm(x, y, out, product.bias, product.promote, accumulate)
+    kernels.gemm.portable.gemm(x, y, out, product.bias, product.promote, accumulate)
     return out
 
 

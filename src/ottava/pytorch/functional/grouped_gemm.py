@@ -11,11 +11,11 @@ from ottava.common.dispatch import Backend, Objection
 from ottava.common.formats import TENSOR, Scheme, changed
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Quantized, Request, Span, form_of
-from ottava.pytorch import internals
 from ottava.pytorch.functional import reference, slabs
 from ottava.pytorch.functional.cast import cast, measure
-from ottava.pytorch.op import Op, short
-from ottava.pytorch.trial import Noise, trial
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.op import Op, short
+from ottava.pytorch.runtime.trial import Noise, trial
 
 HALVES = (torch.bfloat16, torch.float16)
 Kind = Scheme | torch.dtype  # of an operand
@@ -70,7 +70,7 @@ def decoded(product: Product) -> Product:
         if not isinstance(x, Quantized) or not x.scheme.microscaled or x.decoded:
             return x
         scale = x.scale if x.amax is None else (x.amax * (1 / reference.NVFP4_MAX)).view(-1, 1, 1)
-        return Quantized(kernels.widen.widen(x), scale, None, x.scheme, False, x.groups)
+        return Quantized(kernels.quantize.widen.widen(x), scale, None, x.scheme, False, x.groups)
 
     return product._replace(a=widened(product.a), b=widened(product.b))
 
@@ -78,7 +78,7 @@ def decoded(product: Product) -> Product:
 def _launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
     def run(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
         out = empty_product(product, into, accumulate)
-        getattr(kernels, family).gemm(decoded(product), out, accumulate)
+        getattr(kernels.gemm, family).gemm(decoded(product), out, accumulate)
         return out
 
     return run
@@ -178,14 +178,14 @@ def _takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:
     return "takes no quantized operands" if problem.schemes else None
 
 
-_gluon, _gluon_trial = _launching("grouped_gemm_hopper"), trial("grouped GEMM", _gluon_attempt)
+_gluon, _gluon_trial = _launching("grouped_hopper"), trial("grouped GEMM", _gluon_attempt)
 op = Op(
     "grouped_gemm",
     problem_of,
     empty_product,
     [
         *native_and_decoded("gluon", _gluon, gluon_declines, fails=_gluon_trial),
-        *native_and_decoded("triton", _launching("grouped_gemm"), lambda problem, hardware: hardware.without_triton()),
+        *native_and_decoded("triton", _launching("grouped"), lambda problem, hardware: hardware.without_triton()),
         Backend("torch", _reference, _takes_no_codes),
         Backend("reference", _reference, emulated=True),
     ],

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch.op import Op, needs_triton, short
+from ottava.pytorch.runtime.op import Op, needs_triton, short
 
 Part = tuple[Tensor, ...]  # heads, and if they are outputs, their log-sum-exps in the same layout
 
@@ -24,7 +24,10 @@ merge = Op(
     "attention_merge",
     lambda total, parts: (f"{short(total[0].dtype)} {'outputs' if len(total) > 1 else 'gradients'}", total[0].device),
     lambda *_: None,
-    [Backend("triton", lambda *args: kernels.merge.merge(*args), needs_triton), Backend("reference", _reference)],
+    [
+        Backend("triton", lambda *args: kernels.attention.merge.merge(*args), needs_triton),
+        Backend("reference", _reference),
+    ],
     mutates=("total",),
 )
 

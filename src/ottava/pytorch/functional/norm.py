@@ -11,7 +11,7 @@ from ottava.common.functions import Norm
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import Normalized
 from ottava.pytorch.functional import reference, sources
-from ottava.pytorch.op import Op
+from ottava.pytorch.runtime.op import Op
 
 WIDEST = 65536
 

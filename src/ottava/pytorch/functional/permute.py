@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch import internals, tree
-from ottava.pytorch.op import Op, needs_triton, short
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.op import Op, needs_triton, short
 
 
 def _op(name: str, empty: Callable[..., Tensor], inputs: int, reference: Callable[..., Tensor]) -> Op:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, needs_triton
 
 
 class Part(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor
 from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.common.functions import Routing
-from ottava.pytorch import internals, tree
-from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.op import Op, needs_triton
 
 
 class Choice(NamedTuple):

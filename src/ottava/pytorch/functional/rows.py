@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.pytorch import internals
-from ottava.pytorch.op import short
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.op import short
 
 Columns = Sequence[Sequence[Tensor]]
 

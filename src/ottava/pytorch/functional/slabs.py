@@ -25,7 +25,7 @@ from ottava.kernels.operands import (
     form_of,
 )
 from ottava.pytorch.functional import reference, sources
-from ottava.pytorch.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, needs_triton
 
 
 def check_sizes(sizes: list[int], rows: int) -> None:

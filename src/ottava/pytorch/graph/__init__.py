@@ -9,13 +9,14 @@ from typing import Any
 from torch import nn
 
 from ottava.common.recipe import Recipe
-from ottava.pytorch import quantization, scopes
-from ottava.pytorch.checks import either
 from ottava.pytorch.graph import order, warmup
 from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
 from ottava.pytorch.graph.pool import Pool
 from ottava.pytorch.linear import state
 from ottava.pytorch.linear.weights import WeightCache, stamp
+from ottava.pytorch.runtime.checks import either
+from ottava.pytorch.scaling import scopes
+from ottava.pytorch.scaling.autocast import autocast
 
 __all__ = ["make_graphed_callables"]
 
@@ -97,7 +98,7 @@ def _scopes(count: int, enabled: Any, calibrating: bool | None, recipe: Recipe |
     flags: Any = enabled if isinstance(enabled, tuple) else (enabled,) * count
     if len(flags) != count:
         raise ValueError(f"enabled has {len(flags)} entries; pass one for each of the {count} modules")
-    return [quantization.autocast(flag, bool(calibrating), recipe, group) for flag in flags]
+    return [autocast(flag, bool(calibrating), recipe, group) for flag in flags]
 
 
 def _samples(slots: list[order.Slot], callables: list[Any], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:

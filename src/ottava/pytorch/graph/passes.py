@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from ottava.pytorch import internals, schedule, scopes
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.scaling import schedule, scopes
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
 FOREVER = sys.maxsize

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.pytorch import internals
 from ottava.pytorch.parallel import rng
+from ottava.pytorch.runtime import internals
 
 
 class Graph(NamedTuple):

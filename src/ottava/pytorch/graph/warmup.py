@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import delayed_state, roster
-from ottava.pytorch.delayed_state import DelayedState, Scaling
 from ottava.pytorch.module import base
+from ottava.pytorch.scaling import delayed_state, roster
+from ottava.pytorch.scaling.delayed_state import DelayedState, Scaling
 
 
 class Saved(NamedTuple):

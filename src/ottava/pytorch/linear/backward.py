@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ottava.kernels.operands import Grouped, Product, Source
-from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.functional.copies import (
     Copies,
     Lazy,
@@ -22,6 +21,7 @@ from ottava.pytorch.functional.norm import norm_grads
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.gather import Coming, Gathered, Gathering, arriving
 from ottava.pytorch.linear.job import Extras, Job, Kept, Linear, Saved, Wgrad, linears_of
+from ottava.pytorch.runtime import internals, tape, tree
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized
 
 

@@ -11,16 +11,17 @@ from torch import Tensor
 from ottava.common.formats import Casts
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
 from ottava.kernels.operands import Source
-from ottava.pytorch import quantization, schedule, snapshots
-from ottava.pytorch.checks import compute_dtype
-from ottava.pytorch.delayed_state import delay_of
 from ottava.pytorch.functional import slabs
 from ottava.pytorch.functional.copies import Slot
 from ottava.pytorch.linear import node, weights
 from ottava.pytorch.linear.chain import Chain, Inputs
 from ottava.pytorch.linear.node import Call, Hooks, Outputs
 from ottava.pytorch.linear.state import LayerState, Plans
-from ottava.pytorch.snapshots import CallScales
+from ottava.pytorch.runtime.checks import compute_dtype
+from ottava.pytorch.scaling import schedule, snapshots
+from ottava.pytorch.scaling.autocast import current_scope
+from ottava.pytorch.scaling.delayed_state import delay_of
+from ottava.pytorch.scaling.snapshots import CallScales
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 Sizes = Sequence[int] | Tensor
@@ -100,7 +101,7 @@ class _Resolved(NamedTuple):
 
 
 def _resolve(state: LayerState, device: torch.device) -> _Resolved:
-    scope = quantization.current_scope()
+    scope = current_scope()
     plans, watcher = state.plans(scope), watchers.get(id(state))
     if delay_of(plans) is None:
         return _Resolved(plans, None, watcher)
@@ -131,7 +132,7 @@ def _run_eager(
         scales = tuple([own.delayed for own in found]) if delayed else ()
         call = call._replace(delayed=scales, hooks=_hooks(layers, found, inputs, first) if hooked else ())
     result = run_node(call, inputs)
-    if delayed and quantization.current_scope() is None:
+    if delayed and current_scope() is None:
         schedule.close_step(whole_groups=False)  # a bound recipe makes each call a step of its own
     return result
 
@@ -159,7 +160,7 @@ run_outside_graph = torch.compiler.disable(
 
 
 def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first: bool | None) -> Outputs:
-    scope = quantization.current_scope()
+    scope = current_scope()
     each = [layer.state.plans(scope) for layer in layers]
     each = [
         own if delay_of(own) is None else layer.state.delayed.while_unfitted(own) for layer, own in zip(layers, each)

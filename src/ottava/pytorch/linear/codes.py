@@ -9,9 +9,9 @@ from torch import Tensor
 from ottava.common.dispatch import Backend
 from ottava.common.formats import ROW, TENSOR, Scheme, ceil_div
 from ottava.kernels.operands import Operand, Quantized, empty_quantized, rows_per_scale
-from ottava.pytorch.op import Op
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
+from ottava.pytorch.runtime.op import Op
 
 TILE = 128  # rows that share no scale with others, in any scheme and layout
 

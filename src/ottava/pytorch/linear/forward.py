@@ -14,7 +14,6 @@ from torch import Tensor
 from ottava.common.formats import E4M3, ROW, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
 from ottava.kernels.operands import Grouped, Groups, Normalized, Product, Quantized, ScaleInputs, Source
-from ottava.pytorch import internals, tape, tree
 from ottava.pytorch.functional.cast import materialize, measure
 from ottava.pytorch.functional.copies import (
     Chained,
@@ -35,6 +34,7 @@ from ottava.pytorch.linear.backward import InputGrads, backward
 from ottava.pytorch.linear.chain import Inputs, StageInputs
 from ottava.pytorch.linear.gather import Coming, Gathered, Gathering, arriving
 from ottava.pytorch.linear.job import Extras, Job, Kept, Linear, Saved, linears_of
+from ottava.pytorch.runtime import internals, tape, tree
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
 

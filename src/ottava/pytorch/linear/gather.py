@@ -11,8 +11,8 @@ from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import ROW, Casts, Scheme
 from ottava.common.hardware import Hardware
 from ottava.common.plan import Treatment
-from ottava.kernels.device import hardware_of
 from ottava.kernels.operands import Operand, Quantized, ScaleInputs, Source, data_of, describe
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.cast import materialize
 from ottava.pytorch.functional.copies import Deferred, Lazy, Needs, Slot, copies
 from ottava.pytorch.linear import codes

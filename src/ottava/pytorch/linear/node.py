@@ -10,9 +10,8 @@ from torch import Tensor
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
-from ottava.kernels.device import hardware_of
 from ottava.kernels.operands import Source
-from ottava.pytorch import internals, snapshots, tree
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.copies import Copies, Slot, side_by_side
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.rows import all_ordinary
@@ -20,8 +19,10 @@ from ottava.pytorch.linear.backward import InputGrads, OutputGrads
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.forward import WeightJob, cast_weight, forward
 from ottava.pytorch.linear.job import Extras, Job, Slots, Wanted, Wgrad
-from ottava.pytorch.snapshots import CallScales, TracedScales
-from ottava.pytorch.tape import Taped
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.tape import Taped
+from ottava.pytorch.scaling import snapshots
+from ottava.pytorch.scaling.snapshots import CallScales, TracedScales
 
 Outputs = Tensor | tuple[Tensor, Tensor]  # the second is the norm's, if the chain returns that
 Grads = tuple[Tensor | None, ...]

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div, round_up
 from ottava.kernels.operands import Operand, Product
-from ottava.pytorch import internals
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.linear import codes
 from ottava.pytorch.linear.gather import EVERY_RANK, Coming
 from ottava.pytorch.parallel.collectives import Pending
+from ottava.pytorch.runtime import internals
 
 WAVE = 2**22  # outputs that give each of an H100's multiprocessors a tile; a smaller piece would leave some idle
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration, unquantized
 from ottava.common.recipe import CustomRecipe, Recipe
-from ottava.pytorch.delayed_state import DelayedState, delay_of
 from ottava.pytorch.linear.weights import WeightCache, WgradQueue
-from ottava.pytorch.replay import ReplayLog
-from ottava.pytorch.scopes import Scope
+from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
+from ottava.pytorch.scaling.replay import ReplayLog
+from ottava.pytorch.scaling.scopes import Scope
 
 Plans = tuple[LinearPlan, ...]
 ATTRIBUTE = "_ottava"  # under which a module holds its state

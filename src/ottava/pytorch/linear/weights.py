@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ottava.common.plan import Treatment
-from ottava.kernels.device import is_capturing
-from ottava.pytorch import internals, tree
+from ottava.kernels.runtime.device import is_capturing
 from ottava.pytorch.functional.copies import Copies
 from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear.job import Wgrad
-from ottava.pytorch.tape import Taped
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
 Weights = tuple[Tensor, ...]

@@ -8,8 +8,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import internals
-from ottava.pytorch.delayed_state import KEYS
 from ottava.pytorch.functional.copies import joined
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
@@ -18,6 +16,8 @@ from ottava.pytorch.module import storage
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
 from ottava.pytorch.module.settings import Configured, Names, retag
 from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_ranks
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # every GEMM layer, by id

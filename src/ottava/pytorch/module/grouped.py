@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ottava.common.plan import HIGH_PRECISION
-from ottava.pytorch.checks import Device, check_choice, check_sizes, compute_dtype
 from ottava.pytorch.functional.copies import side_by_side
 from ottava.pytorch.linear import calls, node
 from ottava.pytorch.linear.calls import Sizes
@@ -16,6 +15,7 @@ from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
 from ottava.pytorch.module.settings import Names
+from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes, compute_dtype
 
 
 class ExpertLinears(TransformerEngineBaseModule):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import Norm, is_centered
-from ottava.pytorch.checks import Device, check_choice, check_eps, check_sizes
 from ottava.pytorch.linear.chain import Chain, Stage
 from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.parameters import Init, Placement, placement, split_rows
 from ottava.pytorch.parallel.collectives import gathered
 from ottava.pytorch.parallel.tensor import local_size
+from ottava.pytorch.runtime.checks import Device, check_choice, check_eps, check_sizes
 
 Parts = Sequence[str] | Mapping[str, int] | None  # the names of the parameters that share a weight's rows
 

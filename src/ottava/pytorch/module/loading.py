@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ottava.pytorch.delayed_state import KEYS
 from ottava.pytorch.module import block_fp8, pickles
+from ottava.pytorch.scaling.delayed_state import KEYS
 
 EXTRA_STATE = "_extra_state"
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import activation_named
-from ottava.pytorch import recompute
-from ottava.pytorch.checks import Device, check_sizes
 from ottava.pytorch.linear.chain import Chain, Stage
 from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.linear import WithNorm
 from ottava.pytorch.module.parameters import Init, placement
 from ottava.pytorch.parallel.tensor import check_parallel_mode, local_size
+from ottava.pytorch.runtime.checks import Device, check_sizes
+from ottava.pytorch.scaling import recompute
 
 
 class LayerNormMLP(WithNorm):

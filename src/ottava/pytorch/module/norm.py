@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import Norm
-from ottava.pytorch import internals, tree
-from ottava.pytorch.checks import Device, check_eps, check_sizes, compute_dtype, either
 from ottava.pytorch.functional.norm import norm_grads, normalize
 from ottava.pytorch.module.parameters import Initialized, placement
 from ottava.pytorch.module.settings import Configured, retag
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.checks import Device, check_eps, check_sizes, compute_dtype, either
 from ottava.pytorch.tensor.quantized import dequantized
 
 

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ottava.pytorch.checks import Device, check_float, device_or_default
+from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.parallel import rng, shards
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.shards import Cut
-from ottava.pytorch.quantization import default_device
+from ottava.pytorch.runtime.checks import Device, check_float, device_or_default
 
 Init = Callable[[Tensor], Any]
 NORMAL: Init = functools.partial(nn.init.normal_, mean=0.0, std=0.023)

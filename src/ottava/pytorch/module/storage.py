@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ottava.common.formats import Casts, changed
 from ottava.common.recipe import Recipe
-from ottava.kernels.device import hardware_of
-from ottava.pytorch.quantization import check_switch, checked_recipe, default_device, get_default_recipe
+from ottava.kernels.runtime.device import default_device, hardware_of
+from ottava.pytorch.scaling.autocast import check_switch, checked_recipe, get_default_recipe
 from ottava.pytorch.tensor.method import Method
 from ottava.pytorch.tensor.quantized import class_for
 

@@ -17,11 +17,11 @@ from ottava.kernels.operands import (
     Request,
     ScaleInputs,
 )
-from ottava.pytorch import internals, tree
-from ottava.pytorch.checks import check_sizes, compute_dtype
 from ottava.pytorch.functional import cast
 from ottava.pytorch.ops.op import BasicOperation, check_extra_inputs
-from ottava.pytorch.tape import Taped
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.checks import check_sizes, compute_dtype
+from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ottava.pytorch.checks import Device, check_eps, check_sizes, compute_dtype
 from ottava.pytorch.module import norm
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
 from ottava.pytorch.ops.op import BasicOperation
 from ottava.pytorch.parallel.collectives import or_world
 from ottava.pytorch.parallel.tensor import local_size, tensor_ranks
+from ottava.pytorch.runtime.checks import Device, check_eps, check_sizes, compute_dtype
 from ottava.pytorch.tensor.quantized import dequantized
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
-from ottava.pytorch import quantization
 from ottava.pytorch.ops.linear import Linear
 from ottava.pytorch.ops.op import FusibleOperation, basics, dealt, extra_inputs_of, extra_outputs_of, run_by_hand
 from ottava.pytorch.ops.rules import RULES, Rule, Step
+from ottava.pytorch.scaling.autocast import current_scope
 
 Fusion = Callable[..., Sequence[Any]]  # (ops, *, recipe) -> ops
 _fusions: dict[str, list[Fusion]] = {"both": [], "forward": [], "backward": []}
@@ -147,7 +147,7 @@ def _fuses(rule: str, ops: str, reason: str | None) -> bool:
 
 
 def _fused_by(functions: Sequence[Fusion], ops: Sequence[Any]) -> list[Any]:
-    scope = quantization.current_scope()
+    scope = current_scope()
     for function in functions:
         fused = function(list(ops), recipe=None if scope is None else scope.recipe)
         if [basic for op in fused for basic in basics(op)] != [basic for op in ops for basic in basics(op)]:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import internals, quantization, snapshots
-from ottava.pytorch.checks import Device, check_choice, check_sizes
+from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.calls import Sizes
@@ -24,6 +23,9 @@ from ottava.pytorch.ops.activation import row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.op import BasicOperation, FusedOperation, check_extra_inputs
 from ottava.pytorch.parallel.collectives import or_world
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
+from ottava.pytorch.scaling import snapshots
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
@@ -187,7 +189,7 @@ class Quantize(TransformerEngineBaseModule, BasicOperation):
     def _device(self) -> torch.device:
         """It has no parameters, so its scales stay where its last input was."""
         scaling = self._ottava.delayed.scaling
-        return quantization.default_device() if scaling is None else scaling.forward.scale.device
+        return default_device() if scaling is None else scaling.forward.scale.device
 
     def forward(self, input: Tensor) -> Any:
         return calls.run_outside_graph((self._layer(),), self._chain, Inputs(input, ()), None, _Quantize.run)

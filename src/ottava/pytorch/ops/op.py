@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch import internals
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.settings import Configured
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import dequantized
 
 _NO_QUANTIZERS = {"prev_op_grad_output_quantizer": None, "next_op_input_quantizer": None}

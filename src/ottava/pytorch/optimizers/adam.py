@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava.pytorch.checks import FLOATS, check_choice, check_float
 from ottava.pytorch.functional.adam import Step, adam, followed, split_remainder
 from ottava.pytorch.functional.rows import Batch, all_ordinary, batches
 from ottava.pytorch.optimizers import scaled
@@ -20,6 +19,7 @@ from ottava.pytorch.optimizers.base import (
     with_gradients,
 )
 from ottava.pytorch.parallel import shards
+from ottava.pytorch.runtime.checks import FLOATS, check_choice, check_float
 from ottava.pytorch.tensor.accumulation import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 

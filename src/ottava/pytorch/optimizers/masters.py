@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from ottava.pytorch import internals
 from ottava.pytorch.optimizers.base import FusedOptimizer
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.accumulation import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava.pytorch.checks import check_choice, check_float
 from ottava.pytorch.constants import ELEMENTS, DType
 from ottava.pytorch.functional.adam import Step, adam
 from ottava.pytorch.functional.rows import batches, check_alike, overwrite
 from ottava.pytorch.functional.sgd import Rule, sgd
+from ottava.pytorch.runtime.checks import check_choice, check_float
 from ottava.pytorch.tensor import Float8Quantizer
 
 Lists = Sequence[Sequence[Tensor]]

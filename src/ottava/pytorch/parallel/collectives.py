@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ottava.pytorch import internals, tape
+from ottava.pytorch.runtime import internals, tape
 
 Pending = Callable[[], Tensor]
 Start = Callable[[Tensor], Pending]

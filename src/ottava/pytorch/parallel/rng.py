@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava.pytorch import internals
+from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.parallel.collectives import Ranks
-from ottava.pytorch.quantization import default_device
+from ottava.pytorch.runtime import internals
 
 # By id, oldest first. A CUDA graph must be told of their generators.
 trackers: "weakref.WeakValueDictionary[int, CudaRNGStatesTracker]" = weakref.WeakValueDictionary()

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from ottava.pytorch import internals
 from ottava.pytorch.parallel.collectives import Ranks
+from ottava.pytorch.runtime import internals
 
 _watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the layers that have cuts
 
@@ -34,7 +34,7 @@ def _refuse(*_: Any) -> NoReturn:
     raise ValueError(
         "the state dict holds one rank's part of a tensor- or expert-parallel parameter, which a distributed "
         "checkpoint would take for the whole; pass planner=SavePlanner(model) or LoadPlanner(model), from "
-        "ottava.pytorch.planners, also for the optimizer's state"
+        "ottava, also for the optimizer's state"
     )
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.pytorch.checks import check_sizes
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Pending, Ranks, ranks_of
+from ottava.pytorch.runtime.checks import check_sizes
 
 
 def tensor_ranks(tp_group: Any, tp_size: int) -> Ranks:

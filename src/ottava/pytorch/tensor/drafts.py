@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ottava.kernels.device import is_capturing
 from ottava.kernels.operands import CastResult
+from ottava.kernels.runtime.device import is_capturing
 
 
 class Draft(NamedTuple):

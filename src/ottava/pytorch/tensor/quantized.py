@@ -11,12 +11,12 @@ from torch import Tensor
 from ottava.common.formats import TENSOR, Casts, ceil_div
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import CastResult, Quantized
-from ottava.pytorch import internals, tape, tree
-from ottava.pytorch.checks import check_float
 from ottava.pytorch.constants import DType, TE_DType
 from ottava.pytorch.functional.cast import dequantize
 from ottava.pytorch.functional.copies import SYMMETRIC, Chained, Copies, Mirrored, Needs, Slot, copies, transposed
 from ottava.pytorch.parallel import shards
+from ottava.pytorch.runtime import internals, tape, tree
+from ottava.pytorch.runtime.checks import check_float
 from ottava.pytorch.tensor import accumulation, drafts, stored
 from ottava.pytorch.tensor.method import Method, matrix_shape
 from ottava.pytorch.tensor.shard import WeightShard, travels_as_codes

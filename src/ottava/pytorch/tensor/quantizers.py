@@ -11,9 +11,9 @@ from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Element, Scheme
 from ottava.common.plan import Treatment
 from ottava.common.recipe import fp8_block
 from ottava.kernels.operands import CastResult, Quantized
-from ottava.pytorch.checks import Device, check_choice, check_float, device_or_default
 from ottava.pytorch.constants import ELEMENTS, DType, TE_DType
 from ottava.pytorch.functional import reference
+from ottava.pytorch.runtime.checks import Device, check_choice, check_float, device_or_default
 from ottava.pytorch.tensor.method import Method, matrix_shape
 from ottava.pytorch.tensor.quantized import QuantizedTensor, StraightThrough, as_matrix, class_for, tensors_of
 

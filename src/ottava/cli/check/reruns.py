@@ -1,0 +1,176 @@
+"""Races show as results that change from run to run, so each family of kernels is rerun on one input.
+
+Small or aligned shapes hide races. These have several tiles for each multiprocessor, lengths that end inside a tile,
+and tiles that lie wholly past the end of a sequence or a group.
+"""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import ottava
+import ottava.pytorch as te
+from ottava.cli.check.cases import Workload, noise, recipe_named
+from ottava.common.recipe import Float8CurrentScaling, Recipe
+from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.attention.rope import apply_rotary_pos_emb
+from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.optimizers import FusedAdam
+
+Results = dict[str, Tensor]
+Step = Callable[[], Results]  # gives the same results on every call
+QUERY_GRADIENT = "the gradient of input 0"
+SETTLING = 6  # steps until delayed scales stand still: each cast's amax depends on the scales before it
+
+
+class Rerun(NamedTuple):
+    name: str
+    build: Callable[[], Step]  # makes the inputs, on the default device
+    backends: Mapping[str, str]  # by op; they are forced
+    unordered: tuple[str, ...] = ()  # the results whose FP32 terms are added in no fixed order, by design
+
+
+def changes(rerun: Rerun, runs: int) -> dict[str, int]:
+    """For each result that changed: in how many of `runs` runs it differed from the first."""
+    torch.manual_seed(0)
+    with default_device():
+        step = rerun.build()
+    with ottava.force(**rerun.backends):
+        for _ in range(SETTLING):
+            first = step()
+        counts = {name: tensor.new_zeros((), dtype=torch.int64) for name, tensor in first.items()}
+        for _ in range(runs):
+            for name, tensor in step().items():
+                differs = _strays if name in rerun.unordered else torch.ne
+                counts[name] += differs(tensor, first[name]).any()
+    return {name: int(count) for name, count in counts.items() if count}
+
+
+def _strays(got: Tensor, first: Tensor) -> Tensor:
+    """The elements that are further apart than another order of FP32 additions, and one rounding, can make them."""
+    size = first.float().abs()
+    allowed = torch.finfo(first.dtype).eps * size + 2.0**-18 * size.max()
+    return ~((got.float() - first.float()).abs() <= allowed)
+
+
+def _passes(build: Callable[[], Workload], recipe: Recipe | None = None) -> Step:
+    """A forward and a backward pass."""
+    module, inputs, keywords = build()
+    leaves = {f"input {index}": x.requires_grad_() for index, x in enumerate(inputs) if x.is_floating_point()}
+    leaves |= dict(module.named_parameters()) if isinstance(module, nn.Module) else {}
+
+    def step() -> Results:
+        torch.manual_seed(1)
+        with te.autocast(recipe is not None, recipe=recipe):
+            out = module(*inputs, **keywords)
+        out = out[0] if isinstance(out, tuple) else out
+        grads = torch.autograd.grad(out, list(leaves.values()), torch.randn_like(out))
+        return {"the output": out.detach(), **{f"the gradient of {name}": g for name, g in zip(leaves, grads)}}
+
+    return step
+
+
+def _lengths(count: int, shortest: int, longest: int) -> list[int]:
+    draw = random.Random(0)
+    return [draw.randint(shortest, longest) for _ in range(count)]
+
+
+def _dense_attention(dim: int) -> Workload:
+    """The second half of each sequence's last tile of 128 queries lies past its end."""
+    heads = tuple(noise(32, 700, 2, dim) for _ in range(3))
+    return Workload(te.DotProductAttention(2, dim, qkv_format="bshd"), heads, {})
+
+
+def _packed_attention(dim: int, window: tuple[int, int] | None = None) -> Workload:
+    ends = list(itertools.accumulate(_lengths(36, 20, 900)))
+    bounds = torch.tensor([0, *ends], dtype=torch.int32)
+    heads = tuple(noise(ends[-1], count, dim) for count in (16, 4, 4))
+    layer = te.DotProductAttention(16, dim, 4, qkv_format="thd", attn_mask_type="padding_causal", window_size=window)
+    lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 900, "max_seqlen_kv": 900}
+    return Workload(layer, heads, lengths)
+
+
+def _mlp() -> Workload:
+    layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
+    return Workload(layer, (noise(9001, 1024),), {})
+
+
+def _experts() -> Workload:
+    """Every fifth expert has no rows, and the last 200 rows belong to none."""
+    sizes = [size * (index % 5 != 0) for index, size in enumerate(_lengths(64, 1, 700))]
+    up, down = (te.ops.GroupedLinear(64, 640, width, bias=False, dtype=torch.bfloat16) for width in (1280, 640))
+    rows, on_device = sum(sizes) + 200, torch.tensor(sizes)
+    experts = te.ops.Sequential(up, te.ops.ScaledSwiGLU(), down)
+    return Workload(experts, (noise(rows, 640), on_device, noise(rows), on_device), {})
+
+
+def _routing() -> Workload:
+    return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
+
+
+def _rotation() -> Workload:
+    angles = te.RotaryPositionEmbedding(128)(1001)
+    return Workload(apply_rotary_pos_emb, (noise(1001, 7, 12, 128),), {"freqs": angles})
+
+
+def _loss() -> Workload:
+    logits, target = 4 * noise(1001, 10007), torch.randint(10007, (1001,))
+    return Workload(lambda logits, target: te.parallel_cross_entropy(logits.clone(), target), (logits, target), {})
+
+
+def _merging() -> Step:
+    total, *parts = ((noise(3001, 2, 12, 96), torch.randn(3001, 2, 12)) for _ in range(3))
+
+    def step() -> Results:
+        out, lse = (tensor.clone() for tensor in total)
+        merge((out, lse), tuple(parts))
+        return {"the output": out, "the log-sum-exp": lse}
+
+    return step
+
+
+def _adam() -> Step:
+    values, grads = ([noise(size) for size in _lengths(20, 1, 2**19)] for _ in range(2))
+
+    def step() -> Results:
+        params = [nn.Parameter(value.clone()) for value in values]
+        for param, grad in zip(params, grads):
+            param.grad = grad
+        FusedAdam(params, lr=0.5, master_weights=True).step()
+        return {"the parameters": torch.cat([param.detach() for param in params])}
+
+    return step
+
+
+def _attention_reruns() -> Iterator[Rerun]:
+    hopper, portable = ({"attention": name, "attention_grad": name} for name in ("hopper", "triton"))
+    for dim in (64, 128, 256):
+        unordered = (QUERY_GRADIENT,) if dim <= 128 else ()
+        packed, fp8 = partial(_packed_attention, dim), Float8CurrentScaling(fp8_dpa=True)
+        yield Rerun(f"attention, {dim} wide", partial(_passes, partial(_dense_attention, dim)), hopper, unordered)
+        yield Rerun(f"attention, {dim} wide, packed", partial(_passes, packed), hopper, unordered)
+        yield Rerun(f"attention, {dim} wide, packed, FP8", partial(_passes, packed, fp8), hopper, unordered)
+    windowed = partial(_passes, partial(_packed_attention, 128, (200, 0)))
+    yield Rerun("attention, in a window", windowed, hopper, (QUERY_GRADIENT,))
+    yield Rerun("attention, in a window, portable", windowed, portable)
+
+
+def all_reruns() -> Iterator[Rerun]:
+    yield from _attention_reruns()
+    for name, backend in ("bf16", "gluon"), ("current", "gluon"), ("block", "gluon"), ("mxfp8", "gluon-decoded"):
+        yield Rerun(f"experts, {name}", partial(_passes, _experts, recipe_named(name)), {"grouped_epilogue": backend})
+    yield Rerun("experts, portable", partial(_passes, _experts, recipe_named("block")), {"grouped_gemm": "triton"})
+    yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
+    yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
+    yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
+    yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
+    yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
+    yield Rerun("cross entropy", partial(_passes, _loss), {"cross_entropy": "triton"})
+    yield Rerun("merging attention", _merging, {"attention_merge": "triton"})
+    yield Rerun("Adam", _adam, {"adam": "triton"})

@@ -1,0 +1,1 @@
+"""How a kernel is launched: the device, the launcher, strided views, and Triton's private names."""

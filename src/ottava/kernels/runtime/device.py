@@ -1,0 +1,76 @@
+"""The hardware record of a torch device, and who is watching this thread's launches."""
+
+import importlib.metadata
+import importlib.util
+import threading
+from typing import Any
+
+import torch
+
+from ottava import kernels
+from ottava.common.hardware import Hardware
+
+
+class _Watcher(threading.local):
+    recorder: Any = None
+    has_context: bool = False
+
+
+watcher = _Watcher()
+known: dict[torch.device, Hardware] = {}
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    hardware = known.get(device)
+    if hardware is None:
+        hardware = known[device] = _probe(device)
+    return hardware
+
+
+def current_stream(index: int) -> int:
+    """The address of the current stream of GPU `index`, which must be the current device.
+
+    A new thread has no CUDA context until it calls the runtime. The driver needs one to make TMA descriptors.
+    """
+    if not watcher.has_context:
+        torch.cuda.set_device(index)
+        watcher.has_context = True
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def _probe(device: torch.device) -> Hardware:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return Hardware("rocm" if device.type == "cuda" else device.type)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    cudnn = torch.backends.cudnn.version() or 0
+    return Hardware(
+        "cuda",
+        capability=10 * gpu.major + gpu.minor,
+        processors=gpu.multi_processor_count,
+        shared_memory=gpu.shared_memory_per_block_optin,
+        cuda=_version(torch.version.cuda),
+        cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100),
+        triton=_version(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
+        cudnn_frontend=_installed("nvidia-cudnn-frontend"),
+        cublaslt=kernels.gemm.cublaslt.library() is not None,
+    )
+
+
+def _installed(distribution: str) -> tuple[int, ...]:
+    try:
+        return _version(importlib.metadata.version(distribution))
+    except importlib.metadata.PackageNotFoundError:
+        return ()
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in text.split(".")[:2])
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured on the current stream."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

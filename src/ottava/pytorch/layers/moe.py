@@ -1,0 +1,140 @@
+"""`MoE`: a whole mixture-of-experts layer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ottava.common.functions import activation_named
+from ottava.pytorch import permutation, router
+from ottava.pytorch.functional.permute import combine
+from ottava.pytorch.functional.reference import without_autocast
+from ottava.pytorch.layers import expert_parallel
+from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
+from ottava.pytorch.module.settings import Configured
+from ottava.pytorch.ops import GroupedLinear, Linear, Sequential
+from ottava.pytorch.ops.activation import ActivationOperation, ScaledActivation
+from ottava.pytorch.ops.op import basics
+from ottava.pytorch.parallel.collectives import ranks_of
+from ottava.pytorch.parallel.tensor import local_size
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.checks import Device, check_sizes, compute_dtype
+
+
+class MoE(Configured, Initialized):
+    """Routes each token to its `topk` best MLPs, and adds up their weighted outputs. No token is ever dropped.
+
+    The router runs in FP32. With `ep_group`, rank r holds the r-th run of the experts, and every rank must call the
+    layer together. The router and the shared expert are replicated, and reducing their gradients is the caller's job.
+    """
+
+    _built_from = ("num_experts",)
+    router_weight: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        num_experts: int,
+        topk: int,
+        *,
+        activation: str = "swiglu",
+        activation_params: Mapping[str, float] | None = None,
+        bias: bool = False,
+        score_function: str = "softmax",
+        use_pre_softmax: bool = False,
+        num_groups: int | None = None,
+        group_topk: int | None = None,
+        scaling_factor: float | None = None,
+        aux_loss_coeff: float = 0.01,
+        shared_ffn_hidden_size: int | None = None,
+        ep_group: Any = None,
+        init_method: Init | None = None,
+        output_layer_init_method: Init | None = None,
+        params_dtype: torch.dtype | None = None,
+        device: Device = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden_size=hidden_size, ffn_hidden_size=ffn_hidden_size, num_experts=num_experts)
+        self._ranks = ranks = ranks_of("ep_group", ep_group)
+        own = local_size("num_experts", num_experts, ranks)
+        if topk == 1 and score_function == "softmax" and not use_pre_softmax:
+            raise ValueError("topk=1 makes the softmax over the chosen experts constant; pass use_pre_softmax=True")
+        self.num_experts, self.aux_loss_coeff = num_experts, aux_loss_coeff
+        self.routing = router.routing_for(
+            num_experts, topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
+        )
+        function, place = activation_named(activation, activation_params), placement(device, params_dtype)
+        options: dict[str, Any] = {"bias": bias, "device": "meta", "dtype": place.dtype}
+        inits = init_method or NORMAL, output_layer_init_method or NORMAL
+
+        def mlp(up: Any, middle: ActivationOperation, down: Any) -> Sequential:
+            middle.activation = function
+            for op, init in zip((up, down), inits):
+                basics(op)[0]._set_initializer("weight", init)
+                if isinstance(op, GroupedLinear) and ranks.size > 1:
+                    op._shard(init, ranks.rank, ranks.size)
+                    op._hold_experts_of(ranks)
+                _materialize(op, place.device)
+            return Sequential(up, middle, down)
+
+        self._add_parameter("router_weight", (num_experts, hidden_size), place, inits[0])
+        self.shared_expert = None
+        if (width := shared_ffn_hidden_size) is not None:
+            check_sizes(shared_ffn_hidden_size=width)
+            up, down = (
+                Linear(hidden_size, width * (1 + function.gated), **options),
+                Linear(width, hidden_size, **options),
+            )
+            self.shared_expert = mlp(up, ActivationOperation(), down)
+        options |= {"single_grouped_weight": True, "single_grouped_bias": True}
+        self.experts = mlp(
+            GroupedLinear(own, hidden_size, ffn_hidden_size * (1 + function.gated), **options),
+            ScaledActivation(),
+            GroupedLinear(own, ffn_hidden_size, hidden_size, scale_bias=bias, **options),
+        )
+
+    @property
+    def ep_group(self) -> Any:
+        """The layer keeps only its name, since a process group cannot be copied."""
+        return internals.process_group(self._ranks.name) if self._ranks.name else None
+
+    def forward(self, inp: Tensor, expert_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The output, and this rank's load-balancing loss. `expert_bias` shifts the choice, but not the weights."""
+        dtype = compute_dtype(inp, self.router_weight.shape[1:], (self.router_weight,))
+        x = inp.reshape(-1, inp.shape[-1])
+        with without_autocast(x):
+            logits = F.linear(x.float(), self.router_weight.float())
+        probs, mask, _ = router.choose(logits, self.routing, expert_bias)
+        x, sizes = x.to(dtype), mask.sum(0)
+        rows, probs, routes = permutation.moe_permute_with_probs(x, probs, mask, x.shape[0] * self.routing.topk)
+        if self._ranks.size == 1:
+            rows = self._run_experts(rows, sizes, probs)
+        else:
+            rows = expert_parallel.across_ranks(self._run_experts, rows, sizes, probs, self._ranks)
+        y = combine(rows, routes, None)
+        y = y if self.shared_expert is None else y + self.shared_expert(x)
+        return y.view(inp.shape), self._aux_loss(logits, sizes)
+
+    def _run_experts(self, rows: Tensor, sizes: Tensor, probs: Tensor) -> Tensor:
+        return self.experts(rows, sizes, probs, sizes, *([probs] if self.experts[2].scale_bias else []))
+
+    def _aux_loss(self, logits: Tensor, sizes: Tensor) -> Tensor:
+        function, topk = self.routing[:2]
+        if not self.aux_loss_coeff:
+            return logits.new_zeros(())
+        scores = router.fused_compute_score_for_moe_aux_loss(logits, topk, function)[1]
+        tokens = max(logits.shape[0], 1)
+        return router.fused_moe_aux_loss(scores, sizes, tokens, self.num_experts, topk, self.aux_loss_coeff)
+
+    def extra_repr(self) -> str:
+        return f"{self.routing.topk} of {self.num_experts} experts, by {self.routing.function}"
+
+
+def _materialize(op: Any, device: torch.device) -> None:
+    """Allocate and initialise a linear that was built on the meta device."""
+    if device.type != "meta":
+        for basic in basics(op.to_empty(device=device)):
+            basic.reset_parameters()

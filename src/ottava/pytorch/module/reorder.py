@@ -1,0 +1,67 @@
+"""Row layouts that code written for Transformer Engine asks for. Ottava's layers need neither."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ottava.common.formats import round_up
+from ottava.pytorch.runtime.checks import check_sizes
+from ottava.pytorch.scaling.autocast import current_scope
+
+
+class _Aligning(nn.Module):
+    """Without `align_size`, the first call takes the one that Transformer Engine needs for its recipe."""
+
+    def __init__(self, num_gemms: int, align_size: int | None = None) -> None:
+        super().__init__()
+        check_sizes(num_gemms=num_gemms, align_size=1 if align_size is None else align_size)
+        self.num_gemms, self.align_size = num_gemms, align_size
+
+    def _sizes(self, inp: Tensor, m_splits: Sequence[int] | Tensor, padded: bool) -> tuple[list[int], list[int]]:
+        """The sizes without and with padding. `inp` must have the rows of the one or the other."""
+        if self.align_size is None:
+            recipe = scope.recipe if (scope := current_scope()) else None
+            usual = 32 if recipe and recipe.mxfp8() else 128 if recipe and recipe.nvfp4() else 16
+            self.align_size = getattr(recipe, "quantization_alignment", usual)
+        sizes = m_splits.tolist() if isinstance(m_splits, Tensor) else list(m_splits)
+        aligned = [round_up(size, self.align_size) for size in sizes]
+        if len(sizes) != self.num_gemms or min(sizes) < 0 or sum(aligned if padded else sizes) != len(inp):
+            raise ValueError(f"m_splits={sizes} must be {self.num_gemms} counts that cover the input's {len(inp)} rows")
+        return sizes, aligned
+
+
+class Fp8Padding(_Aligning):
+    def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> tuple[Tensor, list[int]]:
+        """Each group's rows zero-padded to a multiple of `align_size`, and the new sizes."""
+        sizes, aligned = self._sizes(inp, m_splits, padded=False)
+        if sizes == aligned:
+            return inp, aligned
+        zeros = inp.new_zeros(max(whole - size for size, whole in zip(sizes, aligned)), *inp.shape[1:])
+        pieces = [(part, zeros[: size - len(part)]) for part, size in zip(inp.split(sizes), aligned)]
+        return torch.cat([piece for pair in pieces for piece in pair]), aligned
+
+
+class Fp8Unpadding(_Aligning):
+    def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Tensor:
+        """Undo `Fp8Padding`, given the sizes from before it."""
+        sizes, aligned = self._sizes(inp, m_splits, padded=True)
+        runs = [run for size, whole in zip(sizes, aligned) for run in (size, whole - size)]
+        return inp if sizes == aligned else torch.cat(inp.split(runs)[::2])
+
+
+def _check_runs(tensor: Tensor, interleave_size: int) -> None:
+    check_sizes(interleave_size=interleave_size)
+    if len(tensor) % (2 * interleave_size):
+        raise ValueError(f"the tensor has {len(tensor)} rows; interleave_size={interleave_size} must divide each half")
+
+
+def interleave_glu_tensor(tensor: Tensor, interleave_size: int) -> Tensor:
+    """Reorder the first dimension from `[gate; up]` to alternating runs of `interleave_size`."""
+    _check_runs(tensor, interleave_size)
+    return tensor.unflatten(0, (2, -1, interleave_size)).transpose(0, 1).reshape(tensor.shape)
+
+
+def deinterleave_glu_tensor(tensor: Tensor, interleave_size: int) -> Tensor:
+    _check_runs(tensor, interleave_size)
+    return tensor.unflatten(0, (-1, 2, interleave_size)).transpose(0, 1).reshape(tensor.shape)

@@ -1,1 +1,0 @@
-"""Mixtures of experts: grouped linears, and a whole layer around them."""

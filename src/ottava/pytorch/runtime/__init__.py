@@ -1,0 +1,1 @@
+"""How an op is checked, run, traced and replayed. Torch's private names are in `internals`."""

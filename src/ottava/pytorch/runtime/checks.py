@@ -1,0 +1,113 @@
+"""Argument checks that several layers share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ottava.kernels.runtime.device import default_device
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+# Arguments that only tune Transformer Engine's speed. They are accepted and change nothing. No others go unread.
+HINTS = frozenset(
+    {
+        "_graph",
+        "chunk_size",
+        "cp_global_ranks",
+        "cp_stream",
+        "double_buffering",
+        "fast_zero_fill",
+        "fused",
+        "in_place",
+        "is_cg_capturable",
+        "materialize_master_grads",
+        "max_token_num",
+        "micro_batch_size",
+        "num_splits",
+        "pad_between_seqs",
+        "reduce_in_backward",
+        "retain_pinned_cpu_buffers",
+        "seq_length",
+        "sm_margin",
+        "symmetric_ar_type",
+        "thd_attention_policy_dispatch",
+        "ub_bulk_dgrad",
+        "ub_bulk_wgrad",
+        "ub_name",
+        "ub_overlap_ag",
+        "ub_overlap_rs",
+        "ub_overlap_rs_dgrad",
+        "ub_tp_comm_overlap",
+        "use_grouped_tensor",
+        "userbuffers_options",
+    }
+)
+
+Device = torch.device | str | int | None
+
+
+def device_or_default(device: Device) -> torch.device:
+    """A `with torch.device(...)` block decides first, then CUDA where there is one."""
+    if device is not None:
+        return torch.device(device)
+    ambient = torch.get_default_device()
+    return default_device() if ambient.type == "cpu" else ambient
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+
+
+def check_sizes(**sizes: Any) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
+            raise ValueError(f"{name}={size!r} must be a positive integer")
+
+
+def either(name: str, value: Any, older_name: str, older_value: Any) -> Any:
+    if value is not None and older_value is not None:
+        raise ValueError(f"{name} and its older name {older_name} are both given; pass only {name}")
+    return older_value if value is None else value
+
+
+def check_eps(eps: float) -> float:
+    if not (isinstance(eps, (int, float)) and eps >= 0):
+        raise ValueError(f"eps={eps!r} must be a number of at least 0")
+    return eps
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown; choose from {', '.join(map(repr, choices))}")
+
+
+def check_float(name: str, dtype: torch.dtype) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} is {dtype}; use torch.float32, torch.bfloat16 or torch.float16")
+
+
+def compute_dtype(inp: Tensor, shape: tuple[int, ...], parameters: Iterable[Tensor | None]) -> torch.dtype:
+    """The dtype in which a layer runs on `inp`, whose last dimensions must be `shape`."""
+    if not isinstance(inp, Tensor):
+        raise TypeError(f"the input is a {type(inp).__name__}; pass a tensor")
+    if inp.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"the input has shape {tuple(inp.shape)}, but this layer needs (..., {str(tuple(shape)).strip('(,)')})"
+        )
+    device, dtype = inp.device, inp.dtype
+    check_float("the input", dtype)
+    autocasting = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    for parameter in parameters:
+        if parameter is None:
+            continue
+        if parameter.device != device:
+            cure = "call reset_parameters() or to_empty() first" if parameter.is_meta else "move one with .to()"
+            raise ValueError(f"the input is on {device} but the parameters are on {parameter.device}; {cure}")
+        if parameter.dtype != dtype and not autocasting:
+            raise TypeError(
+                f"the input is {dtype} but the parameters are {parameter.dtype}; cast one or use torch.autocast"
+            )
+    return torch.get_autocast_dtype(device.type) if autocasting else dtype

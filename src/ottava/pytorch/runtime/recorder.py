@@ -1,0 +1,207 @@
+"""Records a tape: each torch call and kernel launch becomes a line of a Python function.
+
+Three things make the tape cheaper than the calls that it repeats. Launches get addresses, so views made only for them
+vanish. Allocations skip torch's dispatcher. Zeroed FP32 buffers and FP32 scalars share a pool, which one launch clears.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ottava.common.formats import round_up
+from ottava.kernels.runtime.device import watcher
+from ottava.pytorch.runtime import internals
+
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
+_ZEROS = (torch.zeros, Tensor.new_zeros)
+_VIEWS = frozenset(
+    {"__get__", "__getitem__", "as_strided", "contiguous", "expand", "flatten", "reshape", "to", "transpose", "view"}
+)
+# Reads that the signature fixes; `storage_offset` is not one.
+# Any other call that returns no tensor may steer the Python, and no tape can repeat that.
+_METADATA = frozenset(
+    {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_neg", "numel", "size", "stride"}
+)
+
+Input = Tensor | Callable[..., object]  # what a tape takes anew on every call
+
+
+class _Line(NamedTuple):
+    code: str
+    reads: list[str]
+    defines: list[str]
+    pure: bool = False  # can be dropped if nothing reads what it defines
+
+
+class _Place(NamedTuple):
+    """A tensor's variable, and its address as a byte offset from another variable's."""
+
+    name: str
+    root: str
+    offset: int
+
+
+class _Address(int):
+    """All that a launcher asks of a tensor."""
+
+    data_ptr = int.__index__
+
+
+class Recorder(TorchFunctionMode):
+    """While it is entered, writes down what the running function does with `inputs`, which are all different."""
+
+    def __init__(self, inputs: tuple[Input, ...]) -> None:
+        super().__init__()
+        self.places, self.count = WeakIdKeyDictionary(), 0
+        self.pooled, self.zeroed = 0, False  # the pool's elements, and whether any must be 0
+        self.constants: dict[str, Any] = {}
+        self.lines: list[_Line] = []
+        self.reads: list[str] = []
+        self.parameters = [self._define(tensor) for tensor in inputs]
+        self.functions = {id(each): name for each, name in zip(inputs, self.parameters) if not isinstance(each, Tensor)}
+        self.device = next(each.device for each in inputs if isinstance(each, Tensor))
+        self.abandoned = False
+
+    def __enter__(self) -> "Recorder":
+        watcher.recorder = self
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        watcher.recorder = None
+        super().__exit__(*error)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if watcher.recorder is None:  # during a `call_out`
+            return result
+        if func is Tensor.__setitem__:
+            self._write(self._call(func, *args), [])
+        elif isinstance(result, Tensor):
+            self._record(func, args, kwargs or {}, result)
+        elif isinstance(result, (tuple, list)) and any(isinstance(item, Tensor) for item in result):
+            call, names = self._call(func, *args, **(kwargs or {})), [self._define(item) for item in result]
+            self._write(f"{', '.join(names)}, = {call}", names)
+        elif func.__name__ not in _METADATA:
+            self.abandoned = True
+        return result
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
+        layout, source, pure = (tuple(result.shape), result.stride()), None, True
+        poolable = func in _ZEROS or (func in _ALLOCATORS and result.numel() == 1)
+        if poolable and result.dtype == torch.float32 and result.device == self.device:
+            return self._take_from_pool(result, func in _ZEROS)
+        if func in _ALLOCATORS and result.device == self.device:
+            call = self._allocation(*layout, result.dtype)
+        elif func is torch.ops.aten._unsafe_view.default:
+            call, source = self._call(internals.alias, args[0], *layout, 0), args[0]
+        else:
+            call = self._call(func, *args, **kwargs)
+            pure = func.__name__ in _VIEWS and _shares_storage(result, args[0])
+            source = args[0] if pure else None
+        name = self._define(result, source)
+        self._write(f"{name} = {call}", [name], pure)
+
+    def _allocation(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> str:
+        if self.device.type == "cuda":
+            return self._call(internals.empty_on_current_gpu, shape, strides, dtype)
+        return self._call(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+    def _take_from_pool(self, tensor: Tensor, zeroed: bool) -> None:
+        name, layout = self._define(tensor), self._code((tuple(tensor.shape), tensor.stride()))
+        self.places[tensor] = _Place(name, "pool", 4 * self.pooled)
+        self.reads.append("pool")
+        self._write(f"{name} = {self._code(internals.alias)}(pool, *{layout}, {self.pooled})", [name], pure=True)
+        self.pooled, self.zeroed = self.pooled + round_up(tensor.numel(), 32), self.zeroed or zeroed
+
+    def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None:
+        """`run(*before, stream, *after)`."""
+        arguments = [*map(self._code, before), "stream", *(self._code(value, address=True) for value in after)]
+        self._write(f"{self._code(run)}({', '.join(arguments)})", [])
+
+    def call_out(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        """Call one of the inputs, and record the call but not what it does."""
+        self._write(f"{self.functions[id(function)]}({', '.join(map(self._code, arguments))})", [])
+        self.lines[-1].reads.append(self.functions[id(function)])
+        watcher.recorder = None
+        try:
+            function(*arguments)
+        finally:
+            watcher.recorder = self
+
+    def compile(self, result: Any, current_stream: Callable[[], int]) -> Callable[..., Any] | None:
+        """The tape, which returns the like of `result`; or None if it is abandoned."""
+        self._write(f"return {self._code(result)}", [])
+        if self.abandoned:
+            return None
+        pool = self._allocation((self.pooled,), (1,), torch.float32) + ".zero_()" * self.zeroed
+        body: list[str] = []
+        live: set[str] = set()
+        for line in reversed([_Line(f"pool = {pool}", [], ["pool"], pure=True), *self.lines]):
+            if not line.pure or live.intersection(line.defines):
+                body += [*(f"del {name}" for name in {*line.reads, *line.defines} - live), line.code]
+                live.update(line.reads)
+        header = f"def tape({', '.join(self.parameters)}):", f"stream = {self._call(current_stream)}"
+        exec("\n    ".join([*header, *reversed(body)]), self.constants)
+        return self.constants["tape"]
+
+    def _write(self, code: str, defines: list[str], pure: bool = False) -> None:
+        self.lines.append(_Line(code, self.reads, defines, pure))
+        self.reads = []
+
+    def _define(self, tensor: Any, source: Tensor | None = None) -> str:
+        """A new variable. If `source` is given, `tensor` is a view of it."""
+        self.count += 1
+        name, viewed = f"t{self.count}", None if source is None else self.places.get(source)
+        if source is not None and viewed is not None:
+            self.places[tensor] = _Place(name, viewed.root, viewed.offset + tensor.data_ptr() - source.data_ptr())
+        elif isinstance(tensor, Tensor):
+            self.places[tensor] = _Place(name, name, 0)
+        return name
+
+    def _call(self, func: Any, *args: Any, **kwargs: Any) -> str:
+        arguments = [*map(self._code, args), *(f"{key}={self._code(value)}" for key, value in kwargs.items())]
+        return f"{self._code(func)}({', '.join(arguments)})"
+
+    def _code(self, value: Any, address: bool = False) -> str:
+        """An expression for `value`. Only generated names and numbers enter the source."""
+        if isinstance(value, Tensor):
+            self.abandoned |= value not in self.places
+            name, root, offset = self.places.get(value, _Place("unknown", "unknown", 0))
+            self.reads.append(root if address else name)
+            return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}" if address else name
+        if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor
+            return f"{self._code(_relocator(value))}({self._code(value.base, address=True)})"
+        if isinstance(value, (tuple, list)) and _holds_tensors(value):
+            items = "".join(f"{self._code(item, address)}, " for item in value)
+            return f"({items})" if type(value) in (tuple, list) else f"{self._code(type(value))}({items})"
+        name = f"c{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+
+def _shares_storage(a: Tensor, b: Tensor) -> bool:
+    return a.numel() > 0 and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _holds_tensors(value: Any) -> bool:
+    if isinstance(value, (tuple, list)):
+        return any(map(_holds_tensors, value))
+    return isinstance(value, Tensor) or isinstance(getattr(value, "base", None), Tensor)
+
+
+def _relocator(descriptor: Any) -> Callable[[int], Any]:
+    """Gives the like of `descriptor` at an address. Those recur, since torch's allocator repeats itself."""
+    kind, fields = type(descriptor), vars(descriptor) | {"base": None}
+
+    @functools.lru_cache(64)
+    def at(address: int) -> Any:
+        twin: Any = object.__new__(kind)
+        vars(twin).update(fields, base=_Address(address))
+        return twin
+
+    return at

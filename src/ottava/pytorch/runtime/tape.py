@@ -1,0 +1,113 @@
+"""Tapes: the allocations and launches of a function, recorded once and then repeated without its Python.
+
+Planning a layer's casts and GEMMs takes the host longer than a small layer takes the GPU. All of that planning
+follows from the plan and the tensors' shapes, so once these have recurred it is skipped. Unlike a CUDA graph,
+a tape pins no memory and takes new tensors on every call.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ottava.common import dispatch
+from ottava.kernels.runtime.device import current_stream, watcher
+from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime.recorder import Input, Recorder
+
+T = TypeVar("T")
+PATIENCE = 8  # recording costs about as much as this many repeats save
+CAPACITY = 1024  # signatures for one function; then it starts afresh
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Taped(Generic[T]):
+    """`function(static, *arguments)`. `static` is hashable, and the arguments are trees of tensors and plain values.
+
+    The function may act only through torch calls and kernel launches, on its arguments and on tensors that it makes,
+    or by `call_out` to a function among its arguments. Whatever else it returns is returned again by every repeat.
+    """
+
+    def __init__(self, function: Callable[..., T], patience: int = PATIENCE) -> None:
+        self.function, self.patience = function, patience
+        # For each signature its tape, or how often it has occurred; -1 if no tape can repeat it.
+        self.tapes: dict[Hashable, Callable[..., T] | int] = {}
+
+    def __call__(self, static: Hashable, *arguments: object) -> T:
+        if watcher.recorder or internals.dispatch_modes() or dispatch.is_steered():
+            return self.function(static, *arguments)
+        inputs: dict[int, Input] = {}
+        try:
+            key = static, _signature(arguments, inputs)
+        except _Untapeable:
+            return self.function(static, *arguments)
+        tape = self.tapes.get(key, 0)
+        if not isinstance(tape, int):
+            with internals.without_autocast():
+                return tape(*inputs.values())
+        if len(self.tapes) >= CAPACITY:
+            self.tapes.clear()
+        if tape < self.patience:
+            self.tapes[key] = tape if tape < 0 else tape + 1
+            return self.function(static, *arguments)
+        with Recorder(tuple(inputs.values())) as recorder:
+            result = self.function(static, *arguments)
+        self.tapes[key] = recorder.compile(result, _current_stream) or -1
+        return result
+
+
+def abandon() -> None:
+    """Say that the running function does more than a tape can repeat."""
+    if watcher.recorder is not None:
+        watcher.recorder.abandoned = True
+
+
+def call_out(function: Callable[..., None], *arguments: object) -> None:
+    """Call `function`, which the running taped function was passed. Every repeat calls the one that it is passed."""
+    if watcher.recorder is None:
+        function(*arguments)
+    else:
+        watcher.recorder.call_out(function, arguments)
+
+
+class _Untapeable(Exception):
+    """This call must run as written."""
+
+
+def _signature(value: tuple[object, ...], inputs: dict[int, Input]) -> tuple[Hashable, ...]:
+    """All that a function may read off `value`. Its tensors and functions are put into `inputs`, by id."""
+    signature: list[Hashable] = []
+    for item in value:
+        kind: type = type(item)
+        if item is None:
+            signature.append(None)
+        elif tree.may_hold_leaves(kind):
+            signature.append((kind, _signature(item, inputs)))  # type: ignore[arg-type]
+        elif id(item) in inputs:
+            signature.append((Input, list(inputs).index(id(item))))
+        elif isinstance(item, Tensor):
+            if kind not in _ORDINARY or not _is_on_gpu(item) or item.is_neg():
+                raise _Untapeable
+            if not inputs and item.get_device() != _current_device():
+                raise _Untapeable
+            inputs[id(item)] = item
+            signature.append((item.shape, item.stride(), item.dtype, item.get_device(), item.data_ptr() & 15))
+        elif callable(item):
+            inputs[id(item)] = item
+            signature.append(callable)
+        else:
+            signature.append(item)
+    return tuple(signature)
+
+
+def _current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def _current_stream() -> int:
+    return current_stream(_current_device())

@@ -1,0 +1,141 @@
+"""A layer's delayed-scaling state. It is no buffer, so `.to(dtype)` and DDP's broadcast leave it alone."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, from_the_data
+from ottava.pytorch.functional.delayed import Scales
+from ottava.pytorch.runtime import internals
+from ottava.pytorch.scaling.roster import Member, living
+
+KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
+
+
+class Scaling(NamedTuple):
+    forward: Scales
+    backward: Scales
+
+    @property
+    def history_len(self) -> int:
+        return self.forward.amax_history.shape[0]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(zip(KEYS, (*self.forward, *self.backward)))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Scaling":
+        with torch.inference_mode(False):
+            a, b, c, d = (internals.keep_address(function(tensor)) for tensor in self.tensors().values())
+        return Scaling(Scales(a, b), Scales(c, d))
+
+    def resized(self, length: int) -> "Scaling":
+        """With another history length. Row 0 and the newest amaxes, which come last, are kept."""
+
+        def resize(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 1:
+                return tensor
+            history, kept = tensor.new_zeros(length, tensor.shape[1]), min(length, len(tensor)) - 1
+            history[0], history[length - kept :] = tensor[0], tensor[len(tensor) - kept :]
+            return history
+
+        return self.mapped(resize)
+
+
+def fresh(gemms: int, length: int, device: torch.device) -> Scaling:
+    """Scales of 1, and an empty history."""
+
+    def scales(slots: int) -> Scales:
+        return Scales(
+            torch.ones(slots, dtype=torch.float32, device=device),
+            torch.zeros(length, slots, dtype=torch.float32, device=device),
+        )
+
+    return Scaling(scales(gemms * len(FORWARD_ROLES)), scales(gemms * len(BACKWARD_ROLES))).mapped(Tensor.clone)
+
+
+def _is_blank(scales: Scales) -> bool:
+    """Whether they have never been updated. The host waits for the answer."""
+    return scales.scale.is_meta or bool((scales.scale == 1).all())
+
+
+def delay_of(plans: Sequence[LinearPlan]) -> Delay | None:
+    """How the scales of a layer with these plans follow their history, or None if none is delayed."""
+    for plan in plans:
+        if plan.delay is not None:
+            return plan.delay
+    return None
+
+
+class DelayedState(Member):
+    """The delayed scales of one layer, which are allocated when a recipe first needs them."""
+
+    def __init__(
+        self, gemms: int, unfitted: tuple[bool, bool] = (False, False), scaling: Scaling | None = None
+    ) -> None:
+        super().__init__(gemms, unfitted)
+        self.scaling = scaling
+        self.allocated = scaling is not None  # outside a trace; Dynamo must take the same path if it starts over
+        living[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DelayedState, (self.gemms, self.unfitted, self.scaling)
+
+    def allocate(self, history_len: int, device: torch.device) -> Scaling:
+        """The scales, which are made, moved or resized as need be."""
+        if self.scaling is None or (self.scaling.forward.scale.is_meta and device.type != "meta"):
+            self.scaling = fresh(self.gemms, history_len, device)
+        if self.scaling.forward.scale.device != device:
+            self.scaling = self.scaling.mapped(lambda tensor: tensor.to(device))
+        if self.scaling.history_len != history_len:
+            self.scaling = self.scaling.resized(history_len)
+        self.allocated = True
+        return self.scaling
+
+    def while_unfitted(self, plans: tuple[LinearPlan, ...]) -> tuple[LinearPlan, ...]:
+        """`plans`, but after a load that brought no scales, the first ones come from the data."""
+        forward, backward = self.unfitted
+        return tuple([from_the_data(plan, forward, backward) for plan in plans]) if forward or backward else plans
+
+    def checked(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """`stored`, which must be empty, or hold a fitting tensor for each of `KEYS`. Raises `ValueError`."""
+        if not stored:
+            return stored
+        if missing := [key for key in KEYS if not isinstance(stored.get(key), Tensor)]:
+            raise ValueError(f"the delayed-scaling state lacks {', '.join(missing)}; load all four tensors or none")
+        forward, backward = self.gemms * len(FORWARD_ROLES), self.gemms * len(BACKWARD_ROLES)
+        length = max(1, stored["amax_history_fwd"].numel() // forward)
+        for key, shape in zip(KEYS, ((forward,), (length, forward), (backward,), (length, backward))):
+            if stored[key].shape != shape:
+                raise ValueError(f"{key} has shape {tuple(stored[key].shape)}, but this layer needs {shape}")
+        return stored
+
+    def load(self, stored: Mapping[str, Tensor], weights_arrived: bool, device: torch.device) -> None:
+        """Take `checked` state, which is optional.
+
+        A loader may have dropped it, or brought that of a layer which never ran. Then the weights are fitted afresh.
+        """
+        if stored:
+            scaling = self.overwrite(stored, device)
+            forward, backward = (
+                (old or weights_arrived) and _is_blank(new) for old, new in zip(self.unfitted, scaling)
+            )
+            self.unfitted = forward, backward
+        elif weights_arrived:
+            self.unfit()
+
+    def unfit(self) -> None:
+        """Forget all amaxes, and take the next scales from the data."""
+        self.unfitted, self.misses = (True, True), 0
+        for scales in self.scaling or ():
+            scales.amax_history.zero_()
+
+    def overwrite(self, stored: Mapping[str, Tensor], device: torch.device) -> Scaling:
+        """In place if `stored` fits, since a CUDA graph may hold the addresses."""
+        length, scaling = len(stored["amax_history_fwd"]), self.scaling
+        if scaling is None or scaling.history_len != length or scaling.forward.scale.device != device:
+            scaling = self.scaling = fresh(self.gemms, length, device)
+        for key, tensor in scaling.tensors().items():
+            tensor.copy_(stored[key].detach())
+        return scaling

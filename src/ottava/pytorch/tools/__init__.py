@@ -1,0 +1,1 @@
+"""What acts on a whole model: converting, preparing, monitoring, exporting and checkpointing it."""

@@ -1,0 +1,41 @@
+"""`prepare`: binding a recipe to the layers of a model."""
+
+from typing import TypeVar
+
+from torch import nn
+
+from ottava.common.recipe import Recipe
+from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.attention.dot_product import DotProductAttention
+from ottava.pytorch.linear.state import state_of
+from ottava.pytorch.runtime.checks import check_model
+from ottava.pytorch.scaling.autocast import checked_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def takes_recipe(module: nn.Module) -> bool:
+    """Attention does, and whatever holds a `LayerState`."""
+    return isinstance(module, DotProductAttention) or state_of(module) is not None
+
+
+def bind(module: nn.Module, recipe: Recipe | None) -> None:
+    """Bind `recipe` to a module that `takes_recipe`."""
+    if isinstance(module, DotProductAttention):
+        module._bind(recipe)
+    elif (state := state_of(module)) is not None:
+        state.bind(recipe, next((p.device for p in module.parameters()), default_device()))
+
+
+def prepare(model: Model, recipe: Recipe | None) -> Model:
+    """Bind a copy of `recipe` to every Ottava layer in `model`, and allocate any delayed-scaling state.
+
+    The layers then use it with no `autocast` around them. `recipe=None` unbinds. Returns `model`.
+    """
+    check_model(model)
+    layers = list(filter(takes_recipe, model.modules()))
+    if not layers:
+        raise ValueError(f"model, a {type(model).__name__}, has no Ottava layers; build it from ottava.pytorch's")
+    for layer in layers:
+        bind(layer, recipe if recipe is None else checked_recipe(recipe))
+    return model

@@ -1,0 +1,35 @@
+"""`ottava bench`."""
+
+import json
+
+import pytest
+import torch
+
+from ottava import cli
+
+pytest.importorskip("triton")
+
+
+def test_bench_sets_a_case_beside_its_peer(capsys):
+    assert cli.main(["bench", "--only", "host-128/current", "--lib", "ottava,torch", "--json"]) == 0
+    shown = capsys.readouterr()
+    results = json.loads(shown.out)
+    times = results["ottava"]["linear/host-128/current"]["ms"], results["torch"]["linear/host-128/bf16"]["ms"]
+    assert "linear/host-128/current {:.3f} {:.3f}".format(*times) in " ".join(shown.err.split())
+
+
+def test_bench_replays_graphs_on_a_gpu_and_refuses_them_elsewhere(capsys):
+    status = cli.main(["bench", "--only", "host-128/current", "--lib", "ottava,torch", "--graph", "--json"])
+    shown = capsys.readouterr()
+    if torch.cuda.is_available():
+        assert status == 0 and list(json.loads(shown.out)["ottava"]["linear/host-128/current"]) == ["ms"]
+    else:
+        assert status == 2 and "--graph needs a GPU" in shown.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--only", "lineer"], "in no case's name"), (["--only", "d64", "--lib", "te"], "is unknown")],
+)
+def test_bench_refuses_bad_flags(flags, message, capsys):
+    assert cli.main(["bench", *flags]) == 2 and message in capsys.readouterr().err

@@ -1,0 +1,139 @@
+"""One suite for every backend, each forced in turn: chosen edge cases, then seeded random mixes of its features."""
+
+import random
+
+import pytest
+import torch
+from support.attention import BF16, Case, check, conforms, draw, ours
+
+import ottava
+from ottava.kernels.runtime.device import hardware_of
+
+PACKED = {"layout": "thd", "mask": "padding_causal"}
+WIDE = {"dims": (256, 256)}
+ON_GPU = torch.cuda.is_available()
+
+PLAIN = [
+    Case(),
+    Case((129,), layout="sbhd", mask="no_mask", dims=(128, 128), fused=True),
+    Case((200, 200), **WIDE, fused=True),
+    Case((40,), (150,), dims=(192, 128), heads=(2, 2)),
+]
+BANDED = [
+    Case((300,), window=(70, 0), **WIDE, fused=True),
+    Case((33, 33), (170, 170), mask="causal_bottom_right", dims=(128, 128)),
+    Case((5, 130, 64), **PACKED, **WIDE, fused=True),
+    Case((150, 0, 21), **PACKED, **WIDE, window=(40, 0), gap=3),
+    Case((5,), **PACKED, gap=11, dims=(128, 128)),
+    Case((40, 90), **PACKED, dims=(192, 128)),
+]
+RAGGED = [
+    Case((150,), (30,), mask="causal_bottom_right", dims=(128, 128)),
+    Case((17, 140, 3), (90, 0, 200), layout="thd", mask="padding", window=(9, 20), **WIDE, gap=1),
+    Case((131, 19), layout="sbhd", mask="padding_causal", gap=2, max_logit=True, softmax="learnable"),
+    Case((1, 1), (600, 600), mask="causal_bottom_right", heads=(6, 2), max_logit=True),
+    Case((140, 77), **PACKED, dims=(128, 128), gap=5, fp8=True),
+    Case((160,), **WIDE, window=(50, 0), fp8=True, recompute=True),
+    Case((300, 77), **PACKED, dims=(64, 64), window=(200, 0), fp8=True),
+]
+SCORED = [
+    Case(mask="arbitrary", bias_dims="bq", dims=(24, 40), heads=(3, 1)),
+    Case((40,), dims=(512, 512), heads=(2, 1)),
+    Case((37,), dims=(5, 3), dtype=torch.float32, bias="pre_scale_bias", softcap=1.5),
+    Case((50, 9), **PACKED, bias="post_scale_bias", bias_dims="hqk", dropout=0.25, softcap=4.0, softmax="off-by-one"),
+    Case((3, 2), (700, 520), mask="padding", bias="alibi", heads=(6, 3), dropout=0.1),
+]
+CHOSEN = {
+    "cudnn": PLAIN,
+    "cudnn-frontend": PLAIN + BANDED[:4] + BANDED[5:],
+    "hopper": PLAIN + BANDED + RAGGED,
+    "triton": PLAIN + BANDED + RAGGED + SCORED,
+    "reference": PLAIN + BANDED + RAGGED + SCORED,
+}
+# How many random cases each backend gets on a GPU, and without one.
+DRAWS = {"cudnn": (8, 0), "cudnn-frontend": (10, 0), "hopper": (16, 0), "triton": (16, 8), "reference": (40, 60)}
+
+
+def random_case(backend, seed):
+    """A mix of the features that `backend` has."""
+    rng, level = random.Random(f"{backend} {seed}"), min(list(CHOSEN).index(backend), 3)
+    some = lambda needs, *choices: rng.choice(choices) if level >= needs else choices[0]
+    layout = rng.choice(["bshd", "sbhd", "thd"][: 2 + (level > 0)])
+    padded = layout == "thd" or some(2, False, True)
+    masks = ["padding", "padding_causal", "padding_causal_bottom_right"]
+    mask = rng.choice(
+        masks if padded else ["no_mask", "causal", "causal_bottom_right", "arbitrary"][: [2, 3, 3, 4][level]]
+    )
+    count, longest = rng.randint(1, 3), 700 if ON_GPU else 100
+
+    def lengths():
+        drawn = [rng.randint(17, longest) for _ in range(count)]
+        return (drawn[0], *(rng.choice([n, n, n % 3]) for n in drawn[1:])) if padded else (drawn[0],) * count
+
+    reach = rng.randint(0, longest // 2), 0 if "causal" in mask else rng.randint(1, 50)
+    sizes = [(64, 64), (128, 128), (256, 256), (80, 80), (192, 128), (32, 96), (20, 7)][: [5, 5, 6, 7][level]]
+    return Case(
+        lengths(), some(2, None, lengths()), layout, mask, rng.choice([(2, 2), (4, 2), (3, 1)]), rng.choice(sizes),
+        dtype=rng.choice([BF16, BF16, torch.float16, torch.float32][: 3 + (level > 2)]),
+        window=some(1, None, reach),
+        bottom_right=rng.choice([None, False]),
+        gap=rng.choice([0, 3]) * padded,
+        fused=rng.random() < 0.5,
+        bias=some(3, "no_bias", "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"),
+        bias_dims=rng.choice(["bhqk", "hqk", "bqk", "qk", "bk"]),
+        softcap=some(3, 0.0, 0.0, 3.0),
+        softmax=rng.choice(["vanilla", "vanilla", "off-by-one", "learnable"]),
+        dropout=some(3, 0.0, 0.0, 0.2),
+        max_logit=some(2, False, True),
+        recompute=rng.random() < 0.2,
+        fp8=some(2, False, False, False, True),
+    )  # fmt: skip
+
+
+def suite():
+    for backend, chosen in CHOSEN.items():
+        marks = [] if backend in ("triton", "reference") else [pytest.mark.gpu]
+        for case in chosen + [random_case(backend, seed) for seed in range(DRAWS[backend][not ON_GPU])]:
+            slow = backend == "triton" and max(case.dims) > 128 and sum(case.queries) > 100  # in the interpreter
+            yield pytest.param(backend, case, marks=marks + [pytest.mark.slow] * slow, id=f"{backend}:{case}")
+
+
+@pytest.mark.parametrize(("backend", "case"), list(suite()))
+def test_backend_conforms(backend, case, device, request):
+    if backend == "triton":
+        request.getfixturevalue("kernel_device")
+    if backend == "cudnn-frontend":
+        pytest.importorskip("cudnn")
+    if backend in ("hopper", "cudnn", "cudnn-frontend") and hardware_of(device).capability != 90:
+        pytest.skip("these cases are those of Hopper")
+    conforms(case, device, backend)
+
+
+@pytest.mark.parametrize("case", [BANDED[3], RAGGED[1], SCORED[3]], ids=str)
+def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
+    monkeypatch.setattr("ottava.pytorch.attention.reference.TILE", 1)
+    conforms(case, device, "reference")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", [Case((1100,), **WIDE), Case((900, 70, 333), **PACKED, **WIDE, window=(500, 0))], ids=str
+)
+def test_workspace_in_many_rounds(case, device, monkeypatch):
+    if hardware_of(device).capability != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr("ottava.kernels.attention.hopper_backward._slabs", lambda *_: (192, 192))
+    conforms(case, device, "hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    "options", [{"queries": (2500, 2500)}, {"queries": (3000, 100, 1777), **PACKED}], ids=["dense", "thd"]
+)
+def test_many_tiles_for_each_multiprocessor(dim, options, device):
+    case = Case(dims=(dim, dim), heads=(16, 4), **options)
+    tensors = draw(case, device)
+    with ottava.explain() as report:
+        check(case, tensors, ours(case, tensors))
+    assert "reference" not in report.backends("attention") | report.backends("attention_grad")
