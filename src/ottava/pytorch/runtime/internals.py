@@ -194,3 +194,60 @@ def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
 
 dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active; `torch.compile` traces under some
 without_autocast = torch._C._DisableAutocast
+
+
+# Tensor subclasses and modules
+
+
+def wrapper_tensor(kind: type[T], *layout: Any, dtype: torch.dtype, device: torch.device) -> T:
+    """A tensor of this subclass with no memory of its own. `layout` is a shape, then optionally strides and offset."""
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)  # type: ignore[type-var]
+
+
+def as_leaf_of_class(kind: type[T], tensor: Tensor) -> T:
+    """A tensor of this subclass on the memory of `tensor`, which autograd does not link to it."""
+    return Tensor._make_subclass(kind, tensor)  # type: ignore[type-var]
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor.view(shape)`, except that autograd sees no view, so callers may change the result in place."""
+    return torch.ops.aten._unsafe_view.default(tensor, shape)
+
+
+def map_nested(kind: type[T], function: Callable[[T], object], nested: Any) -> Any:
+    """Nested tuples, lists and dicts, with `function` applied to each leaf that is a `kind`."""
+    return torch.utils._pytree.tree_map_only(kind, function, nested)
+
+
+def nested_leaves(nested: object) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(nested)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of this call that the operator's schema marks as changed in place."""
+    return [
+        args[position] if position < len(args) else kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def untyped(storage: torch.TypedStorage) -> torch.UntypedStorage:
+    """`storage.untyped()`, without its deprecation warning."""
+    return storage._untyped_storage
+
+
+def hooks_around(module: torch.nn.Module) -> str | None:
+    """Which hooks a call of `module` would run: "own", else "global", else None."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return "own"
+    return "global" if torch.nn.modules.module._has_any_global_hook() else None
+
+
+def has_load_hooks(module: torch.nn.Module) -> bool:
+    """Whether hooks may rewrite a state dict before `module` loads from it."""
+    return bool(module._load_state_dict_pre_hooks)
+
+
+def flattened_by_fsdp1(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
