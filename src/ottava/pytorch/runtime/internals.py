@@ -196,6 +196,38 @@ dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active; `tor
 without_autocast = torch._C._DisableAutocast
 
 
+# Attention and collectives
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail with `message` unless the one-element `condition` holds. On a GPU the host does not wait to find out."""
+    torch._assert_async(condition, message)
+
+
+def functional_collectives() -> Any:
+    """The namespace of the collectives that a compiled graph can hold. Torch looks each up at its first use."""
+    return torch.ops._c10d_functional
+
+
+def cudnn_attention() -> Callable[..., tuple[Tensor, ...]]:
+    """Torch's op for cuDNN's attention, which unlike `scaled_dot_product_attention` also returns the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_cudnn_attention.default
+
+
+def cudnn_attention_backward() -> Callable[..., tuple[Tensor, ...]]:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+
+
+def replace_local_tensor(dtensor: Any, function: Callable[[Tensor], Tensor]) -> None:
+    """In place, have a DTensor hold `function` of its local tensor."""
+    dtensor._local_tensor = function(dtensor._local_tensor)
+
+
+def ddp_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> Sequence[Tensor]:
+    """The parameters that it broadcasts and reduces: all but those that it was told to ignore."""
+    return ddp._module_parameters
+
+
 # Tensor subclasses and modules
 
 
