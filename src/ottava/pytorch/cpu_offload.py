@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_leaves
 
 from ottava.pytorch.runtime import internals
 
@@ -124,7 +123,7 @@ class Offloader:
         if len(self.layers) > 1:
             self.release_activation_forward_gpu_memory(len(self.layers) - 2)
             earlier = self.layers[-2]
-            for tensor in tree_leaves(output):
+            for tensor in internals.nested_leaves(output):
                 if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                     tensor.register_hook(lambda grad: self._each(earlier, _Memory.reload))
         return output
@@ -157,7 +156,7 @@ class Offloader:
     def _pack(self, saved: Any, tensor: Tensor) -> _Saved:
         alias, version = tensor.detach(), internals.versions([tensor])
         ordinary = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.device.type in ("cuda", "cpu")
-        if not ordinary or isinstance(tensor._base, nn.Parameter) or tensor.nbytes < SMALLEST:
+        if not ordinary or isinstance(internals.viewed_tensor(tensor), nn.Parameter) or tensor.nbytes < SMALLEST:
             return _Saved(alias, version)
         storage = tensor.untyped_storage()
         memory = saved.setdefault(storage.data_ptr(), _Memory(storage))

@@ -22,6 +22,7 @@ from torch import Tensor
 from ottava.common.formats import TENSOR, ceil_div, round_up
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import Operand, Quantized, data_of
+from ottava.kernels.runtime import device as gpu
 from ottava.kernels.runtime.device import current_stream, hardware_of, watcher
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
@@ -255,7 +256,7 @@ def can_read(copy: Operand) -> bool:
 def gemm(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
     """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
     index = out.device.index
-    if index != torch._C._cuda_getDevice():
+    if index != gpu.current_index():
         with torch.cuda.device(index):
             return gemm(a, b, out, bias, promote, accumulate)
     stream = current_stream(index)

@@ -1,9 +1,13 @@
-"""The hardware record of a torch device, and who is watching this thread's launches."""
+"""A torch device as kernels need it: its hardware record, its current stream, and who records this thread's launches.
+
+The two private names of torch that kernels use are here, and are looked up on first use.
+"""
 
 import importlib.metadata
 import importlib.util
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
@@ -11,9 +15,19 @@ from ottava import kernels
 from ottava.common.hardware import Hardware
 
 
+class LaunchRecorder(Protocol):
+    """What writes a tape: `pytorch.runtime.recorder.Recorder`, which kernels may not import."""
+
+    abandoned: bool
+
+    def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None: ...
+
+    def call_out(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None: ...
+
+
 class _Watcher(threading.local):
-    recorder: Any = None
-    has_context: bool = False
+    recorder: LaunchRecorder | None = None
+    has_context: bool = False  # whether `current_stream` has given this thread a CUDA context
 
 
 watcher = _Watcher()
@@ -25,6 +39,17 @@ def hardware_of(device: torch.device) -> Hardware:
     if hardware is None:
         hardware = known[device] = _probe(device)
     return hardware
+
+
+def _bind_current_index() -> int:
+    """The first call of `current_index`. It puts torch's C function in its own place, so later calls run no Python."""
+    global current_index
+    current_index = torch._C._cuda_getDevice
+    return current_index()
+
+
+# The index of the current GPU. Call it through this module: `from ... import` would keep the first call's slow path.
+current_index: Callable[[], int] = _bind_current_index
 
 
 def current_stream(index: int) -> int:

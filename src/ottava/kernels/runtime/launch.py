@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from ottava.kernels.runtime import device as gpu
 from ottava.kernels.runtime import triton_internals
 from ottava.kernels.runtime.device import current_stream, hardware_of, watcher
 
@@ -64,7 +65,7 @@ class Launch:
         if 0 in grid:
             return
         index = device.index
-        if index != torch._C._cuda_getDevice():
+        if index != gpu.current_index():
             with torch.cuda.device(index):
                 return self(device, grid, *args)
         key = index, triton_internals.specialize(args, False, True, True)

@@ -1,16 +1,22 @@
-"""Triton's private names. Gluon's, which move between releases too, are in `hopper`.
+"""Triton's private names. Gluon's public ones, which move between releases too, are in `sm90/hopper.py`.
 
 Each is looked up on first use, so a release that moves one cannot break the import of a kernel module.
 """
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 
-# The function that launches a compiled kernel, and its arguments between the stream and the kernel's own.
-Entry = tuple[Callable[..., None], tuple[Any, ...]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Entry(NamedTuple):
+    """How to launch a compiled kernel: `run(*grid, stream, *leading, *args)`."""
+
+    run: Callable[..., None]
+    leading: tuple[object, ...]
 
 
 def _bind_specialize(*arguments: Any) -> Hashable:
@@ -34,10 +40,31 @@ def compiled_for(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], keyw
 
 
 def entry_of(compiled: Any) -> Entry:
-    """The shortest way to launch a `CompiledKernel`: `run(*grid, stream, *leading, *args)`, as `(run, leading)`."""
+    """The shortest way to launch a `CompiledKernel`."""
     launcher = compiled.run  # loads the kernel, so it is read before `function`
     unhooked = compiled.packed_metadata, None, None, None
     if triton.__version__.startswith("3.6.") and not (launcher.global_scratch_size or launcher.profile_scratch_size):
         options = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None  # straight to the C function
-        return launcher.launch, (compiled.function, *options, *unhooked)
-    return launcher, (compiled.function, *unhooked)
+        return Entry(launcher.launch, (compiled.function, *options, *unhooked))
+    return Entry(launcher, (compiled.function, *unhooked))
+
+
+def gluon_builtin(function: Function) -> Function:
+    """Have Gluon's compiler run `function` as Python, and pass it the IR builder's front end as `_semantic`."""
+    from triton.experimental.gluon.language._core import builtin
+
+    return builtin(function)
+
+
+def emit_tma_add(semantic: Any, descriptor: Any, coordinates: Any, source: Any) -> None:
+    """In a builtin, emit a TMA store that adds. Triton 3.6 has the instruction, but Gluon has no name for it there."""
+    from triton._C.libtriton import ir
+
+    coordinates = semantic._convert_to_ir_values(coordinates, require_i64=False)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    semantic.builder.create_async_tma_reduce(add, descriptor.handle, coordinates, source.handle)
+
+
+def reinterpret_method(buffer: Any) -> Callable[..., Any]:
+    """The `reinterpret` of a Gluon shared-memory buffer, which is private in Triton 3.6."""
+    return getattr(buffer, "reinterpret", None) or buffer._reinterpret

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 import triton.language as tl
 from torch import Tensor
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.tensor_descriptor import TensorDescriptor as PlainDescriptor
+
+from ottava.kernels.runtime import triton_internals
 
 __all__ = ["gl", "gluon"]
 
@@ -30,19 +30,18 @@ FAR = tl.constexpr(2**30)  # rows on the axis that `describe_ragged` bounds
 UNBOUNDED = 0x7FFF0000  # the extent of its other axes
 
 
-@builtin
+@triton_internals.gluon_builtin
 def tma_add(desc: Descriptor, coordinates: Any, source: Shared, _semantic: Any = None) -> None:
-    """Like `tma_store`, but adds to what is there."""
+    """Start adding the shared-memory tile `source` to global memory, at `coordinates` of `desc`."""
     if hasattr(tma, "async_atomic_add"):
         return tma.async_atomic_add(desc, coordinates, source, _semantic=_semantic)
-    coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coordinates, source.handle)
+    triton_internals.emit_tma_add(_semantic, desc, coordinates, source)
 
 
-@builtin
+@triton_internals.gluon_builtin
 def reinterpreted(buffer: Shared, dtype: Any, shape: Any, layout: Any, _semantic: Any = None) -> Shared:
     """The same shared memory, with another type."""
-    return (getattr(buffer, "reinterpret", None) or buffer._reinterpret)(dtype, shape, layout, _semantic=_semantic)
+    return triton_internals.reinterpret_method(buffer)(dtype, shape, layout, _semantic=_semantic)
 
 
 @functools.cache

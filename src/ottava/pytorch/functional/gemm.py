@@ -115,7 +115,7 @@ def _cublaslt(product: Product, into: Tensor | None, accumulate: bool) -> Tensor
     if a.scheme.block[1] == 128:
         return _cublaslt_blocks(a, b, dtype, bias, into)
     b_scale = b.scale if b.scheme.block == TENSOR else b.scale.T
-    return torch._scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not product.promote, out=into)
+    return internals.scaled_mm(a.data, b.data.T, a.scale, b_scale, bias, None, dtype, not product.promote, out=into)
 
 
 def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -130,8 +130,8 @@ def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tenso
         b_scale, b_kind = b.scale[: ceil_div(b.data.shape[0], 128)].T, kinds.BlockWise128x128
     args: Any = data, b.data.T, [a_scale], [kinds.BlockWise1x128.value], [], [b_scale], [b_kind.value], [], bias, dtype
     if rows % 4 == 0:
-        return torch._scaled_mm_v2(*args, out=out)  # `F.scaled_mm` has no `out`
-    product = torch._scaled_mm_v2(*args).resize_(rows, b.data.shape[0])
+        return internals.scaled_mm_v2(*args, out=out)
+    product = internals.scaled_mm_v2(*args).resize_(rows, b.data.shape[0])
     return product if out is None else out.copy_(product)
 
 
@@ -149,7 +149,7 @@ def _cublaslt_microscaled(
             swizzle,
         )
 
-    return torch._scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
+    return internals.scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
 
 
 def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:

@@ -10,6 +10,7 @@ from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
+from ottava.pytorch.runtime import internals
 
 
 class Rule(NamedTuple):
@@ -36,7 +37,7 @@ def _torch(columns: Columns, rule: Rule, first: bool, skip: Tensor | None) -> No
         torch._foreach_mul_(params, kept)
         options["weight_decay"] = 0.0
     buffers = buffers if rule.momentum else []
-    torch._fused_sgd_(params, grads, buffers, **options, maximize=False, is_first_step=first, found_inf=found_inf)
+    internals.fused_sgd(params, grads, buffers, **options, maximize=False, is_first_step=first, found_inf=found_inf)
 
 
 def _torch_declines(kind: Kind, hardware: Hardware) -> str | None:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
@@ -49,14 +48,14 @@ class Passes:
 
     def warm_up(self) -> None:
         inputs = [tensor.detach().clone() for tensor in self.samples]
-        outputs = _tensors(tree_flatten(self._run(inputs))[0])
+        outputs = _tensors(internals.nested_leaves(self._run(inputs)))
         parameters = self._parameters(inputs, outputs)
         self._gradients(outputs, [*inputs, *parameters], _like(outputs, torch.zeros_like))
 
     def capture_forward(self) -> None:
         with self.pool.capturing() as self.forward:
             self.inputs = [torch.empty_like(tensor) for tensor in self.samples]
-            self.results, self.result_spec = tree_flatten(self._run(self.inputs))
+            self.results, self.result_spec = internals.flatten_nested(self._run(self.inputs))
         self.outputs = _tensors(self.results)
         self.results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in self.results]
         self.parameters = self._parameters(self.inputs, self.outputs)
@@ -94,7 +93,9 @@ class Passes:
 
     def _run(self, inputs: list[Tensor]) -> Any:
         given = (tensor.requires_grad_(sample.requires_grad) for tensor, sample in zip(inputs, self.samples))
-        args, kwargs = tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.spec)
+        args, kwargs = internals.unflatten_nested(
+            [next(given) if isinstance(x, Tensor) else x for x in self.leaves], self.spec
+        )
         with self.schedule, scopes.restored(None), self.sample.scope:
             return self.sample.function(*args, **kwargs)
 
@@ -122,13 +123,16 @@ class Passes:
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         tensors = self._checked(args, kwargs)
         outputs = iter(_Replay.apply(self, *tensors, *self.parameters))
-        return tree_unflatten([next(outputs) if leaf is Tensor else leaf for leaf in self.results], self.result_spec)
+        return internals.unflatten_nested(
+            [next(outputs) if leaf is Tensor else leaf for leaf in self.results], self.result_spec
+        )
 
     def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
         leaves, spec = _flatten(args, {k: v for k, v in kwargs.items() if v is not None or k in self.sample.kwargs})
         if spec != self.spec or any(_fixed(a) != _fixed(b) for a, b in zip(leaves, self.leaves)):
             found, captured = (
-                tree_unflatten(list(map(_fixed, a)), b) for a, b in ((leaves, spec), (self.leaves, self.spec))
+                internals.unflatten_nested(list(map(_fixed, a)), b)
+                for a, b in ((leaves, spec), (self.leaves, self.spec))
             )
             raise ValueError(f"the arguments are {found}, but the graph was captured for {captured}; capture another")
         tensors = _tensors(leaves)
@@ -178,7 +182,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _flatten(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-    return tree_flatten((tuple(args), dict(sorted(kwargs.items()))))
+    return internals.flatten_nested((tuple(args), dict(sorted(kwargs.items()))))
 
 
 def _tensors(leaves: list[Any]) -> list[Tensor]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 from ottava.pytorch.tensor.shard import WeightShard
 
@@ -14,7 +15,7 @@ def local(tensor: Any) -> Any:
     """The values that this rank holds of a tensor, which FSDP2 may have sharded."""
     if type(tensor) in (Tensor, nn.Parameter):
         return tensor
-    shard = getattr(tensor, "_local_tensor", tensor)
+    shard = internals.local_part(tensor)
     return shard.precise if isinstance(shard, WeightShard) else shard
 
 
@@ -26,7 +27,7 @@ def check_nonnegative(**values: Any) -> None:
 
 def check_not_decoded(param: Tensor) -> None:
     """A flat view of a quantized tensor is a decoded copy, so the weight would never see the update."""
-    if isinstance(param._base, QuantizedTensor) and not isinstance(param, QuantizedTensor):
+    if isinstance(internals.viewed_tensor(param), QuantizedTensor) and not isinstance(param, QuantizedTensor):
         raise ValueError(
             f"a parameter of shape {tuple(param.shape)} is a slice of a quantized weight; pass the whole weight, or in "
             "Megatron-Core use fp8_recipe='tensorwise' or use_precision_aware_optimizer=False"

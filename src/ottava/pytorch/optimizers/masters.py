@@ -4,6 +4,7 @@
 masters in place of those parameters. The optimizer itself never holds one there, so a step may raise at any point.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
 
 from ottava.pytorch.optimizers.base import FusedOptimizer
 from ottava.pytorch.runtime import internals
@@ -102,6 +102,7 @@ class _Masters:
     """The hooks that hand an optimizer's steps to a stand-in. The user's own run outside them, and see the weights."""
 
     def __init__(self, optimizer: Optimizer) -> None:
+        internals.load_optimizer_state_unrounded(QuantizedTensor)  # raises here if it did on import
         # Each step gets the same objects, since `torch.compile` and an optimizer's own tables go by identity.
         self.stand_in = object.__new__(type(optimizer))
         self.parameters: dict[QuantizedTensor, Tensor] = {}
@@ -162,7 +163,7 @@ def _is_stand_in(optimizer: Optimizer) -> bool:
 def _wraps_another(optimizer: Optimizer) -> bool:
     """As `ZeroRedundancyOptimizer` does. The inner one makes the updates, and gets the masters."""
     attributes = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
-    return any(isinstance(value, Optimizer) for value in tree_leaves(attributes))
+    return any(isinstance(value, Optimizer) for value in internals.nested_leaves(attributes))
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
@@ -178,4 +179,5 @@ def _attach(optimizer: Optimizer) -> None:
 
 
 register_optimizer_step_pre_hook(_before_step)
-internals.load_optimizer_state_unrounded(QuantizedTensor)
+with contextlib.suppress(AttributeError):  # under a torch that cannot, the first step on a quantized weight raises
+    internals.load_optimizer_state_unrounded(QuantizedTensor)

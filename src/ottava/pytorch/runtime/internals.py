@@ -1,22 +1,59 @@
-"""What Ottava asks of torch's autograd engine and compiler through private names."""
+"""Torch's private names, each behind a plain one. The kernels' two are in `kernels/runtime/device.py`.
 
+None is looked up before its first use, so a release of torch that moves one breaks a feature, and not the import.
+"""
+
+import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 T = TypeVar("T")
 Backward = TypeVar("Backward", bound=Callable[..., Any])
-empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]  # (tensor, shape, strides, offset)
 _APPLY = inspect.unwrap(torch.autograd.Function.apply).__code__
+
+
+# Torch's own functions, where a wrapper would cost each call a Python frame. Use them as `internals.name`.
+
+alias: Callable[..., Tensor]  # (tensor, shape, strides, offset): the same memory, and no view to autograd
+dispatch_modes: Callable[[], int]  # how many are active; `torch.compile` traces under some
+empty_on_current_gpu: Callable[..., Tensor]  # (shape, strides, dtype), without torch's dispatcher
+fused_sgd: Callable[..., None]
+scaled_mm: Callable[..., Tensor]
+scaled_mm_v2: Callable[..., Tensor]  # `F.scaled_mm`, but with `out`
+unsafe_view: Callable[..., Tensor]  # the operator behind `reshaped` and `unflatten_rows`
+without_autocast: Callable[[], AbstractContextManager[None]]
+
+_IN_TORCH = {
+    "alias": "_C._dynamo.guards._reinterpret_tensor",
+    "dispatch_modes": "_C._len_torch_dispatch_stack",
+    "empty_on_current_gpu": "_C._dynamo.guards._empty_strided_cuda",
+    "fused_sgd": "_fused_sgd_",
+    "scaled_mm": "_scaled_mm",
+    "scaled_mm_v2": "_scaled_mm_v2",
+    "unsafe_view": "ops.aten._unsafe_view.default",
+    "without_autocast": "_C._DisableAutocast",
+}
+
+if not TYPE_CHECKING:  # mypy would accept any name of this module
+
+    def __getattr__(name: str) -> object:
+        """Look up one of `_IN_TORCH`, and make it a global, so that later uses do not come here."""
+        if name not in _IN_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = found = operator.attrgetter(_IN_TORCH[name])(torch)
+        return found
+
+
+# Autograd's engine
 
 
 def materializing(backward: Backward) -> Backward:
@@ -39,14 +76,41 @@ def in_backward() -> bool:
     return backward_task() >= 0
 
 
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, unless that raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def next_node_number() -> int:
-    """Autograd numbers its nodes in order of creation, per thread."""
+    """The number that this thread's next autograd node will get. Each thread counts its own, in order of creation."""
     return torch._C._autograd._get_sequence_nr()
 
 
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def gradients_asked_for(inputs: Sequence[Tensor]) -> list[bool]:
+    """Whether the running backward pass takes the gradient of each of these inputs of the running node.
+
+    `needs_input_grad` is fixed in forward, and so ignores the `inputs` of `backward` and `autograd.grad`.
+    """
+
+    def will_run(node: Any) -> bool:
+        try:
+            return node is not None and torch._C._will_engine_execute_node(node)
+        except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` returns
+            return True
+
+    running = torch._C._current_autograd_node()
+    if running is None:  # compiled autograd
+        return [tensor.requires_grad for tensor in inputs]
+    leaves = {id(getattr(node, "variable", None)): node for node, _ in running.next_functions}
+    return [will_run(tensor.grad_fn or leaves.get(id(tensor))) for tensor in inputs]
+
+
+# Checkpoints
 
 
 def saved_tensor_hook() -> Callable[..., Any] | None:
@@ -99,14 +163,15 @@ def training() -> bool:
     return node is None or bool(node.next_functions)  # it has none if it was itself called under `no_grad`
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+# The compiler and dispatch modes
 
 
 def never_recompute(result: Tensor) -> None:
     """While `torch.compile` traces a checkpoint, have it save the results of the `Op` that returned this one."""
     mode = get_proxy_mode()
     if mode is not None:
+        from torch._subclasses.functional_tensor import FunctionalTensor
+
         traced = result.from_functional() if isinstance(result, FunctionalTensor) else result
         op = get_proxy_slot(traced, mode.tracer).proxy.node.all_input_nodes[0]
         for node in (op, *op.users):
@@ -117,7 +182,7 @@ def unobserved(function: Callable[..., T], *args: Any) -> T:
     """Call `function` out of sight of dispatch modes, such as a selective checkpoint's, which counts ops."""
     if not torch._C._len_torch_dispatch_stack():
         return function(*args)
-    with _disable_current_modes():
+    with torch.utils._python_dispatch._disable_current_modes():
         return function(*args)
 
 
@@ -127,20 +192,19 @@ def keep_address(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def borrowed(tensor: Tensor) -> Any:
-    """A storage over this tensor's memory that does not keep it alive."""
-    storage = tensor.untyped_storage()
-    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
-
-
 def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A fast test that as many others have the types, dtypes, devices, shapes and strides of these. It holds none."""
+    """A fast `check(*others)` that they match `tensors` in type, dtype, device, shape and strides. It keeps none."""
     guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check
 
 
-def process_group(name: str) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+# Memory, views and nested values
+
+
+def borrowed(tensor: Tensor) -> torch.UntypedStorage:
+    """A storage over this tensor's memory that does not keep it alive."""
+    storage = tensor.untyped_storage()
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
 
 
 def unflatten_rows(matrix: Tensor, like: torch.Size) -> Tensor:
@@ -148,35 +212,36 @@ def unflatten_rows(matrix: Tensor, like: torch.Size) -> Tensor:
     return matrix if len(like) == 2 else torch.ops.aten._unsafe_view.default(matrix, (*like[:-1], matrix.shape[1]))
 
 
-def gradients_asked_for(inputs: Sequence[Tensor]) -> list[bool]:
-    """Whether the running backward pass takes the gradient of each of these inputs of the running node.
-
-    `needs_input_grad` is fixed in forward, and so ignores the `inputs` of `backward` and `autograd.grad`.
-    """
-
-    def will_run(node: Any) -> bool:
-        try:
-            return node is not None and torch._C._will_engine_execute_node(node)
-        except RuntimeError:  # torch's answer for a leaf whose gradient `autograd.grad` returns
-            return True
-
-    running = torch._C._current_autograd_node()
-    if running is None:  # compiled autograd
-        return [tensor.requires_grad for tensor in inputs]
-    leaves = {id(getattr(node, "variable", None)): node for node, _ in running.next_functions}
-    return [will_run(tensor.grad_fn or leaves.get(id(tensor))) for tensor in inputs]
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    """The tensor of which autograd takes this one for a view, if any."""
+    return tensor._base
 
 
-def load_optimizer_state_unrounded(kind: type[Tensor]) -> None:
-    """Have FP32 state stay FP32 for parameters of this type. Torch casts it, and has no hook for all optimizers."""
-    convert = torch.optim.Optimizer._process_value_according_to_param_policy
+def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
+    """For each tensor, a number that grows with every write that autograd sees."""
+    return tuple([tensor._version for tensor in tensors])
 
-    def unrounded(param: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(param, kind) and value.dtype == torch.float32:
-            param = torch.empty(0, dtype=torch.float32, device=param.device)
-        return convert(param, value, *args, **kwargs)
 
-    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(unrounded)  # type: ignore[method-assign]
+def flatten_nested(nested: object) -> tuple[list[Any], object]:
+    """The leaves of nested tuples, lists and dicts, and their structure, which `==` compares."""
+    return torch.utils._pytree.tree_flatten(nested)
+
+
+def unflatten_nested(leaves: Sequence[object], structure: Any) -> Any:
+    """The inverse of `flatten_nested`."""
+    return torch.utils._pytree.tree_unflatten(leaves, structure)
+
+
+# Data parallelism and optimizers
+
+
+def process_group(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a `DTensor`, unknown to autograd. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def under_fsdp(module: torch.nn.Module) -> bool:
@@ -187,13 +252,17 @@ def in_ddp_forward() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
-def versions(tensors: Sequence[Tensor]) -> tuple[int, ...]:
-    """For each tensor, a number that grows with every write that autograd sees."""
-    return tuple([tensor._version for tensor in tensors])
+@functools.cache
+def load_optimizer_state_unrounded(kind: type[Tensor]) -> None:
+    """Have FP32 state stay FP32 for parameters of this type. Torch casts it, and has no hook for all optimizers."""
+    convert = torch.optim.Optimizer._process_value_according_to_param_policy
 
+    def unrounded(param: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(param, kind) and value.dtype == torch.float32:
+            param = torch.empty(0, dtype=torch.float32, device=param.device)
+        return convert(param, value, *args, **kwargs)
 
-dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active; `torch.compile` traces under some
-without_autocast = torch._C._DisableAutocast
+    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(unrounded)  # type: ignore[method-assign]
 
 
 # Attention and collectives

@@ -10,7 +10,7 @@ from torch import Tensor
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.runtime import tree
+from ottava.pytorch.runtime import internals, tree
 
 _library = torch.library.Library("ottava", "DEF")
 stand_ins: list[Callable[..., Any]] = []  # while a model is exported, `stand_in(name, *args)` is traced for each op
@@ -39,7 +39,7 @@ class Op:
         self.writing = self._register(f"{name}_", "Tensor(a!)[] written", "()", lambda outputs: None)
 
     def __call__(self, *args: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack():
+        if internals.dispatch_modes():
             return self._call_registered(args)
         if tree.holds_negated(args):
             args = self._with_signs_applied(args)

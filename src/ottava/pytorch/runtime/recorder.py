@@ -97,7 +97,7 @@ class Recorder(TorchFunctionMode):
             return self._take_from_pool(result, func in _ZEROS)
         if func in _ALLOCATORS and result.device == self.device:
             call = self._allocation(*layout, result.dtype)
-        elif func is torch.ops.aten._unsafe_view.default:
+        elif func is internals.unsafe_view:
             call, source = self._call(internals.alias, args[0], *layout, 0), args[0]
         else:
             call = self._call(func, *args, **kwargs)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ottava.common import dispatch
+from ottava.kernels.runtime import device
 from ottava.kernels.runtime.device import current_stream, watcher
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.recorder import Input, Recorder
@@ -102,7 +103,7 @@ def _signature(value: tuple[object, ...], inputs: dict[int, Input]) -> tuple[Has
 
 
 def _current_device() -> int:
-    return torch._C._cuda_getDevice()
+    return device.current_index()
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:
