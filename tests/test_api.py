@@ -79,7 +79,7 @@ def test_a_second_derivative_is_refused():
         "module/mlp.py",
         "module/norm.py",
         "attention/rope.py",
-        "transformer.py",
+        "layers/transformer.py",
         "attention/multi_head.py",
     ],
 )

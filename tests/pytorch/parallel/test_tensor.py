@@ -20,7 +20,7 @@ from ottava.pytorch.distributed import shard_tokens
 from ottava.pytorch.functional import gemm
 from ottava.pytorch.functional.cast import dequantize
 from ottava.pytorch.functional.copies import Needs, Slot, copies, ready
-from ottava.pytorch.linear import codes, gather, job, overlap
+from ottava.pytorch.linear import calls, codes, gather, job, overlap
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.runtime import tape
 
@@ -206,10 +206,10 @@ def in_pieces(name, sequence):
     layer, x = te.LayerNormMLP(400, 96, **ranks), randn(128, 400) * (1 + sequence * dist.get_rank())
     torch.nn.init.normal_(layer.fc1_bias), torch.nn.init.normal_(layer.fc2_bias)
     want = step(layer, x, unrounded(name))
-    with mock.patch.object(overlap, "WAVE", 1), mock.patch.object(gemm, "_dense", wraps=gemm._dense) as calls:
+    with mock.patch.object(overlap, "WAVE", 1), mock.patch.object(gemm, "_dense", wraps=gemm._dense) as dense:
         got = step(layer, x, unrounded(name))
     assert max(error(got[key], want[key]) for key in want) < 1e-5
-    return calls.call_count
+    return dense.call_count
 
 
 @pytest.mark.parametrize("name", ["none", "current", "rowwise", "block", "nvfp4"])
@@ -272,7 +272,7 @@ def fusible(sequence):
 
     whole, part = pair(build, up="column", down="row")
     x, cuts = randn(8, 16), (0, 0) if sequence else (None, None)
-    with mock.patch.object(ottava.pytorch.block, "run", wraps=ottava.pytorch.block.run) as run:
+    with mock.patch.object(calls, "run", wraps=calls.run) as run:
         assert compare(whole, part, x, cuts) < 1e-5 and run.call_count == 2
     one_by_one = lambda layers, x: functools.reduce(lambda x, op: op(x), layers, x)
     assert compare(whole, part, x, cuts, call=one_by_one) < 1e-5

@@ -84,7 +84,7 @@ def slabs_of(x: gl.tuple) -> Slabs:
 @gluon.jit
 def _copy_of(x: gl.tuple) -> Copy:
     if isinstance(x, gl.tuple):
-        codes, scales, _amax = x
+        codes, scales = x
         return Copy(slabs_of(codes), slabs_of(scales))
     else:
         return x

@@ -148,8 +148,9 @@ def _cast_slab(
 ) -> None:
     """Quantize the FP32 tile `x` along its rows, and store it at `place` in one slab of `copy`, from `pointers`."""
     top, left, bottom, right = place
-    data_view, scales_view, slab_amax = copy
-    data, scales = Slabs(*data_view), Slabs(*scales_view)
+    data_view, scales_view = copy
+    data = Slabs(*data_view)
+    scales = Slabs(*scales_view)
     codes = Strided(data.base + slab.to(tl.int64) * data.slab_stride, data.row_stride, 1)
     own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
     if SCHEME.microscaled and REQUEST.decoded:
@@ -163,8 +164,6 @@ def _cast_slab(
     else:
         SWIZZLED: tl.constexpr = REQUEST.swizzled and SCHEME.microscaled
         tile_cast.cast_copy(x, Copy(codes, own, scale_input), place, slot, seed + slab, dtype, SCHEME, SWIZZLED)
-        if SCHEME.rule == "e4m3":
-            tl.store(slab_amax + slab, scale_input, (top == 0) & (left == 0))
 
 
 @triton.jit(do_not_specialize=["rows", "experts", "slot", "slot_stride"])
@@ -179,6 +178,8 @@ def grouped_cast_kernel(
     columnwise: tl.tuple,
     row_scale_inputs: tl.tensor,
     column_scale_inputs: tl.tensor,
+    row_slab_amax: tl.tensor,
+    column_slab_amax: tl.tensor,
     plain: tl.tensor,
     factor_grad_parts: tl.tensor,
     amax: tl.tensor,
@@ -193,6 +194,7 @@ def grouped_cast_kernel(
     """Outputs that are not requested are None. Group g's delayed scale and amax are at `slot + g * slot_stride`.
 
     `factor_grad_parts` is `[tiles across, rows]`: each column of tiles stores its share of the row factors' gradient.
+    A `slab_amax` is `[slabs]`, the second level of a copy in NVFP4 codes.
     """
     inputs = sources.named(source, PRODUCER)
     DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
@@ -212,6 +214,10 @@ def grouped_cast_kernel(
     produced = _produce(inputs, factors, row, left + tl.arange(0, TILING.columns), live, columns, PRODUCER)
     row_scale_input = _slab_scale_input(row_scale_inputs, group, slab * SLAB, ROWWISE, PARTS)
     column_scale_input = _slab_scale_input(column_scale_inputs, group, group * width, COLUMNWISE, PARTS)
+    if row_slab_amax is not None:
+        tl.store(row_slab_amax + slab, row_scale_input, (top == 0) & (left == 0))
+    if column_slab_amax is not None:
+        tl.store(column_slab_amax + slab, column_scale_input, (top == 0) & (left == 0))
     slot += group * slot_stride
     row_seed, column_seed = tile_cast.load_seeds(seeds)
     if factor_grad_parts is not None:
@@ -256,10 +262,8 @@ def _cast_launch(producer: Producer, request: Request, parts: int) -> tuple[Laun
 
 
 def pointers(copy: Quantized | None) -> tuple[Any, ...] | None:
-    """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`, and its amaxes or 0."""
-    if copy is None:
-        return None
-    return strided(coded(copy.data)), strided(coded(copy.scale)), 0 if copy.amax is None else copy.amax
+    """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`."""
+    return None if copy is None else (strided(coded(copy.data)), strided(coded(copy.scale)))
 
 
 def quantize(
@@ -279,6 +283,7 @@ def quantize(
     launch(
         device, (groups.slabs * (SLAB.value // tiling.rows) * across,), arguments, source.factors, *groups, columns,
         pointers(into.rowwise), pointers(into.columnwise), given.rowwise, given.columnwise,
+        into.rowwise and into.rowwise.amax, into.columnwise and into.columnwise.amax,
         into.plain, factor_grad_parts, amax, given.slot, given.stride, seeds,
     )  # fmt: skip
     if factor_grad_parts is not None:

@@ -118,7 +118,8 @@ def _measured(given: ScaleInputs | Casts) -> Casts:
 def _problem(job: _Job, amax: Tensor | None, into: Finished | None) -> tuple[_Problem, torch.device]:
     product, activation, factors, x = job.source
     (rows, columns), (problem, device) = product.shape, grouped_gemm.problem_of(product, None, False)
-    standard = product.groups is not None or all(map(cublaslt.can_read, (product.a, product.b)))
+    dense_copies = [x for x in (product.a, product.b) if isinstance(x, Quantized) and x.groups is None]
+    standard = all(map(cublaslt.can_read, dense_copies))  # their scales lie where the kernel looks for them
     return _Problem(
         problem._replace(aligned=problem.aligned and standard),
         Epilogue(activation, x is not None, job.request),

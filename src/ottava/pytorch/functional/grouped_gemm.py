@@ -53,7 +53,7 @@ def addressable(matrix: Tensor, transposed: bool = False) -> bool:
 
 def problem_of(product: Product, into: Tensor | None, accumulate: bool) -> tuple[Problem, torch.device]:
     a, b, dtype = product.a, product.b, product.dtype
-    aligned = all(form.slabbed or addressable(x, form.columnwise) for x, form in zip((a, b), product.forms))  # type: ignore[arg-type]
+    aligned = all(addressable(x, form.columnwise) for x, form in zip((a, b), product.forms) if isinstance(x, Tensor))
     aligned = aligned and (product.shape[1] * dtype.itemsize % 16 == 0 if into is None else addressable(into))
     empty = product.groups is not None and product.groups.rows == 0
     return Problem(product.gemm, kind_of(a), kind_of(b), dtype, aligned, empty), product.device

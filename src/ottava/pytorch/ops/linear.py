@@ -174,9 +174,9 @@ class _Quantize(torch.autograd.Function):
             slots = [Slots(own, 0).of("grad_output") for own in scales if own is not None]
             return [as_quantized(as_matrix(grad), call.plans[0].grad_output, next(iter(slots), None), grad.shape)]
 
-        return *(
-            snapshots.around_backward(call.delayed, grad, (), quantize) if call.chain.quantized_grad else [grad]
-        ), None
+        if not call.chain.quantized_grad:
+            return grad, None
+        return *snapshots.around_backward(call.delayed, grad, (), quantize), None
 
 
 class Quantize(TransformerEngineBaseModule, BasicOperation):

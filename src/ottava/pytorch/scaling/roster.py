@@ -41,10 +41,14 @@ class Member:
 
         A first gradient may be zero, or overflow under a loss scale. The host waits to see that.
         """
-        amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each input, or output gradient
+        amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each GEMM's output gradient
         # Ranks that share no amaxes might disagree, and a capture cannot wait.
         blind = (update.group is None and dist.is_available() and dist.is_initialized()) or is_capturing()
-        if self.misses < _PATIENCE and not (blind or amaxes.is_meta or ((amaxes > 0) & amaxes.isfinite()).all()):
+        if (
+            direction == BACKWARD
+            and self.misses < _PATIENCE
+            and not (blind or amaxes.is_meta or ((amaxes > 0) & amaxes.isfinite()).all())
+        ):
             self.misses += 1
             return
         forward, backward = self.unfitted
