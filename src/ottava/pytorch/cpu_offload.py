@@ -28,8 +28,9 @@ def mark_not_offload(*tensors: Tensor | None) -> None:
 class _Memory:
     """One whole storage, so that its views share a copy and come back with their strides."""
 
-    def __init__(self, storage: Any) -> None:
-        self.storage, self.device = storage, storage.device
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage: Any = storage  # None while only the host has the values
+        self.device = storage.device
         self.saved = 0  # bytes, over all views
         self.host: Tensor | None = None
         self.busy: Any = None  # the event that ends the latest copy
@@ -71,14 +72,21 @@ class _Memory:
         self.busy.record(stream)
 
 
+_Layer = weakref.WeakValueDictionary[int, _Memory]  # what one layer has saved, by address
+
+
 class _View(NamedTuple):
+    """Where a saved tensor lies in its memory."""
+
     memory: _Memory
     dtype: torch.dtype
-    layout: tuple[Any, ...]  # offset, shape and strides
+    offset: int | torch.SymInt
+    shape: torch.Size
+    strides: tuple[int, ...]
 
 
 class _Saved(NamedTuple):
-    """Autograd does not check what a hook has packed for later writes, so the version goes along."""
+    """What autograd keeps for a saved tensor. It does not check that for later writes, so the version goes along."""
 
     tensor: Tensor  # the saved one or, beside a `view`, an empty one with the same version counter
     version: tuple[int, ...]
@@ -89,16 +97,17 @@ class Offloader:
     """The context to run each layer in. In manual mode, it is also the object that moves their activations."""
 
     def __init__(self, offloaded: int | None, model_layers: int, stream: Any) -> None:
+        """The first `offloaded` layers move by themselves. None is manual mode."""
         self.offloaded, self.model_layers, self.stream = offloaded, model_layers, stream
         self.streams: dict[torch.device, Any] = {}
         # What each layer of the latest pass saved. Only autograd keeps it alive, so it goes when backward is done.
-        self.layers: list[Any] = []
+        self.layers: list[_Layer] = []
         self.exits: list[contextlib.ExitStack] = []
 
     def __enter__(self) -> None:
         if len(self.layers) == self.model_layers:
             self.layers = []
-        saved: Any = weakref.WeakValueDictionary()
+        saved: _Layer = weakref.WeakValueDictionary()
         self.exits.append(contextlib.ExitStack())
         if self.offloaded is None or len(self.layers) < self.offloaded:
             self.exits[-1].enter_context(saved_tensors_hooks(functools.partial(self._pack, saved), self._unpack))
@@ -114,7 +123,7 @@ class Offloader:
         return bool(self.exits)
 
     def synchronize(self, output: Any) -> Any:
-        """Takes each layer's output, and returns it."""
+        """After a layer, start offloading it and free the one before, which backward reloads on reaching `output`."""
         if self.offloaded is None:
             return output
         if not self.layers:
@@ -138,12 +147,12 @@ class Offloader:
     def start_reload_layer(self, layer_id: int) -> None:
         self._each(self._layer(layer_id), _Memory.reload)
 
-    def _layer(self, layer_id: int) -> Any:
+    def _layer(self, layer_id: int) -> _Layer:
         if not 0 <= layer_id < len(self.layers):
             raise ValueError(f"layer_id={layer_id} has not run; this pass has had {len(self.layers)} layers")
         return self.layers[layer_id]
 
-    def _each(self, saved: Any, move: Callable[[_Memory, Any], None]) -> None:
+    def _each(self, saved: _Layer, move: Callable[[_Memory, Any], None]) -> None:
         for memory in saved.values():
             move(memory, self._stream(memory.device))
 
@@ -153,7 +162,7 @@ class Offloader:
             self.streams[device] = own
         return self.streams[device]
 
-    def _pack(self, saved: Any, tensor: Tensor) -> _Saved:
+    def _pack(self, saved: _Layer, tensor: Tensor) -> _Saved:
         alias, version = tensor.detach(), internals.versions([tensor])
         ordinary = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.device.type in ("cuda", "cpu")
         if not ordinary or isinstance(internals.viewed_tensor(tensor), nn.Parameter) or tensor.nbytes < SMALLEST:
@@ -162,7 +171,7 @@ class Offloader:
         memory = saved.setdefault(storage.data_ptr(), _Memory(storage))
         memory.saved += tensor.nbytes
         alias.data = tensor.new_empty(0)
-        view = _View(memory, tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride()))
+        view = _View(memory, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
         return _Saved(alias, version, view)
 
     def _unpack(self, packed: _Saved) -> Tensor:
@@ -173,10 +182,10 @@ class Offloader:
             )
         if packed.view is None:
             return packed.tensor
-        memory, dtype, layout = packed.view
+        memory, dtype, offset, shape, strides = packed.view
         memory.reload(self._stream(memory.device))
         memory.wait()
-        return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.storage, *layout)
+        return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.storage, offset, shape, strides)
 
 
 def get_cpu_offload_context(

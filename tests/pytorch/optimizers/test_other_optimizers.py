@@ -5,7 +5,9 @@ import io
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.common import RECIPES, assert_identical, error
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import ottava.pytorch as te
@@ -176,6 +178,34 @@ def test_state_without_masters_loads(device):
         optimizer.load_state_dict(copy.deepcopy(saved.state_dict()))
         optimizer.step()
     assert_rounding_of(weight, twin)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
+def test_a_distributed_checkpoint_without_masters_loads_partially(device, recipe, tmp_path):
+    """The upgrade step of the changelog. The fresh optimizer's own master gives way to the loaded weight."""
+    saved = quantized(device, recipe)
+    plain = torch.nn.ParameterDict({"weight": saved.weight.detach().dequantize()})
+    plain.weight.grad, masterless = saved.weight.grad, torch.optim.Adam(plain.parameters())
+    masterless.step()
+    dcp.save({"model": saved.state_dict(), "optimizer": get_state_dict(plain, masterless)[1]}, checkpoint_id=tmp_path)
+
+    layer = quantized(device, recipe)
+    layer.weight.grad, optimizer = None, torch.optim.Adam(layer.parameters())
+    state = dict(zip(("model", "optimizer"), get_state_dict(layer, optimizer)))
+    with pytest.raises(dcp.CheckpointException, match=MASTER):
+        dcp.load(state, checkpoint_id=tmp_path)
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    set_state_dict(layer, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+    twin = plain_twin(saved.weight)
+    reference = torch.optim.Adam([twin])
+    reference.load_state_dict(copy.deepcopy(masterless.state_dict()))
+    layer.weight.grad = saved.weight.grad
+    optimizer.step(), reference.step()
+    for name, value in (reference.state[twin] | {MASTER: twin.detach()}).items():
+        assert_identical(optimizer.state[layer.weight][name], value)
+    assert_rounding_of(layer.weight, twin)
 
 
 @pytest.mark.parametrize("recipe", ["current", "mxfp8"])

@@ -1,7 +1,7 @@
 """One step of Adam on lists of tensors. The arithmetic is FP32, whatever they store."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
 
+Rates = tuple[float, ...] | Tensor
+
 
 class Step(NamedTuple):
-    """The rate and the number may be tensors on the device, as a CUDA graph needs them."""
+    """The settings of one step. The rate and the number may be tensors on the device, for a CUDA graph."""
 
     lr: float | Tensor
     betas: tuple[float, float]
@@ -29,10 +31,11 @@ class Step(NamedTuple):
     stores_grads: bool = False  # the gradients are left multiplied by `unscale`
 
     def rule(self) -> tuple[float, ...]:
+        """As the kernel takes it: `beta1, 1 - beta1, beta2, 1 - beta2, eps, coupled decay, decoupled decay`."""
         (beta1, beta2), decays = self.betas, (0, self.weight_decay) if self.decoupled else (self.weight_decay, 0)
         return tuple(map(float, (beta1, 1 - beta1, beta2, 1 - beta2, self.eps, *decays)))
 
-    def rates(self, device: torch.device) -> Any:
+    def rates(self, device: torch.device) -> Rates:
         """The rate, both bias corrections and `unscale`: floats, or one tensor if any is on the device."""
         number = self.number.double() if isinstance(self.number, Tensor) else self.number
         corrections = [1 / (1 - beta**number) if self.bias_correction else 1 for beta in self.betas]
@@ -46,7 +49,7 @@ class Step(NamedTuple):
 
 
 def adam(batches: Iterable[Batch], step: Step) -> None:
-    """Each row is a gradient, its parameter, the two moments and perhaps a master, which as int16 is a remainder."""
+    """Update in place. A row is a gradient, its parameter, two moments and perhaps a master (as int16, a remainder)."""
     for problem, device, columns in batches:
         _adam.choose(problem, hardware_of(device)).run(
             columns,
@@ -75,7 +78,7 @@ def with_remainder(param: Tensor, remainder: Tensor) -> Tensor:
 
 
 def split_remainder(value: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse. Ties round away from zero, so that the remainder always fits."""
+    """An FP32 value as its nearest BF16 and an int16 remainder. Ties round away from zero, so that this always fits."""
     bits = value.view(torch.int32)
     nearest = torch.where(value.isnan(), value, ((bits + 0x8000) & -0x10000).view(torch.float32))
     return nearest.bfloat16(), bits.to(torch.int16)
@@ -84,7 +87,7 @@ def split_remainder(value: Tensor) -> tuple[Tensor, Tensor]:
 def _reference(
     columns: Columns,
     rule: tuple[float, ...],
-    rates: Any,
+    rates: Rates,
     skip: Tensor | None,
     *,
     masters_follow: bool,

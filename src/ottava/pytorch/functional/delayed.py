@@ -25,12 +25,15 @@ class Update(NamedTuple):
 
     delay: Delay
     maxima: tuple[float, ...]  # the largest value of each slot's element
-    group: str | None  # the name of the process group that shares the amaxes
+    process_group: str | None  # the name of the one that shares the amaxes
 
 
-def advance(due: Sequence[tuple[Scales, Update]]) -> None:
+Advance = tuple[Scales, Update]  # scales that are about to advance, and how
+
+
+def advance(advances: Sequence[Advance]) -> None:
     """Turn the collected amaxes into new scales. One that is Inf or NaN counts as none: it says nothing of the next."""
-    for scales, update in due:
+    for scales, update in advances:
         (_update_reference if update.delay.has_callbacks else _update)(scales, update)
 
 

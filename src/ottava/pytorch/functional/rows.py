@@ -31,21 +31,26 @@ class Kind(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Rows that one launch can take."""
+
     kind: Kind
     device: torch.device
     columns: Columns
 
 
-_Groups = dict[tuple[Kind, torch.device], list[int]]  # the numbers of the rows
+_Partition = dict[tuple[Kind, torch.device], list[int]]  # the numbers of each batch's rows
 
 
 class _Memo:
+    """The latest partition of some columns, and a test of whether it holds for others."""
+
     fits: Callable[..., bool] | None = None
-    groups: _Groups
+    partition: _Partition
 
 
 @functools.lru_cache(maxsize=256)
 def _memo(rows: int, columns: int, first_parameter: int) -> _Memo:
+    """The arguments are only a key, which tells one list of parameters from most others."""
     return _Memo()
 
 
@@ -54,27 +59,28 @@ def all_ordinary(tensors: Iterable[Tensor]) -> bool:
 
 
 def batches(columns: Columns) -> list[Batch]:
-    groups = _remembered(columns) if len(columns[0]) > 1 else _grouped(columns)
-    if len(groups) == 1:
-        return [Batch(*key, columns) for key in groups]
-    return [Batch(*key, [list(map(c.__getitem__, rows)) for c in columns]) for key, rows in groups.items()]
+    """The rows, divided by kind and device. Raises `ValueError` if a row mixes shapes or devices."""
+    partition = _remembered(columns) if len(columns[0]) > 1 else _partitioned(columns)
+    if len(partition) == 1:
+        return [Batch(*key, columns) for key in partition]
+    return [Batch(*key, [list(map(c.__getitem__, rows)) for c in columns]) for key, rows in partition.items()]
 
 
-def _remembered(columns: Columns) -> _Groups:
+def _remembered(columns: Columns) -> _Partition:
     memo, tensors = _memo(len(columns[0]), len(columns), id(columns[1][0])), tuple(itertools.chain(*columns))
     if memo.fits is None or not memo.fits(*tensors):
-        memo.groups, memo.fits = _grouped(columns), internals.guard(tensors)
-    return memo.groups
+        memo.partition, memo.fits = _partitioned(columns), internals.guard(tensors)
+    return memo.partition
 
 
-def _grouped(columns: Columns) -> _Groups:
+def _partitioned(columns: Columns) -> _Partition:
     check_alike(columns)
-    groups: _Groups = defaultdict(list)
+    partition: _Partition = defaultdict(list)
     for index, row in enumerate(zip(*columns)):
         addressable = all_ordinary(row) and all(t.is_contiguous() and not t.is_neg() for t in row)
         kind = Kind(tuple([t.dtype for t in row]), addressable)
-        groups[kind, row[0].device].append(index)
-    return groups
+        partition[kind, row[0].device].append(index)
+    return partition
 
 
 def check_alike(columns: Columns) -> None:
@@ -86,6 +92,6 @@ def check_alike(columns: Columns) -> None:
 
 
 def overwrite(targets: Iterable[Tensor], results: Iterable[Tensor], skip: Tensor | None) -> None:
-    """Unless `skip` is set. The host never reads it."""
+    """Copy each result into its target, unless the one-element `skip` is not zero. The host never reads that."""
     for target, result in zip(targets, results):
         target.copy_(result if skip is None else torch.where(skip.reshape(()) != 0, target, result))

@@ -23,14 +23,15 @@ class Rule(NamedTuple):
 
 
 def sgd(batches: Iterable[Batch], rule: Rule, first: bool, skip: Tensor | None = None) -> None:
-    """Each row is a gradient, its parameter and its momentum, which the `first` step fills."""
+    """Update in place. Each row is a gradient, its parameter and its momentum, which the `first` step fills."""
     for kind, device, columns in batches:
         _sgd.choose(kind, hardware_of(device)).run(columns, rule, first, skip)
         torch.autograd.graph.increment_version(columns[1])
 
 
 def _torch(columns: Columns, rule: Rule, first: bool, skip: Tensor | None) -> None:
-    (grads, params, buffers), options = map(list, columns), rule._asdict()
+    grads, params, buffers = map(list, columns)
+    options = rule._asdict()
     found_inf = None if skip is None else (skip.reshape(()) != 0).float()
     if options.pop("wd_after_momentum"):
         kept = 1 - rule.lr * options["weight_decay"] * (1 if found_inf is None else 1 - found_inf)

@@ -3,8 +3,10 @@
 import contextlib
 import gc
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,7 +24,22 @@ __all__ = ["make_graphed_callables"]
 
 FIRST = "is_first_microbatch"
 Hook = Callable[[], object]
-Round = dict[order.Slot, tuple[bool | None, Passes]]  # each slot's graphs, after the value of FIRST that they serve
+
+
+class _Callable(NamedTuple):
+    owner: nn.Module | None
+    function: Callable[..., Any]
+    scope: AbstractContextManager[object]  # the `autocast` to run it in
+
+
+class _Variant(NamedTuple):
+    """A slot's graphs for one value of `is_first_microbatch`, or with None for any."""
+
+    first: bool | None
+    passes: Passes
+
+
+Round = dict[order.Slot, _Variant]  # what one walk through the pipeline's order captures
 
 
 def make_graphed_callables(
@@ -74,7 +91,8 @@ def make_graphed_callables(
     )
     # A module that is made to replay keeps its hooks outside the graphs.
     functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
-    samples = _samples(pipeline.slots, list(zip(modules, functions, scopes)), sample_args, sample_kwargs)
+    owners = [module if isinstance(module, nn.Module) else None for module in modules]
+    samples = _samples(pipeline.slots, list(map(_Callable, owners, functions, scopes)), sample_args, sample_kwargs)
     options = Options(
         allow_unused_input, retain_graph_in_backward, _reuse_graph_input_output_buffers, clone_param_grads_on_return
     )
@@ -90,7 +108,14 @@ def make_graphed_callables(
     return results[0] if single else results
 
 
-def _scopes(count: int, enabled: Any, calibrating: bool | None, recipe: Recipe | None, group: Any) -> list[Any]:
+def _scopes(
+    count: int,
+    enabled: bool | tuple[bool, ...] | None,
+    calibrating: bool | None,
+    recipe: Recipe | None,
+    process_group: Any,
+) -> list[AbstractContextManager[object]]:
+    """The `autocast` of each of `count` callables."""
     if enabled is None and not calibrating:
         if recipe is not None:
             raise ValueError(f"recipe={type(recipe).__name__} would have no effect; pass enabled=True")
@@ -98,10 +123,10 @@ def _scopes(count: int, enabled: Any, calibrating: bool | None, recipe: Recipe |
     flags: Any = enabled if isinstance(enabled, tuple) else (enabled,) * count
     if len(flags) != count:
         raise ValueError(f"enabled has {len(flags)} entries; pass one for each of the {count} modules")
-    return [autocast(flag, bool(calibrating), recipe, group) for flag in flags]
+    return [autocast(flag, bool(calibrating), recipe, process_group) for flag in flags]
 
 
-def _samples(slots: list[order.Slot], callables: list[Any], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:
+def _samples(slots: list[order.Slot], callables: list[_Callable], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:
     kwargs = kwargs or (None,) * len(slots)
     for name, values in (("sample_args", args), ("sample_kwargs", kwargs)):
         if len(values) != len(slots):
@@ -110,27 +135,29 @@ def _samples(slots: list[order.Slot], callables: list[Any], args: Any, kwargs: A
     for slot, positional, keywords in zip(slots, args, kwargs):
         if not isinstance(positional, (tuple, list)):
             raise TypeError(f"sample_args holds a {type(positional).__name__}; pass a tuple of arguments, as in (x,)")
-        module, function, scope = callables[slot.callable]
-        owner = module if isinstance(module, nn.Module) else None
+        owner, function, scope = callables[slot.callable]
         samples[slot] = Sample(owner, function, tuple(positional), keywords or {}, scope)
     return samples
 
 
 def _rounds(samples: dict[order.Slot, Sample], caching: bool, pool: Pool, options: Options) -> list[Round]:
-    """With caching, the first microbatch quantizes the weights. If it is the only one, it is captured again without."""
+    """The graphs to capture: one round, unless weights are cached and there is a single microbatch.
 
-    def passes(sample: Sample, first: bool | None) -> tuple[bool | None, Passes]:
+    With caching, the first microbatch quantizes the weights. If it is the only one, a second round captures it without.
+    """
+
+    def variant(sample: Sample, first: bool | None) -> _Variant:
         if first is not None and _takes_flag(sample):
             sample = sample._replace(kwargs={**sample.kwargs, FIRST: first})
-        return first, Passes(sample, pool, options)
+        return _Variant(first, Passes(sample, pool, options))
 
     if caching and not any(slot.microbatch for slot in samples):
-        return [{slot: passes(sample, first) for slot, sample in samples.items()} for first in (True, False)]
-    return [{slot: passes(sample, not slot.microbatch if caching else None) for slot, sample in samples.items()}]
+        return [{slot: variant(sample, first) for slot, sample in samples.items()} for first in (True, False)]
+    return [{slot: variant(sample, not slot.microbatch if caching else None) for slot, sample in samples.items()}]
 
 
 def _takes_flag(sample: Sample) -> bool:
-    """If not, its layers are taken to keep the flag themselves, as Megatron-Core's do."""
+    """Whether the callable takes `is_first_microbatch`. If not, its layers keep that flag, as Megatron-Core's do."""
     function = sample.function if sample.owner is None else sample.owner.forward
     return FIRST in sample.kwargs or (
         not inspect.isbuiltin(function) and FIRST in inspect.signature(function).parameters
@@ -138,7 +165,7 @@ def _takes_flag(sample: Sample) -> bool:
 
 
 def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: Hook | None) -> None:
-    everything = [passes for each in rounds for _, passes in each.values()]
+    everything = [variant.passes for each in rounds for variant in each.values()]
     if before is not None:
         before()
     with everything[0].pool.warming():
@@ -149,14 +176,18 @@ def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: H
 
 
 def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
-    """Returns the cached weights, which now belong to the graphs. A layer with an empty cache quantizes afresh."""
+    """Capture all graphs, and return the weights that layers cached meanwhile, which belong to the graphs.
+
+    A layer with an empty cache quantizes afresh.
+    """
     gc.collect()  # a dead graph that was collected during a capture would spoil it
     layers = list(state.living)
     try:
         for layer in layers:
             layer.cache.clear()
-        for (first, passes), forward in ((each[slot], forward) for each in rounds for slot, forward in pipeline.steps):
-            if not forward:
+        for variants, step in itertools.product(rounds, pipeline.steps):
+            first, passes = variants[step.slot]
+            if not step.forward:
                 passes.capture_backward()
                 continue
             for layer in layers if first is None else ():
@@ -177,7 +208,8 @@ class Graphed:
         self.training = self.sample.owner is not None and self.sample.owner.training
         self.flagged = _takes_flag(self.sample)
 
-    def installed(self) -> Any:
+    def installed(self) -> Callable[..., Any]:
+        """The module, with its `forward` replaced by this object; or for a plain function, this object."""
         if self.sample.owner is None:
             return self
         self.sample.owner.forward = self
@@ -196,7 +228,7 @@ class Graphed:
             wanted = " or ".join(map(str, self.variants))
             raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
         first = None if None in self.variants else bool(first)
-        passes, weights = self.variants[first], ("weights", self.slot.callable)
+        passes, weights = self.variants[first], ("weights", self.slot.callable)  # the pool's key for the cached ones
         now = stamp(tuple(passes.parameters)) if first is not None and passes.parameters else None
         outdated = weights in passes.pool.bypassed or passes.pool.stamps.get(weights, now) != now
         if passes.schedule.lacks_scales() or (first is False and outdated):

@@ -13,13 +13,18 @@ class Slot(NamedTuple):
     microbatch: int
 
 
+class Step(NamedTuple):
+    slot: Slot
+    forward: bool  # else the backward pass
+
+
 class Order(NamedTuple):
     slots: list[Slot]  # by chunk, then microbatch, then callable, as the samples are
-    steps: list[tuple[Slot, bool]]  # and whether it is the forward pass
+    steps: list[Step]  # in the order in which they run
 
 
 def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callables: int) -> Order:
-    """`k` is the next forward pass of chunk `k`, from 1, and `-k` its next backward pass."""
+    """Expand `_order`, in which `k` is the next forward pass of chunk `k`, from 1, and `-k` its next backward pass."""
     if not order or not all(isinstance(step, int) and step for step in order):
         raise ValueError(f"_order={order!r} must hold whole chunk numbers: k for a forward pass, and -k for a backward")
     chunks = _chunks(max(map(abs, order)), layers_per_chunk, callables)
@@ -27,7 +32,7 @@ def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callable
     steps = []
     for step in order:
         members = chunks[abs(step) - 1][:: 1 if step > 0 else -1]
-        steps += [(Slot(member, done[step]), step > 0) for member in members]
+        steps += [Step(Slot(member, done[step]), forward=step > 0) for member in members]
         done[step] += 1
         if done[-abs(step)] > done[abs(step)]:
             raise ValueError(f"_order={order!r} has a backward pass of chunk {-step} before its forward; swap them")
@@ -37,6 +42,7 @@ def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callable
 
 
 def _chunks(count: int, sizes: Sequence[int] | None, callables: int) -> list[range]:
+    """For each of `count` chunks, the indices of its callables."""
     sizes = [callables // count] * count if sizes is None else sizes
     if len(sizes) != count or sum(sizes) != callables:
         raise ValueError(f"_num_layers_per_chunk={sizes!r} must divide {callables} modules among {count} chunks")

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling import schedule, scopes
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
-FOREVER = sys.maxsize
+FOREVER = sys.maxsize  # a position after that of every graph
 _FUSED = "grad_added_to_main_grad"  # a layer sets this on a weight for which autograd gets only a dummy
 
 
@@ -25,25 +26,29 @@ class Sample(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
-    scope: Any
+    scope: AbstractContextManager[object]
 
 
 class Options(NamedTuple):
     allow_unused: bool
     retains: bool  # backward may run twice
     reuses: bool  # inputs and outputs last only until their backward
-    clones: bool  # the parameters' gradients
+    clones: bool  # autograd gets copies of the parameters' gradients
 
 
 class Passes:
-    """Each is a step of its own for delayed scaling, so the graphs hold the updates of the scales."""
+    """The forward and backward graphs of one sample. Warm up, capture each, and then call this to replay them.
+
+    Each pass is a step of its own for delayed scaling, so the graphs hold the updates of the scales. The captures set
+    the tensors that replays read (`inputs`, `parameters`, `incoming`) and write (`outputs`, and those behind `grads`).
+    """
 
     def __init__(self, sample: Sample, pool: Pool, options: Options) -> None:
         self.sample, self.pool, self.options = sample, pool, options
         self.leaves, self.spec = _flatten(sample.args, sample.kwargs)
         self.samples = _tensors(self.leaves)
         self.differentiable = torch.is_grad_enabled()
-        self.schedule = schedule.Apart()
+        self.schedule = schedule.GraphStep()
         self.backward: Graph | None = None
 
     def warm_up(self) -> None:
@@ -76,10 +81,10 @@ class Passes:
         with self.pool.capturing() as self.backward:
             incoming = _like(self.outputs, torch.empty_like)
             grads = self._gradients(self.outputs, leaves, incoming)
-        self.fused = {p: True for p in flags if getattr(p, _FUSED)}
+        self.fused = {p: True for p in flags if getattr(p, _FUSED)}  # the flags that each replay must set
         _set_fused(flags)
         taken = [p for p, grad in zip(self.parameters, grads[len(self.inputs) :]) if grad is None or p in self.fused]
-        self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad")]
+        self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad")]  # by the graph itself
         self.incoming = list(map(unowned, incoming))
         self.grads = [self._delivery(*pair, index < len(self.inputs)) for index, pair in enumerate(zip(leaves, grads))]
 
@@ -100,7 +105,7 @@ class Passes:
             return self.sample.function(*args, **kwargs)
 
     def _parameters(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
-        """Whatever else takes a gradient. The autograd graph knows that even for a plain function."""
+        """The leaves other than `inputs` that take a gradient. Autograd knows them even for a plain function."""
         reached = _reached(outputs)
         waiting = (p for layer in warmup.built_layers() if layer.delay_wgrad_compute for p in layer.parameters())
         if any(id(parameter) in reached for parameter in waiting):
@@ -113,6 +118,7 @@ class Passes:
         return [tensor for tensor in reached.values() if not any(tensor is given for given in inputs)]
 
     def _gradients(self, outputs: list[Tensor], leaves: list[Tensor], incoming: list[Any]) -> list[Any]:
+        """The gradient of each leaf, or None, given the `incoming` gradient of each output, or None."""
         roots = [(output, grad) for output, grad in zip(outputs, incoming) if grad is not None]
         if not roots:
             return []
@@ -128,6 +134,7 @@ class Passes:
         )
 
     def _checked(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """The tensors among these arguments, which must be like the sample's."""
         leaves, spec = _flatten(args, {k: v for k, v in kwargs.items() if v is not None or k in self.sample.kwargs})
         if spec != self.spec or any(_fixed(a) != _fixed(b) for a, b in zip(leaves, self.leaves)):
             found, captured = (
@@ -181,7 +188,7 @@ class _Replay(torch.autograd.Function):
         return None, *(deliver() for deliver in passes.grads)
 
 
-def _flatten(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+def _flatten(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], object]:
     return internals.flatten_nested((tuple(args), dict(sorted(kwargs.items()))))
 
 
@@ -189,8 +196,8 @@ def _tensors(leaves: list[Any]) -> list[Tensor]:
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
-def _fixed(leaf: Any) -> Any:
-    """What a graph cannot vary."""
+def _fixed(leaf: object) -> object:
+    """What a graph cannot vary of an argument: a tensor's shape and dtype, or any other value."""
     return (tuple(leaf.shape), leaf.dtype) if isinstance(leaf, Tensor) else leaf
 
 
@@ -204,7 +211,7 @@ def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor]) -> None:
             target.copy_(source)
 
 
-def _set_fused(flags: Mapping[Any, bool]) -> None:
+def _set_fused(flags: Mapping[Tensor, bool]) -> None:
     for parameter, flag in flags.items():
         setattr(parameter, _FUSED, flag)
 

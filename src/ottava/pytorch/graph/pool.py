@@ -12,14 +12,15 @@ from ottava.pytorch.runtime import internals
 
 
 class Graph(NamedTuple):
-    recording: Any
+    recording: torch.cuda.CUDAGraph
     position: int  # in the order of capture
 
 
 class Pool:
-    """What a graph leaves behind is safe only from the graphs that were captured while it was alive.
+    """The memory that some graphs share, and a record of which results in it no replay has overwritten.
 
-    So each such result is listed with their positions, and the replay of any other graph strikes it off.
+    What a graph leaves behind (activations, quantized weights) is safe only from the graphs that were captured while
+    it was alive. So `intact` lists each result with their positions, and the replay of any other graph removes it.
     """
 
     def __init__(self, handle: Any) -> None:
@@ -33,7 +34,7 @@ class Pool:
 
     @contextlib.contextmanager
     def warming(self) -> Iterator[None]:
-        """On the stream of the captures, since libraries set themselves up for each stream."""
+        """Run on the stream of the captures, since libraries set themselves up for each stream."""
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self.stream):
@@ -57,7 +58,7 @@ class Pool:
 
 
 def unowned(tensor: Any) -> Any:
-    """The same memory, which later captures are free to take. A pool keeps it mapped while any of its graphs lives."""
+    """A tensor on the same memory that lets later captures take it. A pool keeps it mapped while any graph lives."""
     if type(tensor) is not Tensor:
         return tensor
     return tensor.new_empty(0).set_(internals.borrowed(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ottava.pytorch.module import base
 from ottava.pytorch.scaling import delayed_state, roster
 from ottava.pytorch.scaling.delayed_state import DelayedState, Scaling
+from ottava.pytorch.scaling.roster import FITTED, Unfitted
 
 
 class Saved(NamedTuple):
@@ -17,7 +18,7 @@ class Saved(NamedTuple):
 
     state: DelayedState
     scaling: Scaling | None
-    unfitted: tuple[bool, bool]
+    unfitted: Unfitted
 
 
 def saved_scalings(states: Iterable[DelayedState]) -> list[Saved]:
@@ -39,8 +40,11 @@ def built_layers() -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def undisturbed(callables: Sequence[Any]) -> Iterator[None]:
-    """Keeps delayed scales, buffers and `main_grad`. Torch's autocast caches no weight, which a graph would freeze."""
+def undisturbed(callables: Sequence[object]) -> Iterator[None]:
+    """On exit, restore all delayed scales, and the buffers and `main_grad`s that `callables` may have changed.
+
+    Meanwhile torch's autocast caches no weight, which a graph would freeze.
+    """
     modules = [each for each in callables if isinstance(each, nn.Module)]
     modules += built_layers() if len(modules) < len(callables) else []
     parts = dict.fromkeys(inner for module in modules for inner in module.modules())
@@ -50,7 +54,7 @@ def undisturbed(callables: Sequence[Any]) -> Iterator[None]:
     scalings, caching = saved_scalings(list(roster.living.values())), torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     for saved in scalings if torch.is_grad_enabled() else ():  # a graph that trains is for the steady state
-        saved.state.unfitted = False, False
+        saved.state.unfitted = FITTED
     try:
         yield
     finally:

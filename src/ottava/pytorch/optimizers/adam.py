@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,14 @@ from ottava.pytorch.parallel import shards
 from ottava.pytorch.runtime.checks import FLOATS, check_choice, check_float
 from ottava.pytorch.tensor.accumulation import followed_by_rows
 from ottava.pytorch.tensor.quantized import QuantizedTensor
+
+
+class _Work(NamedTuple):
+    """The parameters of one parameter group that have gradients, by how they are updated."""
+
+    params: list[Tensor]  # all of them
+    direct: list[Batch]  # the rows that kernels take as they are
+    coded: list[tuple[Tensor, Tensor]]  # parameter and gradient, where the parameter or its state has a scale
 
 
 class FusedAdam(FusedOptimizer):
@@ -80,7 +88,7 @@ class FusedAdam(FusedOptimizer):
                 self._place_counters(group)
 
     def _place_counters(self, group: dict[str, Any]) -> None:
-        """An empty group's go where the other groups' parameters are."""
+        """With `capturable`, put the rate and the step count on the parameters' device: another group's, if empty."""
         if self.capturable:
             devices = (param.device for each in (group, *self.param_groups) for param in each["params"])
             device = next(devices, torch.get_default_device())
@@ -104,10 +112,11 @@ class FusedAdam(FusedOptimizer):
         loss = evaluated(closure)
         if self.use_decoupled_grad and not self.state:
             # Torch's distributed checkpoints learn what state to load from a step on zeros in `.grad`.
-            for param in with_gradients([param for group in self.param_groups for param in group["params"]])[0]:
+            params, _ = with_gradients([param for group in self.param_groups for param in group["params"]])
+            for param in params:
                 self.initialize_state(param)
-        work = [(group, *self._sorted(group["params"])) for group in self.param_groups]
-        for group, params, direct, coded in work:  # only now, when nothing is left to refuse
+        work = [self._work(group["params"]) for group in self.param_groups]
+        for group, (params, direct, coded) in zip(self.param_groups, work):  # nothing is left to refuse
             step = self._advance(group)
             adam(direct, step)
             for param, grad in coded:
@@ -115,30 +124,40 @@ class FusedAdam(FusedOptimizer):
             torch.autograd.graph.increment_version(params)  # kernels write unseen
         return loss
 
-    def _sorted(self, params: list[Any]) -> tuple[list[Tensor], list[Batch], list[tuple[Tensor, Tensor]]]:
-        """The parameters that have gradients; the batches that kernels take as they are; and the others' gradients."""
+    def _work(self, params: list[Tensor]) -> _Work:
+        """Check `params`, allocate any state that they lack, and sort them. No value changes."""
         params, grads = with_gradients(params, "decoupled_grad" if self.use_decoupled_grad else "grad")
         if not params:
-            return [], [], []
+            return _Work([], [], [])
         states = list(map(self.state.__getitem__, params))
         for param, state in zip(params, states):
             if len(state) < len(self.state_dtypes):
                 self.initialize_state(param)
         columns = [grads, params, *([state[name] for state in states] for name in self.state_dtypes)]
         if not self.scales and all(map(all_ordinary, columns)):
-            return params, batches(columns), []
+            return _Work(params, batches(columns), [])
         coded = [param in self.scales or isinstance(local(param), QuantizedTensor) for param in params]
         direct = [[local(tensor) for tensor, slow in zip(column, coded) if not slow] for column in columns]
-        return params, batches(direct), list(itertools.compress(zip(params, grads), coded))
+        return _Work(params, batches(direct), list(itertools.compress(zip(params, grads), coded)))
 
     def _advance(self, group: dict[str, Any]) -> Step:
+        """Count a step of this parameter group, and return its settings."""
         skip, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
         if isinstance(group.get("step"), Tensor):
             group["step"] += 1 if skip is None else (skip == 0).reshape(()).to(group["step"])
         else:
             group["step"] = group.get("step", 0) + 1
-        rule = group["step"], self.adam_w_mode, group["bias_correction"], group["weight_decay"]
-        step = Step(group["lr"], group["betas"], group["eps"], *rule, skip=skip, masters_follow=True)
+        step = Step(
+            lr=group["lr"],
+            betas=group["betas"],
+            eps=group["eps"],
+            number=group["step"],
+            decoupled=self.adam_w_mode,
+            bias_correction=group["bias_correction"],
+            weight_decay=group["weight_decay"],
+            skip=skip,
+            masters_follow=True,
+        )
         return step if scale is None else step._replace(unscale=1 / scale, stores_grads=True)
 
     def _step_decoded(self, param: Tensor, grad: Tensor, step: Step) -> None:
@@ -174,7 +193,7 @@ class FusedAdam(FusedOptimizer):
                 self._store(param, name, local(param).float())
 
     def get_unscaled_state(self, param: Tensor, state_name: str, skip_unscale: bool = False) -> Tensor:
-        """In FP32, but for int16 remainders. `skip_unscale` leaves BF16 state as it is."""
+        """One part of the state, in FP32, but for int16 remainders. `skip_unscale` leaves BF16 state as it is."""
         check_choice("state_name", state_name, self.state_dtypes)
         stored, scale = self.state[param][state_name], self.scales.get(param, {}).get(state_name)
         if scale is not None:
@@ -183,7 +202,7 @@ class FusedAdam(FusedOptimizer):
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        """A new master is rounded or quantized into its parameter too."""
+        """Overwrite one part of the state. A new master is rounded or quantized into its parameter too."""
         self._check_state(param, state_name, unscaled_state)
         value = unscaled_state.to(param.device)
         self.initialize_state(param)
@@ -198,8 +217,10 @@ class FusedAdam(FusedOptimizer):
             scaled.encode(value, stored, scale, keep_positive=name == "exp_avg_sq")
         elif stored.dtype == torch.int16 != value.dtype:  # a whole master, whose upper half is the parameter
             master, weight = local(value).float(), local(param)
-            local(stored).copy_(split_remainder(master)[1])
-            weight.copy_(split_remainder(followed(weight, master))[0])  # this only settles ties
+            _, remainder = split_remainder(master)
+            nearest, _ = split_remainder(followed(weight, master))
+            local(stored).copy_(remainder)
+            weight.copy_(nearest)  # this only settles ties
         else:
             local(stored).copy_(local(value))
 
@@ -239,7 +260,8 @@ class FusedAdam(FusedOptimizer):
             self.initialize_state(param)
             self._store(param, name, value.to(param.device))
 
-    def _indexed(self, packed: dict[str, Any]) -> dict[Any, Tensor]:
+    def _indexed(self, packed: dict[str, Any]) -> dict[int | str, Tensor]:
+        """This optimizer's parameters, by the keys that the state dict `packed` has for them."""
         stored, own = ([group["params"] for group in groups] for groups in (packed["param_groups"], self.param_groups))
         if (sizes := list(map(len, stored))) != (needed := list(map(len, own))):
             raise ValueError(f"the state dict has groups of {sizes} parameters, but this optimizer has {needed}")

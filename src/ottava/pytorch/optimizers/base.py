@@ -26,7 +26,7 @@ def check_nonnegative(**values: Any) -> None:
 
 
 def check_not_decoded(param: Tensor) -> None:
-    """A flat view of a quantized tensor is a decoded copy, so the weight would never see the update."""
+    """Refuse a flat view of a quantized tensor. It is a decoded copy, so the weight would never see the update."""
     if isinstance(internals.viewed_tensor(param), QuantizedTensor) and not isinstance(param, QuantizedTensor):
         raise ValueError(
             f"a parameter of shape {tuple(param.shape)} is a slice of a quantized weight; pass the whole weight, or in "
@@ -35,7 +35,7 @@ def check_not_decoded(param: Tensor) -> None:
 
 
 def with_gradients(params: list[Tensor], attribute: str = "grad") -> tuple[list[Tensor], list[Tensor]]:
-    """The parameters that have one, and the gradients."""
+    """The parameters that have a gradient under `attribute`, and those gradients."""
     found = [getattr(param, attribute, None) for param in params]
     grads = [grad for grad in found if grad is not None]
     if sparse := [grad for grad in grads if grad.is_sparse]:

@@ -71,6 +71,7 @@ class _Step:
             master.grad = None
 
     def finish(self) -> None:
+        """Give the optimizer the results of the step, with each master's state under its weight."""
         states = dict(self.stand_in.state)
         for weight, master in self.masters.items():
             state = states.pop(master, {})
@@ -81,7 +82,7 @@ class _Step:
         vars(self.stand_in).clear()
 
     def around(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """A closure reads the weights, and sets their gradients. L-BFGS calls it between updates."""
+        """`closure` for the stand-in. It reads the weights and sets their gradients, in L-BFGS between updates."""
 
         @torch.compiler.disable
         def evaluate() -> Any:
@@ -111,6 +112,7 @@ class _Masters:
         after.hooks_dict_ref().move_to_end(after.id, last=False)  # type: ignore[union-attr]
 
     def go_last(self) -> None:
+        """Run after any pre-hook that the user has added since."""
         self.before.hooks_dict_ref().move_to_end(self.before.id)  # type: ignore[union-attr]
 
     @torch.compiler.disable
@@ -133,7 +135,7 @@ class _Masters:
 
     @torch.no_grad()
     def _master(self, weight: QuantizedTensor, state: dict[str, Any]) -> Tensor:
-        """Its values keep their address, which a CUDA graph may hold."""
+        """The FP32 parameter that stands for `weight` in a step. It keeps its address, which a CUDA graph may hold."""
         if MASTER in state:
             values = state[MASTER].to(weight.device, torch.float32)
             values.copy_(followed_by_rows(weight, values))
@@ -145,8 +147,8 @@ class _Masters:
         return master
 
 
-def _widened(value: Any, weight: Tensor) -> Any:
-    """State that was made without a master has the weight's dtype."""
+def _widened(value: object, weight: Tensor) -> object:
+    """`value`, in FP32 if it has the weight's dtype, as state does that was made without a master."""
     return value.float() if isinstance(value, Tensor) and value.dtype == weight.dtype else value
 
 
@@ -156,12 +158,12 @@ def _quantized(optimizer: Optimizer) -> list[QuantizedTensor]:
 
 
 def _is_stand_in(optimizer: Optimizer) -> bool:
-    """Hooks run again when a subclass calls `super().step()`."""
+    """A stand-in meets the hooks too, when its class calls `super().step()`."""
     return "_ottava_step" in vars(optimizer)
 
 
 def _wraps_another(optimizer: Optimizer) -> bool:
-    """As `ZeroRedundancyOptimizer` does. The inner one makes the updates, and gets the masters."""
+    """Whether it holds another optimizer, as `ZeroRedundancyOptimizer` does. The inner one then gets the masters."""
     attributes = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")]
     return any(isinstance(value, Optimizer) for value in internals.nested_leaves(attributes))
 

@@ -39,6 +39,7 @@ def _check(lists: Lists, *counts: int) -> None:
 
 
 def _norms(noop_flag: Tensor, tensors: Sequence[Tensor], order: float) -> Tensor:
+    """The FP32 norm of each tensor, as a vector. Sets `noop_flag` if any is not finite."""
     if not tensors:
         return noop_flag.new_zeros(0, dtype=torch.float32)
     norms = torch.stack(torch._foreach_norm(list(tensors), order, torch.float32))
@@ -110,8 +111,8 @@ def multi_tensor_adam(
     check_choice("mode", mode, (0, 1))
     for dtype in {tensor.dtype for tensors in tensor_lists for tensor in tensors}:
         check_float("a tensor of tensor_lists", dtype)
-    rule = bool(mode), bool(bias_correction), weight_decay, inv_scale, noop_flag
-    adam(batches(tensor_lists), Step(lr, (beta1, beta2), eps, step, *rule))
+    rule = Step(lr, (beta1, beta2), eps, step, bool(mode), bool(bias_correction), weight_decay, inv_scale, noop_flag)
+    adam(batches(tensor_lists), rule)
     torch.autograd.graph.increment_version(tensor_lists[1])
 
 

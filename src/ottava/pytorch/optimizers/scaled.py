@@ -16,8 +16,9 @@ def decoded(codes: Tensor, scale: Tensor) -> Tensor:
 
 
 def encode(values: Tensor, codes: Tensor, scale: Tensor, keep_positive: bool) -> None:
-    """The scale is a power of two, so that values which do not change are not rounded again.
+    """Write `values` into `codes` and the scalar `scale`.
 
+    The scale is a power of two, so that values which do not change are not rounded again.
     A second moment needs `keep_positive`: were it flushed to zero, Adam would divide by `eps` alone.
     """
     values, limits = local(values).float(), torch.finfo(codes.dtype)

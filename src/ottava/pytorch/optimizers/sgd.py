@@ -11,6 +11,8 @@ from ottava.pytorch.functional.sgd import Rule, sgd
 from ottava.pytorch.optimizers.base import FusedOptimizer, check_nonnegative, evaluated, local, with_gradients
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
+_OPTIONS = ("weight_decay", "momentum", "dampening", "lr", "nesterov")  # of each parameter group
+
 
 class FusedSGD(FusedOptimizer):
     """`torch.optim.SGD`. With `wd_after_momentum`, the decay goes straight to the parameters."""
@@ -32,7 +34,7 @@ class FusedSGD(FusedOptimizer):
         if nesterov and (not momentum or dampening):
             raise ValueError(f"nesterov=True needs momentum and no dampening, got {momentum=} and {dampening=}")
         self.wd_after_momentum = wd_after_momentum
-        defaults = dict(zip(Rule._fields, (weight_decay, momentum, dampening, lr, nesterov)))
+        defaults = dict(zip(_OPTIONS, (weight_decay, momentum, dampening, lr, nesterov)))
         super().__init__(params, defaults, set_grad_none)
 
     @torch.no_grad()
@@ -42,7 +44,7 @@ class FusedSGD(FusedOptimizer):
         if any(isinstance(local(param), QuantizedTensor) for _, params in work for param in params):
             raise ValueError("FusedSGD cannot update a quantized parameter; use FusedAdam(master_weights=True)")
         for group, params in work:
-            rule = Rule._make((*(group[name] for name in Rule._fields[:-1]), self.wd_after_momentum))
+            rule = Rule(**{name: group[name] for name in _OPTIONS}, wd_after_momentum=self.wd_after_momentum)
             new = [bool(rule.momentum) and "momentum_buffer" not in self.state[param] for param in params]
             for first in set(new):
                 self._update([param for param, is_new in zip(params, new) if is_new == first], rule, first)

@@ -49,7 +49,7 @@ Device = torch.device | str | int | None
 
 
 def device_or_default(device: Device) -> torch.device:
-    """A `with torch.device(...)` block decides first, then CUDA where there is one."""
+    """`device` if given; else that of a `with torch.device(...)`; else the current GPU, where there is one."""
     if device is not None:
         return torch.device(device)
     ambient = torch.get_default_device()
@@ -68,6 +68,7 @@ def check_sizes(**sizes: Any) -> None:
 
 
 def either(name: str, value: Any, older_name: str, older_value: Any) -> Any:
+    """The value of an argument that has two names, or None if neither is given."""
     if value is not None and older_value is not None:
         raise ValueError(f"{name} and its older name {older_name} are both given; pass only {name}")
     return older_value if value is None else value

@@ -201,7 +201,7 @@ def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 # Memory, views and nested values
 
 
-def borrowed(tensor: Tensor) -> torch.UntypedStorage:
+def borrowed(tensor: Tensor) -> Any:
     """A storage over this tensor's memory that does not keep it alive."""
     storage = tensor.untyped_storage()
     return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())

@@ -46,7 +46,7 @@ class Op:
         return self._run(*args)
 
     def _with_signs_applied(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Kernels read memory, and would miss a sign that a tensor keeps as a flag, as `z.conj().imag` does."""
+        """`args` with no sign kept as a flag, as that of `z.conj().imag` is. Kernels read memory, and would miss it."""
         if tree.holds_negated(tuple(args[index] for index in self.mutated)):
             raise ValueError(f"{self.dispatcher.op} cannot write to a lazily negated tensor; call resolve_neg() on it")
         tensors: list[Tensor] = []
@@ -58,6 +58,7 @@ class Op:
         return self.dispatcher.choose(problem, hardware_of(device)).run(*args)
 
     def _call_registered(self, args: tuple[Any, ...]) -> Any:
+        """Call the twin, which takes the skeleton of `args` as text, and their tensors and symbolic sizes as lists."""
         if stand_ins:
             return stand_ins[-1](self.dispatcher.op, *args)
         found: list[Any] = []
@@ -73,6 +74,8 @@ class Op:
         return tree.fill(result, [*leaves, *(outputs or ())])
 
     def _register(self, name: str, written: str, returns: str, answer: Callable[[list[Tensor]], Any]) -> Any:
+        """Define `torch.ops.ottava.<name>`, and return it. `written` and `returns` are parts of its schema."""
+
         def unpacking(function: Callable[..., Any]) -> Callable[..., Any]:
             def implementation(call: str, written: list[Tensor], read: list[Tensor], sizes: list[int]) -> Any:
                 leaves = [*written, *read, *sizes]

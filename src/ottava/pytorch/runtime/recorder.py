@@ -32,6 +32,8 @@ Input = Tensor | Callable[..., object]  # what a tape takes anew on every call
 
 
 class _Line(NamedTuple):
+    """A statement of the tape, and the variables that it reads and defines."""
+
     code: str
     reads: list[str]
     defines: list[str]
@@ -119,7 +121,7 @@ class Recorder(TorchFunctionMode):
         self.pooled, self.zeroed = self.pooled + round_up(tensor.numel(), 32), self.zeroed or zeroed
 
     def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None:
-        """`run(*before, stream, *after)`."""
+        """Record `run(*before, stream, *after)`, with the addresses of the tensors in `after`."""
         arguments = [*map(self._code, before), "stream", *(self._code(value, address=True) for value in after)]
         self._write(f"{self._code(run)}({', '.join(arguments)})", [])
 
@@ -134,7 +136,7 @@ class Recorder(TorchFunctionMode):
             watcher.recorder = self
 
     def compile(self, result: Any, current_stream: Callable[[], int]) -> Callable[..., Any] | None:
-        """The tape, which returns the like of `result`; or None if it is abandoned."""
+        """The tape: a function of new inputs that returns its counterpart of `result`. None if it is abandoned."""
         self._write(f"return {self._code(result)}", [])
         if self.abandoned:
             return None
@@ -154,7 +156,7 @@ class Recorder(TorchFunctionMode):
         self.reads = []
 
     def _define(self, tensor: Any, source: Tensor | None = None) -> str:
-        """A new variable. If `source` is given, `tensor` is a view of it."""
+        """The name of a new variable for `tensor`. If `source` is given, `tensor` is a view of it."""
         self.count += 1
         name, viewed = f"t{self.count}", None if source is None else self.places.get(source)
         if source is not None and viewed is not None:
@@ -195,7 +197,7 @@ def _holds_tensors(value: Any) -> bool:
 
 
 def _relocator(descriptor: Any) -> Callable[[int], Any]:
-    """Gives the like of `descriptor` at an address. Those recur, since torch's allocator repeats itself."""
+    """A function that copies a TMA descriptor to another address. It caches, since torch's allocator repeats itself."""
     kind, fields = type(descriptor), vars(descriptor) | {"base": None}
 
     @functools.lru_cache(64)

@@ -24,8 +24,9 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Taped(Generic[T]):
-    """`function(static, *arguments)`. `static` is hashable, and the arguments are trees of tensors and plain values.
+    """Calls `function(static, *arguments)`, or its tape once a signature has recurred `patience` times.
 
+    `static` is hashable, and the arguments are trees of tensors and plain values.
     The function may act only through torch calls and kernel launches, on its arguments and on tensors that it makes,
     or by `call_out` to a function among its arguments. Whatever else it returns is returned again by every repeat.
     """

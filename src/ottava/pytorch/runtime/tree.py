@@ -1,4 +1,7 @@
-"""Nested tuples of tensors, taken apart for the places that accept flat lists only: autograd and `torch.library`."""
+"""Nested tuples of tensors, taken apart for the places that accept flat lists only: autograd and `torch.library`.
+
+A skeleton is such a tree with a `Leaf` in the place of each tensor.
+"""
 
 import functools
 import importlib
@@ -19,10 +22,11 @@ class Leaf(NamedTuple):
 
 @functools.cache
 def may_hold_leaves(kind: type) -> bool:
+    """Whether to look inside values of this type. Shapes and the records of `ottava.common` hold no tensors."""
     return issubclass(kind, tuple) and kind is not torch.Size and not kind.__module__.startswith("ottava.common")
 
 
-def strip(value: Any, leaves: list[Any], kinds: Any = (Tensor, SymInt)) -> Any:
+def strip(value: Any, leaves: list[Any], kinds: type | tuple[type, ...] = (Tensor, SymInt)) -> Any:
     """The skeleton of `value`. Its leaves are appended to `leaves`, unless they are there already."""
     if isinstance(value, kinds):
         for position, leaf in enumerate(leaves):
@@ -37,9 +41,10 @@ def strip(value: Any, leaves: list[Any], kinds: Any = (Tensor, SymInt)) -> Any:
 
 
 def fill(skeleton: Any, leaves: Sequence[Any]) -> Any:
+    """The tree that `strip` took apart, with these leaves."""
     kind: type = type(skeleton)
     if kind is Leaf:
-        return leaves[skeleton[0]]
+        return leaves[skeleton.position]
     if may_hold_leaves(kind):
         return tuple.__new__(kind, [item if item is None else fill(item, leaves) for item in skeleton])
     return skeleton
@@ -67,7 +72,7 @@ def save(ctx: Any, value: Any) -> None:
 
 
 def load(ctx: Any) -> Any:
-    """What `save` stored."""
+    """The tree that `save` put on `ctx`."""
     return fill(ctx.skeleton, saved_tensors(ctx))
 
 

@@ -21,7 +21,7 @@ Attempt = Callable[[Any, Noise], Iterable[tuple[Tensor, Tensor]]]
 
 
 def trial(kernel: str, attempt: Attempt) -> Objection:
-    """The `fails` of a Gluon backend, which the dispatcher remembers."""
+    """The `fails` of a Gluon backend: says why the self-check failed, or None. The dispatcher remembers the answer."""
 
     def fails(problem: Hashable, hardware: Hardware) -> str | None:
         if hardware.triton in PROVEN_TRITONS or (fault := _fault(attempt, problem)) is None:

@@ -11,10 +11,11 @@ from ottava.kernels.runtime.device import default_device, hardware_of
 from ottava.pytorch.scaling import schedule, scopes
 from ottava.pytorch.scaling.scopes import Place, Scope, local
 
-_latest_plans: dict[type, tuple[Any, Any]] = {}
+_latest_plans: dict[type[Recipe], tuple[dict[str, object], LinearPlan]] = {}  # with the settings that gave each
 
 
 def current_scope() -> Scope | None:
+    """The innermost `autocast` of this thread, or None outside any."""
     if torch.compiler.is_compiling() and not getattr(local, "traced", False):
         return scopes.around_compiled
     return getattr(local, "scope", None)
@@ -58,7 +59,7 @@ class autocast(contextlib.ContextDecorator):
 
 
 def _plan(recipe: Recipe) -> LinearPlan:
-    """Recipes are mutable, so a plan is reused only while the settings are the same."""
+    """`recipe.plan()`. Recipes are mutable, so a plan is reused only while the settings are the same."""
     if torch.compiler.is_compiling():
         return recipe.plan()
     settings, plan = _latest_plans.get(type(recipe), (None, None))
@@ -69,7 +70,7 @@ def _plan(recipe: Recipe) -> LinearPlan:
 
 
 def check_switch(name: str, flag: object) -> None:
-    """A recipe in the place of a flag would count as True, and the default recipe would run."""
+    """Refuse a recipe in the place of a flag. It would count as True, and the default recipe would run."""
     if not (flag is None or isinstance(flag, int)):
         raise TypeError(f"{name} is a {type(flag).__name__}, not a bool; pass a recipe as recipe=...")
 
@@ -86,5 +87,5 @@ def _has_microscaling() -> bool:
 
 
 def get_default_recipe() -> Recipe:
-    """A stateless one: MXFP8 where the tensor cores have it, else current scaling."""
+    """A recipe that keeps no state: MXFP8 where the tensor cores have it, else current scaling."""
     return MXFP8BlockScaling() if _has_microscaling() else Float8CurrentScaling()

@@ -9,12 +9,14 @@ from torch import Tensor
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, from_the_data
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.scaling.roster import Member, living
+from ottava.pytorch.scaling.roster import FITTED, Member, Unfitted, living
 
 KEYS = ("scale_fwd", "amax_history_fwd", "scale_bwd", "amax_history_bwd")
 
 
 class Scaling(NamedTuple):
+    """All the delayed scales of a layer. `KEYS` names its four tensors in a state dict."""
+
     forward: Scales
     backward: Scales
 
@@ -26,12 +28,12 @@ class Scaling(NamedTuple):
         return dict(zip(KEYS, (*self.forward, *self.backward)))
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Scaling":
+        """The result of `function` on each tensor, as state that may be trained with, and used by CUDA graphs."""
         with torch.inference_mode(False):
-            a, b, c, d = (internals.keep_address(function(tensor)) for tensor in self.tensors().values())
-        return Scaling(Scales(a, b), Scales(c, d))
+            return Scaling(*[Scales(*[internals.keep_address(function(t)) for t in scales]) for scales in self])
 
     def resized(self, length: int) -> "Scaling":
-        """With another history length. Row 0 and the newest amaxes, which come last, are kept."""
+        """These scales with another history length. Row 0 and the newest amaxes, which come last, are kept."""
 
         def resize(tensor: Tensor) -> Tensor:
             if tensor.ndim == 1:
@@ -56,7 +58,7 @@ def fresh(gemms: int, length: int, device: torch.device) -> Scaling:
 
 
 def _is_blank(scales: Scales) -> bool:
-    """Whether they have never been updated. The host waits for the answer."""
+    """Whether the scales have never been updated. The host waits for the answer."""
     return scales.scale.is_meta or bool((scales.scale == 1).all())
 
 
@@ -71,15 +73,13 @@ def delay_of(plans: Sequence[LinearPlan]) -> Delay | None:
 class DelayedState(Member):
     """The delayed scales of one layer, which are allocated when a recipe first needs them."""
 
-    def __init__(
-        self, gemms: int, unfitted: tuple[bool, bool] = (False, False), scaling: Scaling | None = None
-    ) -> None:
+    def __init__(self, gemms: int, unfitted: Unfitted = FITTED, scaling: Scaling | None = None) -> None:
         super().__init__(gemms, unfitted)
         self.scaling = scaling
         self.allocated = scaling is not None  # outside a trace; Dynamo must take the same path if it starts over
         living[id(self)] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return DelayedState, (self.gemms, self.unfitted, self.scaling)
 
     def allocate(self, history_len: int, device: torch.device) -> Scaling:
@@ -118,21 +118,21 @@ class DelayedState(Member):
         """
         if stored:
             scaling = self.overwrite(stored, device)
-            forward, backward = (
-                (old or weights_arrived) and _is_blank(new) for old, new in zip(self.unfitted, scaling)
+            self.unfitted = Unfitted(
+                forward=(self.unfitted.forward or weights_arrived) and _is_blank(scaling.forward),
+                backward=(self.unfitted.backward or weights_arrived) and _is_blank(scaling.backward),
             )
-            self.unfitted = forward, backward
         elif weights_arrived:
             self.unfit()
 
     def unfit(self) -> None:
         """Forget all amaxes, and take the next scales from the data."""
-        self.unfitted, self.misses = (True, True), 0
+        self.unfitted, self.misses = Unfitted(forward=True, backward=True), 0
         for scales in self.scaling or ():
             scales.amax_history.zero_()
 
     def overwrite(self, stored: Mapping[str, Tensor], device: torch.device) -> Scaling:
-        """In place if `stored` fits, since a CUDA graph may hold the addresses."""
+        """Return the scales, set to `stored`: in place if it fits, since a CUDA graph may hold the addresses."""
         length, scaling = len(stored["amax_history_fwd"]), self.scaling
         if scaling is None or scaling.history_len != length or scaling.forward.scale.device != device:
             scaling = self.scaling = fresh(self.gemms, length, device)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -12,6 +12,15 @@ from ottava.pytorch.scaling import scopes
 from ottava.pytorch.scaling.autocast import current_scope
 
 T = TypeVar("T")
+RngStates = dict[str, torch.Generator | torch.Tensor]
+
+
+class RngTracker(Protocol):
+    """Named random streams: Ottava's tracker, or Megatron-Core's."""
+
+    def get_states(self) -> RngStates: ...
+
+    def set_states(self, states: RngStates) -> None: ...
 
 
 def checkpoint(
@@ -19,7 +28,7 @@ def checkpoint(
     *args: Any,
     use_reentrant: bool = True,
     distribute_saved_activations: bool = False,
-    get_rng_state_tracker: Callable[[], Any] | None = None,
+    get_rng_state_tracker: Callable[[], RngTracker] | None = None,
     tp_group: Any = None,
     context_fn: Callable[[], tuple[Any, Any]] | None = None,
     determinism_check: str = "default",
@@ -41,8 +50,8 @@ def checkpoint(
     options: dict[str, Any] = {} if context_fn is None else {"context_fn": context_fn}
     if torch.compiler.is_compiling():
         return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False, **options, **kwargs)
-    scope, tracker = current_scope(), get_rng_state_tracker and get_rng_state_tracker()
-    states = tracker and _copied(tracker.get_states())
+    scope, tracker = current_scope(), get_rng_state_tracker() if get_rng_state_tracker else None
+    states = _copied(tracker.get_states()) if tracker else {}
 
     def run(*inputs: Any) -> T:
         with contextlib.ExitStack() as stack:
@@ -61,12 +70,12 @@ def checkpoint(
     )
 
 
-def _copied(states: dict[str, Any]) -> dict[str, Any]:
+def _copied(states: RngStates) -> RngStates:
     return {name: s.clone_state() if isinstance(s, torch.Generator) else s.clone() for name, s in states.items()}
 
 
 @contextlib.contextmanager
-def _rewound(tracker: Any, states: Any) -> Iterator[None]:
+def _rewound(tracker: RngTracker, states: RngStates) -> Iterator[None]:
     current = tracker.get_states()
     tracker.set_states(_copied(states))
     try:

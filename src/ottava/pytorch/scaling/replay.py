@@ -21,11 +21,13 @@ T = TypeVar("T")
 
 
 class _Entry(NamedTuple):
+    """One call that a checkpoint may replay."""
+
     number: int  # of the next autograd node
-    region: Any  # stands for the saved-tensor hook, if there was one
+    region: object  # stands for the saved-tensor hook, if there was one
     reentrant: bool
     checkpoint: Callable[[], object] | None  # a weak reference
-    value: Any
+    value: Any  # what the call resolved
 
     def is_needed(self) -> bool:
         return self.checkpoint is not None and self.checkpoint() is not None
@@ -35,7 +37,7 @@ class _Entry(NamedTuple):
 
 
 class _Calls:
-    """Those of one thread, or of one backward pass, in order."""
+    """The checkpointed calls of one layer on one thread, or in one backward pass, in order."""
 
     def __init__(self) -> None:
         self.entries: list[_Entry] = []
@@ -86,8 +88,8 @@ class _Pass:
 
     def __init__(self) -> None:
         self.calls = _Calls()
-        self.replay: tuple[Any, ...] = ()
-        self.ahead: deque[_Entry] = deque()
+        self.replay: tuple[object, ...] = ()  # tells the running replay from others
+        self.ahead: deque[_Entry] = deque()  # the original calls that it has yet to repeat
 
     def end(self) -> None:
         self.calls = _Calls()
@@ -147,6 +149,7 @@ class ReplayLog(Generic[T]):
         return running
 
     def _ahead(self) -> deque[_Entry] | None:
+        """The original calls that the running replay has yet to repeat, or None if no autograd node is running."""
         node, region = internals.running_node_number(), _region(internals.saved_tensor_hook())
         if node is None:
             return None
@@ -177,5 +180,6 @@ class ReplayLog(Generic[T]):
         return (awaiting or threads)[-1]
 
 
-def _region(hook: Any) -> Any:
+def _region(hook: Callable[..., object] | None) -> object:
+    """What stands for a saved-tensor hook in the log, without keeping it alive. None for no hook."""
     return hook and (weakref.ref(hook) if inspect.isfunction(hook) else type(hook))

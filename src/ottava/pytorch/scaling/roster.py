@@ -1,14 +1,18 @@
-"""Which layers share their amaxes over a process group, and where each one's lie in the all-reduce.
+"""A roster lists the layers that share their amaxes over a process group, in their order in the all-reduce.
 
-Ranks cannot tell when another has collected a layer, and asking in every step would make the host wait. So the layout
-changes only in a step that brings a new layer. Until then a deleted one, whose tensors are freed, is reduced as zeros.
+Ranks cannot tell when another has garbage-collected a layer, and asking in every step would make the host wait. So a
+roster changes only in a step that brings a new layer. Until then a deleted one, whose tensors are freed, is reduced as
+zeros.
+
+Scales are "unfitted" after a load that brought weights without them. Calls then take their scales from the data, until
+an update has followed from real amaxes.
 """
 
 import gc
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,34 +20,49 @@ from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES
 from ottava.kernels.runtime.device import is_capturing
-from ottava.pytorch.functional.delayed import Scales, Update
+from ottava.pytorch.functional.delayed import Advance, Scales, Update
 from ottava.pytorch.runtime import internals
 
-FORWARD, BACKWARD = 0, 1
-_SLOTS = len(FORWARD_ROLES), len(BACKWARD_ROLES)  # of one GEMM, in each direction
+Direction = Literal["forward", "backward"]
+FORWARD: Final = "forward"
+BACKWARD: Final = "backward"
+_SLOTS: dict[Direction, int] = {FORWARD: len(FORWARD_ROLES), BACKWARD: len(BACKWARD_ROLES)}  # scales of one GEMM
 _PATIENCE = 32  # misses, after which a layer counts as fitted anyway: some of its slots may never be used
 # Every layer's member. By id, since torch 2.11's Dynamo hands only constants to functions that it runs while tracing.
 living: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
+class Unfitted(NamedTuple):
+    """Which of a layer's scales have yet to see the weights that were loaded."""
+
+    forward: bool
+    backward: bool
+
+    def includes(self, direction: Direction) -> bool:
+        return self.forward if direction == FORWARD else self.backward
+
+
+FITTED = Unfitted(forward=False, backward=False)
+
+
 class Member:
     """A layer, as the updates of its scales know it. A copy of a layer is another member."""
 
-    def __init__(self, gemms: int, unfitted: tuple[bool, bool] = (False, False)) -> None:
+    def __init__(self, gemms: int, unfitted: Unfitted = FITTED) -> None:
         self.serial, self.gemms = next(_serials), gemms  # each GEMM has scales of its own
-        self.unfitted = unfitted  # in each direction, whether weights were loaded that the scales have not seen
-        self.in_step = [False, False]  # in each direction, whether a step that ran the layer is still open
+        self.unfitted = unfitted
+        self.open_steps: set[Direction] = set()  # the directions in which a step that ran the layer has not ended
         self.misses = 0  # steps that were to fit the scales, but gave an amax of 0 or Inf
 
-    def fit(self, direction: int, scales: Scales, update: Update) -> None:
-        """End the fitting of one direction, if the amaxes that are about to update `scales` will do.
+    def fit(self, direction: Direction, scales: Scales, update: Update) -> None:
+        """Mark one direction as fitted: backward only if the amaxes that are about to update `scales` are usable.
 
         A first gradient may be zero, or overflow under a loss scale. The host waits to see that.
         """
         amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each GEMM's output gradient
         # Ranks that share no amaxes might disagree, and a capture cannot wait.
-        blind = (update.group is None and dist.is_available() and dist.is_initialized()) or is_capturing()
+        blind = (update.process_group is None and dist.is_available() and dist.is_initialized()) or is_capturing()
         if (
             direction == BACKWARD
             and self.misses < _PATIENCE
@@ -51,81 +70,93 @@ class Member:
         ):
             self.misses += 1
             return
-        forward, backward = self.unfitted
-        self.unfitted = (False, backward) if direction == FORWARD else (forward, False)
+        self.unfitted = self.unfitted._replace(**{direction: False})
 
 
-class Due(NamedTuple):
-    """One direction of a layer that has run, and awaits its update."""
+GraphScales = set[tuple[Member, Direction]]  # the scales that one CUDA graph reads
+
+
+class LayerUpdate(NamedTuple):
+    """The update that a layer awaits in one direction, after it has run."""
 
     member: Member
     scales: Scales
     update: Update
     fits: bool = False  # the call took its scales from the data, so this update gives the first real ones
-    graphed: "Graphed | None" = None  # if it is in a CUDA graph, which may hold the updates of its own layers only
+    graph: GraphScales | None = None  # of the CUDA graph around the call, which may update its own layers only
 
 
-Graphed = set[tuple[Member, int]]  # the layers and directions whose scales a CUDA graph reads
-Pending = tuple[Scales, Update]
-
-
-class _Seat(NamedTuple):
-    member: Callable[[], Member | None]
+class _Entry(NamedTuple):
+    member: Callable[[], Member | None]  # a weak reference
     gemms: int
 
 
 class Roster:
     """The layers of one process group, in an order that all its ranks have agreed on."""
 
-    def __init__(self, group: str) -> None:
-        self.group = group
-        self.seats: list[_Seat] = []
+    def __init__(self, process_group: str) -> None:
+        self.process_group = process_group
+        self.entries: list[_Entry] = []
         self.numbers: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()  # the same on all ranks
         self.counter = itertools.count(1)
-        # In each direction, the members that have trained on this rank.
-        self.trained: list[weakref.WeakKeyDictionary[Member, Pending]] = [weakref.WeakKeyDictionary() for _ in _SLOTS]
+        # The members that have trained on this rank.
+        self.trained: dict[Direction, weakref.WeakKeyDictionary[Member, Advance]] = {
+            direction: weakref.WeakKeyDictionary() for direction in _SLOTS
+        }
         self.captured: dict[int, Scales] = {}  # a CUDA graph writes to these even after their layers are gone
 
-    def admit(self, dues: Sequence[Due]) -> None:
-        """Seat any of these that are new, and drop the layers that all ranks have deleted. Then the host waits."""
-        new = {due.member: due.member.gemms for due in dues if due.member not in self.numbers}
+    def admit(self, layers: Sequence[LayerUpdate]) -> None:
+        """If any of `layers` is new, list it, and drop those that all ranks have deleted. Then the host waits."""
+        new = [member for member in {layer.member for layer in layers} if member not in self.numbers]
         if not new:
             return
-        if not self.seats or len(dues) > 1:  # not for each call of a model whose layers update one by one
+        if not self.entries or len(layers) > 1:  # not for each call of a model whose layers update one by one
             gc.collect()
-        unseated = {member: member.gemms for member in list(living.values()) if member not in self.numbers} | new
-        # If the ranks have built the same layers, all get a seat, so that each rank may first use them when it likes.
-        choices = [sorted(choice.items(), key=lambda pair: pair[0].serial) for choice in (unseated, new)]
-        marks = [hash(tuple([gemms for _, gemms in choice])) >> 2 for choice in choices]
-        alive = [int(seat.member() is not None) for seat in self.seats]
-        votes = torch.tensor([*marks, *(-mark for mark in marks), *alive], device=dues[0].scales.scale.device)
-        answers = self._largest(votes).tolist()
-        agreed = [choice for choice, most, least in zip(choices, answers, answers[2:]) if most == -least]
+        unlisted = {member for member in list(living.values()) if member not in self.numbers}.union(new)
+        # If the ranks have built the same layers, all are listed, so that each rank may first use them when it likes.
+        proposals = [sorted(members, key=lambda member: member.serial) for members in (unlisted, new)]
+        agreed, alive = self._vote(proposals, layers[0].scales.scale.device)
         if not agreed:
             raise RuntimeError(
                 "the ranks of amax_reduction_group have built and run different layers under delayed scaling; pass a "
                 "group of ranks that have the same layers, or DelayedScaling(reduce_amax=False)"
             )
-        self.seats = list(itertools.compress(self.seats, answers[4:]))
-        for member, gemms in agreed[0]:
-            self.seats.append(_Seat(weakref.ref(member), gemms))
+        self.entries = list(itertools.compress(self.entries, alive))
+        for member in agreed[0]:
+            self.entries.append(_Entry(weakref.ref(member), member.gemms))
             self.numbers[member] = next(self.counter)
 
-    def share_all(self, dues: Sequence[Due], direction: int) -> list[Pending]:
-        """Reduce every seat, since ranks may have run different layers. Returns the others that must update too."""
-        own, trained = {due.member: due.scales for due in dues}, self.trained[direction]
-        blank = dues[0].scales.scale.new_zeros(_SLOTS[direction] * max(seat.gemms for seat in self.seats))
+    def _vote(self, proposals: list[list[Member]], device: torch.device) -> tuple[list[list[Member]], list[int]]:
+        """The proposals that all ranks have made alike, and for each entry whether its layer lives on any rank.
+
+        One all-reduce finds both: ranks agree on a hash if its maximum is minus the maximum of its negation.
+        """
+        hashes = [hash(tuple([member.gemms for member in proposal])) >> 2 for proposal in proposals]
+        votes = hashes, [-each for each in hashes], [int(entry.member() is not None) for entry in self.entries]
+        answers = self._largest(torch.tensor(list(itertools.chain(*votes)), device=device)).cpu()
+        most, negated_least, alive = answers.split([len(vote) for vote in votes])
+        return list(itertools.compress(proposals, (most == -negated_least).tolist())), alive.tolist()
+
+    def share_all(self, layers: Sequence[LayerUpdate], direction: Direction) -> list[Advance]:
+        """Max-reduce the new amaxes of every entry, since ranks may have run different layers.
+
+        Returns the scales, beyond those of `layers`, that took part and so must advance too.
+        """
+        own = {layer.member: layer.scales for layer in layers}
+        trained, slots = self.trained[direction], _SLOTS[direction]
+        blank = layers[0].scales.scale.new_zeros(slots * max(entry.gemms for entry in self.entries))
         rows: list[Tensor | None] = []
-        others: list[Pending] = []
-        for seat in self.seats:
-            if (member := seat.member()) in own:
+        others: list[Advance] = []
+        for entry in self.entries:
+            if (member := entry.member()) in own:
                 rows.append(own[member].amax_history[0])
-            elif member is not None and member in trained and not member.in_step[direction]:
-                others.append(trained[member])
-                rows.append(others[-1][0].amax_history[0])
+            elif member is not None and member in trained and direction not in member.open_steps:
+                scales, update = trained[member]
+                others.append((scales, update))
+                rows.append(scales.amax_history[0])
             else:
                 rows.append(None)
-        widths = [_SLOTS[direction] * seat.gemms for seat in self.seats]
+        widths = [slots * entry.gemms for entry in self.entries]
         parts = [blank[:width] if row is None else row.to(blank.device) for row, width in zip(rows, widths)]
         shared = self._largest(torch.cat(parts)).split(widths)
         used = [row is not None for row in rows]
@@ -134,17 +165,19 @@ class Roster:
             self.captured |= {id(scales.scale): scales for scales, _ in others}
         return others
 
-    def share_only(self, dues: Sequence[Due]) -> None:
-        """Reduce just these. If another rank has come with other layers, each keeps its own amaxes."""
-        seated = sorted(((self.numbers.get(due.member, 0), due.scales) for due in dues), key=lambda pair: pair[0])
-        rows = [scales.amax_history[0] for _, scales in seated]
-        mark = hash(tuple([number for number, _ in seated])) % 2**24  # exact in FP32
-        marks = [rows[0].new_full((1,), value) for value in (mark, -mark)]  # no copy from the host
-        own = torch.cat([*(row.to(rows[0].device) for row in rows), *marks])
-        shared = self._largest(own.clone())
-        amaxes = torch.where(shared[-2] == -shared[-1], shared, own)[:-2]
-        torch._foreach_copy_(rows, amaxes.split([len(row) for row in rows]))
+    def share_only(self, layers: Sequence[LayerUpdate]) -> None:
+        """Max-reduce the new amaxes of `layers` alone. If another rank has come with others, each keeps its own."""
+        ordered = sorted(layers, key=lambda layer: self.numbers.get(layer.member, 0))
+        rows = [layer.scales.amax_history[0] for layer in ordered]
+        widths = [len(row) for row in rows]
+        # As in `_vote`, a hash and its negation tell whether the ranks agree. This one is exact in FP32.
+        hashed = hash(tuple([self.numbers.get(layer.member, 0) for layer in ordered])) % 2**24
+        vote = [rows[0].new_full((1,), value) for value in (hashed, -hashed)]  # no copy from the host
+        own = torch.cat([*(row.to(rows[0].device) for row in rows), *vote])
+        shared, most, negated_least = self._largest(own.clone()).split([sum(widths), 1, 1])
+        amaxes = torch.where(most == -negated_least, shared, own[: sum(widths)])
+        torch._foreach_copy_(rows, amaxes.split(widths))
 
     def _largest(self, values: Tensor) -> Tensor:
-        dist.all_reduce(values, dist.ReduceOp.MAX, internals.process_group(self.group))
+        dist.all_reduce(values, dist.ReduceOp.MAX, internals.process_group(self.process_group))
         return values

@@ -2,79 +2,96 @@
 
 import threading
 import weakref
+from typing import NamedTuple
 
 from ottava.pytorch.functional import delayed
+from ottava.pytorch.functional.delayed import Advance, Scales, Update
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Due, Graphed, Member, Pending, Roster
+from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Direction, GraphScales, LayerUpdate, Member, Roster
 
 _rosters: dict[str, Roster] = {}  # by the name of the process group
 
 
-def roster_of(group: str) -> Roster:
-    if group not in _rosters:
-        _rosters[group] = Roster(group)
-    return _rosters[group]
+def roster_of(process_group: str) -> Roster:
+    if process_group not in _rosters:
+        _rosters[process_group] = Roster(process_group)
+    return _rosters[process_group]
+
+
+class _Postponed(NamedTuple):
+    """A `LayerUpdate` that does not keep its layer alive."""
+
+    scales: Scales
+    update: Update
+    fits: bool
 
 
 class Step:
     """The layers whose scales update together, in one direction."""
 
-    def __init__(self, direction: int, graphed: Graphed | None = None) -> None:
-        self.direction, self.graphed = direction, graphed
-        self.waiting: dict[int, Due] = {}  # by the id of the scale, which the entry keeps alive
-        # Those that ran outside training, and whether that fits their scales. Perhaps no other rank has run them.
-        self.evaluated: weakref.WeakKeyDictionary[Member, tuple[Pending, bool]] = weakref.WeakKeyDictionary()
+    def __init__(self, direction: Direction, graph: GraphScales | None = None) -> None:
+        self.direction, self.graph = direction, graph
+        self.waiting: dict[int, LayerUpdate] = {}  # by the id of the scale, which the value keeps alive
+        # The layers that ran outside training. Perhaps no other rank has run them.
+        self.evaluated: weakref.WeakKeyDictionary[Member, _Postponed] = weakref.WeakKeyDictionary()
 
-    def add(self, due: Due) -> None:
-        self.waiting[id(due.scales.scale)] = due
-        due.member.in_step[self.direction] = True
-        if due.graphed is not None and not due.fits:
-            due.graphed.add((due.member, self.direction))
+    def add(self, layer: LayerUpdate) -> None:
+        self.waiting[id(layer.scales.scale)] = layer
+        layer.member.open_steps.add(self.direction)
+        if layer.graph is not None and not layer.fits:
+            layer.graph.add((layer.member, self.direction))
 
     def postpone(self) -> None:
         """End the step with no update. The amaxes stay where they are, and count towards the next one."""
-        for due in self._ended():
-            self.evaluated[due.member] = (due.scales, due.update), due.fits
+        for layer in self._end():
+            self.evaluated[layer.member] = _Postponed(layer.scales, layer.update, layer.fits)
 
     def flush(self, whole_groups: bool = True) -> None:
-        """Turn the collected amaxes into new scales, with one all-reduce for each process group."""
-        dues = self._ended()
-        pending = [(due.scales, due.update) for due in dues]
-        for group in sorted({due.update.group for due in dues if due.update.group is not None}):
-            pending += self._share(roster_of(group), [due for due in dues if due.update.group == group], whole_groups)
+        """Turn the collected amaxes into new scales, with one all-reduce for each process group.
+
+        With `whole_groups` that covers the process group's whole roster, and without, this step's layers alone.
+        """
+        layers = self._end()
+        advances = [(layer.scales, layer.update) for layer in layers]
+        for name in sorted({layer.update.process_group for layer in layers if layer.update.process_group is not None}):
+            sharing = [layer for layer in layers if layer.update.process_group == name]
+            advances += self._share(roster_of(name), sharing, whole_groups)
         if self.evaluated:
-            pending += self._untrained({due.member for due in dues})
-        for due in dues:
-            if due.fits:
-                due.member.fit(self.direction, due.scales, due.update)
-        delayed.advance(pending)
+            advances += self._untrained({layer.member for layer in layers})
+        for layer in layers:
+            if layer.fits:
+                layer.member.fit(self.direction, layer.scales, layer.update)
+        delayed.advance(advances)
 
-    def _ended(self) -> list[Due]:
-        dues, self.waiting = list(self.waiting.values()), {}
-        for due in dues:
-            due.member.in_step[self.direction] = False
-        return dues
+    def _end(self) -> list[LayerUpdate]:
+        """Empty the step, and return the layers that were waiting."""
+        layers, self.waiting = list(self.waiting.values()), {}
+        for layer in layers:
+            layer.member.open_steps.discard(self.direction)
+        return layers
 
-    def _share(self, roster: Roster, dues: list[Due], whole_group: bool) -> list[Pending]:
-        roster.admit(dues)
-        eager = {due.member: (due.scales, due.update) for due in dues if due.graphed is None}
+    def _share(self, roster: Roster, layers: list[LayerUpdate], whole_roster: bool) -> list[Advance]:
+        """Reduce the amaxes of `layers`. Returns any other scales that took part, and so must advance too."""
+        roster.admit(layers)
+        eager = {layer.member: (layer.scales, layer.update) for layer in layers if layer.graph is None}
         roster.trained[self.direction].update(eager)
-        if whole_group and eager:
-            return roster.share_all(dues, self.direction)
-        roster.share_only(dues)
+        if whole_roster and eager:
+            return roster.share_all(layers, self.direction)
+        roster.share_only(layers)
         return []
 
-    def _untrained(self, running: set[Member]) -> list[Pending]:
-        """The evaluated layers that no reduction covers, such as a teacher. They update from this rank's amaxes."""
-        evaluated, pending = list(self.evaluated.items()), []
+    def _untrained(self, running: set[Member]) -> list[Advance]:
+        """The scales of evaluated layers that no reduction covers, such as a teacher's. They use this rank's amaxes."""
+        evaluated, advances = list(self.evaluated.items()), []
         self.evaluated.clear()
-        for member, ((scales, update), fits) in evaluated:
-            shared = update.group is not None and member in roster_of(update.group).trained[self.direction]
-            if not (shared or member in running or member.in_step[self.direction]):
-                pending.append((scales, update))
+        for member, (scales, update, fits) in evaluated:
+            name = update.process_group
+            shared = name is not None and member in roster_of(name).trained[self.direction]
+            if not (shared or member in running or self.direction in member.open_steps):
+                advances.append((scales, update))
                 if fits:
                     member.fit(self.direction, scales, update)
-        return pending
+        return advances
 
 
 class _Thread(threading.local):
@@ -84,20 +101,20 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 # By the number of the pass, not by thread: on a GPU, all passes run on autograd's own. Each is kept by its pass's
-# callback alone, so that of a pass that raises is forgotten.
+# callback alone, so the step of a pass that raises is forgotten.
 _passes: weakref.WeakValueDictionary[int, Step] = weakref.WeakValueDictionary()
 
 
-class Apart:
+class GraphStep:
     """A step of its own, while it is entered, so that a CUDA graph holds only its own layers' updates."""
 
     def __init__(self) -> None:
-        self.graphed: Graphed = set()
-        self.step = Step(FORWARD, self.graphed)
+        self.scales: GraphScales = set()
+        self.step = Step(FORWARD, self.scales)
 
     def lacks_scales(self) -> bool:
         """Whether the graph would read scales that a load has left unfitted."""
-        return any(member.unfitted[direction] for member, direction in self.graphed)
+        return any(member.unfitted.includes(direction) for member, direction in self.scales)
 
     def __enter__(self) -> None:
         self.outer, _thread.step = _thread.step, self.step
@@ -118,6 +135,7 @@ def forward_step() -> Step:
 
 
 def close_step(whole_groups: bool) -> None:
+    """End this thread's forward step: flush it in training, else postpone it. A checkpoint's replay ends none."""
     step = _thread.step
     if not (step.waiting or step.evaluated) or internals.in_backward():
         return
@@ -127,15 +145,15 @@ def close_step(whole_groups: bool) -> None:
         step.postpone()
 
 
-def update_alone(due: Due, direction: int) -> None:
+def update_alone(layer: LayerUpdate, direction: Direction) -> None:
     """Update one layer at once, as a step of its own."""
     step = Step(direction)
-    step.add(due)
+    step.add(layer)
     step.flush(whole_groups=False)
 
 
 def backward_step() -> Step:
-    """That of the running backward pass."""
+    """The step of the running backward pass, which is flushed when that ends."""
     task = internals.backward_task()
     step = _passes.get(task)
     if step is None:

@@ -31,7 +31,7 @@ class Scope(NamedTuple):
     recipe: Recipe | None  # None when neither of the above
     plan: LinearPlan | None  # also None for a custom recipe, which plans layer by layer
     explicit: bool  # the recipe was passed, so it outranks one bound by `prepare`
-    group: Any
+    group: Any  # the process group that shares amaxes, or None for the world
     outer: "Scope | None"
     place: Place | None  # None if it was entered in compiled code
 
@@ -69,10 +69,10 @@ def __getattr__(name: str) -> Scope | None:
         around = scope
         _log.add(_outside_checkpoint(scope))
     else:
-        lost = _log.first_replayed(otherwise=scope)
-        around = scope if _entered_in(task, scope) else lost
+        original = _log.first_replayed(otherwise=scope)
+        around = scope if _entered_in(task, scope) else original
         base = _outside_checkpoint(scope)
-        _log.add(base if _entered_in(task, base) else lost)
+        _log.add(base if _entered_in(task, base) else original)
     return around
 
 
@@ -81,7 +81,7 @@ def _entered_in(task: int, scope: Scope | None) -> bool:
 
 
 def _outside_checkpoint(scope: Scope | None) -> Scope | None:
-    """Without the scopes that were entered inside the running checkpoint, which its replay will enter again."""
+    """The innermost scope that was entered outside the running checkpoint. A replay enters the others again."""
     here, hooked = Place.here(), internals.hooked_checkpoint(internals.saved_tensor_hook()) is not None
     while scope is not None and (place := scope.place) is not None and place.task == here.task:
         if not (place.reentrant or (hooked and place.hook == here.hook)):

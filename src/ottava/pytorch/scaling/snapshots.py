@@ -21,7 +21,7 @@ from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op
 from ottava.pytorch.scaling import schedule
 from ottava.pytorch.scaling.delayed_state import DelayedState, Scaling, delay_of
-from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Due, Member, living
+from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Direction, LayerUpdate, Member, living
 from ottava.pytorch.scaling.scopes import Scope
 
 T = TypeVar("T")
@@ -34,11 +34,11 @@ class CallScales(NamedTuple):
     forward: Scales  # the scales as the call found them, and where its amaxes go
     backward: Scales  # the live state
     update: Update | None  # of the backward scales
-    due: Due | None = None  # the same, for the schedule of eager code. Compiled code has none, and updates at once
+    scheduled: LayerUpdate | None = None  # `update` for a backward step. Compiled code has none, and updates at once
     within: schedule.Step | None = None  # for a replay, the outermost pass: a reentrant checkpoint's own ends early
 
     def replayed(self) -> "CallScales":
-        """The same for a checkpoint's replay. The original's amaxes are on record, so the replay's go nowhere."""
+        """The scales for a checkpoint's replay of this call. Its amaxes are on record, so the replay's go nowhere."""
         scale = self.forward.scale
         discarded = internals.unobserved(Tensor.new_zeros, scale, (1, len(scale)))
         return self._replace(forward=Scales(scale, discarded), within=self.within or schedule.backward_step())
@@ -50,10 +50,10 @@ def begin(state: DelayedState, plans: Plans, scope: Scope | None, device: torch.
     assert delay is not None
     live, step = state.allocate(delay.history_len, device), schedule.forward_step()
     forward, backward = _updates(plans, state.gemms, delay, scope)
-    step.add(Due(state, live.forward, forward, state.unfitted[FORWARD], step.graphed))
-    due = Due(state, live.backward, backward, state.unfitted[BACKWARD], step.graphed)
+    step.add(LayerUpdate(state, live.forward, forward, state.unfitted.forward, step.graph))
+    scheduled = LayerUpdate(state, live.backward, backward, state.unfitted.backward, step.graph)
     found = Scales(internals.unobserved(Tensor.clone, live.forward.scale), live.forward.amax_history)
-    return CallScales(found, live.backward, None if plans[0].calibrating else backward, due)
+    return CallScales(found, live.backward, None if plans[0].calibrating else backward, scheduled)
 
 
 def _updates(plans: Plans, gemms: int, delay: Delay, scope: Scope | None) -> tuple[Update, Update]:
@@ -63,14 +63,14 @@ def _updates(plans: Plans, gemms: int, delay: Delay, scope: Scope | None) -> tup
         scheme = (treatment.rowwise or treatment.columnwise) if isinstance(treatment, Casts) else None
         return E4M3.max if scheme is None else scheme.element.max
 
-    group = None
+    name = None  # of the process group
     if delay.reduce_amax and dist.is_available() and dist.is_initialized():
         ranks = dist.group.WORLD if scope is None or scope.group is None else scope.group
-        group = ranks.group_name if dist.get_world_size(ranks) > 1 else None  # type: ignore[union-attr]
+        name = ranks.group_name if dist.get_world_size(ranks) > 1 else None  # type: ignore[union-attr]
     forward = tuple([maximum(getattr(plan, role)) for plan in plans for role in FORWARD_ROLES])
     backward = tuple([maximum(getattr(plan, role)) for plan in plans for role in BACKWARD_ROLES])
     repeats = gemms // len(plans)
-    return Update(delay, forward * repeats, group), Update(delay, backward * repeats, group)
+    return Update(delay, forward * repeats, name), Update(delay, backward * repeats, name)
 
 
 class TracedScales(NamedTuple):
@@ -82,7 +82,7 @@ class TracedScales(NamedTuple):
 
 
 def traced(state: DelayedState, plans: Plans, scope: Scope | None, device: torch.device) -> TracedScales | None:
-    """What `begin` is to an eager call. None if no scale is delayed."""
+    """The live scales of a call that Dynamo is tracing, or None if no scale is delayed."""
     delay = delay_of(plans)
     if delay is None:
         return None
@@ -105,7 +105,10 @@ def _allocate_while_tracing(identity: int, history_len: int, device: torch.devic
 
 
 def around_forward(layers: Sequence[TracedScales | None], forward: Callable[[tuple[CallScales | None, ...]], T]) -> T:
-    """In a graph: `forward` of a snapshot for each layer, or of none at all. Then commits their amaxes."""
+    """In a compiled graph, return `forward(snapshots)`, and commit the amaxes that it has collected.
+
+    There is a snapshot or None for each layer; or, if no layer has delayed scales, the tuple is empty.
+    """
 
     def view(layer: TracedScales) -> CallScales:
         found = snapshot(layer.live.forward.scale, None)
@@ -127,17 +130,20 @@ def around_backward(
     needed: Sequence[bool],
     backward: Callable[[Sequence[Scales | None]], list[Tensor | None]],
 ) -> list[Tensor | None]:
-    """The gradients, of which some are `needed`, that `backward` gives with each layer's scales. Then updates those."""
-    found = [layer and (layer.backward if layer.due else snapshot(layer.backward.scale, grad)) for layer in layers]
+    """Return the gradients that `backward` gives with each layer's backward scales, and have those scales updated.
+
+    `grad` is the output's gradient. `needed` says which of the results autograd will use.
+    """
+    found = [each and (each.backward if each.scheduled else snapshot(each.backward.scale, grad)) for each in layers]
     grads = backward(found)
     for layer, scales in zip(layers, found):
         if layer is None or scales is None or layer.update is None:
             continue
-        if layer.due is None:
+        if layer.scheduled is None:
             carrier = next(g for g, wanted in zip(grads, needed) if wanted)
             commit_backward(layer.backward, scales.amax_history, layer.update, carrier)
         else:
-            (layer.within or schedule.backward_step()).add(layer.due)
+            (layer.within or schedule.backward_step()).add(layer.scheduled)
     return grads
 
 
@@ -158,7 +164,10 @@ def _address(state: DelayedState | None) -> int | None:
 
 
 def _state_with(backward_scale: Tensor) -> DelayedState | None:
-    """Layers share graphs, so only a tensor tells them apart. No graph claims to write this one, so none copies it."""
+    """The state that holds this backward scale, or None if its layer is gone.
+
+    Layers share graphs, so only a tensor tells them apart. No graph claims to write this one, so none copies it.
+    """
     address = backward_scale.data_ptr()
     if _address(_by_address.get(address)) != address:
         _by_address.pop(address, None)
@@ -166,15 +175,18 @@ def _state_with(backward_scale: Tensor) -> DelayedState | None:
     return _by_address.get(address)
 
 
-def _commit(live: Scales, amaxes: Tensor, update: Update | None, direction: int, backward_scale: Tensor) -> None:
+def _commit(live: Scales, amaxes: Tensor, update: Update | None, direction: Direction, backward_scale: Tensor) -> None:
+    """Merge a graph's `amaxes[1, slots]` into the live history, and with an `update`, advance the scales at once."""
     live.amax_history[:1].clamp_min_(amaxes)
     if update is None:
         return
     if (state := _state_with(backward_scale)) is not None:
-        graphed = schedule.forward_step().graphed if direction == FORWARD else None
-        schedule.update_alone(Due(state, live, update, state.unfitted[direction], graphed), direction)
-    elif update.group is not None:  # the layer was deleted before its backward, but perhaps not on the other ranks
-        schedule.roster_of(update.group).share_only([Due(Member(0), live, update)])
+        graph = schedule.forward_step().graph if direction == FORWARD else None
+        schedule.update_alone(LayerUpdate(state, live, update, state.unfitted.includes(direction), graph), direction)
+    elif (
+        update.process_group is not None
+    ):  # the layer was deleted before its backward, but perhaps not on the other ranks
+        schedule.roster_of(update.process_group).share_only([LayerUpdate(Member(0), live, update)])
 
 
 def _commit_forward(live: Scales, amaxes: Tensor, update: Update | None, backward_scale: Tensor) -> None:
