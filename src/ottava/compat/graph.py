@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import unowned
 from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.parallel import rng
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.delayed_state import DelayedState
 
 
@@ -38,7 +38,7 @@ def set_capture_end() -> None:
 
 
 def make_weak_ref(x: Any) -> Any:
-    return tree_map(unowned, x)
+    return internals.map_nested(object, unowned, x)
 
 
 def get_all_rng_states() -> dict[str, torch.Generator]:

@@ -1,4 +1,7 @@
-"""Ottava's layers as clients expect them: in Transformer Engine's module, with its state dict and its attributes."""
+"""Ottava's layers as clients expect them: in Transformer Engine's module, with its state dict and its attributes.
+
+A layer's *twin* is the subclass of it that `transformer_engine.pytorch` offers under the same name.
+"""
 
 import functools
 import pickle
@@ -15,11 +18,15 @@ from ottava.pytorch.scaling.delayed_state import KEYS, Scaling
 
 
 class _Plain(nn.Module):
+    """Adds the empty `_extra_state` that Transformer Engine's layers save."""
+
     def get_extra_state(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class _Gemm(_Plain):
+    """Adds Transformer Engine's FP8 attributes to a GEMM layer, and saves its delayed scales as `_extra_state`."""
+
     _ottava: LayerState
     num_gemms: int
     ub_name = None
@@ -46,7 +53,7 @@ class _Gemm(_Plain):
         return meta
 
     def _recipe(self, scaling: Scaling) -> DelayedScaling:
-        """A layer remembers only the length of the history. The next forward pass brings the other settings."""
+        """A recipe with the layer's length of history, which is all that it remembers of the one that it ran under."""
         return DelayedScaling(amax_history_len=scaling.history_len)
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
@@ -71,12 +78,14 @@ class _Gemm(_Plain):
 
 
 def _twin(layer: type, *mixins: type, **members: Any) -> type:
-    """Lightning tells Transformer Engine's layers by their `__module__`."""
+    """The twin of `layer`, with these mixins and members. Lightning tells such layers by their `__module__`."""
     members |= {"__module__": "transformer_engine.pytorch", "__doc__": layer.__doc__}
     return type(layer.__name__, (*mixins, layer), members)
 
 
 def _composite(layer: Any) -> type:
+    """The twin of a layer that is made of others, which become their twins too."""
+
     @functools.wraps(layer.__init__)  # clients read the signature
     def init(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         layer.__init__(self, *args, **kwargs)

@@ -35,7 +35,7 @@ def _submodule(parent: str, name: str) -> ModuleType:
 
 
 def _public(path: str) -> dict[str, Any] | None:
-    """What Ottava's module promises, less its submodules, which have stand-ins of their own."""
+    """The `__all__` of `ottava.<path>` with its values, less submodules; or None if it has no `__all__`."""
     try:
         found = importlib.util.find_spec(f"ottava.{path}")
     except ModuleNotFoundError as error:
@@ -50,6 +50,7 @@ def _public(path: str) -> dict[str, Any] | None:
 
 
 def _contents(name: str) -> dict[str, Any] | None:
+    """The names in the module `transformer_engine.*` of this full name, or None if there is no such module."""
     path = name.removeprefix(f"{ROOT}.")
     framework = path.partition(".")[0]
     if framework not in ("common", "jax", "pytorch"):

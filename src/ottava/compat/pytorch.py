@@ -40,6 +40,7 @@ _RECOMPUTE = _named(
     state.in_fp8_activation_recompute_phase,
     state.is_fp8_activation_recompute_enabled,
 )
+# By module under `transformer_engine.pytorch`: the names that it has beyond those of Ottava's module of that path.
 _EXTRAS: dict[str, dict[str, Any]] = {
     "pytorch": _BUFFERS,
     "distributed": _RECOMPUTE | _named(graph.get_all_rng_states),

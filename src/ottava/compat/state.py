@@ -13,6 +13,8 @@ from ottava.pytorch.scaling.autocast import current_scope, get_default_recipe
 
 
 class _Depth:
+    """A class attribute whose `autocast_depth` counts the enclosing `autocast`s."""
+
     def __get__(self, instance: object, owner: type) -> SimpleNamespace:
         depth, scope = 0, current_scope()
         while scope is not None:
@@ -67,7 +69,7 @@ _recompute = _Recompute()
 
 @contextlib.contextmanager
 def activation_recompute_forward(activation_recompute: bool = False, recompute_phase: bool = False) -> Iterator[None]:
-    """Only the two queries below read this. A layer finds the scales of the call that it replays by itself."""
+    """Sets what the two recompute queries answer, and no more: a replayed layer finds its scales by itself."""
     before = _recompute.active, _recompute.replaying
     _recompute.active = activation_recompute and FP8GlobalStateManager.is_fp8_enabled()
     _recompute.replaying = recompute_phase

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.pytorch.functional.cross_entropy import Weights, summarize, write_grad
 from ottava.pytorch.parallel import collectives
@@ -27,7 +28,7 @@ def parallel_cross_entropy(
     target: Tensor,
     label_smoothing: float = 0.0,
     reduce_loss: bool = False,
-    dist_process_group: Any = None,
+    dist_process_group: ProcessGroup | None = None,
     ignore_idx: int = -100,
     is_cg_capturable: bool = False,
     *,
@@ -35,14 +36,14 @@ def parallel_cross_entropy(
 ) -> Tensor:
     """Each token's loss in FP32, or with `reduce_loss` their mean, of shape `[1]`. Ignored tokens count for nothing.
 
-    Rank r of the group has the r-th run of the vocabulary in `inp`, and all have the same `target`. With
+    Rank r of the process group has the r-th run of the vocabulary in `inp`, and all have the same `target`. With
     `overwrite_input`, backward writes the gradient over the logits.
     """
     ranks = ranks_of("dist_process_group", dist_process_group)
     _check(inp, target, label_smoothing, overwrite_input)
     ignored, vocabulary = target == ignore_idx, inp.shape[-1] * ranks.size
     known = (ignored | ((target >= 0) & (target < vocabulary))).all()
-    torch._assert_async(known, "target has an id that is neither in the vocabulary nor ignore_idx")
+    internals.assert_on_device(known, "target has an id that is neither in the vocabulary nor ignore_idx")
     options = _Options(float(label_smoothing), ranks, overwrite_input and not torch.compiler.is_compiling())
     losses = _losses(dequantized(inp), target, options).masked_fill(ignored, 0)
     return (losses.sum() / (~ignored).sum().clamp_min(1)).view(1) if reduce_loss else losses
@@ -69,10 +70,15 @@ def _losses(logits: Tensor, target: Tensor, options: _Options) -> Tensor:
 
 
 def _across_ranks(summary: Tensor, width: int, ranks: Ranks) -> tuple[Tensor, ...]:
-    """The width rides along: ranks that differ in it would pick the wrong logits, and none could tell on its own."""
+    """The three rows of `summarize` for the whole vocabulary, from each rank's `summary` of its own `width` logits.
+
+    The width is sent too: ranks that differ in it would pick the wrong logits, and none could tell on its own.
+    """
     stack = collectives.all_gather(F.pad(summary, (0, 1), value=width)[None], ranks)()
     equal = (stack[:, 0, -1] == width).all()
-    torch._assert_async(equal, "inp's width differs between ranks; pad the vocabulary so that they share it equally")
+    internals.assert_on_device(
+        equal, "inp's width differs between ranks; pad the vocabulary so that they share it equally"
+    )
     lses, picks, totals = stack[..., :-1].unbind(1)
     return lses.logsumexp(0), picks.sum(0), totals.sum(0)
 
@@ -80,7 +86,7 @@ def _across_ranks(summary: Tensor, width: int, ranks: Ranks) -> tuple[Tensor, ..
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, options: _Options) -> Tensor:
-        (smoothing, ranks, _), width = options, logits.shape[-1]
+        smoothing, ranks, width = options.smoothing, options.ranks, logits.shape[-1]
         columns = target.flatten().long() - ranks.rank * width
         summary = summarize(logits.reshape(-1, width), columns)
         lse, picked, total = summary if ranks.size == 1 else _across_ranks(summary, width, ranks)

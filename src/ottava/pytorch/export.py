@@ -53,6 +53,7 @@ def _require(condition: object, feature: str) -> None:
 
 
 def _through_fp8(x: Tensor, scale: Tensor, element: Element) -> Tensor:
+    """`x` rounded to the values that `code * scale` can take."""
     if not torch.compiler.is_exporting():  # the symbolic operators compute nothing: they would give zeros
         return (x / scale).clamp(-element.max, element.max).to(CODE_DTYPES[element]).to(x.dtype) * scale
     zero = torch.tensor(0.0, dtype=CODE_DTYPES[element], device=x.device)
@@ -62,6 +63,7 @@ def _through_fp8(x: Tensor, scale: Tensor, element: Element) -> Tensor:
 
 
 def _scale(amax: Tensor, scheme: Scheme) -> Tensor:
+    """The scale, in `code * scale`, that `scheme` gives a block of this amax."""
     scale = torch.where(amax > 0, amax.clamp_min(scheme.epsilon) / scheme.element.max, 1.0)
     if scheme.rule in ("fp32", "delayed"):
         return scale
@@ -70,6 +72,7 @@ def _scale(amax: Tensor, scheme: Scheme) -> Tensor:
 
 
 def _rounded(x: Tensor, scheme: Scheme, given: ScaleInputs) -> Tensor:
+    """The matrix `x`, quantized by `scheme` and decoded again."""
     _require(scheme.element.bits == 8 and scheme.hadamard is None and not scheme.stochastic, f"the format {scheme}")
     height, width = scheme.block
     if given.rowwise is not None:
@@ -87,8 +90,8 @@ def _rounded(x: Tensor, scheme: Scheme, given: ScaleInputs) -> Tensor:
 
 
 def _cast(job: Cast, *recording: Any) -> CastResult:
-    """Only backward would read the columnwise copy."""
-    (source, request, given, _), scheme = job, job.request.rowwise
+    """Stands in for a cast. Only backward would read the columnwise copy, so that repeats the rowwise values."""
+    source, request, given, scheme = job.source, job.request, job.scale_inputs, job.request.rowwise
     exact = sources.compute(source)
     stored = exact.to(describe(source).dtype)
     values = exact if scheme is None else _rounded(exact if scheme.rule == "delayed" else stored.float(), scheme, given)
@@ -134,7 +137,7 @@ def _rotated(x: Tensor, table: Tensor, rotation: Rotation) -> Tensor:
 
 
 def _attention(call: Call) -> Result:
-    plan, (bias, hidden, slopes, _) = call.plan, call.terms
+    plan, bias, hidden, slopes = call.plan, call.terms.bias, call.terms.hidden, call.terms.slopes
     _require(not plan.dropout, "attention dropout, which eval() turns off,")
     q, k, v = (x.transpose(1, 2).float() for x in call.heads())
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

@@ -1,4 +1,7 @@
-"""Token permutation. Permuted rows are grouped by expert, and in token order within one. All is differentiable."""
+"""Token permutation. Permuted rows are grouped by expert, and in token order within one. All is differentiable.
+
+The opaque `row_id_map` is a route map, as `functional/permute.py` defines it.
+"""
 
 from collections.abc import Sequence
 
@@ -6,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ottava.pytorch.functional.permute import combine, routes_to, spread
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import check_choice, check_float, check_sizes, either
 from ottava.pytorch.tensor.quantized import dequantized
 
@@ -20,6 +24,7 @@ __all__ = [
 
 
 def _check(name: str, tensor: Tensor, shape: Sequence[int | None], like: Tensor) -> None:
+    """`tensor` must have `shape`, where None is any size, and lie on the device of `like`."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
     fits = tensor.ndim == len(shape) and all(want is None or size == want for size, want in zip(tensor.shape, shape))
@@ -35,12 +40,14 @@ def _matrix(inp: Tensor) -> Tensor:
 
 
 def _routes_of_mask(mask: Tensor) -> Tensor:
+    """The route map of a `[tokens, experts]` mask. A slot is an expert."""
     taken = (mask != 0).T.contiguous()
     rows = taken.flatten().cumsum(0, dtype=torch.int32).view(taken.shape)
     return routes_to(rows.mul_(taken).sub_(1).T)
 
 
 def _routes_of_indices(experts: Tensor) -> Tensor:
+    """The route map of `[tokens, k]` expert numbers. A negative number is no route."""
     flat = experts.flatten()
     order = flat.masked_fill(flat < 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(flat.shape[0], device=flat.device))
@@ -48,6 +55,7 @@ def _routes_of_indices(experts: Tensor) -> Tensor:
 
 
 def _padded(routes: Tensor, pad_offsets: Tensor | None) -> Tensor:
+    """The route map of a mask, with each expert's rows moved down by its entry of `pad_offsets`."""
     if pad_offsets is None:
         return routes
     experts = routes.shape[1] // 2
@@ -58,6 +66,7 @@ def _padded(routes: Tensor, pad_offsets: Tensor | None) -> Tensor:
 
 
 def _spread_probs(probs: Tensor, routes: Tensor, rows: int) -> Tensor:
+    """The probability of each permuted row, `[rows]`, from `probs`, `[tokens, experts]`."""
     _check("probs", probs, (routes.shape[0], routes.shape[1] // 2), routes)
     return spread(probs.new_ones(probs.shape[0], 1), routes, probs, rows).view(rows)
 
@@ -98,9 +107,11 @@ def moe_permute_with_probs(
 def moe_permute_and_pad_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor]:
-    """The same with each expert's rows zero-padded, then the padding before each expert, if any, and the new sizes.
+    """Like `moe_permute_with_probs`, with each expert's rows zero-padded to a multiple of `align_size`.
 
-    The result's shape depends on `tokens_per_expert`, so this waits for the device. Ottava's layers need no padding.
+    Returns the permuted tokens, their probabilities, the map, the rows of padding before each expert (None if there is
+    no padding), and the padded sizes. The result's shape depends on `tokens_per_expert`, so this waits for the device.
+    Ottava's layers need no padding.
     """
     x = _matrix(inp)
     check_sizes(align_size=align_size)
@@ -149,7 +160,7 @@ def chunk_routes(x: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor
     ends, row = sizes.cumsum(0), torch.arange(x.shape[0], device=x.device)
     is_order = (order.sort().values == torch.arange(order.shape[0], device=x.device)).all()
     valid = is_order & (sizes >= 0).all() & (sizes.sum() == x.shape[0])
-    torch._assert_async(valid, "split_sizes must add up to the rows, and sorted_index must name each chunk once")
+    internals.assert_on_device(valid, "split_sizes must add up to the rows, and sorted_index must name each chunk once")
     shifts = torch.empty_like(ends).scatter_(0, order, sizes[order].cumsum(0)) - ends
     return routes_to((row + shifts[torch.searchsorted(ends, row, right=True)])[:, None])
 
@@ -163,7 +174,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same, for the rows and for their probabilities."""
+    """`moe_sort_chunks_by_index` of `inp`, `[rows, columns]`, and of `probs`, `[rows]`."""
     x = _matrix(inp)
     _check("probs", probs, x.shape[:1], x)
     routes, rows = chunk_routes(x, split_sizes, sorted_index), x.shape[0]

@@ -1,14 +1,14 @@
 """Routers: from logits to each token's experts, and the loss that balances them."""
 
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import Routing
-from ottava.pytorch.functional.router import route
+from ottava.pytorch.functional.router import Choice, route
 from ottava.pytorch.runtime.checks import check_choice, check_float, check_sizes
 
 __all__ = [
@@ -33,6 +33,7 @@ def routing_for(
     group_topk: int | None = None,
     scaling_factor: float | None = None,
 ) -> Routing:
+    """The `Routing` that Transformer Engine's arguments describe, once they are checked."""
     check_choice("score_function", score_function, ("softmax", "sigmoid", "sqrtsoftplus"))
     check_sizes(topk=topk)
     groups, best = (max(count or 0, 0) for count in (num_groups, group_topk))
@@ -44,15 +45,15 @@ def routing_for(
         )
     if topk > (reachable := experts // groups * best if best else experts):
         raise ValueError(f"topk={topk} is more than a token can choose from; pass at most {reachable}")
-    over: Any = "chosen" if topk > 1 else "none"
+    over: Literal["all", "chosen", "none"] = "chosen" if topk > 1 else "none"
     if score_function == "softmax":
         over = "all" if use_pre_softmax else "chosen"
     factor = 1.0 if scaling_factor is None else float(scaling_factor)
-    return Routing(score_function, topk, over, False, groups if best else 0, best, factor)
+    return Routing(score_function, topk, over, groups=groups if best else 0, group_topk=best, factor=factor)
 
 
-def choose(logits: Tensor, routing: Routing, expert_bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The weights and the mask, shaped like `logits`, and the `topk` indices."""
+def choose(logits: Tensor, routing: Routing, expert_bias: Tensor | None = None) -> Choice:
+    """Each token's experts and their weights, for `logits` of shape `[..., experts]`."""
     check_float("logits", logits.dtype)
     if expert_bias is not None:
         if routing.function == "softmax":
@@ -62,7 +63,7 @@ def choose(logits: Tensor, routing: Routing, expert_bias: Tensor | None = None) 
             raise ValueError(f"expert_bias is {found}; pass ({logits.shape[-1]},) on {logits.device}")
         expert_bias = expert_bias.detach().contiguous()
     weights, mask, indices = route(logits.reshape(-1, logits.shape[-1]), expert_bias, routing)
-    return weights.view(logits.shape), mask.view(logits.shape), indices.view(*logits.shape[:-1], routing.topk)
+    return Choice(weights.view(logits.shape), mask.view(logits.shape), indices.view(*logits.shape[:-1], routing.topk))
 
 
 def _formatted(mask: Tensor, routing_map_format: RoutingMapFormat | str) -> Tensor:

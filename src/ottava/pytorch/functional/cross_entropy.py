@@ -36,7 +36,8 @@ def _summarize_reference(logits: Tensor, columns: Tensor) -> Tensor:
     return torch.stack((x.logsumexp(1), x.where(_one_hot(x, columns), 0).sum(1), x.sum(1)))
 
 
-# summarize(logits, columns): `[3, rows]`, each row's log-sum-exp, its logit in that column or 0 if none, and its sum
+# summarize(logits, columns): FP32 `[3, rows]`. For each row of `logits`: its log-sum-exp; its logit at its entry of
+# `columns`, or 0 if that lies on another rank; and its sum.
 summarize = Op(
     "cross_entropy",
     lambda logits, columns: (short(logits.dtype), logits.device),
@@ -50,7 +51,8 @@ def _grad_reference(logits: Tensor, columns: Tensor, lse: Tensor, grad: Tensor, 
     into.copy_((slope * grad[:, None]).where(grad[:, None] != 0, 0))
 
 
-# write_grad(logits, columns, lse, grad, weights, into): `into` may be the logits. A `grad` of 0 gives 0 even of NaN.
+# write_grad(logits, columns, lse, grad, weights, into): writes the logits' gradient to `into`, which may be the logits.
+# `lse` and `grad` are `[rows]`. A row whose `grad` is 0 gets zeros, even if it holds NaN.
 write_grad = Op(
     "cross_entropy_grad",
     lambda logits, columns, lse, grad, weights, into: (short(logits.dtype), logits.device),

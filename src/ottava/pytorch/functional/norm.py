@@ -13,13 +13,13 @@ from ottava.kernels.operands import Normalized
 from ottava.pytorch.functional import reference, sources
 from ottava.pytorch.runtime.op import Op
 
-WIDEST = 65536
+WIDEST = 65536  # the kernels hold a whole row at once
 
 
 class NormResult(NamedTuple):
-    normalized: Normalized
-    out: Tensor | None
-    amax: Tensor | None
+    normalized: Normalized  # the input with its row statistics, from which a cast can compute the norm
+    out: Tensor | None  # `[rows, columns]`, with `store`
+    amax: Tensor | None  # of the output, `[1]`, with `measure`
 
 
 class NormGrads(NamedTuple):
@@ -46,8 +46,8 @@ def _empty(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: boo
     return NormResult(normalized, x.new_empty(x.shape) if store else None, rstd.new_zeros(1) if measure else None)
 
 
-def _triton(*args: object) -> NormResult:
-    result = _empty(*args)  # type: ignore[arg-type]
+def _triton(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> NormResult:
+    result = _empty(x, gamma, beta, norm, store, measure)
     kernels.norm.forward(*result)
     return result
 
@@ -70,7 +70,7 @@ normalize = Op(
 
 
 def _empty_grads(normalized: Normalized, grad: Tensor) -> NormGrads:
-    x, gamma, beta = normalized[:3]
+    x, gamma, beta = normalized.x, normalized.gamma, normalized.beta
     return NormGrads(x.new_empty(x.shape), torch.empty_like(gamma), None if beta is None else torch.empty_like(beta))
 
 
@@ -92,7 +92,7 @@ def _grads_reference(normalized: Normalized, grad: Tensor) -> NormGrads:
     return grads
 
 
-# norm_grads(normalized, grad)
+# norm_grads(normalized, grad): the gradients of x, gamma and beta, given the output's, `[rows, columns]`
 norm_grads = Op(
     "norm_grad",
     lambda normalized, grad: (_Problem(normalized.norm.centered, grad.shape[1]), grad.device),

@@ -1,10 +1,12 @@
 """Tokens to their experts' rows and back. `spread` and `combine` are each other's gradient.
 
-A route map is int32 `[tokens, 2 * slots + 1]`: a token's rows, the slot that each came from, and their count.
+A *route* takes a token to one row. A token has one *slot* for each route that it could take: an expert, or one of its
+top k. A *route map* is int32 `[tokens, 2 * slots + 1]`. For each token it lists the rows of its routes, padded with -1;
+then the slot of each; then their count. Weights are `[tokens, slots]`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +18,7 @@ from ottava.pytorch.runtime.op import Op, needs_triton, short
 
 
 def _op(name: str, empty: Callable[..., Tensor], inputs: int, reference: Callable[..., Tensor]) -> Op:
-    """The kernel takes the op's first `inputs` arguments, and its result."""
+    """The op for the kernel of this name, which takes the op's first `inputs` arguments and then the tensor to fill."""
 
     def launch(*args: Any) -> Tensor:
         getattr(kernels.permute, name)(*args[:inputs], out := empty(*args))
@@ -31,11 +33,19 @@ def _compact_reference(targets: Tensor) -> Tensor:
     return torch.cat((targets.gather(1, slots), slots, (targets >= 0).sum(1, keepdim=True)), 1).int()
 
 
-def _listed(routes: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The token, the slot and the row of each route that exists."""
+class _Listed(NamedTuple):
+    """Three vectors, with an entry for each route."""
+
+    token: Tensor
+    slot: Tensor
+    row: Tensor
+
+
+def _listed(routes: Tensor, rows: int) -> _Listed:
+    """The routes of a route map that end within the first `rows` rows."""
     targets, slots = routes[:, :-1].long().tensor_split(2, dim=1)
     token, index = ((targets >= 0) & (targets < rows)).nonzero().T
-    return token, slots[token, index], targets[token, index]
+    return _Listed(token, slots[token, index], targets[token, index])
 
 
 def _spread_reference(x: Tensor, routes: Tensor, weights: Tensor | None, rows: int) -> Tensor:
@@ -55,11 +65,11 @@ def _zero_dots(x: Tensor, y: Tensor, routes: Tensor) -> Tensor:
 
 
 def _dots_reference(x: Tensor, y: Tensor, routes: Tensor) -> Tensor:
+    """`[tokens, slots]`: each route's token in `x` dotted with its row in `y`, which is its weight's gradient."""
     token, slot, row = _listed(routes, len(y))
     return _zero_dots(x, y, routes).index_put_((token, slot), (x[token].float() * y[row]).sum(1))
 
 
-# compact(targets): the route map, from the row of each token and slot, or -1
 compact = _op(
     "compact", lambda t: t.new_empty(t.shape[0], 2 * t.shape[1] + 1, dtype=torch.int32), 1, _compact_reference
 )
@@ -90,16 +100,17 @@ class _Move(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph
 def spread(x: Tensor, routes: Tensor, weights: Tensor | None, rows: int) -> Tensor:
-    """A copy of each token, times its weight, in each of its rows. Other rows are zero."""
+    """`[rows, columns]`: each token of `x`, times its weight, in each of its rows. Other rows are zero."""
     return _Move.apply(x, routes, None if weights is None else weights.float().contiguous(), rows)
 
 
 @torch.compiler.allow_in_graph
 def combine(y: Tensor, routes: Tensor, weights: Tensor | None) -> Tensor:
-    """For each token, the weighted sum of its rows, taken in FP32."""
+    """`[tokens, columns]`: for each token, the weighted sum of its rows of `y`, taken in FP32."""
     return _Move.apply(y, routes, None if weights is None else weights.float().contiguous(), None)
 
 
 @torch.compiler.allow_in_graph
 def routes_to(targets: Tensor) -> Tensor:
+    """The route map for `targets`, `[tokens, slots]`, which holds each slot's row, or -1 for no route."""
     return compact(targets)

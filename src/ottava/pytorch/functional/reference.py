@@ -12,7 +12,7 @@ NVFP4_MAX = E4M3.max * E2M1.max
 
 
 def magnitudes(x: Tensor) -> Tensor:
-    """What an amax is taken from: it skips NaN and keeps Inf."""
+    """`abs(x)` as an amax sees it: NaN counts as 0, and Inf stays."""
     return x.abs().nan_to_num_(0.0, torch.inf)
 
 
@@ -33,6 +33,7 @@ def hadamard(x: Tensor, signs: int, inverse: bool = False) -> Tensor:
 
 
 def transformed(x: Tensor, scheme: Scheme) -> Tensor:
+    """`x` after the scheme's Hadamard transform, if it has one. The transform reads and writes BF16."""
     return x if scheme.hadamard is None else hadamard(x.bfloat16(), scheme.hadamard).bfloat16().float()
 
 
@@ -86,6 +87,10 @@ def _divide(constant: float, x: Tensor) -> Tensor:
 
 
 def float_multiplier(peak: Tensor, scheme: Scheme, overflow: float = F32_MAX) -> Tensor:
+    """The FP32 factor that takes each amax in `peak` to the element's maximum, rounded down under "pow2".
+
+    It is 1 for an amax of 0 or Inf, and `overflow` where it would be infinite.
+    """
     peak = peak.clamp_min(scheme.epsilon)
     multiplier = _divide(scheme.element.max, peak).nan_to_num_(posinf=overflow)
     multiplier = torch.where((peak == 0) | peak.isinf(), 1.0, multiplier)
@@ -93,7 +98,10 @@ def float_multiplier(peak: Tensor, scheme: Scheme, overflow: float = F32_MAX) ->
 
 
 def _block_scales(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, total: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For each row and block, the multiplier and the scale to store (microscales as bytes)."""
+    """The multiplier and the scale to store (microscales as bytes), both `[rows, blocks]`.
+
+    `blocks` is `[rows, blocks, width]`. `total` is the whole matrix's amax, which only NVFP4 needs.
+    """
     poisons = scheme.keep_nonfinite and scheme.element.bits == 4  # E2M1 has no NaN, but both kinds of scale do
     peak = blocks.abs().nan_to_num_(torch.inf if poisons else 0.0, torch.inf).amax(2)
     if (height := scheme.block[0]) > 1:
@@ -129,6 +137,7 @@ def _encode(x: Tensor, element: Element, noise: Tensor | None) -> Tensor:
 
 
 def _round(x: Tensor, element: Element, noise: Tensor | None) -> Tensor:
+    """`x` on the element's grid, still in FP32: to nearest even, or stochastically by 16 bits of `noise`."""
     binade = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_min(2.0 ** (1 - element.bias))
     spacing = binade * 2.0**-element.mantissa_bits
     steps = x.abs() / spacing

@@ -14,8 +14,8 @@ from ottava.pytorch.runtime.op import Op, needs_triton
 
 
 class Choice(NamedTuple):
-    weights: Tensor  # like the logits; in FP32 if dense
-    mask: Tensor
+    weights: Tensor  # `[tokens, experts]`, in the logits' dtype; in FP32 if the routing is dense
+    mask: Tensor  # `[tokens, experts]`, True where chosen
     indices: Tensor  # `[tokens, topk]`, best first
 
 
@@ -33,6 +33,7 @@ def _scores(logits: Tensor, among: Tensor, routing: Routing) -> tuple[Tensor, Te
 
 
 def _weights(logits: Tensor, chosen: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The normalized scores, and their slopes divided by the same total. Both are `[tokens, experts]`."""
     score, slope = _scores(logits, torch.ones_like(chosen) if routing.normalized_over == "all" else chosen, routing)
     total = 1.0 if routing.normalized_over == "none" else score.sum(1, keepdim=True) + 1e-20
     return score / total, slope / total
@@ -72,7 +73,8 @@ def _reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
 
 
 def _problem(logits: Tensor, *rest: Any) -> tuple[str, torch.device]:
-    return f"{rest[-1].function}, {rest[-1].topk} of {logits.shape[1]}", logits.device
+    routing: Routing = rest[-1]  # the last argument of both ops
+    return f"{routing.function}, {routing.topk} of {logits.shape[1]}", logits.device
 
 
 def _grad_triton(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing) -> Tensor:
@@ -115,5 +117,5 @@ class _Route(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of a `Choice`. `bias` shifts the choice, and leaves the weights alone."""
+    """A `Choice` as a plain tuple, for `[tokens, experts]` logits. `bias` shifts the choice, but not the weights."""
     return _Route.apply(logits, bias, routing)

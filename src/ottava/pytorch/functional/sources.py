@@ -42,7 +42,7 @@ def compute(source: Source) -> Tensor:
 
 
 def label(source: Source) -> str:
-    """The fusion's name in an explanation."""
+    """What `ottava.explain` calls this kind of source."""
     if isinstance(source, Grouped):
         return label(source.source) + " x row factors" * (source.factors is not None)
     if isinstance(source, Tensor):
@@ -61,12 +61,14 @@ def sample(kind: str, noise: Callable[..., Tensor]) -> DenseSource:
 
 
 def with_statistics(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Normalized:
+    """The source for the norm of `x`, with each row's mean and reciprocal standard deviation computed in FP32."""
     mean = x.float().mean(1) if norm.centered else None
     deviation = x.float() if mean is None else x.float() - mean[:, None]
     return Normalized(x, gamma, beta, mean, (deviation.square().mean(1) + norm.eps).rsqrt(), norm)
 
 
 def standardized(normalized: Normalized) -> Tensor:
+    """`(x - mean) * rstd` in FP32: the norm before gamma and beta."""
     x = normalized.x.float()
     return (x if normalized.mean is None else x - normalized.mean[:, None]) * normalized.rstd[:, None]
 
@@ -76,12 +78,13 @@ def multiplier(gamma: Tensor, norm: Norm) -> Tensor:
 
 
 def _capped(x: Tensor, cap: float) -> tuple[Tensor, Tensor]:
+    """`cap * tanh(x / cap)`, and its derivative."""
     tanh = torch.tanh(x / cap)
     return cap * tanh, 1 - tanh * tanh
 
 
 def _function(x: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
-    """The value and the slope."""
+    """The activation's function of `x`, without any gating, and its derivative."""
     match activation.function:
         case "swish":
             s = torch.sigmoid(activation.alpha * x)

@@ -1,1 +1,1 @@
-"""The dense layers: thin fronts on `ottava.pytorch.block`."""
+"""The linear layers and the norms: they own parameters, and hand the work to `ottava.pytorch.linear`."""

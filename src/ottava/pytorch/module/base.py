@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ottava.pytorch.functional.copies import joined
 from ottava.pytorch.linear import calls
@@ -20,7 +21,7 @@ from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
-living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # every GEMM layer, by id
+living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # all GEMM layers, by id
 
 
 class ParameterNames(NamedTuple):
@@ -62,7 +63,7 @@ class TransformerEngineBaseModule(Configured, Initialized):
         self._storage = storage.current()
 
     def _rebuild(self, name: str) -> None:
-        """Megatron changes the parallel settings at run time."""
+        """Follow a change to the name, or to the parallel settings, which Megatron changes at run time."""
         if name == "tp_group":
             self.set_tensor_parallel_group(self.tp_group)
         elif name == "parallel_mode" and self.parallel_mode is None:  # the caller communicates for it
@@ -81,16 +82,17 @@ class TransformerEngineBaseModule(Configured, Initialized):
         else:
             super()._rebuild(name)
 
-    def _set_parallelism(self, tp_group: Any, tp_size: int, sequence_parallel: bool) -> None:
+    def _set_parallelism(self, tp_group: ProcessGroup | None, tp_size: int, sequence_parallel: bool) -> None:
         self._ranks = ranks = tensor_ranks(tp_group, tp_size)
         self.tp_group, self.tp_size, self.sequence_parallel = tp_group, ranks.size, sequence_parallel and ranks.size > 1
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+    def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         self._ranks, self.tp_group = regrouped(self._ranks, tp_group), tp_group
         self._split = self._split and self._split._replace(ranks=self._ranks)
         self._redraw_wrong_guesses()
 
     def _local_features(self, in_features: int, out_features: int, mode: str | None) -> tuple[int, int]:
+        """This rank's numbers of input and output features."""
         return (
             local_size("in_features", in_features, self._ranks) if mode == "row" else in_features,
             local_size("out_features", out_features, self._ranks) if mode == "column" else out_features,
@@ -99,24 +101,27 @@ class TransformerEngineBaseModule(Configured, Initialized):
     def _add_linear(
         self, parts: Mapping[str, int], columns: int, bias: bool, place: Placement, init: Init | None, mode: str | None
     ) -> None:
-        """`parts` maps each prefix of the parameter names to a number of rows. All sizes are this rank's."""
+        """Register the next linear's weights and biases, with Megatron's tags.
+
+        `parts` maps each prefix of the parameter names, such as `fc1_`, to a number of rows. All sizes are this rank's.
+        """
         if mode is not None and self.tp_size > 1:
             column = mode == "column" or self._split is not None
             self._split = Split(self._ranks, column, mode == "row", self.sequence_parallel)
-        tags, whole = sharded(int(mode == "row")), {"sequence_parallel": self.sequence_parallel}
-        waits = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
-        bias_tags: dict[str, Any] = tags if mode == "column" else whole if mode == "row" else {}
+        tags, replicated = sharded(int(mode == "row")), {"sequence_parallel": self.sequence_parallel}
+        delay_tags = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
+        bias_tags: dict[str, Any] = tags if mode == "column" else replicated if mode == "row" else {}
         for prefix, rows in parts.items():
-            self._add_weight(f"{prefix}weight", (rows, columns), place, init or NORMAL, **tags, **waits)
+            self._add_weight(f"{prefix}weight", (rows, columns), place, init or NORMAL, **tags, **delay_tags)
         for prefix, rows in parts.items():
             if bias:
-                self._add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **waits)
+                self._add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **delay_tags)
             else:
                 setattr(self, f"{prefix}bias", torch.empty(0, device=place.device, dtype=place.dtype))
         self._names.append(ParameterNames(*(tuple(prefix + stem for prefix in parts) for stem in ("weight", "bias"))))
 
     def _add_weight(self, name: str, shape: tuple[int, ...], place: Placement, init: Init, **tags: Any) -> None:
-        """A GEMM's weight, which `quantized_model_init` stores quantized."""
+        """Register a GEMM's weight. Under `quantized_model_init` it is stored quantized."""
         state = self._ottava
         linear = state.linear_names(self.name)[len(self._names)]  # the one that is being added
         method = self._storage and self._storage.method(state.module_type, linear)
@@ -136,11 +141,12 @@ class TransformerEngineBaseModule(Configured, Initialized):
             storage.InitialValue(initial).attach(weight)
 
     def _layer(self) -> calls.Layer:
+        """What the engine needs to know of this module for one call."""
         sharded, quantized = internals.under_fsdp(self), self._storage is not None
         return calls.Layer(self._ottava, self.fuse_wgrad_accumulation, self.delay_wgrad_compute, sharded, quantized)
 
     def _tensors(self, names: tuple[str, ...]) -> tuple[Tensor, ...]:
-        """`getattr` is too slow for hundreds of experts, so it is kept for parametrized weights and their like."""
+        """The parameters of these names. `getattr`, too slow for hundreds of experts, serves only parametrized ones."""
         own: Any = self._parameters
         return tuple([own[name] if name in own else getattr(self, name) for name in names])
 
@@ -158,14 +164,17 @@ class TransformerEngineBaseModule(Configured, Initialized):
         gamma: Tensor | None = None,
         beta: Tensor | None = None,
         return_bias: bool = False,
-        first: bool | None = None,
+        is_first_microbatch: bool | None = None,
     ) -> Any:
-        """The output, followed as asked by the last bias, unadded, and the norm's output."""
+        """Run `chain`. Returns `y`, or the tuple `(y, bias, norm)` less what is not asked for.
+
+        `bias` is the last linear's, which is then not added to `y`. `norm` is the output of the first stage's norm.
+        """
         stages = [self._stage_inputs(0, gamma, beta), *[self._stage_inputs(i) for i in range(1, len(self._names))]]
         biases = stages[-1].biases
         if return_bias:
             stages[-1] = stages[-1]._replace(biases=())
-        result = calls.run((self._layer(),), chain, Inputs(inp, tuple(stages)), first)
+        result = calls.run((self._layer(),), chain, Inputs(inp, tuple(stages)), is_first_microbatch)
         if not return_bias:
             return result
         y, *norm = result if isinstance(result, tuple) else (result,)
@@ -175,6 +184,7 @@ class TransformerEngineBaseModule(Configured, Initialized):
         return getattr(self, self._names[0].weights[0]).device
 
     def _follow_parameters(self) -> None:
+        """Move the layer's state to the device of its parameters, after anything that may have replaced them."""
         self._ottava.move_to(self._device())
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ottava.common.formats import ceil_div
 
 BLOCK = 128
-SCALES = "_scale_inv"  # what a weight's key is followed by in the key of its scales
+SCALES = "_scale_inv"  # the key of a weight's scales is its own key with this suffix
 
 
 def decode_weights(state_dict: dict[str, Any], prefix: str, layer: nn.Module) -> None:

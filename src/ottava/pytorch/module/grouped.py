@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ottava.common.plan import HIGH_PRECISION
 from ottava.pytorch.functional.copies import side_by_side
@@ -30,17 +31,20 @@ class ExpertLinears(TransformerEngineBaseModule):
         self,
         shape: tuple[int, int, int],
         bias: bool,
-        single: tuple[bool, bool],
         place: Placement,
         init: Init,
+        *,
+        single_weight: bool,
+        single_bias: bool,
         **tags: Any,
     ) -> None:
+        """Register weights of `shape`, `[experts, out, in]`, and biases. A single one is stacked over the experts."""
         self.num_gemms, self.out_features, self.in_features = shape
-        self.use_bias, (self.single_grouped_weight, self.single_grouped_bias) = bias, single
-        waits = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
-        weights = self._add_parts("weight", shape, single[0], place, init, tags | waits)
-        biases = self._add_parts("bias", shape[:2], single[1], place, nn.init.zeros_, {}) if bias else ()
-        for name in () if bias else self._part_names("bias", single[1]):
+        self.use_bias, self.single_grouped_weight, self.single_grouped_bias = bias, single_weight, single_bias
+        delay_tags = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
+        weights = self._add_parts("weight", shape, single_weight, place, init, tags | delay_tags)
+        biases = self._add_parts("bias", shape[:2], single_bias, place, nn.init.zeros_, {}) if bias else ()
+        for name in () if bias else self._part_names("bias", single_bias):
             setattr(self, name, torch.empty(0, device=place.device, dtype=place.dtype))
         self._names.append(ParameterNames(weights, biases))
         self._follow_parameters()
@@ -51,6 +55,7 @@ class ExpertLinears(TransformerEngineBaseModule):
     def _add_parts(
         self, stem: str, shape: tuple[int, ...], single: bool, place: Placement, init: Init, tags: dict[str, Any]
     ) -> tuple[str, ...]:
+        """Register the weights or the biases, as `stem` says, and return their names."""
         names, add = self._part_names(stem, single), self._add_weight if stem == "weight" else self._add_parameter
         for name in names:
             add(name, shape if single else shape[1:], place, _EachExpert(init) if single else init, **tags)
@@ -58,16 +63,19 @@ class ExpertLinears(TransformerEngineBaseModule):
 
     def _follow_parameters(self) -> None:
         super()._follow_parameters()
-        self._lay_side_by_side(everywhere=False)
+        self._lay_side_by_side(force=False)
 
-    def _lay_side_by_side(self, everywhere: bool) -> None:
-        """A parameter inside a larger buffer was put there on purpose, as by Megatron's DDP, and normally stays."""
+    def _lay_side_by_side(self, force: bool) -> None:
+        """Move the experts' weights into one buffer, and their biases into another.
+
+        A parameter inside a larger buffer was put there on purpose, as by Megatron's DDP, and moves only with `force`.
+        """
         for names in filter(None, self._names[0]):
             parts = self._tensors(names)
             alike = {(type(p), p.device, p.dtype) for p in parts} == {(nn.Parameter, parts[0].device, parts[0].dtype)}
             if not alike or parts[0].is_meta or side_by_side(parts) is not None:
                 continue
-            if everywhere or all(p.untyped_storage().nbytes() == p.nbytes for p in parts):
+            if force or all(p.untyped_storage().nbytes() == p.nbytes for p in parts):
                 for part, view in zip(parts, torch.stack([p.detach() for p in parts])):
                     part.data = view
 
@@ -75,17 +83,17 @@ class ExpertLinears(TransformerEngineBaseModule):
         super()._set_initializer(name, _EachExpert(init) if name in ("weight", "bias") else init)
 
     def _shard(self, init: Init, rank: int, ranks: int) -> None:
-        """Make this the share of one expert-parallel rank. `allreduce` is Megatron's tag for that."""
+        """Mark these experts as one expert-parallel rank's share. `allreduce=False` is Megatron's tag for that."""
         super()._set_initializer("weight", _EachExpert(init, rank, ranks))
         for parameter in self.parameters():
             parameter.allreduce = False  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._lay_side_by_side(everywhere=True)
+        self._lay_side_by_side(force=True)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Either form of the parameters loads from the other."""
+        """Separate parameters load from stacked ones, and stacked ones from separate ones."""
         for stem, single in (("weight", self.single_grouped_weight), ("bias", self.single_grouped_bias)):
             whole, parts = prefix + stem, [prefix + name for name in self._part_names(stem, False)]
             if single and whole not in state_dict and all(key in state_dict for key in parts):
@@ -106,14 +114,14 @@ class _EachExpert:
         self.init, self.rank, self.ranks = init, rank, ranks
 
     def __call__(self, stacked: Tensor) -> None:
-        """The experts of other ranks are drawn too, and dropped. With one seed, all ranks would else be alike."""
+        """Other ranks' experts are drawn too, and dropped, so that ranks with one seed get different experts."""
         for rank in range(self.ranks):
             for part in stacked:
                 self.init(part if rank == self.rank else torch.empty_like(part))
 
 
 def add_scaled_bias(y: Tensor, biases: tuple[Tensor, ...], sizes: Sizes, scales: Tensor) -> Tensor:
-    """Each row's factor times its expert's bias is a grouped linear with one input feature."""
+    """`y` plus each row's entry of `scales` times its expert's bias: a grouped linear with one input feature."""
     weight = (torch.stack(biases) if biases[0].ndim == 1 else biases[0])[:, :, None]
     inputs = Inputs(scales[:, None].to(y.dtype), (StageInputs((weight,)),), calls.device_sizes(sizes, len(weight), y))
     added = node.run_compiled(node.Call(Chain(), (HIGH_PRECISION,)), inputs, ())
@@ -131,7 +139,7 @@ class GroupedLinear(ExpertLinears):
         out_features: int,
         sequence_parallel: bool = False,
         fuse_wgrad_accumulation: bool = False,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
@@ -161,9 +169,10 @@ class GroupedLinear(ExpertLinears):
         self._add_experts(
             (num_gemms, out_features, in_features),
             bias,
-            (single_grouped_weight, single_grouped_bias),
             placement(device, params_dtype),
             init_method or NORMAL,
+            single_weight=single_grouped_weight,
+            single_bias=single_grouped_bias,
             tensor_model_parallel=True,
             partition_dim=int(parallel_mode == "row") + single_grouped_weight,
             partition_stride=1,
@@ -177,7 +186,7 @@ class GroupedLinear(ExpertLinears):
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
     ) -> Any:
-        """`y`, or with `return_bias` the pair of `y` without its biases, and a list of those.
+        """`y`, `[..., out_features]`; or with `return_bias`, `y` without its biases and a list of the biases.
 
         `m_splits` holds each expert's number of rows. Any rows left over give zeros, and get zero gradients.
         """
@@ -185,7 +194,8 @@ class GroupedLinear(ExpertLinears):
             if buffer is not None:
                 _check_buffer(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
         chain, tensors = Chain((Stage(saves_input=self.save_original_input),)), self._stage_inputs()
-        inputs = Inputs(inp, (tensors._replace(biases=()) if self.return_bias else tensors,), None, out, dgrad_out)
+        applied = tensors._replace(biases=()) if self.return_bias else tensors
+        inputs = Inputs(inp, (applied,), out=out, dgrad_out=dgrad_out)
         y: Any = calls.run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
         if not self.return_bias:
             return y

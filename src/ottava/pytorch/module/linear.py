@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.common.functions import Norm, is_centered
 from ottava.pytorch.linear.chain import Chain, Stage
@@ -30,7 +31,7 @@ class WithNorm(TransformerEngineBaseModule):
     def _add_layer_norm(self, size: int, normalization: str, eps: float, zero_centered: bool, place: Placement) -> None:
         self.normalization, self.eps, self.zero_centered_gamma = normalization, check_eps(eps), zero_centered
         beta = "layer_norm_bias" if is_centered(normalization) else None
-        self._add_norm(("layer_norm_weight", beta), (size,), place, zero_centered, self.sequence_parallel)
+        self._add_norm("layer_norm_weight", beta, (size,), place, zero_centered, self.sequence_parallel)
         if beta is None:
             self.layer_norm_bias = None
 
@@ -38,22 +39,31 @@ class WithNorm(TransformerEngineBaseModule):
         return Norm(self.normalization == "LayerNorm", self.eps, self.zero_centered_gamma)
 
     def _with_norm_gathered(self, result: Any) -> Any:
-        """Under sequence parallelism, the norm's output may be wanted for all ranks' tokens."""
+        """`_forward`'s result, with the norm's output gathered from all sequence-parallel ranks if asked."""
         if self._split is None or not (self._split.sequence and self.return_layernorm_output_gathered):
             return result
         return (*result[:-1], gathered(result[-1], self._split.ranks)) if self.return_layernorm_output else result
 
 
 class _OneLinear(TransformerEngineBaseModule):
+    """A layer with one linear, whose weight `parameters_split` may cut by rows into several parameters."""
+
     weight: Tensor
     bias: Tensor
 
     def _add_only_linear(
-        self, features: tuple[int, int], bias: bool, split: Parts, place: Placement, init: Init | None, mode: str | None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool,
+        split: Parts,
+        place: Placement,
+        init: Init | None,
+        mode: str | None,
     ) -> None:
         check_choice("parallel_mode", mode, (None, "column", "row"))
-        self.in_features, self.out_features = self._local_features(*features, mode)
-        self.use_bias, self.parallel_mode, parts = bias, mode, split_rows(split, features[1])
+        self.in_features, self.out_features = self._local_features(in_features, out_features, mode)
+        self.use_bias, self.parallel_mode, parts = bias, mode, split_rows(split, out_features)
         if mode == "column":
             parts = {prefix: local_size(f"len({prefix}weight)", rows, self._ranks) for prefix, rows in parts.items()}
         self._add_linear(parts, self.in_features, bias, place, init, mode)
@@ -72,7 +82,7 @@ class Linear(_OneLinear):
         out_features: int,
         sequence_parallel: bool = False,
         fuse_wgrad_accumulation: bool = False,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         rng_tracker_name: str | None = None,
@@ -101,7 +111,7 @@ class Linear(_OneLinear):
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         self.return_bias, self.save_original_input = return_bias, save_original_input
         place = placement(device, params_dtype)
-        self._add_only_linear((in_features, out_features), bias, parameters_split, place, init_method, parallel_mode)
+        self._add_only_linear(in_features, out_features, bias, parameters_split, place, init_method, parallel_mode)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
@@ -109,7 +119,7 @@ class Linear(_OneLinear):
         """`y`, or with `return_bias` the pair of `y` without its bias, and the bias."""
         stages = (Stage(saves_input=self.save_original_input),)
         chain = Chain(stages, self._split, quantized_output=fp8_output, quantized_grad=fp8_grad)
-        return self._forward(inp, chain, return_bias=self.return_bias, first=is_first_microbatch)
+        return self._forward(inp, chain, return_bias=self.return_bias, is_first_microbatch=is_first_microbatch)
 
 
 class LayerNormLinear(_OneLinear, WithNorm):
@@ -122,7 +132,7 @@ class LayerNormLinear(_OneLinear, WithNorm):
         eps: float = 1e-5,
         sequence_parallel: bool = False,
         fuse_wgrad_accumulation: bool = False,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
         init_method: Init | None = None,
@@ -155,7 +165,7 @@ class LayerNormLinear(_OneLinear, WithNorm):
         self.return_layernorm_output_gathered = return_layernorm_output_gathered
         place = placement(device, params_dtype)
         self._add_layer_norm(in_features, normalization, eps, zero_centered_gamma, place)
-        self._add_only_linear((in_features, out_features), bias, parameters_split, place, init_method, parallel_mode)
+        self._add_only_linear(in_features, out_features, bias, parameters_split, place, init_method, parallel_mode)
 
     def forward(
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False

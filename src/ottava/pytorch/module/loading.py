@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ottava.pytorch.module import block_fp8, pickles
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.delayed_state import KEYS
 
 EXTRA_STATE = "_extra_state"
@@ -24,22 +25,24 @@ class Loadable(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         stored: dict[str, Any] = {}
 
-        def take(*_: Any) -> None:
+        def take(*_: object) -> None:
+            """Move this layer's scaling state to `stored`, and check that of inner layers before anything loads."""
             block_fp8.decode_weights(state_dict, prefix, self)
             stored.update(_scaling_in(state_dict, prefix, self))
             for name, inner in self.named_modules(prefix=prefix.removesuffix(".")):
-                if inner is not self and isinstance(inner, Loadable) and not inner._load_state_dict_pre_hooks:
+                if inner is not self and isinstance(inner, Loadable) and not internals.has_load_hooks(inner):
                     _scaling_in(state_dict, f"{name}.", inner)
             for key in (EXTRA_STATE, *stored):
                 state_dict.pop(prefix + key, None)
 
-        with self._register_load_state_dict_pre_hook(take):  # after the user's own hooks, which may rewrite the keys
+        with self.register_load_state_dict_pre_hook(take):  # after the user's own hooks, which may rewrite the keys
             super()._load_from_state_dict(state_dict, prefix, *args)
         names = [prefix + name for name in self._parameters]
         self._load_scaling(stored, not names or any(name in state_dict for name in names))
 
 
 def _scaling_in(state_dict: Mapping[str, Any], prefix: str, layer: Loadable) -> dict[str, Any]:
+    """The layer's checked scaling state, from its own keys or else from its `_extra_state`."""
     own = {key: state_dict[prefix + key] for key in KEYS if prefix + key in state_dict}
     try:
         return layer._checked_scaling(_unpickled(state_dict.get(prefix + EXTRA_STATE), prefix) | own)
@@ -48,7 +51,7 @@ def _scaling_in(state_dict: Mapping[str, Any], prefix: str, layer: Loadable) -> 
 
 
 def _unpickled(extra: Any, prefix: str) -> dict[str, Any]:
-    """The scales and histories. Stateless recipes have none, and fusible operations nest theirs by direction."""
+    """The scales and amax histories in an `_extra_state`, by key. Fusible operations nest theirs by direction."""
     if extra is None or (isinstance(extra, Tensor) and not extra.numel()):
         return {}
     try:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.common.functions import activation_named
 from ottava.pytorch.linear.chain import Chain, Stage
@@ -34,7 +35,7 @@ class LayerNormMLP(WithNorm):
         sequence_parallel: bool = False,
         return_bias: bool = False,
         get_rng_state_tracker: Callable[[], Any] | None = None,
-        tp_group: Any = None,
+        tp_group: ProcessGroup | None = None,
         tp_size: int = 1,
         init_method: Init | None = None,
         bias: bool = True,
@@ -71,11 +72,11 @@ class LayerNormMLP(WithNorm):
         self._activation = activation_named(activation, activation_params)
         check_parallel_mode(set_parallel_mode, self._ranks)
         ffn_hidden_size = local_size("ffn_hidden_size", ffn_hidden_size, self._ranks)
-        place, widened = placement(device, params_dtype), ffn_hidden_size * (1 + self._activation.gated)
-        first, second = ("column", "row") if set_parallel_mode else (None, None)
+        place, fc1_rows = placement(device, params_dtype), ffn_hidden_size * (1 + self._activation.gated)
+        fc1_mode, fc2_mode = ("column", "row") if set_parallel_mode else (None, None)
         self._add_layer_norm(hidden_size, normalization, eps, zero_centered_gamma, place)
-        self._add_linear({"fc1_": widened}, hidden_size, bias, place, init_method, first)
-        self._add_linear({"fc2_": hidden_size}, ffn_hidden_size, bias, place, output_layer_init_method, second)
+        self._add_linear({"fc1_": fc1_rows}, hidden_size, bias, place, init_method, fc1_mode)
+        self._add_linear({"fc2_": hidden_size}, ffn_hidden_size, bias, place, output_layer_init_method, fc2_mode)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`y`, followed in a tuple by fc2's bias if `return_bias`, then by the norm's output if that is returned."""

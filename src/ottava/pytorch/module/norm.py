@@ -24,7 +24,7 @@ class _Normalize(torch.autograd.Function):
         normalized, out, _ = normalize(matrix, flat_gamma, flat_beta, norm, True, False)
         tree.save(ctx, normalized)
         ctx.shape = gamma.shape
-        return torch.ops.aten._unsafe_view.default(out, x.shape)
+        return internals.reshaped(out, x.shape)
 
     @staticmethod
     @internals.materializing
@@ -65,8 +65,8 @@ class _Norm(Configured, Initialized):
         self.eps, self.zero_centered_gamma = check_eps(eps), zero_centered_gamma
         self.sequence_parallel = sequence_parallel
         place = placement(device, either("dtype", dtype, "params_dtype", params_dtype))
-        names = "weight", "bias" if self.centered else None
-        self._add_norm(names, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))
+        beta = "bias" if self.centered else None
+        self._add_norm("weight", beta, self.normalized_shape, place, zero_centered_gamma, bool(sequence_parallel))
 
     def _rebuild(self, name: str) -> None:
         if name == "sequence_parallel":

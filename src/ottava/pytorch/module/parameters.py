@@ -1,4 +1,8 @@
-"""Parameters that remember how to initialise themselves."""
+"""Parameters that remember how to initialise themselves.
+
+A *part* is one rank's share of a tensor- or expert-parallel parameter. A *tag* is an attribute that Megatron reads from
+a parameter, such as `partition_dim`.
+"""
 
 import functools
 import zlib
@@ -37,7 +41,7 @@ def sharded(dim: int) -> dict[str, Any]:
 
 
 class _Guess(NamedTuple):
-    """How a random part was drawn before its layer had a group."""
+    """How a random part was drawn before its layer had a process group, and so before its rank was known."""
 
     seed: int
     rank: int
@@ -51,16 +55,16 @@ class Initialized(Loadable):
     """
 
     _ranks = Ranks()  # the tensor-parallel ones
-    _expert_ranks: Ranks | None = None  # those among which the experts of a grouped linear are dealt
+    _expert_ranks: Ranks | None = None  # those that share out the experts of a grouped linear
 
     def __init__(
         self, get_rng_state_tracker: Callable[[], Any] | None = None, rng_tracker_name: str | None = None
     ) -> None:
         super().__init__()
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
-        self._initializers: dict[str, Init] = {}
+        self._initializers: dict[str, Init] = {}  # this and the next three are by parameter name
         self._tags: dict[str, dict[str, Any]] = {}
-        self._cut_dims: dict[str, int] = {}
+        self._cut_dims: dict[str, int] = {}  # for parts: the dimension that is split between the ranks
         self._guesses: dict[str, _Guess] = {}
 
     def _add_parameter(self, name: str, shape: Sequence[int], place: Placement, init: Init, **tags: Any) -> None:
@@ -75,17 +79,15 @@ class Initialized(Loadable):
         self.register_parameter(name, parameter)
         self._initializers[name], self._tags[name] = init, dict(tags)
         mode = getattr(self, "parallel_mode", "implied")
-        if (
-            self._ranks.size > 1
-            and mode is not None
-            and ("partition_dim" in tags or (mode == "column" and name.startswith("bias")))
-        ):
+        splits = "partition_dim" in tags or (mode == "column" and name.startswith("bias"))
+        if self._ranks.size > 1 and mode is not None and splits:
             self._cut_dims[name] = tags.get("partition_dim", -1)
             shards.watch(self)
         if not parameter.is_meta:
             self._start(name)
 
     def _hold_experts_of(self, ranks: Ranks) -> None:
+        """Mark every parameter as this rank's part of the experts that `ranks` share out."""
         self._expert_ranks, self._cut_dims = ranks, dict.fromkeys(self._initializers, 0)
         self._tags = {name: tags | {"allreduce": False} for name, tags in self._tags.items()}
         shards.watch(self)
@@ -100,6 +102,7 @@ class Initialized(Loadable):
                 vars(parameter).update(tags | vars(parameter))
 
     def _cuts(self) -> dict[str, Cut]:
+        """How each parameter that is a part is split between ranks, by name."""
         ranks = self._expert_ranks or self._ranks
         return {name: Cut(ranks, dim) for name, dim in self._cut_dims.items() if name in self._parameters}
 
@@ -111,7 +114,7 @@ class Initialized(Loadable):
 
     @property
     def _fsdp_use_orig_params(self) -> bool:
-        """Setting this is all that `fully_shard` does to each module that it manages."""
+        """`fully_shard` sets this on each module that it manages, which is the only notice that a module gets."""
         return vars(self).get("_uses_orig_params", False)
 
     @_fsdp_use_orig_params.setter
@@ -143,10 +146,12 @@ class Initialized(Loadable):
         self._initializers[name] = init
 
     def _add_norm(
-        self, names: tuple[str, str | None], shape: Sequence[int], place: Placement, zero_centered: bool, partial: bool
+        self, gamma: str, beta: str | None, shape: Sequence[int], place: Placement, zero_centered: bool, partial: bool
     ) -> None:
-        """`partial`: each tensor-parallel rank sees only some tokens, so that their gradients must be summed."""
-        gamma, beta = names
+        """Register a norm's parameters under these names.
+
+        `partial`: each tensor-parallel rank sees only some tokens, so that their gradients must be summed.
+        """
         init = nn.init.zeros_ if zero_centered else nn.init.ones_
         self._add_parameter(gamma, shape, place, init, sequence_parallel=partial)
         if beta is not None:
@@ -163,7 +168,7 @@ class Initialized(Loadable):
             self._start(name)
 
     def _start(self, name: str) -> None:
-        """A tensor-parallel part has a stream for its rank. So under one seed parts differ, and replicas do not."""
+        """Initialise a parameter. A part gets a seed for its rank, so that parts differ and replicas do not."""
         if name not in self._cut_dims or self._ranks.size == 1 or self.get_rng_state_tracker is not None:
             return self._initialize(name)
         parameter = getattr(self, name)
@@ -175,7 +180,7 @@ class Initialized(Loadable):
             self._guesses[name] = _Guess(seed, rank, _checksum(parameter))
 
     def _initialize_part(self, name: str, seed: int) -> bool:
-        """Whether its values are random."""
+        """Initialise a parameter under `seed`. Returns whether that drew any random numbers."""
         return rng.run_seeded(functools.partial(self._initialize, name), getattr(self, name).device, seed)
 
     def _initialize(self, name: str) -> None:
@@ -183,6 +188,7 @@ class Initialized(Loadable):
 
     @torch.no_grad()
     def _fill(self, name: str, parameter: Tensor) -> None:
+        """Run the initializer of `name` on `parameter`, under the user's RNG tracker if there is one."""
         if self.get_rng_state_tracker is not None:
             with self.get_rng_state_tracker().fork(*filter(None, [self.rng_tracker_name])):
                 return self._draw(name, parameter)
@@ -194,7 +200,7 @@ class Initialized(Loadable):
             parameter.copy_(result)
 
     def _redraw_wrong_guesses(self) -> None:
-        """Once the group is known, for parts that were drawn for another rank. Those that have been written stay."""
+        """Once the process group is known, redraw the parts that were drawn for another rank and not written since."""
         while self._guesses and self._ranks.name:
             name, guess = self._guesses.popitem()
             parameter = getattr(self, name)
@@ -203,14 +209,14 @@ class Initialized(Loadable):
 
 
 def _likely_rank(ranks: Ranks) -> int:
-    """Without a group yet: tensor-parallel ranks are nearly always neighbours."""
+    """This tensor-parallel rank. With no process group yet it is a guess: such ranks are nearly always neighbours."""
     if ranks.name or not (dist.is_available() and dist.is_initialized()):
         return ranks.rank
     return dist.get_rank() % ranks.size
 
 
 def _checksum(parameter: Tensor) -> int:
-    """Of all its values. Moving them, or casting them to BF16, does not change it."""
+    """A CRC of the parameter's local values. Moving them, or casting them to BF16, does not change it."""
     local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
     return zlib.crc32(local.detach().float().bfloat16().contiguous().view(torch.int16).cpu().numpy().data)
 

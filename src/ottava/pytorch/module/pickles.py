@@ -4,10 +4,13 @@ import io
 import pickle
 import re
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ottava.pytorch.runtime import internals
 
 _RECIPE_MODULES = ("transformer_engine.common.recipe", "ottava.common.recipe")
 _RECIPE_NAMES = (
@@ -21,7 +24,7 @@ _RECIPES = {f"{module}.{name}" for module in _RECIPE_MODULES for name in _RECIPE
 
 
 def loads(stored: Any) -> Any:
-    """From a tensor of bytes, or from the `BytesIO` of releases before 2.0. Raises `ValueError`."""
+    """Unpickle a tensor of bytes, or the `BytesIO` of Transformer Engine before 2.0. Raises `ValueError`."""
     is_bytes = isinstance(stored, Tensor) and stored.dtype == torch.uint8
     if not (is_bytes or isinstance(stored, io.BytesIO)):
         raise ValueError(f"it is a {getattr(stored, 'dtype', type(stored).__name__)}, not a tensor of bytes")
@@ -60,15 +63,17 @@ def _torch_load(data: bytes) -> Any:
         raise
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, *autograd: Any) -> Tensor:
-    whole = torch.empty(0, dtype=storage.dtype, device="cpu").set_(storage._untyped_storage)
+def _tensor(
+    storage: torch.TypedStorage, offset: int, size: Sequence[int], stride: Sequence[int], *autograd: object
+) -> Tensor:
+    whole = torch.empty(0, dtype=storage.dtype, device="cpu").set_(internals.untyped(storage))
     tensor = whole.as_strided(size, stride, offset)
     if tensor.numel() > whole.numel():
         raise ValueError("a tensor is larger than its storage")
     return tensor
 
 
-_BUILDERS: dict[str, Any] = {
+_BUILDERS: dict[str, Callable[..., object]] = {
     "collections.OrderedDict": OrderedDict,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch.storage._load_from_bytes": _torch_load,  # torch's own would unpickle its argument freely

@@ -19,7 +19,7 @@ class _Aligning(nn.Module):
         self.num_gemms, self.align_size = num_gemms, align_size
 
     def _sizes(self, inp: Tensor, m_splits: Sequence[int] | Tensor, padded: bool) -> tuple[list[int], list[int]]:
-        """The sizes without and with padding. `inp` must have the rows of the one or the other."""
+        """Each group's rows without padding, and with it. `padded` says which of the two `inp` must have."""
         if self.align_size is None:
             recipe = scope.recipe if (scope := current_scope()) else None
             usual = 32 if recipe and recipe.mxfp8() else 128 if recipe and recipe.nvfp4() else 16
@@ -63,5 +63,6 @@ def interleave_glu_tensor(tensor: Tensor, interleave_size: int) -> Tensor:
 
 
 def deinterleave_glu_tensor(tensor: Tensor, interleave_size: int) -> Tensor:
+    """Undo `interleave_glu_tensor`."""
     _check_runs(tensor, interleave_size)
     return tensor.unflatten(0, (-1, 2, interleave_size)).transpose(0, 1).reshape(tensor.shape)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava.common.formats import Casts, changed
+from ottava.common.formats import Casts, Scheme, changed
 from ottava.common.recipe import Recipe
 from ottava.kernels.runtime.device import default_device, hardware_of
 from ottava.pytorch.scaling.autocast import check_switch, checked_recipe, get_default_recipe
@@ -22,21 +22,25 @@ class Storage(NamedTuple):
     """An active `quantized_model_init`."""
 
     recipe: Recipe
-    keeps_initial: bool
+    keeps_initial: bool  # `preserve_high_precision_init_val`
 
     def method(self, module_type: str, name: str) -> Method | None:
-        """None where the recipe leaves the weight in high precision."""
+        """How to store the weight of the linear of this name, or None if the recipe leaves it in high precision."""
         recipe: Any = self.recipe
         casts = (recipe.plan(module_type, name) if recipe.custom() else recipe.plan()).weight
         if not isinstance(casts, Casts):
             raise NotImplementedError("quantized_model_init needs a built-in quantizer for the weight; use one")
         if casts.rowwise is None:
             return None
-        # A stored weight is cast when it changes, from all its values, and so has no use for a delayed scale.
-        rowwise, columnwise = (s and (changed(s, rule="fp32") if s.rule == "delayed" else s) for s in casts[:2])
+        rowwise, columnwise = _undelayed(casts.rowwise), _undelayed(casts.columnwise)
         trains = columnwise is not None and torch.is_grad_enabled()
         swizzled = hardware_of(default_device()).has_microscaling
-        return Method(Casts(rowwise, columnwise or rowwise, casts.chained), True, trains, swizzled)
+        return Method(Casts(rowwise, columnwise or rowwise, casts.chained), columnwise=trains, swizzled=swizzled)
+
+
+def _undelayed(scheme: Scheme | None) -> Scheme | None:
+    """A stored weight is cast when it changes, from all its values, and so has no use for a delayed scale."""
+    return changed(scheme, rule="fp32") if scheme is not None and scheme.rule == "delayed" else scheme
 
 
 def current() -> Storage | None:
@@ -49,8 +53,8 @@ def quantized_model_init(
 ) -> Iterator[None]:
     """Layers that are built inside store their GEMM weights quantized for `recipe`; under `no_grad`, for forward only.
 
-    With the last flag each weight has `get_high_precision_init_val()`, a copy on the CPU from before the cast, and
-    `clear_high_precision_init_val()`.
+    With `preserve_high_precision_init_val` each weight has `get_high_precision_init_val()`, which gives its values from
+    before the cast, on the CPU, and `clear_high_precision_init_val()`.
     """
     check_switch("enabled", enabled)
     chosen = get_default_recipe() if recipe is None else checked_recipe(recipe)
@@ -69,6 +73,8 @@ def empty_weight(method: Method, shape: tuple[int, ...], device: torch.device, d
 
 
 class InitialValue:
+    """A weight's values from before it was quantized, behind the two methods that Transformer Engine gives it."""
+
     def __init__(self, value: Tensor) -> None:
         self.value: Tensor | None = value.cpu()
 

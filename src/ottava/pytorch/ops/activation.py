@@ -24,18 +24,19 @@ from ottava.pytorch.runtime.checks import check_sizes, compute_dtype
 from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
 
-_CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)
+_CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)  # for `cache_quantized_input`
 _CLAMPS, _CAPS = ("limit", "alpha", "glu_linear_offset"), ("beta1", "beta2")
 
 
 @Taped
 def _activated(activation: Activation, x: Tensor, factors: Tensor | None) -> Tensor:
-    """As one group, since the grouped cast is the one that applies factors."""
+    """`activation(x)`, times each row's factor. It runs as one group, since only the grouped cast applies factors."""
     return cast.materialize(Grouped(Activated(x, activation), Groups(None, 1, x.shape[0]), factors))
 
 
 @Taped
 def _gradients(job: tuple[Activation, bool], x: Tensor, factors: Tensor | None, grad: Tensor) -> CastResult:
+    """The gradient of `x` as `plain`, and if the job wants it that of `factors` as `factor_grad`."""
     activation, wants_factors = job
     source = Grouped(ActivationGrad(x, grad, activation), Groups(None, 1, x.shape[0]), factors)
     return cast.cast(source, Request(plain=True, factor_grad=wants_factors), ScaleInputs())
@@ -68,8 +69,8 @@ def _activate(x: Tensor, factors: Tensor | None, activation: Activation, caches_
     return _Activate.apply(x, factors, activation, caches_fp8)
 
 
-def row_factors(name: str, factors: Any, x: Tensor) -> Tensor:
-    """One number for each row of `x`, as a contiguous vector."""
+def row_factors(name: str, factors: object, x: Tensor) -> Tensor:
+    """`factors`, checked to hold one number for each row of `x`, as a contiguous vector. `name` is for errors."""
     rows = x.numel() // x.shape[-1]
     if not isinstance(factors, Tensor) or not factors.is_floating_point():
         raise TypeError(f"{name} is {getattr(factors, 'dtype', type(factors).__name__)}; pass a floating-point tensor")
@@ -80,7 +81,7 @@ def row_factors(name: str, factors: Any, x: Tensor) -> Tensor:
 
 
 class ActivationOperation(BasicOperation):
-    """With `cache_quantized_input`, backward keeps the input in FP8."""
+    """The base of all activations. With `cache_quantized_input`, the input is saved for backward in FP8."""
 
     _built_from: ClassVar[tuple[str, ...]] = ("glu_interleave_size",)
     activation: Activation
@@ -191,7 +192,7 @@ class SiTUGLU(SwiGLU):
 
 
 class ScaledActivation(ActivationOperation):
-    """Multiplied by an extra input, with one value for each row.
+    """An activation whose output is multiplied by an extra input, which has one value for each row.
 
     With `activation_recompute_in_mlp`, a fused expert MLP computes the activation again in backward, to save memory.
     """

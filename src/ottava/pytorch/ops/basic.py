@@ -1,11 +1,11 @@
 """The small operations. `in_place` is a hint: Ottava never overwrites an input."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ottava.pytorch.module import norm
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
@@ -49,7 +49,7 @@ class Bias(Initialized, BasicOperation):
         device: Device = None,
         dtype: torch.dtype | None = None,
         tensor_parallel: bool = False,
-        tensor_parallel_group: Any = None,
+        tensor_parallel_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__()
         check_sizes(size=size)
@@ -109,7 +109,7 @@ class AddExtraInput(BasicOperation):
 
 
 class MakeExtraOutput(BasicOperation):
-    """Passes its input on, and also gives it out."""
+    """Passes its input on, and also returns it as an extra output."""
 
     num_extra_outputs = 1
 

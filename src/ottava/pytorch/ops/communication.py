@@ -1,9 +1,9 @@
 """Collectives as operations. A `process_group` of None means all ranks."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.pytorch.ops.op import BasicOperation
 from ottava.pytorch.parallel import collectives
@@ -12,7 +12,7 @@ from ottava.pytorch.tensor.quantized import dequantized
 
 
 class _Collective(BasicOperation):
-    def __init__(self, process_group: Any = None) -> None:
+    def __init__(self, process_group: ProcessGroup | None = None) -> None:
         super().__init__()
         self.process_group = process_group
 
@@ -38,7 +38,7 @@ class ReduceScatter(_Collective):
 class AllReduce(_Collective):
     """Sums over the ranks. As in Transformer Engine, the gradient passes through whatever `reduce_in_backward` says."""
 
-    def __init__(self, process_group: Any = None, reduce_in_backward: bool = True) -> None:
+    def __init__(self, process_group: ProcessGroup | None = None, reduce_in_backward: bool = True) -> None:
         super().__init__(process_group)
 
     def forward(self, input: Tensor) -> Tensor:

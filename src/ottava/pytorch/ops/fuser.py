@@ -10,11 +10,20 @@ from torch import Tensor, nn
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.pytorch.ops.linear import Linear
-from ottava.pytorch.ops.op import FusibleOperation, basics, dealt, extra_inputs_of, extra_outputs_of, run_by_hand
+from ottava.pytorch.ops.op import (
+    FusibleOperation,
+    Passes,
+    basics,
+    extra_inputs_of,
+    extra_outputs_of,
+    run_custom,
+    split_into_runs,
+)
 from ottava.pytorch.ops.rules import RULES, Rule, Step
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.autocast import current_scope
 
-Fusion = Callable[..., Sequence[Any]]  # (ops, *, recipe) -> ops
+Fusion = Callable[..., Sequence[nn.Module]]  # (ops, *, recipe) -> ops
 _fusions: dict[str, list[Fusion]] = {"both": [], "forward": [], "backward": []}
 
 
@@ -28,12 +37,12 @@ def register_forward_fusion(op_fusion_func: Fusion, prepend: bool = False) -> No
 
 
 def register_backward_fusion(op_fusion_func: Fusion, prepend: bool = False) -> None:
-    """The same for the backward pass. The list is still in forward order."""
+    """Like `register_forward_fusion`, for the backward pass. `ops` is still in forward order."""
     _register("backward", op_fusion_func, prepend)
 
 
 def register_forward_backward_fusion(op_fusion_func: Fusion, prepend: bool = False) -> None:
-    """The same for both passes. These fusions go first."""
+    """Like `register_forward_fusion`, for both passes. These fusions go before those of a single pass."""
     _register("both", op_fusion_func, prepend)
 
 
@@ -57,22 +66,22 @@ class Sequential(nn.Sequential):
         """The output, followed in a tuple by any extra outputs. `op_kwargs` maps a child or its index to keywords."""
         steps, position = self._steps(extra_inputs, op_kwargs or {}), 0
         outputs: list[Tensor] = []
-        by_hand = _registered_fusions([step.op for step in steps]) if any(_fusions.values()) else {}
+        custom = _registered_fusions([step.op for step in steps]) if any(_fusions.values()) else {}
         while position < len(steps):
-            if position in by_hand:
-                stop, forward, backward = by_hand[position]
-                run = steps[position:stop]
+            if position in custom:
+                run = steps[position : custom[position].stop]
                 extras = [extra for step in run for extra in step.extras]
                 kwargs = [step.kwargs for step in run for _ in basics(step.op)]
-                (input, made), used = run_by_hand(forward, backward, input, extras, kwargs), len(run)
+                (input, made), used = run_custom(custom[position].passes, input, extras, kwargs), len(run)
             else:
-                stop = min([len(steps)] + [start for start in by_hand if start > position])
+                stop = min([len(steps)] + [start for start in custom if start > position])
                 input, made, used = _advance(input, steps[position:stop])
             outputs += made
             position += used
         return (input, *outputs) if outputs else input
 
     def _steps(self, extras: Sequence[Any], op_kwargs: Mapping[Any, Any]) -> list[Step]:
+        """Each child with its share of the arguments. A `Linear` is opened into its basic operations if it may be."""
         children = list(self)
         counts = [extra_inputs_of(child) for child in children]
         if sum(counts) != len(extras):
@@ -83,15 +92,21 @@ class Sequential(nn.Sequential):
             if key not in children and key not in range(len(children)):
                 raise ValueError(f"op_kwargs has the key {key!r}; use a child of this Sequential, or its index")
         steps = []
-        for index, (child, own) in enumerate(zip(children, dealt(extras, counts))):
+        for index, (child, own) in enumerate(zip(children, split_into_runs(extras, counts))):
             kwargs = op_kwargs.get(index, op_kwargs.get(child, {})) if op_kwargs else {}
             opens = isinstance(child, Linear) and not kwargs and _must_be_called(child) is None
             steps += [Step(op, own, kwargs) for op in (basics(child) if opens else [child])]
         return steps
 
 
-def _advance(x: Tensor, steps: Sequence[Step]) -> tuple[Tensor, tuple[Tensor, ...], int]:
-    """Run the first step, and as many more as fuse with it. Returns the output, extra outputs and that number."""
+class _Progress(NamedTuple):
+    output: Tensor
+    extra_outputs: tuple[Tensor, ...] = ()
+    steps_run: int = 1
+
+
+def _advance(x: Tensor, steps: Sequence[Step]) -> _Progress:
+    """Run the first step, and as many more as one of Ottava's rules fuses with it."""
     for rule in RULES:
         parts = _match(rule, steps)
         found = [step for step in parts if step is not None]
@@ -100,14 +115,14 @@ def _advance(x: Tensor, steps: Sequence[Step]) -> tuple[Tensor, tuple[Tensor, ..
             given = [reason for reason in reasons if reason]
             reason = given[0] if given else rule.declines(*parts)
             if _fuses(rule.name, ", ".join([type(step.op).__name__ for step in found]), reason):
-                return rule.run(x, *parts), (), len(found)
+                return _Progress(rule.run(x, *parts), steps_run=len(found))
     op, extras, kwargs = steps[0]
     result = op(x, *extras, **kwargs)
-    return (result[0], result[1:], 1) if extra_outputs_of(op) else (result, (), 1)
+    return _Progress(result[0], result[1:]) if extra_outputs_of(op) else _Progress(result)
 
 
 def _match(rule: Rule, steps: Sequence[Step]) -> list[Step | None]:
-    """A step or None for each part of the pattern, or nothing if it does not fit."""
+    """For each part of the rule's pattern, its step, or None if it is left out. Empty if `steps` do not begin so."""
     parts: list[Step | None] = []
     used = 0
     for kinds, optional in rule.pattern:
@@ -119,11 +134,12 @@ def _match(rule: Rule, steps: Sequence[Step]) -> list[Step | None]:
     return parts
 
 
-def _must_be_called(op: Any) -> str | None:
-    """A fusion does an operation's work without calling it."""
-    if op._forward_hooks or op._forward_pre_hooks or op._backward_hooks or op._backward_pre_hooks:
+def _must_be_called(op: nn.Module) -> str | None:
+    """Why a fusion, which does an operation's work without calling it, cannot take `op`; or None if it can."""
+    hooks = internals.hooks_around(op)
+    if hooks == "own":
         return f"would skip the hooks of {type(op).__name__}"
-    if nn.modules.module._has_any_global_hook():
+    if hooks == "global":
         return "would skip torch's global module hooks"
     own = type(op).forward.__module__.startswith("ottava.") and "forward" not in op.__dict__
     return None if own else f"would skip the forward that {type(op).__name__} defines"
@@ -132,7 +148,7 @@ def _must_be_called(op: Any) -> str | None:
 class _Match(NamedTuple):
     rule: str
     ops: str
-    reason: str | None
+    reason: str | None  # why they cannot fuse
 
     def __str__(self) -> str:
         return f"{self.rule}: {self.ops}"
@@ -143,10 +159,12 @@ _dispatcher = Dispatcher("fusion", [Backend("fused", bool, lambda match, _: matc
 
 @torch.compiler.assume_constant_result
 def _fuses(rule: str, ops: str, reason: str | None) -> bool:
+    """Whether to fuse a match. The dispatcher decides, so that `ottava.explain` reports it."""
     return _dispatcher.choose(_Match(rule, ops, reason), Hardware("any")).name == "fused"
 
 
-def _fused_by(functions: Sequence[Fusion], ops: Sequence[Any]) -> list[Any]:
+def _fused_by(functions: Sequence[Fusion], ops: Sequence[nn.Module]) -> list[nn.Module]:
+    """`ops` after each of the registered `functions` in turn."""
     scope = current_scope()
     for function in functions:
         fused = function(list(ops), recipe=None if scope is None else scope.recipe)
@@ -156,10 +174,16 @@ def _fused_by(functions: Sequence[Fusion], ops: Sequence[Any]) -> list[Any]:
     return list(ops)
 
 
-def _registered_fusions(ops: list[Any]) -> dict[int, tuple[int, list[Any], list[Any]]]:
-    """For the start of each run that these fusions change: its end, and what stands for it in each pass."""
+class _CustomRun(NamedTuple):
+    stop: int  # the position after its last step
+    passes: Passes
+
+
+def _registered_fusions(ops: list[nn.Module]) -> dict[int, _CustomRun]:
+    """The runs of `ops` that users' fusions change in either pass, by the position of their first step."""
     both = _fused_by(_fusions["both"], ops)
     versions = ops, _fused_by(_fusions["forward"], both), _fused_by(_fusions["backward"], both)
+    # Cut the three versions wherever all of them have a boundary, counted in basic operations.
     bounds = [[0, *accumulate(len(basics(op)) for op in version)] for version in versions]
     shared = [[own.index(bound) for own in bounds] for bound in sorted(set(bounds[0]).intersection(*bounds[1:]))]
     runs = {}
@@ -169,5 +193,5 @@ def _registered_fusions(ops: list[Any]) -> dict[int, tuple[int, list[Any], list[
             for op in forward + backward:
                 if type(op).forward is not FusibleOperation.forward:
                     raise NotImplementedError(f"a fusion takes {type(op).__name__} in one pass only; fuse it in both")
-            runs[starts[0]] = stops[0], forward, backward
+            runs[starts[0]] = _CustomRun(stops[0], Passes(forward, backward))
     return runs

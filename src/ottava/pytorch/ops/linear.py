@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.functional.delayed import Scales
@@ -45,7 +46,7 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         device: Device = None,
         dtype: torch.dtype | None = None,
         tensor_parallel_mode: str | None = None,
-        tensor_parallel_group: Any = None,
+        tensor_parallel_group: ProcessGroup | None = None,
         sequence_parallel: bool = False,
         rng_state_tracker_function: Callable[[], Any] | None = None,
         accumulate_into_main_grad: bool = False,
@@ -55,7 +56,7 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         check_sizes(in_features=in_features, out_features=out_features)
         check_choice("tensor_parallel_mode", tensor_parallel_mode, (None, "column", "row"))
         self.tensor_parallel_mode = mode = tensor_parallel_mode
-        self._set_parallelism(mode and or_world(tensor_parallel_group), 1, sequence_parallel)
+        self._set_parallelism(or_world(tensor_parallel_group) if mode else None, 1, sequence_parallel)
         self.in_features, self.out_features = self._local_features(in_features, out_features, mode)
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
@@ -132,8 +133,10 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         if scale_bias and not bias:
             raise ValueError("scale_bias=True has no bias to scale; pass bias=True")
         self.num_groups, self.scale_bias, self.num_extra_inputs = num_groups, scale_bias, 1 + scale_bias
-        single = single_grouped_weight, single_grouped_bias
-        self._add_experts((num_groups, out_features, in_features), bias, single, placement(device, dtype), KAIMING)
+        shape, place = (num_groups, out_features, in_features), placement(device, dtype)
+        self._add_experts(
+            shape, bias, place, KAIMING, single_weight=single_grouped_weight, single_bias=single_grouped_bias
+        )
 
     def forward(self, input: Tensor, split_sizes: Sizes, *scales: Tensor) -> Tensor:
         check_extra_inputs(self, 1 + len(scales))

@@ -1,7 +1,10 @@
-"""The base classes of fusible operations, and the autograd node that runs those which users write."""
+"""The base classes of fusible operations, and the autograd node that runs custom ones.
+
+A *custom* operation is one that a user writes with its own backward, as `op_backward` or `fuser_backward`.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +33,7 @@ class FusibleOperation(Configured, Loadable):
 
     def forward(self, input: Tensor, *extra_inputs: Any, **kwargs: Any) -> Any:
         check_extra_inputs(self, len(extra_inputs))
-        y, extra_outputs = run_by_hand([self], [self], input, extra_inputs, [kwargs] * len(basics(self)))
+        y, extra_outputs = run_custom(Passes([self], [self]), input, extra_inputs, [kwargs] * len(basics(self)))
         return (y, *extra_outputs) if extra_outputs else y
 
 
@@ -45,9 +48,9 @@ class BasicOperation(FusibleOperation):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        by_hand = {"op_forward", "op_backward", "fuser_forward", "fuser_backward"} & set(vars(cls))
-        if by_hand and cls.forward is not FusibleOperation.forward and "forward" not in vars(cls):
-            raise TypeError(f"{cls.__name__} inherits a forward that never calls {min(by_hand)}; override forward")
+        custom = {"op_forward", "op_backward", "fuser_forward", "fuser_backward"} & set(vars(cls))
+        if custom and cls.forward is not FusibleOperation.forward and "forward" not in vars(cls):
+            raise TypeError(f"{cls.__name__} inherits a forward that never calls {min(custom)}; override forward")
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} defines no op_forward; define it, with op_backward")
@@ -69,7 +72,7 @@ class BasicOperation(FusibleOperation):
 
 
 class FusedOperation(FusibleOperation):
-    """Stands for a run of basic operations. Define `fuser_forward`, `fuser_backward` or both, as for those."""
+    """Stands for a run of basic operations. Define `fuser_forward`, `fuser_backward` or both; see `BasicOperation`."""
 
     def __init__(self, basic_ops: Iterable[FusibleOperation]) -> None:
         super().__init__()
@@ -90,24 +93,25 @@ class FusedOperation(FusibleOperation):
         return sum(extra_outputs_of(op) for op in self.basic_ops)
 
 
-def basics(op: Any) -> list[Any]:
+def basics(op: nn.Module) -> list[Any]:
+    """The basic operations that `op` stands for: itself, unless it is fused."""
     return list(op.basic_ops) if isinstance(op, FusedOperation) else [op]
 
 
-def extra_inputs_of(op: Any) -> int:
+def extra_inputs_of(op: nn.Module) -> int:
     return getattr(op, "num_extra_inputs", 0)
 
 
-def extra_outputs_of(op: Any) -> int:
+def extra_outputs_of(op: nn.Module) -> int:
     return getattr(op, "num_extra_outputs", 0)
 
 
-def check_extra_inputs(op: Any, given: int) -> None:
+def check_extra_inputs(op: nn.Module, given: int) -> None:
     if given != op.num_extra_inputs:
         raise TypeError(f"{type(op).__name__} got {given} extra inputs; pass {op.num_extra_inputs}")
 
 
-def dealt(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]]:
+def split_into_runs(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]]:
     """`values` cut into runs of these lengths."""
     runs, start = [], 0
     for count in counts:
@@ -116,39 +120,56 @@ def dealt(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]]
     return runs
 
 
-def run_by_hand(
-    forward: Sequence[Any],
-    backward: Sequence[Any],
+class Passes(NamedTuple):
+    """What stands for one run of basic operations in each pass. The two may be fused differently."""
+
+    forward: Sequence[nn.Module]
+    backward: Sequence[nn.Module]  # in forward order
+
+
+def run_custom(
+    passes: Passes,
     x: Tensor,
     extras: Sequence[Any],
     kwargs: Sequence[Mapping[str, Any]],
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Run operations that bring their own backward. Both lists stand for the same basic operations."""
-    parameters = [parameter for op in forward for basic in basics(op) for parameter in basic.parameters()]
-    y, *extra_outputs = _ByHand.apply((forward, backward, kwargs, torch.is_grad_enabled()), x, *extras, *parameters)
+    """Run custom operations as one autograd node. Returns the output and the extra outputs.
+
+    `extras` holds all their extra inputs in turn, and `kwargs` one entry for each basic operation.
+    """
+    parameters = [parameter for op in passes.forward for basic in basics(op) for parameter in basic.parameters()]
+    y, *extra_outputs = _Custom.apply(passes, kwargs, torch.is_grad_enabled(), x, *extras, *parameters)
     return y, tuple(extra_outputs)
 
 
-def _runs(ops: Sequence[Any]) -> list[tuple[Any, slice]]:
+def _with_positions(ops: Sequence[nn.Module]) -> list[tuple[nn.Module, slice]]:
     """Each operation with the positions of its basic ones."""
     ends = [sum(len(basics(op)) for op in ops[:stop]) for stop in range(len(ops) + 1)]
     return [(op, slice(start, stop)) for op, start, stop in zip(ops, ends, ends[1:])]
 
 
-def _method(op: Any, name: str) -> Any:
+def _method(op: nn.Module, name: str) -> Any:
     if not hasattr(op, name):
         raise NotImplementedError(f"{type(op).__name__} defines no {name}; define it, or register it for one pass only")
     return getattr(op, name)
 
 
-class _ByHand(torch.autograd.Function):
+class _Custom(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Any, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        forward, ctx.ops, kwargs, recording = job
-        ctx.basics = [basic for op in forward for basic in basics(op)]
-        ctx.contexts = [OperationContext(recording and any(ctx.needs_input_grad)) for _ in ctx.basics]
-        extras, outputs, x = dealt(rest, map(extra_inputs_of, ctx.basics)), [], dequantized(x)
-        for op, run in _runs(forward):
+    def forward(
+        ctx: Any,
+        passes: Passes,
+        kwargs: Sequence[Mapping[str, Any]],
+        recording: bool,
+        x: Tensor,
+        *extras_and_parameters: Any,
+    ) -> tuple[Tensor, ...]:
+        ctx.backward_ops = passes.backward
+        ctx.basic_ops = [basic for op in passes.forward for basic in basics(op)]
+        ctx.contexts = [OperationContext(recording and any(ctx.needs_input_grad)) for _ in ctx.basic_ops]
+        extras = split_into_runs(extras_and_parameters, map(extra_inputs_of, ctx.basic_ops))
+        outputs, x = [], dequantized(x)
+        for op, run in _with_positions(passes.forward):
             given = {"basic_op_extra_inputs": extras[run], "basic_op_kwargs": kwargs[run], **_NO_QUANTIZERS}
             x, made = _method(op, "fuser_forward")(ctx.contexts[run], x, **given)
             outputs += [output for own in made for output in own]
@@ -162,16 +183,16 @@ class _ByHand(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     @internals.materializing
     def backward(ctx: Any, grad: Tensor, *extra_grads: Tensor) -> tuple[Any, ...]:
-        for context, saved in zip(ctx.contexts, dealt(ctx.saved_tensors, ctx.counts)):
+        for context, saved in zip(ctx.contexts, split_into_runs(ctx.saved_tensors, ctx.counts)):
             context.saved_tensors = saved
-        incoming, grad = dealt(extra_grads, map(extra_outputs_of, ctx.basics)), dequantized(grad)
+        incoming, grad = split_into_runs(extra_grads, map(extra_outputs_of, ctx.basic_ops)), dequantized(grad)
         parameters: list[Any] = []
         extras: list[Any] = []
-        for op, run in reversed(_runs(ctx.ops)):
+        for op, run in reversed(_with_positions(ctx.backward_ops)):
             backward = _method(op, "fuser_backward")
             grad, own, own_extras = backward(ctx.contexts[run], grad, basic_op_grad_extra_outputs=incoming[run])
             parameters[:0] = [found for basic in own for found in basic]
             extras[:0] = [found for basic in own_extras for found in basic]
         for context in ctx.contexts:
             context.saved_tensors = ()
-        return None, grad, *extras, *parameters
+        return None, None, None, grad, *extras, *parameters

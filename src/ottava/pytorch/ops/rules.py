@@ -20,19 +20,22 @@ class Step(NamedTuple):
     """One operation with what it is called with."""
 
     op: Any
-    extras: tuple[Any, ...]
+    extras: tuple[Any, ...]  # its extra inputs: tensors, or a list of group sizes
     kwargs: Mapping[str, Any]
 
 
 class Part(NamedTuple):
-    """A place in a pattern."""
+    """A place in a pattern, for an operation of one of these classes."""
 
-    kinds: Any
+    kinds: type | tuple[type, ...]
     optional: bool = False
 
 
 class Rule(NamedTuple):
-    """`declines` and `run` get a `Step` for each part, or None; `run` gets the input first."""
+    """A fusion. `declines(*steps)` gives a reason not to fuse, or None; `run(x, *steps)` gives the output.
+
+    Both get one `Step` for each part of the pattern, or None for an optional part that is left out.
+    """
 
     name: str
     pattern: tuple[Part, ...]
@@ -47,8 +50,8 @@ def _activation_declines(first: Step, activation: Step, second: Step) -> str | N
     return None if fits else "needs the activation's output to fit the second linear"
 
 
-def _same_tensor(a: Any, b: Any) -> bool:
-    """A reentrant checkpoint detaches each argument apart, and its replay must fuse as the original did."""
+def _same_tensor(a: object, b: object) -> bool:
+    """Whether both are one tensor. Aliases count, since a reentrant checkpoint's replay detaches each argument."""
     if a is b or torch.compiler.is_compiling() or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return a is b
     return a.device == b.device and a.dtype == b.dtype and a.is_set_to(b)
@@ -80,13 +83,15 @@ def _linear_declines(norm: Step | None, linear: Step, bias: Step | None) -> str 
     return None if bias is None or bias.op.size == linear.op.out_features else "needs a bias as wide as the output"
 
 
-def _mlp_declines(norm: Step, first: Step, bias: Step, activation: Step, second: Step, last: Step) -> str | None:
+def _mlp_declines(
+    norm: Step | None, first: Step, first_bias: Step | None, activation: Step, second: Step, second_bias: Step | None
+) -> str | None:
     if activation.extras:
         return "takes row factors between grouped linears only"
     up, down = first.op._split, second.op._split
-    if (up or down) and not (up and up.column and down == Split(up.ranks, False, True, up.sequence)):
+    if (up or down) and not (up and up.column and down == Split(up.ranks, row=True, sequence=up.sequence)):
         return "needs a column-parallel and then a row-parallel linear, on the same ranks"
-    reason = _linear_declines(norm, first, bias) or _linear_declines(None, second, last)
+    reason = _linear_declines(norm, first, first_bias) or _linear_declines(None, second, second_bias)
     return reason or _activation_declines(first, activation, second)
 
 
@@ -119,8 +124,16 @@ def _linear(x: Tensor, norm: Step | None, linear: Step, bias: Step | None) -> Te
     return _dense(x, _Dense(norm, linear, bias))
 
 
-def _mlp(x: Tensor, norm: Step, first: Step, bias: Step, activation: Step, second: Step, last: Step) -> Tensor:
-    return _dense(x, _Dense(norm, first, bias, activation), _Dense(None, second, last))
+def _mlp(
+    x: Tensor,
+    norm: Step | None,
+    first: Step,
+    first_bias: Step | None,
+    activation: Step,
+    second: Step,
+    second_bias: Step | None,
+) -> Tensor:
+    return _dense(x, _Dense(norm, first, first_bias, activation), _Dense(None, second, second_bias))
 
 
 _NORM, _BIAS = Part((LayerNorm, RMSNorm), optional=True), Part(Bias, optional=True)

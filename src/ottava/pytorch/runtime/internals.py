@@ -302,7 +302,7 @@ def ddp_parameters(ddp: torch.nn.parallel.DistributedDataParallel) -> Sequence[T
 
 def wrapper_tensor(kind: type[T], *layout: Any, dtype: torch.dtype, device: torch.device) -> T:
     """A tensor of this subclass with no memory of its own. `layout` is a shape, then optionally strides and offset."""
-    return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)  # type: ignore[type-var]
+    return Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)  # type: ignore[type-var, misc]
 
 
 def as_leaf_of_class(kind: type[T], tensor: Tensor) -> T:

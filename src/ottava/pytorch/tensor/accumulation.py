@@ -11,13 +11,13 @@ from ottava.pytorch.tensor import drafts
 if TYPE_CHECKING:
     from ottava.pytorch.tensor.quantized import QuantizedTensor
 
-_averages = WeakIdKeyDictionary()  # by `drafts.identity`
+_averages = WeakIdKeyDictionary()  # the FP32 values of each moving average, by `drafts.identity`
 
 
 def followed_by_rows(weight: "QuantizedTensor", master: Tensor) -> Tensor:
-    """The master where the weight was quantized from it, and the weight's values where it has been overwritten.
+    """`master`, with the weight's own values in the rows that have been overwritten since it was quantized from it.
 
-    Those share scales, so a row is kept or replaced whole.
+    The values of a row share scales, so a row is kept or replaced whole.
     """
     value, expected = weight.float(), weight.clone().quantize_(master).float()  # type: ignore[attr-defined]
     # A weight that was saved in 16 bits, and quantized again, has moved by that rounding.
@@ -26,7 +26,7 @@ def followed_by_rows(weight: "QuantizedTensor", master: Tensor) -> Tensor:
 
 
 def lerp_(average: "QuantizedTensor", end: Tensor, weight: Tensor | float) -> "QuantizedTensor":
-    """A step of a moving average, whose FP32 values last as long as its codes."""
+    """`average.lerp_(end, weight)`, computed on FP32 values that are kept for as long as the codes live."""
     key = drafts.identity(average.copies)
     values = followed_by_rows(average, _averages[key].view(average.shape)) if key in _averages else average.float()
     _averages[key] = values.lerp_(end.float(), weight.float() if isinstance(weight, Tensor) else weight)

@@ -29,7 +29,7 @@ def identity(copies: CastResult) -> Tensor:
 
 
 def keep(copies: CastResult, values: Tensor, missing: int) -> None:
-    """`copies` have just been made from `values`."""
+    """Start or continue the draft of `copies`, which have just been made from `values`."""
     if values.is_meta or is_capturing():
         return
     for key, draft in list(_drafts.items()):
@@ -50,6 +50,7 @@ def take(copies: CastResult) -> Draft | None:
 
 
 def end(copies: CastResult) -> None:
+    """Drop the draft, if there is one."""
     if _drafts.data:
         _drafts.pop(identity(copies), None)
 

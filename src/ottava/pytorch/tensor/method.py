@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.common.formats import Casts, Scheme
 from ottava.kernels.operands import CastResult, Quantized, Request, ScaleInputs
@@ -15,24 +16,33 @@ from ottava.pytorch.functional.cast import cast, dequantize, empty_result, measu
 
 
 class Method(NamedTuple):
+    """All that a quantizer knows: the schemes, which copies to make and in what layout, and where scales come from."""
+
     casts: Casts
-    rowwise: bool = True
+    rowwise: bool = True  # whether to make this copy
     columnwise: bool = True
     swizzled: bool = False
-    scale: Tensor | None = None  # a delayed scheme multiplies by this
-    amax: Tensor | None = None  # and raises this
-    known_amax: Tensor | None = None  # stands in for the measured one
-    group: Any = None  # max-reduce the amax over these ranks
-    shown: tuple[Tensor | None, Tensor | None] | None = None  # where current scaling leaves its multiplier and amax
+    scale: Tensor | None = None  # `[1]`: a delayed scheme's multiplier
+    amax: Tensor | None = None  # `[1]`: where a delayed scheme records the largest amax that it has seen
+    known_amax: Tensor | None = None  # `[1]`: stands in for the measured amax
+    process_group: ProcessGroup | None = None  # max-reduce the measured amax over these ranks
+    scale_out: Tensor | None = None  # `[1]`: where current scaling leaves its multiplier
+    amax_out: Tensor | None = None  # `[1]`: where it leaves its amax
+
+    def is_stateless(self) -> bool:
+        """Whether the schemes say it all: it reads and writes no tensor of a quantizer's, and needs no other rank."""
+        state = self.scale, self.amax, self.known_amax, self.process_group, self.scale_out, self.amax_out
+        return all(each is None for each in state)
 
     def request(self) -> Request:
-        rowwise, columnwise, _ = self.casts
+        rowwise, columnwise = self.casts.rowwise, self.casts.columnwise
         plain = (self.rowwise and rowwise is None) or (self.columnwise and columnwise is None)
         return Request(
-            rowwise if self.rowwise else None, columnwise if self.columnwise else None, plain, False, self.swizzled
+            rowwise if self.rowwise else None, columnwise if self.columnwise else None, plain, swizzled=self.swizzled
         )
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> CastResult:
+        """Uninitialised copies for a tensor of this shape."""
         template = torch.empty((), dtype=dtype, device=device).expand(matrix_shape(shape))
         request = self.request()
         rowwise, columnwise = (
@@ -42,13 +52,13 @@ class Method(NamedTuple):
         return _in_te_layout(empty_result(template, request, ScaleInputs(rowwise, columnwise)))
 
     def apply(self, x: Tensor, into: CastResult | None = None) -> CastResult:
-        """Quantize the matrix `x`."""
+        """The copies of the matrix `x`, written to `into` if that is given."""
         if self.casts.chained and self.columnwise and self.casts.rowwise is not None:
             return self._apply_chained(x, into)
         request = self.request()
         scale_inputs = self._scale_inputs(x, request)
-        if self.shown is not None:
-            self._show(scale_inputs)
+        if self.scale_out is not None or self.amax_out is not None:
+            self._report(scale_inputs)
         if into is None:
             return cast(x, request, scale_inputs, self.amax, _in_te_layout(empty_result(x, request, scale_inputs)))
         for copy, amax in zip((into.rowwise, into.columnwise), (scale_inputs.rowwise, scale_inputs.columnwise)):
@@ -66,21 +76,21 @@ class Method(NamedTuple):
         if given is not None:
             return ScaleInputs(given, given)
         scale_inputs = measure(x, request.rowwise, request.columnwise)
-        if self.group is not None:
-            for amax in {
-                id(amax): amax for amax in (scale_inputs.rowwise, scale_inputs.columnwise) if amax is not None
-            }.values():
-                dist.all_reduce(amax, dist.ReduceOp.MAX, self.group)
+        if self.process_group is not None:
+            amaxes = {id(amax): amax for amax in (scale_inputs.rowwise, scale_inputs.columnwise) if amax is not None}
+            for amax in amaxes.values():  # once, if both copies share one
+                dist.all_reduce(amax, dist.ReduceOp.MAX, self.process_group)
         return scale_inputs
 
-    def _show(self, scale_inputs: ScaleInputs) -> None:
+    def _report(self, scale_inputs: ScaleInputs) -> None:
         amax: Any = scale_inputs.columnwise if scale_inputs.rowwise is None else scale_inputs.rowwise
         values = reference.float_multiplier(amax, self.casts.rowwise), amax  # type: ignore[arg-type]
-        for target, value in zip(self.shown or (), values):
+        for target, value in zip((self.scale_out, self.amax_out), values):
             if target is not None:
                 target.view(1).copy_(value.view(1))
 
     def _apply_chained(self, x: Tensor, into: CastResult | None) -> CastResult:
+        """`apply`, where the columnwise copy is made from the decoded rowwise one."""
         casts = self.casts._replace(chained=False)
         first = self._replace(casts=casts, rowwise=True, columnwise=False)
         rowwise = first.apply(x, CastResult(into.rowwise) if into and into.rowwise else None).rowwise
@@ -90,6 +100,7 @@ class Method(NamedTuple):
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """The rows and columns of a tensor whose leading dimensions are flattened."""
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 

@@ -3,12 +3,12 @@
 import copy as copying
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ottava.common.formats import TENSOR, Casts, ceil_div
+from ottava.common.formats import TENSOR, Casts, Scheme, ceil_div
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.constants import DType, TE_DType
@@ -23,6 +23,7 @@ from ottava.pytorch.tensor.shard import WeightShard, travels_as_codes
 from ottava.pytorch.tensor.views import aliasing, through_high_precision
 
 aten = torch.ops.aten
+Side = Literal["rowwise", "columnwise"]
 
 
 class QuantizedTensor(Tensor):
@@ -37,11 +38,9 @@ class QuantizedTensor(Tensor):
     def __new__(cls, copies: CastResult, method: Method, shape: Sequence[int], dtype: torch.dtype) -> "QuantizedTensor":
         first = copies.rowwise or copies.columnwise
         device = first.data.device if first else copies.plain.device  # type: ignore[union-attr]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = internals.wrapper_tensor(cls, shape, dtype=dtype, device=device)
         self.copies, self.method = copies, method
         return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
@@ -50,26 +49,27 @@ class QuantizedTensor(Tensor):
         return self._decoded(dtype)
 
     def _decoded(self, dtype: torch.dtype) -> Tensor:
+        """The values as an ordinary tensor, outside autograd. This is a read, so it ends any draft."""
         drafts.end(self.copies)
-        return self._decoded_in_passing(dtype)
+        return self._decoded_keeping_draft(dtype)
 
-    def _decoded_in_passing(self, dtype: torch.dtype) -> Tensor:
-        """For a view or a write. That is no read, so a draft goes on."""
-        (rows, columns), (rowwise, columnwise, plain, *_) = matrix_shape(self.shape), self.copies
-        if rowwise is not None:
-            matrix = dequantize(rowwise, columns, dtype)
-        elif plain is not None:
-            matrix = plain.to(dtype, copy=True)
+    def _decoded_keeping_draft(self, dtype: torch.dtype) -> Tensor:
+        """The values for a view or a write. Neither is a read, so any draft goes on."""
+        (rows, columns), held = matrix_shape(self.shape), self.copies
+        if held.rowwise is not None:
+            matrix = dequantize(held.rowwise, columns, dtype)
+        elif held.plain is not None:
+            matrix = held.plain.to(dtype, copy=True)
         else:
-            matrix = dequantize(columnwise, rows, dtype).T.contiguous()
-        return aten._unsafe_view(matrix, self.shape)
+            matrix = dequantize(held.columnwise, rows, dtype).T.contiguous()
+        return internals.reshaped(matrix, self.shape)
 
     def quantize_(self, tensor: Tensor) -> "QuantizedTensor":
         """Overwrite the codes and scales with those of `tensor`."""
         return self.fill_from(tensor, self.method)
 
     def fill_from(self, tensor: Tensor, method: Method) -> "QuantizedTensor":
-        """The same, with a quantizer's own scale, amax and options. Every copy that this tensor holds is refreshed."""
+        """Quantize `tensor` into every copy that this one holds, with the scale, amax and options of `method`."""
         if tensor.shape != self.shape or tensor.device != self.device:
             raise ValueError(
                 f"out is {tuple(self.shape)} on {self.device}, but the tensor is {tuple(tensor.shape)} on "
@@ -80,15 +80,16 @@ class QuantizedTensor(Tensor):
                 f"out holds {_label(self.method.casts)}, not {_label(method.casts)}; make it with this quantizer"
             )
         if method is not self.method:
-            self.method = method = Method(
-                method.casts, self.method.rowwise, self.method.columnwise, self.method.swizzled, *method[4:]
+            own = self.method
+            self.method = method = method._replace(
+                rowwise=own.rowwise, columnwise=own.columnwise, swizzled=own.swizzled
             )
         method.apply(as_matrix(tensor.detach() if tensor.requires_grad else tensor), self.copies)
         self._note_write()
         return self
 
     def _note_write(self) -> None:
-        """Autograd saves the inner tensors, and kernels write them behind its back."""
+        """Tell autograd of a write. It saves the inner tensors, which kernels write behind its back."""
         drafts.end(self.copies)
         torch.autograd.graph.increment_version([self, *tensors_of(self.copies)])
 
@@ -100,7 +101,7 @@ class QuantizedTensor(Tensor):
             raise ValueError("rowwise_usage and columnwise_usage are both False; keep at least one copy")
         method = self.method._replace(rowwise=rows, columnwise=columns)
         request, (height, width) = method.request(), matrix_shape(self.shape)
-        rowwise, columnwise, plain, *_ = self.copies
+        rowwise, columnwise, plain = self.copies.rowwise, self.copies.columnwise, self.copies.plain
         self.copies = CastResult(
             request.rowwise and (rowwise or _transposed(columnwise, height)),
             request.columnwise and (columnwise or _transposed(rowwise, width)),
@@ -111,7 +112,7 @@ class QuantizedTensor(Tensor):
     def satisfies(self, treatment: Treatment, columnwise: bool) -> bool:
         """Whether a GEMM can take these copies as they are, in place of those that `treatment` would make."""
 
-        def fits(copy: Quantized | None, scheme: Any) -> bool:
+        def fits(copy: Quantized | None, scheme: Scheme | None) -> bool:
             return bool(
                 copy and scheme and (copy.scheme.block, copy.scheme.hadamard) == (scheme.block, scheme.hadamard)
             )
@@ -123,9 +124,9 @@ class QuantizedTensor(Tensor):
         )
 
     def as_weight(self, treatment: Any, dtype: torch.dtype) -> Copies | None:
-        """The GEMMs' operands, or None if they must be cast afresh."""
+        """The copies that a linear's GEMMs take of this weight, or None if it must be cast afresh."""
         drafts.end(self.copies)
-        (rowwise, columnwise, *_), columns = self.copies, self.shape[-1]
+        rowwise, columnwise, columns = self.copies.rowwise, self.copies.columnwise, self.shape[-1]
         if rowwise is None or not self.satisfies(treatment, False):
             return None
         if self.satisfies(treatment, True):
@@ -135,7 +136,7 @@ class QuantizedTensor(Tensor):
         return Copies(rowwise, Chained(rowwise, columns, dtype, treatment.columnwise))
 
     def new_zeros(self, *args: Any, **kwargs: Any) -> Tensor:
-        """This is how FSDP2 makes a parameter's shard."""
+        """FSDP2 makes a parameter's shard with this, and gets a `WeightShard` if codes can be gathered."""
         zeros = super().new_zeros(*args, **kwargs)
         shards = isinstance(self, torch.nn.Parameter) and travels_as_codes(self.method, self.shape, zeros.shape)
         return WeightShard(zeros, type(self), self.method) if shards else zeros
@@ -191,10 +192,13 @@ class QuantizedTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
         twin = rebuild(*copying.deepcopy(self.__reduce_ex__(0)[1], memo))
-        vars(twin).update({**vars(self), **vars(twin)}, method=twin.method._replace(group=self.method.group))
+        vars(twin).update(
+            {**vars(self), **vars(twin)}, method=twin.method._replace(process_group=self.method.process_group)
+        )
         return twin
 
     def _mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, method: Method) -> "QuantizedTensor":
+        """A tensor like this one, with `function` applied to each inner tensor."""
         drafts.end(self.copies)
         mapped = type(self)(_map_tensors(function, self.copies), method, self.shape, dtype)
         return shards.marked(mapped) if shards.is_marked(self) else mapped
@@ -252,12 +256,14 @@ def dequantized(tensor: Tensor) -> Tensor:
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
+    """`tensor` in high precision, with its leading dimensions flattened."""
     check_float("the tensor", tensor.dtype)
     tensor = dequantized(tensor)
     return tensor if tensor.ndim == 2 else tensor.reshape(matrix_shape(tensor.shape))
 
 
 def tensors_of(copies: CastResult) -> list[Tensor]:
+    """The inner tensors: the codes, scales and amax of each copy, and any plain matrix."""
     parts = [
         part for copy in (copies.rowwise, copies.columnwise) if copy for part in (copy.data, copy.scale, copy.amax)
     ]
@@ -271,8 +277,11 @@ def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _same_layout(a: object, b: object) -> bool:
-    def layout(q: QuantizedTensor) -> tuple[Any, ...]:
-        return q.shape, q.method[:4], [t.shape for t in tensors_of(q.copies)]
+    """Whether both are quantized tensors, of which one can be copied to the other byte for byte."""
+
+    def layout(q: QuantizedTensor) -> object:
+        method, shapes = q.method, [t.shape for t in tensors_of(q.copies)]
+        return q.shape, method.casts, method.rowwise, method.columnwise, method.swizzled, shapes
 
     return isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor) and layout(a) == layout(b)
 
@@ -283,29 +292,35 @@ def _label(casts: Casts) -> str:
 
 
 def _transposed(other: Quantized | None, columns: int) -> Quantized:
-    """One copy from the other, which has so many columns."""
+    """The transpose of `other`, a copy of a matrix with `columns` columns. Raises unless that is exact."""
     if other is None or other.scheme.block not in SYMMETRIC:
         raise ValueError("this copy cannot be derived from the other, whose blocks run the other way; quantize again")
     return transposed(other, columns)
 
 
-def _field(side: int, part: Callable[[Any, Quantized, int], Any]) -> Any:
-    """A view of one copy in Transformer Engine's layout, or None without that copy."""
-    return property(lambda self: self.copies[side] and part(self, self.copies[side], side))
+def _field(side: Side, part: Callable[[QuantizedTensor, Quantized, Side], Tensor | None]) -> Any:
+    """A property that gives `part` of one copy in Transformer Engine's layout, or None without that copy."""
+
+    def read(self: QuantizedTensor) -> Tensor | None:
+        copy = getattr(self.copies, side)
+        return None if copy is None else part(self, copy, side)
+
+    return property(read)
 
 
-def _codes(self: QuantizedTensor, copy: Quantized, side: int) -> Tensor:
+def _codes(self: QuantizedTensor, copy: Quantized, side: Side) -> Tensor:
     per_byte = 8 // copy.scheme.element.bits
-    codes = copy.data.view(torch.uint8)[:, : ceil_div(matrix_shape(self.shape)[1 - side], per_byte)]
-    if side == 0:
+    rows, columns = matrix_shape(self.shape)
+    codes = copy.data.view(torch.uint8)[:, : ceil_div(columns if side == "rowwise" else rows, per_byte)]
+    if side == "rowwise":
         return codes.view(*self.shape[:-1], codes.shape[1]) if self.ndim else codes.view(())
     return codes.T.view(self.shape) if isinstance(self, MXFP8Tensor) else codes
 
 
-def _scales(self: QuantizedTensor, copy: Quantized, side: int) -> Tensor:
+def _scales(self: QuantizedTensor, copy: Quantized, side: Side) -> Tensor:
     if copy.scheme.microscaled:
         scale = copy.scale.view(torch.uint8)
-        if side and isinstance(self, MXFP8Tensor):
+        if side == "columnwise" and isinstance(self, MXFP8Tensor):
             return scale.view(scale.shape[::-1]) if copy.swizzled else scale.T
         return scale
     if copy.scheme.block == (1, 128):
@@ -320,14 +335,14 @@ def _dtype(self: QuantizedTensor) -> DType:
 class Float8Tensor(QuantizedTensor):
     """FP8 with one scale."""
 
-    _data, _transpose, _fp8_dtype = _field(0, _codes), _field(1, _codes), property(_dtype)
+    _data, _transpose, _fp8_dtype = _field("rowwise", _codes), _field("columnwise", _codes), property(_dtype)
     _scale_inv = property(lambda self: (self.copies.rowwise or self.copies.columnwise).scale.view(1))
     _transpose_invalid = property(lambda self: self.copies.columnwise is None)
 
 
 class _BlockScaled(QuantizedTensor):
-    _rowwise_data, _columnwise_data = _field(0, _codes), _field(1, _codes)
-    _rowwise_scale_inv, _columnwise_scale_inv = _field(0, _scales), _field(1, _scales)
+    _rowwise_data, _columnwise_data = _field("rowwise", _codes), _field("columnwise", _codes)
+    _rowwise_scale_inv, _columnwise_scale_inv = _field("rowwise", _scales), _field("columnwise", _scales)
     _with_gemm_swizzled_scales = property(lambda self: self.method.swizzled)
 
 
@@ -348,12 +363,16 @@ class NVFP4Tensor(_BlockScaled):
     """E2M1 with an E4M3 scale for each 16 values, under one amax for each copy."""
 
     _fp4_dtype = property(_dtype)
-    _amax_rowwise, _amax_columnwise = (_field(side, lambda self, copy, side: copy.amax) for side in (0, 1))
+    _amax_rowwise = _field("rowwise", lambda self, copy, side: copy.amax)
+    _amax_columnwise = _field("columnwise", lambda self, copy, side: copy.amax)
 
 
 def class_for(casts: Casts) -> type[QuantizedTensor]:
-    rowwise, columnwise, _ = casts
-    if rowwise is None or columnwise is None or rowwise[:3] != columnwise[:3]:
+    """Transformer Engine's class for tensors of these schemes, or `QuantizedTensor` if it has none."""
+    rowwise, columnwise = casts.rowwise, casts.columnwise
+    if rowwise is None or columnwise is None:
+        return QuantizedTensor
+    if (rowwise.element, rowwise.block, rowwise.rule) != (columnwise.element, columnwise.block, columnwise.rule):
         return QuantizedTensor
     if rowwise.microscaled:
         return NVFP4Tensor if rowwise.rule == "e4m3" else MXFP8Tensor if rowwise.element.bits == 8 else QuantizedTensor
@@ -373,7 +392,7 @@ def as_quantized(matrix: Tensor, treatment: Treatment, slot: Slot | None, like: 
     assert isinstance(made.rowwise, Quantized) and isinstance(made.columnwise, Quantized | None)
     scale = None if slot is None else slot.scale[slot.position : slot.position + 1].clone()
     casts = Casts(made.rowwise.scheme, (made.columnwise or made.rowwise).scheme)
-    method = Method(casts, True, made.columnwise is not None, made.rowwise.swizzled, scale)
+    method = Method(casts, columnwise=made.columnwise is not None, swizzled=made.rowwise.swizzled, scale=scale)
     return class_for(casts)(CastResult(made.rowwise, made.columnwise), method, shape, matrix.dtype)
 
 

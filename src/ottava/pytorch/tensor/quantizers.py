@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Element, Scheme, both_ways, ceil_div
 from ottava.common.plan import Treatment
@@ -39,8 +40,10 @@ class Quantizer:
 
     def treatment(self) -> Treatment:
         """What a `CustomRecipe` gives a layer: schemes if they say it all, else a quantizer to call."""
-        own = type(self).quantize is not Quantizer.quantize or type(self).quantize_impl is not Quantizer.quantize_impl
-        if not own and all(extra is None for extra in self.method()[4:]):
+        overridden = (
+            type(self).quantize is not Quantizer.quantize or type(self).quantize_impl is not Quantizer.quantize_impl
+        )
+        if not overridden and self.method().is_stateless():
             return self.casts()
         both = self.copy()
         both.set_usage(rowwise=True, columnwise=True)
@@ -134,14 +137,14 @@ def _element(name: str, dtype: Any, bits: int) -> Element:
     return element
 
 
-def _one_float(name: str, tensor: Any) -> Tensor:
+def _one_float(name: str, tensor: object) -> Tensor:
     if not (isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and tensor.numel() == 1):
         got = f"{tensor.dtype} of shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
         raise ValueError(f"{name} is {got}; pass a float32 tensor of one element")
     return tensor
 
 
-def _reduction_group(quantizer: Any) -> Any:
+def _reduction_group(quantizer: "Float8CurrentScalingQuantizer | NVFP4Quantizer") -> ProcessGroup | None:
     if not quantizer.with_amax_reduction:
         return None
     if not torch.distributed.is_initialized():
@@ -196,7 +199,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
         columnwise: bool = True,
         use_existing_amax: bool = False,
         with_amax_reduction: bool = False,
-        amax_reduction_group: Any = None,
+        amax_reduction_group: ProcessGroup | None = None,
         force_pow_2_scales: bool = False,
         amax_epsilon: float = 0.0,
         scale: Tensor | None = None,
@@ -222,8 +225,8 @@ class Float8CurrentScalingQuantizer(Quantizer):
             t if t is None else _one_float(name, t) for name, t in (("scale", self.scale), ("amax", self.amax))
         )
         known = _one_float("amax", amax) if self.use_existing_amax else None
-        shown = None if scale is None and amax is None else (scale, amax)
-        return super().method()._replace(known_amax=known, group=_reduction_group(self), shown=shown)
+        method = super().method()
+        return method._replace(known_amax=known, process_group=_reduction_group(self), scale_out=scale, amax_out=amax)
 
 
 class Float8BlockQuantizer(Quantizer):
@@ -252,7 +255,7 @@ class Float8BlockQuantizer(Quantizer):
 
 
 class MXFP8Quantizer(Quantizer):
-    """One E8M0 scale for each 32 values, or for each 32x32 tile."""
+    """One E8M0 scale for each 32 values, or for each 32x32 block."""
 
     def __init__(
         self, fp8_dtype: DType, *, rowwise: bool = True, columnwise: bool = True, with_2d_quantization: bool = False
@@ -293,6 +296,7 @@ class MXFP8Quantizer(Quantizer):
 
 
 def _adopt(side: str, part: Quantized | None, buffer: Tensor | None, needed: tuple[int, int]) -> Quantized | None:
+    """The copy `part`, with its scales in the caller's `buffer`, which must have at least the shape `needed`."""
     if buffer is None:
         return part
     name = f"{side}_scale_inv"
@@ -323,7 +327,7 @@ class NVFP4Quantizer(Quantizer):
         rowwise: bool = True,
         columnwise: bool = True,
         with_amax_reduction: bool = False,
-        amax_reduction_group: Any = None,
+        amax_reduction_group: ProcessGroup | None = None,
         with_rht: bool = False,
         with_post_rht_amax: bool = False,
         with_2d_quantization: bool = False,
@@ -351,10 +355,13 @@ class NVFP4Quantizer(Quantizer):
             raise NotImplementedError("with_rht=True takes its amax after the transform; pass with_post_rht_amax=True")
         signs = (HADAMARD_SIGNS if self.with_random_sign_mask else 0) if self.with_rht else None
         element, block = _element("fp4_dtype", self.dtype, 4), (16 if self.with_2d_quantization else 1, 16)
-        return both_ways(Scheme(element, block, "e4m3", 0.0, signs, self.stochastic_rounding, False, not self.with_rht))
+        stochastic, unrounded = self.stochastic_rounding, not self.with_rht
+        return both_ways(
+            Scheme(element, block, "e4m3", hadamard=signs, stochastic=stochastic, amax_before_rounding=unrounded)
+        )
 
     def method(self) -> Method:
-        return super().method()._replace(group=_reduction_group(self))
+        return super().method()._replace(process_group=_reduction_group(self))
 
 
 class IdentityQuantizer(Quantizer):

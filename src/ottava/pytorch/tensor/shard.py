@@ -3,17 +3,17 @@ all-gather carries their codes. Those are the codes of the whole weight, whereve
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ottava.common.formats import TENSOR, ceil_div
 from ottava.kernels.operands import CastResult, Request, ScaleInputs, empty_quantized
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.parallel import collectives
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.method import Method
 from ottava.pytorch.tensor.views import aliasing
 
@@ -34,32 +34,40 @@ _KEEPING = {
 
 
 def travels_as_codes(method: Method, whole: Sequence[int], shard: Sequence[int]) -> bool:
-    """Whether one copy serves both GEMMs, and the shards' rows can be cast apart. Two would save nothing."""
+    """Whether FSDP2 can gather a weight of shape `whole` as codes, from shards of shape `shard`.
+
+    Each shard's rows must be cast apart, and one copy must serve both GEMMs, since two would save nothing.
+    """
     scheme = method.casts.rowwise
     if scheme is None or len(whole) != 2 or whole[1:] != shard[1:] or whole[1] % scheme.alignment:
         return False
-    whole_tiles = scheme.block == (128, 128) and shard[0] % 128 == 0 and whole[0] % shard[0] == 0
-    return scheme == method.casts.columnwise and (scheme.block == TENSOR or whole_tiles)
+    whole_blocks = scheme.block == (128, 128) and shard[0] % 128 == 0 and whole[0] % shard[0] == 0
+    return scheme == method.casts.columnwise and (scheme.block == TENSOR or whole_blocks)
+
+
+class _Metadata(NamedTuple):
+    """What FSDP2 carries from the hook before an all-gather to the hook after it."""
+
+    shape: torch.Size  # of the whole weight
+    scale: Tensor | None  # of the whole weight, if it has just one. Blocks' scales are gathered with the codes
 
 
 class WeightShard(Tensor):
     """An ordinary tensor with FSDP2's two hooks. It is saved and copied as an ordinary tensor too."""
 
-    precise: Tensor
+    precise: Tensor  # the values
     kind: Any  # the class of the whole weight
     method: Method
 
     def __new__(cls, precise: Tensor, kind: Any, method: Method) -> "WeightShard":
         layout = precise.shape, precise.stride(), precise.storage_offset()
-        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=precise.dtype, device=precise.device)
+        self = internals.wrapper_tensor(cls, *layout, dtype=precise.dtype, device=precise.device)
         self.precise, self.kind, self.method = precise, kind, method
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        plain_args, plain_kwargs = tree_map_only(cls, lambda shard: shard.precise, (args, kwargs or {}))
+        plain_args, plain_kwargs = internals.map_nested(cls, lambda shard: shard.precise, (args, kwargs or {}))
         result, self = func(*plain_args, **plain_kwargs), args[0]
         if func in _KEEPING:
             with aliasing(result):
@@ -74,8 +82,11 @@ class WeightShard(Tensor):
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: Any, mp_policy: Any
-    ) -> tuple[tuple[Tensor, ...], Any]:
-        """One scale for all rides along as metadata: of uneven shards FSDP2 gathers nothing but the padded rows."""
+    ) -> tuple[tuple[Tensor, ...], _Metadata]:
+        """The tensors to gather: this shard's codes, and its blocks' scales.
+
+        A single scale goes in the metadata, since of uneven shards FSDP2 gathers nothing but the padded rows.
+        """
         scheme, rows = self.method.casts.rowwise, ceil_div(outer_size[0], mesh.size())
         x = self.precise.to(mp_policy.param_dtype or self.dtype).view(-1, outer_size[1])
         x = x if len(x) == rows else F.pad(x, (0, 0, 0, rows - len(x)))
@@ -85,17 +96,18 @@ class WeightShard(Tensor):
         copy: Any = cast(x, Request(scheme), ScaleInputs(amax)).rowwise
         codes = copy.data.view(torch.uint8)
         if amax is None:
-            return (codes, copy.scale[: rows // 128]), (outer_size, None)
-        return (codes,), (outer_size, copy.scale)
+            return (codes, copy.scale[: rows // 128]), _Metadata(outer_size, None)
+        return (codes,), _Metadata(outer_size, copy.scale)
 
     def fsdp_post_all_gather(
-        self, outputs: tuple[Tensor, ...], metadata: Any, dtype: torch.dtype, *, out: Any = None
+        self, outputs: tuple[Tensor, ...], metadata: _Metadata, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The codes stay where they arrive, in storage that FSDP2 frees and fills again."""
-        (rows, columns), scale = metadata[0], outputs[1] if metadata[1] is None else metadata[1]
+        """The whole weight, and its tensors that FSDP2 may free. The codes stay in the storage where they arrive."""
+        rows, columns = metadata.shape
+        codes, scale = outputs if metadata.scale is None else (*outputs, metadata.scale)
         if out is None:
             copy = empty_quantized(rows, columns, self.method.casts.rowwise, scale.device, None, False)  # type: ignore[arg-type]
-            copy = copy._replace(data=outputs[0][:rows].view(copy.data.dtype))
+            copy = copy._replace(data=codes[:rows].view(copy.data.dtype))
             out = self.kind(CastResult(copy), self.method._replace(columnwise=False), (rows, columns), dtype)
         if scale.is_cuda:  # it was made on FSDP2's own stream
             scale.record_stream(torch.cuda.current_stream())

@@ -1,12 +1,12 @@
 """For distributed optimizers, which keep a flat FP32 shard of each quantized weight and all-gather only its codes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ottava.common.formats import TENSOR, Scheme, ceil_div
 from ottava.kernels.operands import Quantized
@@ -17,7 +17,8 @@ from ottava.pytorch.tensor.quantized import QuantizedTensor
 __all__ = ["cast_master_weights_to_fp8", "post_all_gather_processing", "quantize_master_weights", "replace_raw_data"]
 
 
-def _rowwise(weight: Any) -> Quantized:
+def _rowwise(weight: object) -> Quantized:
+    """The weight's rowwise copy. Raises unless the whole weight can be rebuilt from that copy's codes."""
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"the weight is a {type(weight).__name__}; build its layer under quantized_model_init")
     copy = weight.copies.rowwise
@@ -45,7 +46,7 @@ def quantize_master_weights(
     model_weights: Sequence[QuantizedTensor],
     master_weights: Sequence[Tensor | None],
     start_offsets: Sequence[int | None],
-    group: Any,
+    group: ProcessGroup | None,
     fsdp_shard_model_weights: None = None,
     manual_post_all_gather_processing: bool = False,
 ) -> None:
@@ -82,7 +83,11 @@ def post_all_gather_processing(model_weights: QuantizedTensor | Sequence[Quantiz
 
 
 class _Shard:
-    """A run of a weight's elements. It is worked on as the rows of blocks that it touches, with zeros around it."""
+    """A run of a weight's elements, from `start` on.
+
+    A *band* is one row of blocks. The run is worked on as the `bands` that it touches, filled up with zeros: `margins`
+    says how many go before it and after it.
+    """
 
     def __init__(self, weight: QuantizedTensor, master: Tensor | None, offset: int | None) -> None:
         self.weight, self.copy = weight, _rowwise(weight)
@@ -99,15 +104,18 @@ class _Shard:
         self.margins = self.start % band, -(self.start + len(self.master)) % band
 
     def _blocks(self, flat: Tensor) -> Tensor:
+        """`flat`, which is as long as the run, as `[bands, block height, blocks in a band, block width]`."""
         (height, width), matrix = self.block, F.pad(flat, self.margins).view(-1, self.columns)
         return F.pad(matrix, (0, -self.columns % width)).view(-1, height, self.grid[1], width)
 
     def amaxes(self) -> Tensor:
+        """The run's amax in each block of the weight, `[block rows, block columns]`; 0 in those that it misses."""
         amaxes = self.copy.scale.new_zeros(self.grid)
         amaxes[self.bands] = reference.magnitudes(self._blocks(self.master.float())).amax((1, 3))
         return amaxes.amax().view(1, 1) if self.copy.scheme.block == TENSOR else amaxes
 
     def write(self, amaxes: Tensor) -> None:
+        """Write all the weight's scales, given its blocks' `amaxes`, and the run's own codes."""
         scheme: Scheme = self.copy.scheme
         multiplier = reference.float_multiplier(amaxes, scheme)
         self.copy.scale[: len(amaxes), : amaxes.shape[1]] = torch.ones_like(multiplier) / multiplier

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor import drafts
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def aliasing(base: Tensor) -> AbstractContextManager[Any]:
-    """For making an alias of `base`. The two share a version counter, so both are inference tensors or neither is."""
+    """The context in which to make an alias of `base`: both must be inference tensors, or neither."""
     if base.is_inference() == torch.is_inference_mode_enabled():
         return contextlib.nullcontext()
     return torch.inference_mode(base.is_inference())
@@ -25,20 +25,20 @@ def aliasing(base: Tensor) -> AbstractContextManager[Any]:
 class _Snapshot:
     """A quantized tensor, decoded. Its views lie in this memory."""
 
-    def __init__(self, source: "QuantizedTensor") -> None:
-        self.source, self.version = source, _version(source)
-        self.values = source._decoded_in_passing(source.dtype)
+    def __init__(self, owner: "QuantizedTensor") -> None:
+        self.owner, self.version = owner, _version(owner)
+        self.values = owner._decoded_keeping_draft(owner.dtype)
 
     def refresh(self) -> None:
-        version = _version(self.source)
+        version = _version(self.owner)
         if version is None or version != self.version:
-            self.values.copy_(self.source._decoded(self.values.dtype))
+            self.values.copy_(self.owner._decoded(self.values.dtype))
             self.version = version
 
 
 def _version(tensor: "QuantizedTensor") -> int | None:
     codes = drafts.identity(tensor.copies)
-    return None if codes.is_inference() else codes._version
+    return None if codes.is_inference() else internals.versions([codes])[0]
 
 
 class DecodedView(Tensor):
@@ -48,11 +48,9 @@ class DecodedView(Tensor):
     plain: Tensor  # the same memory as an ordinary tensor
 
     def __new__(cls, plain: Tensor, snapshot: _Snapshot) -> "DecodedView":
-        self = Tensor._make_subclass(cls, plain)
+        self = internals.as_leaf_of_class(cls, plain)
         self.plain, self.snapshot = plain, snapshot
         return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -82,25 +80,26 @@ class DecodedView(Tensor):
 
 
 def through_high_precision(func: Any, args: Any, kwargs: Any) -> Any:
-    if targets := [x for x in _written(func, args, kwargs) if _source(x) is not None]:
+    """Run the operator `func` on decoded values. What it writes is encoded again, and its views are `DecodedView`s."""
+    if targets := [x for x in _written(func, args, kwargs) if _owner(x) is not None]:
         return _write(func, args, kwargs, targets)
-    if func.is_view and _source(args[0]) is not None:
+    if func.is_view and _owner(args[0]) is not None:
         return _view(func, args, kwargs)
-    args, kwargs = tree_map_only(Tensor, _read, (args, kwargs))
+    args, kwargs = internals.map_nested(Tensor, _read, (args, kwargs))
     return func(*args, **kwargs)
 
 
-def _source(x: Any) -> "QuantizedTensor | None":
+def _owner(x: Any) -> "QuantizedTensor | None":
     """The quantized tensor that `x` is, or is a view of."""
     if isinstance(x, DecodedView):
-        return x.snapshot.source
+        return x.snapshot.owner
     return x if hasattr(x, "copies") else None
 
 
 def _read(x: Any) -> Tensor:
     if isinstance(x, DecodedView):
         return x._current()
-    return x if _source(x) is None else x._decoded(x.dtype)
+    return x if _owner(x) is None else x._decoded(x.dtype)
 
 
 def _receives(func: Any) -> bool:
@@ -109,46 +108,48 @@ def _receives(func: Any) -> bool:
 
 
 def _written(func: Any, args: Any, kwargs: Any) -> Iterator[Any]:
+    """The tensors that this call of `func` changes in place."""
     if _receives(func):
-        yield from tree_leaves(args[0])
-    for position, argument in enumerate(func._schema.arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            yield from tree_leaves(args[position] if position < len(args) else kwargs.get(argument.name))
+        yield from internals.nested_leaves(args[0])
+    yield from internals.nested_leaves(internals.written_arguments(func, args, kwargs))
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:
-    base, rest = args[0], tree_map_only(Tensor, _read, args[1:])
+    base, rest = args[0], internals.map_nested(Tensor, _read, args[1:])
     with aliasing(base):
         snapshot = base.snapshot if isinstance(base, DecodedView) else _Snapshot(base)
         result = func(base._current() if isinstance(base, DecodedView) else snapshot.values, *rest, **kwargs)
         memory = snapshot.values.untyped_storage()  # `reshape` and `to` may have made a copy
-        return tree_map_only(Tensor, lambda x: DecodedView(x, snapshot) if x.untyped_storage() is memory else x, result)
+        return internals.map_nested(
+            Tensor, lambda x: DecodedView(x, snapshot) if x.untyped_storage() is memory else x, result
+        )
 
 
 class _Edit:
     """The values of one quantized tensor while an op changes them."""
 
-    def __init__(self, source: "QuantizedTensor") -> None:
-        self.source, draft = source, drafts.take(source.copies)
+    def __init__(self, owner: "QuantizedTensor") -> None:
+        self.owner, draft = owner, drafts.take(owner.copies)
         self.values = (
-            source._decoded_in_passing(source.dtype)
+            owner._decoded_keeping_draft(owner.dtype)
             if draft is None
-            else draft.values.to(source.device, source.dtype, copy=True)
+            else draft.values.to(owner.device, owner.dtype, copy=True)
         )
-        self.drafting, self.missing = draft is not None, source.numel() if draft is None else draft.missing
+        self.drafting, self.missing = draft is not None, owner.numel() if draft is None else draft.missing
 
     def place_of(self, x: Tensor) -> Tensor:
-        """`x`, an alias or a view of the source, in these values."""
+        """The view of these values that lies where `x`, an alias or a view of the owner, lies in the owner."""
         return self.values.new_empty(0, dtype=x.dtype).set_(self.values.untyped_storage(), *_geometry(x))
 
     def note(self, func: Any, target: Tensor) -> None:
-        self.drafting |= target.numel() < self.source.numel() or torch.Tag.nondeterministic_seeded in func.tags
+        """Count a write to `target`. A partial or a random one starts a draft."""
+        self.drafting |= target.numel() < self.owner.numel() or torch.Tag.nondeterministic_seeded in func.tags
         self.missing -= target.numel()
 
     def commit(self) -> None:
-        self.source.quantize_(self.values)
+        self.owner.quantize_(self.values)
         if self.drafting:
-            drafts.keep(self.source.copies, self.values, self.missing)
+            drafts.keep(self.owner.copies, self.values, self.missing)
 
 
 def _geometry(x: Tensor) -> tuple[Any, ...]:
@@ -156,18 +157,20 @@ def _geometry(x: Tensor) -> tuple[Any, ...]:
 
 
 def _write(func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
-    def key(x: Tensor) -> int | None:
-        source = _source(x)
-        return None if source is None else id(drafts.identity(source.copies))
+    """Run an op that changes `targets`, which are quantized tensors or their views, and encode each owner once."""
 
-    sources: dict[int | None, Any] = {key(target): _source(target) for target in targets}
-    edits = {name: _Edit(source) for name, source in sources.items()}
+    def key(x: Tensor) -> int | None:
+        owner = _owner(x)
+        return None if owner is None else id(drafts.identity(owner.copies))
+
+    owners: dict[int | None, Any] = {key(target): _owner(target) for target in targets}
+    edits = {name: _Edit(owner) for name, owner in owners.items()}
     places = {id(target): edits[key(target)].place_of(target) for target in targets}
-    plain_args, plain_kwargs = tree_map_only(
+    plain_args, plain_kwargs = internals.map_nested(
         Tensor, lambda x: places[id(x)] if id(x) in places else _read(x), (args, kwargs)
     )
     result = func(*plain_args, **plain_kwargs)
-    if _receives(func) and (work := tree_leaves(result)[-1]) is not None:
+    if _receives(func) and (work := internals.nested_leaves(result)[-1]) is not None:
         torch.distributed.Work.unbox(work).wait()
     for target in targets:
         edit, place = edits[key(target)], places[id(target)]
@@ -177,4 +180,4 @@ def _write(func: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
     for edit in edits.values():
         edit.commit()
     originals = {id(places[id(target)]): target for target in targets}
-    return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
+    return internals.map_nested(Tensor, lambda x: originals.get(id(x), x), result)

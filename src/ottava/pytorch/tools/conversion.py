@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,27 +29,28 @@ from ottava.pytorch.tools.survey import is_linear, is_transposed
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` did, by module name. Printing it groups the numbered layers."""
+    """What `convert` did, by module name. Printing it joins the numbered layers."""
 
     recipe: Recipe
-    converted: dict[str, str]  # what each one is
-    left: dict[str, str]  # and why
+    converted: dict[str, str]  # what each converted module is
+    left: dict[str, str]  # why each of the others was left as it was
 
     def __str__(self) -> str:
-        lines = [f"{len(self.converted)} layers use {type(self.recipe).__name__}", *grouped(self.converted)]
-        return "\n".join(lines + [f"{len(self.left)} left as they were", *grouped(self.left)] * bool(self.left))
+        lines = [f"{len(self.converted)} layers use {type(self.recipe).__name__}", *report_lines(self.converted)]
+        return "\n".join(lines + [f"{len(self.left)} left as they were", *report_lines(self.left)] * bool(self.left))
 
 
-def grouped(notes: dict[str, str]) -> list[str]:
+def report_lines(notes: dict[str, str]) -> list[str]:
     """Lines for a report, from a note for each module's name. Numbered layers with the same note share a line."""
-    groups: dict[tuple[str, str], list[str]] = {}
+    alike: dict[tuple[str, str], list[str]] = {}
     for name, note in notes.items():
-        groups.setdefault((re.sub(r"\b\d+\b", "*", name), note), []).append(name or "the model")
-    labels = list(map(_pattern, groups.values()))
-    return [f"  {label:{max(map(len, labels))}}  {note}" for label, (_, note) in zip(labels, groups)]
+        alike.setdefault((re.sub(r"\b\d+\b", "*", name), note), []).append(name or "the model")
+    labels = list(map(_pattern, alike.values()))
+    return [f"  {label:{max(map(len, labels))}}  {note}" for label, (_, note) in zip(labels, alike)]
 
 
 def _pattern(names: list[str]) -> str:
+    """One label for names that differ only in numbers, such as `layers.*.fc1 (12)`."""
     parts = [column[0] if len(set(column)) == 1 else "*" for column in zip(*(name.split(".") for name in names))]
     return ".".join(parts) + (f" ({len(names)})" if names[1:] else "")
 
@@ -57,7 +58,7 @@ def _pattern(names: list[str]) -> str:
 def convert(
     model: nn.Module, recipe: Recipe | None = None, skip: Selection = (), *, min_features: int = 128
 ) -> Conversion:
-    """Make the linears of `model` run under `recipe`, in place and with no `autocast`. The default is as there.
+    """Make the linears of `model` run under `recipe`, or the default one, in place and with no `autocast`.
 
     Left alone are whatever `skip` selects, the output head, routers, adapters, and layers with under `min_features`
     inputs or outputs. Ottava's own layers, and those converted earlier, are bound to the recipe.
@@ -65,7 +66,7 @@ def convert(
     recipe = get_default_recipe() if recipe is None else checked_recipe(recipe)
     check_sizes(min_features=min_features)
     if not recipe.custom():
-        recipe.plan()  # a setting may have been spoilt since the recipe was made
+        recipe.plan()  # a setting may have become invalid since the recipe was made
     skipped = dict.fromkeys(selected(model, "skip", skip), "in skip")
     ruled_out = survey.ruled_out(model) | skipped
     converted, left, ours = {}, {}, []
@@ -78,7 +79,7 @@ def convert(
             converted[name] = _describe(module)
             ours.append((name, module))
     if not ours:
-        raise ValueError("\n".join(["model has no linear layer that can be converted", *grouped(left)]))
+        raise ValueError("\n".join(["model has no linear layer that can be converted", *report_lines(left)]))
     for name, module in ours:
         bind(module if takes_recipe(module) else _adopt(module, name), recipe)
     for module in filter(takes_recipe, ruled_out):
@@ -87,10 +88,14 @@ def convert(
     return Conversion(recipe, converted, left)
 
 
-def _features(module: Any) -> tuple[int, int]:
-    """Inputs and outputs."""
+class _Features(NamedTuple):
+    inputs: int
+    outputs: int
+
+
+def _features(module: Any) -> _Features:
     rows, columns = survey.whole_shape(module.weight)
-    return (rows, columns) if is_transposed(type(module)) else (columns, rows)
+    return _Features(rows, columns) if is_transposed(type(module)) else _Features(columns, rows)
 
 
 def _describe(module: nn.Module) -> str:
@@ -100,6 +105,7 @@ def _describe(module: nn.Module) -> str:
 
 
 def _obstacle(module: Any, min_features: int) -> str | None:
+    """Why this module cannot be converted, or None if it can."""
     if not is_linear(module):
         return f"the weights of a {type(module).__name__} belong to no linear layer"
     if not _has_plain_forward(module):
@@ -116,7 +122,7 @@ def _obstacle(module: Any, min_features: int) -> str | None:
 
 
 def _forward_attribute(module: nn.Module) -> str:
-    """A hook of accelerate's takes the place of `forward`, and calls the one that it found under another name."""
+    """The attribute that holds the module's real `forward`. A hook of accelerate's moves it to another name."""
     return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
 
 
@@ -126,7 +132,7 @@ def _has_plain_forward(module: nn.Module) -> bool:
 
 
 def _close_fast_paths(model: nn.Module) -> None:
-    """In evaluation, torch's encoders would hand the weights of their linears to one fused kernel."""
+    """Stop torch's encoders from handing the weights of converted linears to one fused kernel in evaluation."""
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer) and any(
             isinstance(inner, _Converted) for inner in module.modules()
@@ -136,14 +142,15 @@ def _close_fast_paths(model: nn.Module) -> None:
 
 
 class _Converted(Linear):
+    """The first base of a converted linear's class. The second is its `_original` class."""
+
     _original: ClassVar[Any]
+    _called = False  # whether it has run in eager mode
 
     def _rebuild(self, name: str) -> None:
         """As in `nn.Linear`, the sizes only describe the weight, and whoever replaces that updates them."""
         if name not in ("in_features", "out_features"):
             super()._rebuild(name)
-
-    _called = False  # in eager mode
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         if hasattr(input, "placements"):
@@ -193,6 +200,8 @@ def class_before_conversion(module: nn.Module) -> type:
 
 
 class _Transposed(_Converted):
+    """A converted linear whose weight is stored `[in, out]`."""
+
     def _stage_inputs(self, index: int = 0, gamma: Tensor | None = None, beta: Tensor | None = None) -> StageInputs:
         tensors = super()._stage_inputs(index, gamma, beta)
         return tensors._replace(weights=(tensors.weights[0].T,))
@@ -211,6 +220,7 @@ def blank(original: type) -> TransformerEngineBaseModule:
 
 
 def _adopt(module: Any, name: str) -> Any:
+    """Turn a foreign linear into one of ours in place: it gains the attributes that it lacks, and a new class."""
     template = Linear(*_features(module), bias=module.bias is not None, device="meta", name=name)
     vars(module).update({key: value for key, value in vars(template).items() if not hasattr(module, key)})
     original: type = type(module)

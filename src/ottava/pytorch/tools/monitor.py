@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ ROLES = ("input", "weight", "grad_output")
 
 
 class Statistics(NamedTuple):
-    """Of one tensor, over all the calls that were watched."""
+    """What quantization did to one tensor, over all the calls that were watched."""
 
     format: str
     amax: float
@@ -30,9 +30,11 @@ class Statistics(NamedTuple):
 
 
 class _Tally(NamedTuple):
+    """The running totals behind a `Statistics`. They stay on the device until they are read."""
+
     format: str
     amax: Tensor
-    sums: Tensor  # how many values there are, non-zero, flushed and clipped; the squares of the errors, and the values
+    sums: Tensor  # `[6]`: the counts of all, non-zero, flushed and clipped values; the summed squares of errors, values
 
     def read(self) -> Statistics:
         count, nonzero, flushed, clipped, errors, values = self.sums.tolist()
@@ -74,13 +76,13 @@ class Monitor:
         self._tallies.clear()
 
     def read(self) -> dict[tuple[str, str], Statistics]:
-        """By the name of the linear and the role of the tensor: `input`, `weight` or `grad_output`."""
+        """The statistics, by the linear's name and the tensor's role: `input`, `weight` or `grad_output`."""
         names = [own for name, layer in self.layers.items() for own in layer.linear_names(name)]
         keys = [(name, role) for name in names for role in ROLES]
         return {key: self._tallies[key].read() for key in keys if key in self._tallies}
 
     def scalars(self) -> dict[str, float]:
-        """For TensorBoard and the like, under tags such as `underflow/layers.0.mlp.fc1/grad_output`."""
+        """The statistics for TensorBoard and the like, under tags such as `underflow/layers.0.mlp.fc1/grad_output`."""
         return {
             "/".join(filter(None, (field, *key))): value
             for key, statistics in self.read().items()
@@ -96,7 +98,7 @@ class Monitor:
 
 
 def _measure(source: Source, treatment: Treatment, slot: Slot | None) -> _Tally:
-    """Of the rowwise copy, which the forward GEMM and the input's gradient read."""
+    """Cast `source` again, and tally its rowwise copy, which the forward GEMM and the input's gradient read."""
     scheme = treatment.rowwise if isinstance(treatment, Casts) else None
     slot = slot and slot._replace(amax=torch.zeros_like(slot.amax[:1]))
     source = as_matrix(source) if isinstance(source, Tensor) else source
@@ -130,8 +132,8 @@ def _decoded(copy: Operand, like: Tensor) -> Tensor:
     return cast.dequantize(copy, like.shape[1], torch.float32) if isinstance(copy, Quantized) else copy
 
 
-def _same_randomness(device: torch.device, scheme: Scheme | None) -> Any:
-    """Stochastic rounding draws a seed, which the real cast must draw again."""
+def _same_randomness(device: torch.device, scheme: Scheme | None) -> contextlib.AbstractContextManager[None]:
+    """A context that restores the generators, so that the real cast draws the same seed for stochastic rounding."""
     if scheme is not None and not scheme.stochastic:
         return contextlib.nullcontext()
     return torch.random.fork_rng([device] if device.type == "cuda" else [])

@@ -17,6 +17,7 @@ from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.shards import Cut, cuts_of, is_marked, unmarked
 from ottava.pytorch.parallel.tensor import check_grouped
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import check_model
 from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tensor.quantized import QuantizedTensor
@@ -52,7 +53,7 @@ class SavePlanner(default_planner.DefaultSavePlanner):
 
 
 class LoadPlanner(default_planner.DefaultLoadPlanner):
-    """For `dcp.load` of the same, from any number of ranks."""
+    """For `dcp.load` of what `SavePlanner` saved, on the same number of ranks or another."""
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(flatten_state_dict=True, **options)
@@ -79,7 +80,7 @@ class LoadPlanner(default_planner.DefaultLoadPlanner):
         return default_planner.create_default_local_load_plan(wanted, self.metadata, not self.allow_partial_load)
 
     def _check_row_order(self, key: str, cut: Cut) -> None:
-        """`DTensor.from_local` stores `[gate; up]` rank by rank, under the same key and shape as the whole."""
+        """Refuse a `[gate; up]` weight that `DTensor.from_local` may have stored rank by rank, under the same shape."""
         assert self.metadata is not None
         chunks = getattr(self.metadata.state_dict_metadata.get(key), "chunks", ())
         if len(cut.runs) > 1 and len(chunks) > 1 and _SIGNATURE not in (self.metadata.planner_data or ()):
@@ -90,7 +91,7 @@ class LoadPlanner(default_planner.DefaultLoadPlanner):
             )
 
     def commit_tensor(self, read_item: ReadItem, tensor: Tensor) -> None:
-        """The largest amax of any rank, and so the smallest scale, fit every part."""
+        """Merge scaling state from another number of ranks: the largest amax and the smallest scale fit every part."""
         key = read_item.dest_index.fqn.rpartition("@")[0]
         if key in self._merged:
             self._merged[key].append(tensor)
@@ -99,12 +100,15 @@ class LoadPlanner(default_planner.DefaultLoadPlanner):
 
 
 class _Layout(NamedTuple):
+    """How one entry of a state dict lies across ranks."""
+
     ranks: Ranks
     cut: Cut | None = None  # without one, each rank has a tensor of its own that is no part of a whole
     shape: torch.Size | None = None  # of the part
 
 
 def _own_key(key: str, ranks: Ranks) -> str:
+    """The key under which this rank saves a tensor for itself alone."""
     return f"{key}@{ranks.rank}of{ranks.size}"
 
 
@@ -117,36 +121,46 @@ def _unwrapped(name: str) -> str:
 
 
 def _layouts(model: nn.Module) -> dict[str, _Layout | None]:
-    """Of the entries of the model's state dict that differ between ranks. Other parameters have None."""
+    """The layout of each entry of the model's state dict that differs between ranks. Other parameters have None."""
     check_model(model)
     layouts: dict[str, _Layout | None] = {_unwrapped(name): None for name, _ in model.named_parameters()}
     runs = dict(itertools.chain.from_iterable(map(_fused_rows, model.modules())))
     for prefix, layer in model.named_modules(remove_duplicate=False):
         for name, cut in cuts_of(layer).items():
             check_grouped(cut.ranks)
-            cut = cut._replace(runs=runs.get((layer, name), ()))
+            cut = cut._replace(runs=runs.get(_Parameter(layer, name), ()))
             layouts[_unwrapped(f"{prefix}.{name}")] = _Layout(cut.ranks, cut, getattr(layer, name).shape)
             by_expert = Cut(cut.ranks, -1) if layer._expert_ranks else None  # each expert has a run of slots
             layouts |= {_unwrapped(f"{prefix}.{key}"): _Layout(cut.ranks, by_expert) for key in KEYS}
     return layouts
 
 
-def _fused_rows(module: Any) -> Iterator[tuple[tuple[nn.Module, str], tuple[int, ...]]]:
-    """The parameters, as a layer and a name, whose rows are several projections in turn, and the rows of each."""
+class _Parameter(NamedTuple):
+    layer: nn.Module
+    name: str
+
+
+def _fused_rows(module: Any) -> Iterator[tuple[_Parameter, tuple[int, ...]]]:
+    """The module's parameters whose rows are several projections in turn, each with the rows of those projections."""
     if isinstance(module, LayerNormMLP):
         width = module.fc2_weight.shape[1]
         if module.fc1_weight.shape[0] > width:
-            yield from (((module, name), (width, width)) for name in ("fc1_weight", "fc1_bias"))
+            yield from ((_Parameter(module, name), (width, width)) for name in ("fc1_weight", "fc1_bias"))
     elif isinstance(module, MultiheadAttention):
         crosses = module.attention_type == "cross"
         layer, parts = module.key_value if crosses else getattr(module, module._first), module._parts[crosses:]
         if not module._interleaved:
-            yield from (((layer, name), tuple(part.heads * part.dim for part in parts)) for name in ("weight", "bias"))
+            rows = tuple(part.heads * part.dim for part in parts)
+            yield from ((_Parameter(layer, name), rows) for name in ("weight", "bias"))
 
 
-def _parts(
-    flat: dict[str, Any], paths: dict[str, Any], layouts: dict[str, _Layout | None]
-) -> Iterator[tuple[str, Tensor, _Layout]]:
+class _Entry(NamedTuple):
+    key: str
+    part: Tensor  # this rank's
+    layout: _Layout
+
+
+def _parts(flat: dict[str, Any], paths: dict[str, Any], layouts: dict[str, _Layout | None]) -> Iterator[_Entry]:
     """The entries of a flattened state dict that differ between ranks."""
     if not any(layouts.values()):
         return
@@ -157,16 +171,17 @@ def _parts(
         if (layout := layouts.get(name := _unwrapped(path[-1]))) is not None:
             _check_not_wrapped(key, value, layout)
             if layout.shape in (None, value.shape):
-                yield key, unmarked(value.detach()), layout
+                yield _Entry(key, unmarked(value.detach()), layout)
         elif name not in layouts and (layout := _optimizer_layout(path, value, layouts)) is not None:
             _check_not_wrapped(key, value, layout)
-            yield key, unmarked(value.detach()), layout if layout.shape == value.shape else _Layout(layout.ranks)
+            layout = layout if layout.shape == value.shape else _Layout(layout.ranks)
+            yield _Entry(key, unmarked(value.detach()), layout)
         elif is_marked(value):
             raise _unplaced(key)
 
 
 def _optimizer_layout(path: list[str], value: Tensor, layouts: dict[str, _Layout | None]) -> _Layout | None:
-    """That of the parameter, if this is `state[parameter][field]`, or `"state.parameter.field"` when flattened."""
+    """The parameter's layout, if `path` is an optimizer's `state[parameter][field]` or `"state.parameter.field"`."""
     if path[-1].startswith("state.") and path[-1].count(".") > 1:
         path = ["state", *path[-1].removeprefix("state.").rsplit(".", 1)]
     # The caller's own keys may be called "state" too, so the innermost comes first.
@@ -198,7 +213,7 @@ def _check_not_wrapped(key: str, value: Tensor, layout: _Layout) -> None:
 
 class _Piece(NamedTuple):
     chunk: ChunkStorageMetadata  # where it lies in the whole
-    start: int  # and in this rank's tensor
+    start: int  # where it starts in this rank's tensor, along the cut axis
 
 
 class _Whole(Tensor):
@@ -211,7 +226,7 @@ class _Whole(Tensor):
     def __new__(cls, part: Tensor, cut: Cut) -> "_Whole":
         shape, axis = list(part.shape), cut.dim % part.ndim
         shape[axis] *= cut.ranks.size
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
+        self = internals.wrapper_tensor(cls, shape, dtype=part.dtype, device=part.device)
         self.local, self.axis, self.pieces = part, axis, []
         corner = [0] * part.ndim
         if isinstance(part, DTensor):  # `fully_shard` has cut this rank's part again

@@ -16,6 +16,7 @@ Selection = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
 
 def selected(model: nn.Module, argument: str, selection: Selection) -> set[nn.Module]:
+    """The modules that `selection` picks, and all inside them. `argument` is its name, for errors."""
     check_model(model)
     if isinstance(selection, (type, nn.Module)) or not isinstance(selection, (Callable, Iterable)):  # type: ignore[arg-type]
         kind = type(selection).__name__

@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def takes_recipe(module: nn.Module) -> bool:
-    """Attention does, and whatever holds a `LayerState`."""
+    """Whether a recipe can be bound to this module: it is attention, or holds a `LayerState`."""
     return isinstance(module, DotProductAttention) or state_of(module) is not None
 
 

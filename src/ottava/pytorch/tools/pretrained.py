@@ -23,9 +23,9 @@ _TAKEN_FOR_SCALES = ".scale"  # the loader renames this part of any key, since s
 
 class Checkpoint(NamedTuple):
     tensors: dict[str, Tensor]  # as `save_pretrained` would write them
-    keys: dict[nn.Module, str]  # of the weights that are to be replaced by codes, by layer
-    kept: dict[nn.Module, str]  # why the other quantized layers get none
-    left: list[str]  # `modules_to_not_convert`
+    coded_keys: dict[nn.Module, str]  # by layer, the key of each weight that is to be replaced by codes
+    reasons: dict[nn.Module, str]  # why each of the other quantized layers stays in high precision
+    modules_to_not_convert: list[str]  # for the `quantization_config`
 
 
 def unwrapped(model: nn.Module) -> PreTrainedModel | None:
@@ -67,13 +67,13 @@ def checkpoint(model: PreTrainedModel, values: dict[str, Tensor], quantized: Col
             return "transformers rearranges its weight on loading, but not the scales"
         return None
 
-    kept = {m: reason for name, m in modules.items() if m in quantized and (reason := obstacle(name, m))}
+    reasons = {m: reason for name, m in modules.items() if m in quantized and (reason := obstacle(name, m))}
     while True:  # the entry for one layer may match another too, which then needs an entry itself
-        coded = {name: layer for name, layer in modules.items() if layer in quantized and layer not in kept}
-        left = _not_to_convert({name: m for name, m in modules.items() if name not in coded}, keys, loader)
-        if not (matched := _matched(coded, loader.patterns(left))):
-            return Checkpoint(tensors, {layer: keys[name] for name, layer in coded.items()}, kept, left)
-        kept |= {coded[name]: "transformers would load it as a plain linear" for name in matched}
+        coded = {name: layer for name, layer in modules.items() if layer in quantized and layer not in reasons}
+        excluded = _not_to_convert({name: m for name, m in modules.items() if name not in coded}, keys, loader)
+        if not (matched := _matched(coded, loader.patterns(excluded))):
+            return Checkpoint(tensors, {layer: keys[name] for name, layer in coded.items()}, reasons, excluded)
+        reasons |= {coded[name]: "transformers would load it as a plain linear" for name in matched}
 
 
 def _as_saved(model: PreTrainedModel, values: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -94,19 +94,22 @@ def _as_saved(model: PreTrainedModel, values: dict[str, Tensor]) -> tuple[dict[s
 
 
 def _not_to_convert(uncoded: dict[str, nn.Module], keys: dict[str, str], loader: "_Loader") -> list[str]:
-    """Transformers looks for a module's name in memory, and other engines for its name in the file."""
+    """`modules_to_not_convert`, for these layers without codes.
+
+    It has each one's name in memory, which transformers looks for, and its name in the file, which other engines do.
+    """
     names = [name for name, module in uncoded.items() if survey.is_matrix_layer(module) or _is_swapped(name, module)]
     both = [each for name in names for each in (name, keys.get(name, name).removesuffix(".weight"))]
-    left, swapped = list(dict.fromkeys(both)), [name for name in names if _is_swapped(name, uncoded[name])]
-    # The loader renames these entries like keys of the file, which can spoil one. It leaves an escaped one as it is.
-    left += map(re.escape, loader.unmatched(swapped, left))
-    if missed := loader.unmatched(swapped, left):
+    excluded, swapped = list(dict.fromkeys(both)), [name for name in names if _is_swapped(name, uncoded[name])]
+    # The loader renames these entries like keys of the file, which can break one. It leaves an escaped one as it is.
+    excluded += map(re.escape, loader.unmatched(swapped, excluded))
+    if missed := loader.unmatched(swapped, excluded):
         raise ValueError(f"transformers would load {missed[0]} as FP8, with no scales; use model.save_pretrained")
-    return left
+    return excluded
 
 
 def _bare(name: str) -> str:
-    """Without the wrappers around single layers."""
+    """`name` without the parts that checkpointing and compiling wrappers add."""
     wrappers = survey.CHECKPOINT_WRAPPER, survey.COMPILE_WRAPPER
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
@@ -120,17 +123,18 @@ def _is_plain_linear(layer: nn.Module, parent: nn.Module) -> bool:
 
 
 def _is_swapped(name: str, module: nn.Module) -> bool:
+    """Whether the loader would replace this module by an FP8 one, unless told not to."""
     return name.endswith(".experts") or survey.is_linear(module) or isinstance(module, Linear)
 
 
 def _matched(names: Collection[str], patterns: list[str]) -> list[str]:
-    """By the widest rule of any release: 5.17 takes `mlp.gate` to match `mlp.gate_proj`."""
+    """The names that match, by the widest rule of any release: in 5.17 `mlp.gate` matches `mlp.gate_proj`."""
     starts, ends = list(map(re.compile, patterns)), tuple(patterns)
     return [name for name in names if name.endswith(ends) or any(start.match(name) for start in starts)]
 
 
 class _Loader:
-    """Asks the loader's own code."""
+    """Answers questions about loading `model`, by running the loader's own code."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -148,18 +152,18 @@ class _Loader:
             key, _ = transform.rename_source_key(key)
         return key
 
-    def patterns(self, left: list[str]) -> list[str]:
-        """What it matches modules against, given `modules_to_not_convert`: it renames those, and adds the model's."""
+    def patterns(self, excluded: list[str]) -> list[str]:
+        """What the loader matches modules against: the `excluded` names, renamed, and the model's own FP32 modules."""
         from transformers import FineGrainedFP8Config
         from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-        quantizer = FineGrainedFP8HfQuantizer(FineGrainedFP8Config(modules_to_not_convert=list(left)))
+        quantizer = FineGrainedFP8HfQuantizer(FineGrainedFP8Config(modules_to_not_convert=list(excluded)))
         quantizer._normalize_modules_to_not_convert(self._model)
         return [*quantizer.quantization_config.modules_to_not_convert, *(self._model._keep_in_fp32_modules or ())]
 
-    def unmatched(self, names: list[str], left: list[str]) -> list[str]:
-        """Those of the modules that it would still quantize."""
+    def unmatched(self, names: list[str], excluded: list[str]) -> list[str]:
+        """The `names` that the loader would still quantize, with `excluded` as `modules_to_not_convert`."""
         from transformers.quantizers.quantizers_utils import should_convert_module
 
-        patterns = self.patterns(left)
+        patterns = self.patterns(excluded)
         return [name for name in names if name not in patterns and should_convert_module(name, patterns)]

@@ -15,11 +15,12 @@ from ottava.pytorch.functional.copies import Needs, Slot, copies, joined
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
 from ottava.pytorch.module.grouped import ExpertLinears
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tensor.quantized import QuantizedTensor, dequantized
 from ottava.pytorch.tools import pretrained, survey
-from ottava.pytorch.tools.conversion import grouped, never_called
+from ottava.pytorch.tools.conversion import never_called, report_lines
 from ottava.pytorch.tools.precision import gemm_layers
 
 VERSION = 1
@@ -55,11 +56,11 @@ def save_fp8(model: nn.Module, path: str | os.PathLike[str]) -> dict[str, Any]:
         tensors, left = _own_layout(model, {layer: coded[layer] for layer in coded.keys() - kept.keys()})
     else:
         checkpoint = pretrained.checkpoint(inner, _values(inner), coded.keys() - kept.keys())
-        tensors, left, kept = checkpoint.tensors, checkpoint.left, kept | checkpoint.kept
-        for layer, key in checkpoint.keys.items():
+        tensors, left, kept = checkpoint.tensors, checkpoint.modules_to_not_convert, kept | checkpoint.reasons
+        for layer, key in checkpoint.coded_keys.items():
             tensors[key], tensors[key + SCALES] = coded[layer]["weight"]
     if kept:
-        reasons = grouped({name: kept[layer] for name, layer in layers.items() if layer in kept})
+        reasons = report_lines({name: kept[layer] for name, layer in layers.items() if layer in kept})
         warnings.warn("\n".join(["save_fp8 keeps these layers in high precision:", *reasons]), stacklevel=3)
     _write(tensors, Path(path))
     return _LAYOUT | {"weight_block_size": [BLOCK, BLOCK], "modules_to_not_convert": left}
@@ -79,13 +80,13 @@ def _check_whole(model: nn.Module) -> None:
 
 
 def _is_shard(parameter: Tensor) -> bool:
-    """Of DTensor, FSDP1, ZeRO-3 or expert parallelism."""
-    tagged = hasattr(parameter, "placements") or hasattr(parameter, "_fsdp_flattened")
+    """Whether DTensor, FSDP1, ZeRO-3 or expert parallelism leaves this rank with only some of the parameter."""
+    tagged = hasattr(parameter, "placements") or internals.flattened_by_fsdp1(parameter)
     return tagged or survey.whole_shape(parameter) != parameter.shape or not getattr(parameter, "allreduce", True)
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> None:
-    """The old file stays until the new one is whole, even if several ranks write at once."""
+    """Write the file atomically: an old one stays until the new one is whole, even if several ranks write at once."""
     from safetensors.torch import save_file
 
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
@@ -125,15 +126,16 @@ def _own_layout(model: nn.Module, coded: dict[nn.Module, dict[str, Coded]]) -> t
     return tensors, left
 
 
-def _coded_weights(layer: Any, name: str) -> dict[str, Coded]:
+def _coded_weights(layer: nn.Module, name: str) -> dict[str, Coded]:
     """The weights that the layer's forward pass quantizes, by attribute."""
     if not isinstance(layer, TransformerEngineBaseModule):
         raise NotImplementedError(f"save_fp8 cannot tell which of {name}'s parameters its linears multiply by")
     plans = layer._ottava.plans(current_scope())
-    return {key: w for index, plan in enumerate(plans) for key, w in _linear(layer, name, index, plan).items()}
+    return {key: w for index, plan in enumerate(plans) for key, w in _coded_linear(layer, name, index, plan).items()}
 
 
-def _linear(layer: Any, name: str, index: int, plan: LinearPlan) -> dict[str, Coded]:
+def _coded_linear(layer: TransformerEngineBaseModule, name: str, index: int, plan: LinearPlan) -> dict[str, Coded]:
+    """The weights of the layer's linear number `index`, by attribute. Empty if `plan` leaves them unquantized."""
     if isinstance(plan.weight, Casts) and plan.weight.rowwise is None:
         return {}
     scheme = plan.weight.rowwise if isinstance(plan.weight, Casts) else None
@@ -147,18 +149,18 @@ def _linear(layer: Any, name: str, index: int, plan: LinearPlan) -> dict[str, Co
     if isinstance(layer, ExpertLinears):
         parts = list(map(dequantized, parts))  # as their forward pass does
         matrices = parts[0].unbind() if layer.single_grouped_weight else parts
-        pairs = [_blocks(layer, expert, plan, [matrix])[0] for expert, matrix in enumerate(matrices)]
-        pairs = [Coded(*map(torch.stack, zip(*pairs)))] if layer.single_grouped_weight else pairs
+        coded = [_coded_parts(layer, expert, plan, [matrix])[0] for expert, matrix in enumerate(matrices)]
+        coded = [Coded(*map(torch.stack, zip(*coded)))] if layer.single_grouped_weight else coded
     elif survey.is_transposed(type(layer)):
-        pairs = [Coded(*(tensor.T for tensor in _blocks(layer, index, plan, [parts[0].T])[0]))]
+        coded = [Coded(*(tensor.T for tensor in _coded_parts(layer, index, plan, [parts[0].T])[0]))]
     elif scheme.block != TENSOR and any(len(part) % BLOCK for part in parts[:-1]):
         raise ValueError(f"a block of {name} spans two of {', '.join(keys)}; build it with one weight, or skip it")
     else:
-        pairs = _blocks(layer, index, plan, parts)
-    return dict(zip(keys, pairs))
+        coded = _coded_parts(layer, index, plan, parts)
+    return dict(zip(keys, coded))
 
 
-def _blocks(layer: Any, gemm: int, plan: LinearPlan, parts: list[Tensor]) -> list[Coded]:
+def _coded_parts(layer: TransformerEngineBaseModule, gemm: int, plan: LinearPlan, parts: list[Tensor]) -> list[Coded]:
     """The codes and block scales of each part of one GEMM's weight. One scale for the tensor is repeated."""
     first, *others = parts
     if not others and isinstance(first, QuantizedTensor) and first.satisfies(plan.weight, False):
@@ -167,18 +169,18 @@ def _blocks(layer: Any, gemm: int, plan: LinearPlan, parts: list[Tensor]) -> lis
         weight = joined(tuple(map(dequantized, parts)))
         slot = None if plan.delay is None else _delayed_slot(layer, gemm, plan.delay, weight)
         copy = copies(weight, plan.weight, Needs(True), first.dtype, slot).rowwise
-    columns, top, pairs = first.shape[1], 0, []
+    columns, top, coded = first.shape[1], 0, []
     for codes in copy.data[:, :columns].split([len(part) for part in parts]):
         height, width = ceil_div(len(codes), BLOCK), ceil_div(columns, BLOCK)
         whole = copy.scheme.block == TENSOR
         scales = copy.scale.expand(height, width) if whole else copy.scale[top : top + height, :width]
-        pairs.append(Coded(codes, scales))
+        coded.append(Coded(codes, scales))
         top += height
-    return pairs
+    return coded
 
 
-def _delayed_slot(layer: Any, gemm: int, delay: Delay, weight: Tensor) -> Slot:
-    """The layer's scale, unless that has not caught up with `weight`: then the one that the next step would give it."""
+def _delayed_slot(layer: TransformerEngineBaseModule, gemm: int, delay: Delay, weight: Tensor) -> Slot:
+    """The layer's delayed scale for `weight`; or if that no longer fits, the one that the next step would give."""
     scale = layer._ottava.delayed.allocate(delay.history_len, weight.device).forward.scale.clone()
     position = gemm * len(FORWARD_ROLES) + FORWARD_ROLES.index("weight")
     amax, aim = float(weight.abs().max()), E4M3.max * 2.0**-delay.margin

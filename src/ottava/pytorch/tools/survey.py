@@ -44,6 +44,7 @@ def whole_shape(parameter: Tensor) -> torch.Size:
 
 
 def holds_matrices(module: nn.Module) -> bool:
+    """Whether the module, not being an embedding, has a parameter of its own with two or more dimensions."""
     matrices = (p for p in module.parameters(recurse=False) if nn.parameter.is_lazy(p) or len(whole_shape(p)) > 1)
     return not isinstance(module, nn.Embedding) and next(matrices, None) is not None
 
@@ -75,11 +76,12 @@ def _is_any_linear(module: nn.Module) -> bool:
 
 
 def _words(name: str) -> set[str]:
-    """Those of a name in snake case or camel case."""
+    """The lower-case words of a name in snake case or camel case."""
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name.replace("LoRA", "Lora"))}
 
 
 def _heads(model: nn.Module) -> Iterator[nn.Module]:
+    """The output heads: linears tied to an embedding, a last linear with a usual name, and what the model names."""
     linears = {name: module for name, module in model.named_modules() if _is_any_linear(module)}
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     yield from (module for module in linears.values() if id(getattr(module, "weight", None)) in tables)
@@ -113,7 +115,7 @@ def _routers(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _expert_counts(bank: nn.Module) -> set[int]:
-    """Experts are the children of a container, or are stacked in 3-D parameters."""
+    """How many experts `bank` may hold: they are the children of a container, or are stacked in 3-D parameters."""
     if isinstance(bank, _CONTAINERS):
         return {len(bank)}
     return {shape[0] for shape in map(whole_shape, bank.parameters(recurse=False)) if len(shape) == 3}
@@ -145,7 +147,7 @@ class _Uses(NamedTuple):
     """What the forward pass of a class does with its submodules, by their dotted names."""
 
     weights: frozenset[str]  # it computes with their `weight`
-    wholes: frozenset[str]  # it calls them, or hands them on
+    called: frozenset[str]  # it calls them, or hands them on
 
 
 def weights_read(model: nn.Module) -> set[nn.Module]:
@@ -154,12 +156,14 @@ def weights_read(model: nn.Module) -> set[nn.Module]:
 
 
 def _bypassed(model: nn.Module) -> Iterator[nn.Module]:
+    """The linears whose weight a parent computes with, without ever calling them."""
     for parent in model.modules():
         uses = _uses(parent)
-        yield from _found(parent, uses.weights - uses.wholes)
+        yield from _found(parent, uses.weights - uses.called)
 
 
 def _found(parent: nn.Module, names: frozenset[str]) -> Iterator[nn.Module]:
+    """The linears inside `parent` that have one of these dotted names."""
     if names:
         inside = parent.named_modules(remove_duplicate=False)
         yield from (module for name, module in inside if name in names and _is_any_linear(module))
@@ -172,23 +176,23 @@ def _uses(module: nn.Module) -> _Uses:
 
 @functools.lru_cache(maxsize=1024)
 def _uses_in_class(kind: type) -> _Uses:
-    """Read from the bytecode of `forward`, and of the methods that it reaches, so that no source is needed."""
+    """The class's `_Uses`, from the bytecode of `forward` and of the methods that it reaches. No source is needed."""
     paths: set[tuple[str, ...]] = set()
-    pending, seen = {"forward"}, set()
-    while pending:
-        seen.add(method := pending.pop())
+    unread, seen = {"forward"}, set()
+    while unread:
+        seen.add(method := unread.pop())
         for base in kind.__mro__:
             function = vars(base).get(method)
             if inspect.isfunction(function) and base is not nn.Module:
                 paths.update(_paths_from_self(getattr(inspect.unwrap(function), "__code__", function.__code__)))
-        pending = {path[0] for path in paths} - seen
+        unread = {path[0] for path in paths} - seen
     weights = {
         ".".join(path[: path.index("weight")])
         for path in paths
         if "weight" in path[1:] and _METADATA.isdisjoint(path[path.index("weight") + 1 :][:1])
     }
-    wholes = {".".join(path).removesuffix(".forward") for path in paths}
-    return _Uses(frozenset(weights - {""}), frozenset(wholes))
+    called = {".".join(path).removesuffix(".forward") for path in paths}
+    return _Uses(frozenset(weights - {""}), frozenset(called))
 
 
 def _paths_from_self(code: CodeType) -> Iterator[tuple[str, ...]]:
