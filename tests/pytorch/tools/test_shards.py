@@ -261,6 +261,30 @@ def check_optimizer_state(world, folder):
     assert type(resumed.state[twin[0].weight]["exp_avg"]) is torch.Tensor
 
 
+def check_scaled_moments(world, folder):
+    """FusedAdam saves FP16 moments as new, unscaled tensors. Those are one rank's part too."""
+
+    def pair():
+        layer = te.Linear(8, 8, parallel_mode="column", tp_group=world)
+        halves = {"exp_avg_dtype": torch.float16, "exp_avg_sq_dtype": torch.float16}
+        return layer, te.optimizers.FusedAdam(layer.parameters(), **halves)
+
+    layer, optimizer = pair()
+    for parameter in layer.parameters():
+        parameter.grad = torch.full_like(parameter, 1 + dist.get_rank())
+    optimizer.step()
+    assert optimizer.state[layer.weight]["exp_avg"].dtype == torch.float16
+    moments = get_state_dict(layer, optimizer)[1]
+    for refused in (optimizer.state_dict(), moments):
+        with pytest.raises(dcp.CheckpointException, match="SavePlanner"):
+            dcp.save(refused, checkpoint_id=folder)
+    dcp.save(moments, checkpoint_id=folder, planner=SavePlanner(layer))
+    twin, resumed = pair()
+    dcp.load(loaded := get_state_dict(twin, resumed)[1], checkpoint_id=folder, planner=LoadPlanner(twin))
+    for name in ("exp_avg", "exp_avg_sq"):
+        assert torch.equal(loaded["state"]["weight"][name], optimizer.get_unscaled_state(layer.weight, name))
+
+
 def check_wrappers(world):
     layer = mlp(world)
     before = copy.deepcopy(layer.state_dict())
@@ -315,7 +339,7 @@ def on_two(folder):
     check_hidden_dropout(world)
     check_attention_dropout(world)
     saving = check_whole_tensors, check_codes, check_scales, check_refusals
-    for check in (*saving, check_parts_wrapped_by_hand, check_optimizer_state):
+    for check in (*saving, check_parts_wrapped_by_hand, check_optimizer_state, check_scaled_moments):
         check(world, Path(folder, check.__name__))
     check_wrappers(world)
     check_tags(world)
