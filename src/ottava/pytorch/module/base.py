@@ -31,6 +31,11 @@ class ParameterNames(NamedTuple):
     biases: tuple[str, ...]
 
 
+def without_biases(stage: StageInputs) -> StageInputs:
+    """`stage._replace(biases=())`, in a form whose result torch 2.11 can put in a compiled graph."""
+    return StageInputs(stage.weights, (), stage.gamma, stage.beta, stage.factors)
+
+
 class TransformerEngineBaseModule(Configured, Initialized):
     """A layer of one or two linears. Subclasses name their parameters and describe their `Chain`."""
 
@@ -173,7 +178,7 @@ class TransformerEngineBaseModule(Configured, Initialized):
         stages = [self._stage_inputs(0, gamma, beta), *[self._stage_inputs(i) for i in range(1, len(self._names))]]
         biases = stages[-1].biases
         if return_bias:
-            stages[-1] = stages[-1]._replace(biases=())
+            stages[-1] = without_biases(stages[-1])
         result = calls.run((self._layer(),), chain, Inputs(inp, tuple(stages)), is_first_microbatch)
         if not return_bias:
             return result

@@ -13,7 +13,7 @@ from ottava.pytorch.linear import calls, node
 from ottava.pytorch.linear.calls import Sizes
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.linear.state import LayerState
-from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule
+from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule, without_biases
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
 from ottava.pytorch.module.settings import Names
 from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes, compute_dtype
@@ -194,7 +194,7 @@ class GroupedLinear(ExpertLinears):
             if buffer is not None:
                 _check_buffer(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
         chain, tensors = Chain((Stage(saves_input=self.save_original_input),)), self._stage_inputs()
-        applied = tensors._replace(biases=()) if self.return_bias else tensors
+        applied = without_biases(tensors) if self.return_bias else tensors
         inputs = Inputs(inp, (applied,), out=out, dgrad_out=dgrad_out)
         y: Any = calls.run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
         if not self.return_bias:

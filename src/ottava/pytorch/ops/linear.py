@@ -17,7 +17,7 @@ from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.job import Slots
 from ottava.pytorch.linear.node import Call
 from ottava.pytorch.linear.state import LayerState
-from ottava.pytorch.module.base import TransformerEngineBaseModule
+from ottava.pytorch.module.base import TransformerEngineBaseModule, without_biases
 from ottava.pytorch.module.grouped import ExpertLinears, add_scaled_bias
 from ottava.pytorch.module.parameters import placement
 from ottava.pytorch.ops.activation import row_factors
@@ -146,7 +146,7 @@ class GroupedLinear(ExpertLinears, BasicOperation):
     def _unscaled_inputs(self) -> StageInputs:
         """The parameters that the GEMM takes. A bias that is to be scaled is added after it."""
         tensors = self._stage_inputs()
-        return tensors._replace(biases=()) if self.scale_bias else tensors
+        return without_biases(tensors) if self.scale_bias else tensors
 
     def _with_scaled_bias(self, y: Tensor, sizes: Sizes, *scales: Tensor) -> Tensor:
         if not scales:

@@ -72,7 +72,8 @@ def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tenso
     chain = Chain(
         (Stage(activation=activation.op.activation), Stage(saves_input=activation.op.activation_recompute_in_mlp))
     )
-    inputs = Inputs(x, (first.op._stage_inputs()._replace(factors=probs), second.op._unscaled_inputs()))
+    up = first.op._stage_inputs()  # torch 2.11 cannot put the result of `_replace` in a compiled graph
+    inputs = Inputs(x, (StageInputs(up.weights, up.biases, factors=probs), second.op._unscaled_inputs()))
     y = calls.run((first.op._layer(), second.op._layer()), chain, inputs, sizes=first.extras[0])
     return second.op._with_scaled_bias(y, *second.extras)
 

@@ -204,7 +204,7 @@ class _Transposed(_Converted):
 
     def _stage_inputs(self, index: int = 0, gamma: Tensor | None = None, beta: Tensor | None = None) -> StageInputs:
         tensors = super()._stage_inputs(index, gamma, beta)
-        return tensors._replace(weights=(tensors.weights[0].T,))
+        return StageInputs((tensors.weights[0].T,), tensors.biases, gamma, beta)
 
 
 @functools.cache
