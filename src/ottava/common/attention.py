@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ottava.common import settings
@@ -10,7 +11,8 @@ from ottava.common.formats import E4M3, E5M2, Element
 FAR = 2**29  # farther than any key lies, and safe to add to a position in 32 bits
 # A bias that takes a score this low is a mask. In a row of such scores, FP32 could not hold the log-sum-exp.
 HIDING_SCORE = -1e5
-LAYOUTS = ("sbhd", "bshd", "thd")
+LAYOUTS = ("sbhd", "bshd", "thd")  # of sequence, batch, heads, dim; `t` is the tokens of packed sequences
+QUERIES, KEYS = 0, 1  # the two sides of a call, where a kernel takes one as a number. Values lie with the keys
 
 
 class Band(NamedTuple):
@@ -33,7 +35,7 @@ class Band(NamedTuple):
         return self.behind < FAR or 0 < self.ahead < FAR
 
     def __str__(self) -> str:
-        reach = tuple(-1 if extent == FAR else extent for extent in self[:2])
+        reach = tuple(-1 if extent == FAR else extent for extent in (self.behind, self.ahead))
         return f"window {reach}" if self.windowed else "causal" if self.bounded else "unmasked"
 
 
@@ -41,15 +43,17 @@ class Span(NamedTuple):
     """One sequence: where it is stored, and what its queries see. A table of sequences has these columns."""
 
     query_start: int
-    queries: int
+    queries: int  # how many
     key_start: int
     keys: int
     diagonal: int  # the key that lies level with the first query
-    behind: int
+    behind: int  # as in `Band`
     ahead: int
 
 
 class MaskType(NamedTuple):
+    """What a name of `attn_mask_type` means."""
+
     padding: bool = False
     causal: bool = False
     bottom_right: bool | None = None  # None leaves it to `bottom_right_diagonal`
@@ -59,12 +63,12 @@ class MaskType(NamedTuple):
 MASK_TYPES = {
     "no_mask": MaskType(),
     "padding": MaskType(padding=True),
-    "causal": MaskType(False, True, False),
-    "padding_causal": MaskType(True, True, False),
-    "padding,causal": MaskType(True, True, False),
-    "causal,padding": MaskType(True, True, False),
-    "causal_bottom_right": MaskType(False, True, True),
-    "padding_causal_bottom_right": MaskType(True, True, True),
+    "causal": MaskType(causal=True, bottom_right=False),
+    "padding_causal": MaskType(padding=True, causal=True, bottom_right=False),
+    "padding,causal": MaskType(padding=True, causal=True, bottom_right=False),
+    "causal,padding": MaskType(padding=True, causal=True, bottom_right=False),
+    "causal_bottom_right": MaskType(causal=True, bottom_right=True),
+    "padding_causal_bottom_right": MaskType(padding=True, causal=True, bottom_right=True),
     "arbitrary": MaskType(arbitrary=True),
 }
 
@@ -75,14 +79,15 @@ def mask_type(name: str) -> MaskType:
     return MASK_TYPES[name]
 
 
-def band_of(mask: MaskType, window_size: Any, bottom_right_diagonal: bool | None) -> Band:
-    """Transformer Engine's three arguments as one value."""
+def band_of(mask: MaskType, window_size: Sequence[int] | None, bottom_right_diagonal: bool | None) -> Band:
+    """The band that `attn_mask_type`, `window_size` and `bottom_right_diagonal` describe together."""
     behind, ahead = (FAR, FAR) if window_size is None else _reach(window_size, mask.causal)
     bottom_right = bottom_right_diagonal is not False if mask.bottom_right is None else mask.bottom_right
     return Band(behind, 0 if mask.causal else ahead, bottom_right)
 
 
-def _reach(window_size: Any, causal: bool) -> tuple[int, int]:
+def _reach(window_size: Sequence[int], causal: bool) -> tuple[int, int]:
+    """How far a query sees behind and ahead. `FAR` stands for the -1 of `window_size`."""
     pair = isinstance(window_size, (tuple, list)) and len(window_size) == 2
     if not pair or not all(isinstance(extent, int) and extent >= -1 for extent in window_size):
         raise ValueError(f"window_size={window_size!r} must be two integers (left, right), each -1 or more")
@@ -110,7 +115,7 @@ class Fp8(NamedTuple):
 
 
 def fp8_of(recipe: Any, bf16_backward: bool) -> Fp8 | None:
-    """None keeps attention in 16 bits, and then no switch is read."""
+    """How `recipe` runs attention in FP8, or None for 16 bits. Only FP8 attention reads the environment here."""
     if not (getattr(recipe, "fp8_dpa", False) or getattr(recipe, "fp8_mha", False)):
         return None
     chosen = settings.text("DPA_FP8_RECIPE")
@@ -153,14 +158,14 @@ class AttentionPlan(NamedTuple):
     softcap: float = 0.0
     dropout: float = 0.0
     bias_first: bool = False  # the bias is added before the scale
-    max_logit: bool = False
+    max_logit: bool = False  # each head's largest score is returned too
     recompute: bool = False  # backward runs forward again, in place of saving its results
     fp8: Fp8 | None = None
     switches: Switches = Switches()
 
 
 class Problem(NamedTuple):
-    """What backends choose by."""
+    """The kind of a call, by which backends accept or decline it."""
 
     dtype: str
     dims: tuple[int, int]  # of a query head, and of a value head
@@ -168,8 +173,8 @@ class Problem(NamedTuple):
     storage: str = "dense"  # or "padded", "packed", "paged"
     lengths: str = "equal"  # or "fewer queries", "more queries", "unknown"
     size: str = "large"  # or "decode": a few queries; or "empty"
-    features: tuple[str, ...] = ()  # of the score, and of the result
-    grouped: bool = False
+    features: tuple[str, ...] = ()  # such as "bias", "dropout" or "max logit"
+    grouped: bool = False  # several query heads share each key head
     aligned: bool = True  # each head is contiguous, and starts at a multiple of 16 bytes
     backward: bool = False
     switches: Switches = Switches()
@@ -180,7 +185,7 @@ class Problem(NamedTuple):
         return self.band.bounded and self.band.bottom_right and self.lengths != "equal"
 
     def lacks(self, *supported: str) -> str | None:
-        """The decline of a backend that has only these features."""
+        """Why a backend with only the `supported` features declines, or None if they suffice."""
         missing = [feature for feature in self.features if feature not in supported]
         return f"has no {' or '.join(missing)}" if missing else None
 

@@ -29,7 +29,7 @@ def _order(length: int, strategy: ReorderStrategy, ranks: int, stripe_size: int 
         if stripe_size is not None:
             raise ValueError(f"stripe_size={stripe_size} is for ReorderStrategy.Striped and THD layouts; pass None")
         context.chunk_size("the sequence", length, ranks)
-        return np.array(context.dealt(ranks))
+        return np.array(context.chunks_by_rank(ranks))
     width = 1 if stripe_size is None else stripe_size
     if width < 1 or length % (width * ranks):
         raise ValueError(f"stripe_size={width} times {ranks} ranks must divide the {length} tokens; pad the sequence")

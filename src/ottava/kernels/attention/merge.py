@@ -1,7 +1,8 @@
 """Merges attention over several sets of keys, or adds up its gradients, in one pass.
 
-A row is one head of one token. One program reads a few whole rows of every part, and writes their sum. Parts that come
-with log-sum-exps are weighted by the softmax of those, which gives the attention over all their keys.
+A row is one head of one token. A tile is `[ROWS, WIDTH]`: a few whole rows, which one program reads from every part and
+sums in FP32 registers. Parts that come with log-sum-exps are weighted by the softmax of those, which gives the
+attention over all their keys. Programs share nothing, and the total may be one of the parts.
 """
 
 import functools
@@ -82,6 +83,7 @@ def merge_kernel(
 
 @functools.cache
 def _launch(dim: int) -> tuple[Launch, int]:
+    """The kernel for heads of `dim`, and the rows in its tile."""
     width = triton.next_power_of_2(dim)
     rows = max(1, 2048 // width)
     return Launch(merge_kernel, DIM=dim, WIDTH=width, ROWS=rows, num_warps=8), rows
@@ -92,8 +94,9 @@ def merge(total: tuple[Tensor, ...], parts: tuple[tuple[Tensor, ...], ...]) -> N
 
     Values are `[tokens, heads, dim]`, or have two dimensions of tokens. `lse` has their shape without `dim`.
     """
-    packed = total[0].ndim == 3
-    outer, inner, heads, dim = (1,) * packed + total[0].shape
+    values = total[0]
+    packed = values.ndim == 3
+    outer, inner, heads, dim = (1,) * packed + values.shape
     target, *sources = (tuple([strided(x[None] if packed else x) for x in each]) for each in (total, *parts))
-    (launch, step), rows = _launch(dim), outer * inner * heads
-    launch(total[0].device, (ceil_div(rows, step),), target, tuple(sources), rows, inner, heads)
+    (launch, tile_rows), rows = _launch(dim), outer * inner * heads
+    launch(values.device, (ceil_div(rows, tile_rows),), target, tuple(sources), rows, inner, heads)

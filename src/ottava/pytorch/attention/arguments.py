@@ -1,7 +1,7 @@
 """From `DotProductAttention`'s arguments to the parts of a `Call`, with every check that the host can make."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,18 @@ from ottava.pytorch.runtime.checks import check_choice, check_float
 from ottava.pytorch.tensor.quantized import dequantized
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
-Heads = tuple[Tensor, Tensor, Tensor]
+Heads = tuple[Tensor, Tensor, Tensor]  # queries, keys and values, each `[..., heads, dim]`
+
+
+class HeadCounts(NamedTuple):
+    """The heads of one tensor-parallel rank."""
+
+    queries: int
+    keys: int
 
 
 def unpacked(q: Any, k: Any, v: Any, qkv: Tensor | None, kv: Tensor | None, axis: int) -> Heads:
-    """The three tensors, as views of those that hold several."""
+    """The queries, keys and values, as views of `qkv` or `kv` if one is given. `checked_heads` checks the rest."""
     name, packed, count = ("qkv_layer", qkv, 3) if qkv is not None else ("kv_layer", kv, 2)
     if packed is None:
         return q, k, v
@@ -30,9 +37,10 @@ def unpacked(q: Any, k: Any, v: Any, qkv: Tensor | None, kv: Tensor | None, axis
     return q, k, v
 
 
-def checked_heads(heads: Heads, layout: str, counts: tuple[int, int], dims: tuple[int, int]) -> Heads:
-    """In one dtype: under `torch.autocast`, its own."""
-    wanted = (counts[0], dims[0]), (counts[1], dims[0]), (counts[1], dims[1])
+def checked_heads(heads: Heads, layout: str, counts: HeadCounts, dims: tuple[int, int]) -> Heads:
+    """The heads in one dtype, which under `torch.autocast` is autocast's. `dims` are a key's and a value's."""
+    dim, value_dim = dims
+    wanted = (counts.queries, dim), (counts.keys, dim), (counts.keys, value_dim)
     for name, x, tail in zip(("query_layer", "key_layer", "value_layer"), heads, wanted):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}; pass a tensor")
@@ -61,8 +69,8 @@ def checked_softcap(softcap: float) -> float:
     return float(softcap)
 
 
-def broadcastable(name: str, x: Any, shape: tuple[int, ...], q: Tensor, boolean: bool = False) -> Tensor:
-    """`x` with as many dimensions as `shape`."""
+def broadcastable(name: str, x: object, shape: tuple[int, ...], q: Tensor, boolean: bool = False) -> Tensor:
+    """`x`, checked to broadcast to `shape` on the device of `q`, with as many dimensions as `shape`."""
     if not isinstance(x, Tensor) or not (x.dtype == torch.bool if boolean else x.is_floating_point()):
         found = x.dtype if isinstance(x, Tensor) else type(x).__name__
         raise TypeError(f"{name} is {found}; pass a {'bool' if boolean else 'floating-point'} tensor")
@@ -76,7 +84,7 @@ def broadcastable(name: str, x: Any, shape: tuple[int, ...], q: Tensor, boolean:
 def bias_and_slopes(
     kind: str, bias: Tensor | None, slopes: Tensor | None, shape: tuple[int, ...], q: Tensor, ranks: Ranks
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The heads in `shape` are the share of one of the tensor-parallel `ranks`."""
+    """The `bias` and `slopes` of `Terms`, for scores of `shape`: `[sequences, this rank's heads, queries, keys]`."""
     check_choice("core_attention_bias_type", kind, BIAS_TYPES)
     if bias is not None and kind in ("no_bias", "alibi"):
         raise ValueError(f"core_attention_bias is given, but its type is {kind!r}; use 'post_scale_bias'")
@@ -96,7 +104,7 @@ _slopes: dict[tuple[int, torch.device], Tensor] = {}
 
 
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
-    """Kept, since a copy from the host would stall it."""
+    """ALiBi's standard slopes, `[1, heads]`. They are cached, since a copy to the device would stall the host."""
     if torch.compiler.is_compiling():
         return torch.tensor([alibi_slopes(heads)], dtype=torch.float32, device=device)
     if (heads, device) not in _slopes:

@@ -4,6 +4,7 @@ Every backend gives the same log-sum-exp and draws the same dropout, so forward 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ottava.common.dispatch import Backend
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import DECODE, Call, Grads, Result, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
-from ottava.pytorch.attention.sequences import packed
+from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime.op import Op, short
 from ottava.pytorch.runtime.trial import Noise, trial
 
@@ -23,6 +24,7 @@ _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", 
 
 
 def _aligned(x: Tensor) -> bool:
+    """Whether each head is contiguous and starts at a multiple of 16 bytes, and no dimension is broadcast."""
     *outer, inner = x.stride()
     combined = x.shape[-1]
     for stride in outer:
@@ -30,21 +32,19 @@ def _aligned(x: Tensor) -> bool:
     return inner == 1 and (combined * x.itemsize | x.data_ptr()) % 16 == 0 and 0 not in outer
 
 
-def _geometry(call: Call) -> tuple[str, str, str]:
-    """The storage, lengths and size of the problem."""
-    sequences, (queries, keys) = call.sequences, call.longest
-    size = "decode" if queries <= DECODE else "large"
-    if not (call.q.numel() and queries and keys and call.k.numel()):
-        size = "empty"
-    if sequences is None:
-        return "dense", "equal" if queries == keys else "fewer queries" if queries < keys else "more queries", size
-    storage = "paged" if sequences.pages is not None else "packed" if call.plan.layout == "thd" else "padded"
-    return storage, "equal" if sequences.square else "unknown", size
-
-
 def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Problem, torch.device]:
     q, k, v, plan, sequences, terms, scales = call
-    present = (
+    queries, keys = call.longest
+    size = "decode" if queries <= DECODE else "large"
+    if not (q.numel() and queries and keys and k.numel()):
+        size = "empty"
+    if sequences is None:
+        storage = "dense"
+        lengths = "equal" if queries == keys else "fewer queries" if queries < keys else "more queries"
+    else:
+        storage = "paged" if sequences.pages is not None else "packed" if plan.layout == "thd" else "padded"
+        lengths = "equal" if sequences.square else "unknown"
+    present = (  # in the order of `_FEATURES`
         *[x is not None for x in (*terms, scales)],
         plan.softcap > 0,
         plan.max_logit and not backward,
@@ -53,9 +53,10 @@ def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Pro
     features = tuple([name for name, used in zip(_FEATURES, present) if used]) + ("summed bias",) * summed_bias
     dtype, dims = _name(q.dtype if scales is None else scales.dtype), (q.shape[-1], v.shape[-1])
     grouped, aligned = q.shape[-2] != k.shape[-2], _aligned(q) and _aligned(k) and _aligned(v)
-    return Problem(
-        dtype, dims, plan.band, *_geometry(call), features, grouped, aligned, backward, plan.switches
-    ), q.device
+    problem = Problem(
+        dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches
+    )
+    return problem, q.device
 
 
 _name = functools.cache(short)
@@ -88,11 +89,13 @@ def _hopper_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 
 def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
+    """Why the Hopper kernels, which could run this, leave it to a later backend; or None."""
     if problem.size == "decode":
         return "does not split the keys"
     if cudnn.op_declines(problem, hardware) is not None:
         return None
-    exact = problem.dims[0] == problem.dims[1] and problem.dims[0] in (64, 128, 256)
+    dim, value_dim = problem.dims
+    exact = dim == value_dim and dim in (64, 128, 256)
     return None if exact else "would fill these heads up with zeros, and cuDNN need not"
 
 
@@ -111,30 +114,34 @@ def _decoded_declines(problem: Problem, hardware: Hardware) -> str | None:
     return _triton_declines(problem._replace(features=()), hardware) if "FP8" in problem.features else "is for FP8"
 
 
-def _kernel(module: str, function: str) -> Any:
+def _kernel(module: str, function: str) -> Callable[..., Any]:
+    """A function of `kernels.attention` that is imported at its first call, since that loads Triton."""
     return lambda *args: getattr(getattr(kernels.attention, module), function)(*args)
 
 
 def _sample(problem: Problem, noise: Noise) -> Call:
-    """A small call of this kind."""
+    """A small call of this kind, on which the Hopper kernels check themselves against the reference."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
     layout, tokens, groups = "bshd" if dense else "thd", (2, 300) if dense else (600,), 2 - problem.grouped
     q, k, v = (noise(*tokens, *head, dtype=dtype) for head in ((2, dim), (groups, dim), (groups, value_dim)))
     plan = AttentionPlan(layout, problem.band, dim**-0.5, max_logit="max logit" in problem.features)
-    lengths = torch.tensor([0, 190, 600], device=q.device), None, 410
+    lengths = Lengths(torch.tensor([0, 190, 600], device=q.device), None, 410)
     call = Call(q, k, v, plan, None if dense else packed(q, k, lengths, lengths, problem.band, None))
     return fp8.encoded(call) if "FP8" in problem.features else call
 
 
 def _backends(direction: str) -> list[Backend]:
+    """The backends of "forward" or "backward", in order of preference."""
     hopper = _kernel(f"hopper_{direction}", direction)
 
     def attempt(problem: Problem, noise: Noise) -> list[tuple[Tensor, Tensor]]:
-        args: Any = [_sample(problem, noise)]
+        call = _sample(problem, noise)
+        args: list[object] = [call]
         if problem.backward:
-            result = reference.forward(args[0])
+            result = reference.forward(call)
             args += [result, noise(*result.out.shape, dtype=result.out.dtype), False]
-        return [pair for pair in zip(hopper(*args), getattr(reference, direction)(*args)) if pair[1] is not None]
+        pairs = zip(hopper(*args), getattr(reference, direction)(*args))
+        return [(got, want) for got, want in pairs if want is not None]
 
     return [
         Backend("hopper", hopper, _hopper_declines, yields=_hopper_yields, fails=trial("attention kernel", attempt)),

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,29 +17,32 @@ from ottava.pytorch.attention.backends import attend, attend_grad
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
 
+Output = Tensor | tuple[Tensor, Tensor]  # a pair has each head's largest score too, if the plan asks for that
 _log = logging.getLogger("ottava.attention")
 _logged: set[report.Decision] = set()
 _QUIET = contextlib.nullcontext()
 
 
 @torch.compiler.allow_in_graph
-def run(call: Call, sinks: Tensor | None) -> Any:
-    """The output with its heads merged, followed in a tuple by each head's largest score if the plan asks for that."""
+def run(call: Call, sinks: Tensor | None) -> Output:
+    """Attention with a gradient. The output is `[..., heads * dim]`, and `sinks` is a score for each head."""
     (q, k, v, plan, sequences, terms, _), deterministic = call, torch.are_deterministic_algorithms_enabled()
-    plan = AttentionPlan(*plan[:-1], attention.switches(deterministic))
+    plan = AttentionPlan(*plan[:-1], attention.switches(deterministic))  # a faster `_replace` of the last field
     return _Attention.apply(q, k, v, terms.bias, sinks, Call(q, k, v, plan, sequences, terms))
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Tensor | None, call: Call) -> Any:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, sinks: Tensor | None, call: Call
+    ) -> Output:
         leaves: list[Tensor] = []
         skeleton = tree.strip((call, sinks), leaves, Tensor)
         with logged(call.plan):
-            out, lse, largest, codes = _forward(skeleton, *leaves)
-        if codes is not None:
+            out, lse, largest, fp8_call = _forward(skeleton, *leaves)
+        if fp8_call is not None:
             leaves = []
-            skeleton = tree.strip((codes, sinks), leaves, Tensor)
+            skeleton = tree.strip((fp8_call, sinks), leaves, Tensor)
         ctx.skeleton = skeleton
         ctx.save_for_backward(*leaves, *((None, None) if call.plan.recompute else (out, lse)))
         if largest is None:
@@ -50,24 +53,34 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @internals.materializing
     def backward(ctx: Any, grad: Tensor, _largest: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        with logged(ctx.skeleton[0].plan):
-            return _backward((ctx.skeleton, *ctx.needs_input_grad[3:5]), *tree.saved_tensors(ctx), grad)
+        call, _sinks = skeleton = ctx.skeleton
+        _q, _k, _v, for_bias, for_sinks, _call = ctx.needs_input_grad
+        with logged(call.plan):
+            return _backward((skeleton, for_bias, for_sinks), *tree.saved_tensors(ctx), grad)
+
+
+class _Forward(NamedTuple):
+    out: Tensor  # `[..., heads * dim]`
+    lse: Tensor  # as in `Result`
+    largest: Tensor | None  # `[heads]`, if the plan asks for `max_logit`
+    fp8_call: Call | None  # the call with its heads in FP8, if backward takes that in place of the original
 
 
 @Taped
-def _forward(skeleton: Any, *leaves: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Call | None]:
-    """The output, its log-sum-exp, the largest scores, and the FP8 call if that is what backward takes."""
+def _forward(skeleton: Any, *leaves: Tensor) -> _Forward:
+    """`skeleton` and `leaves` are `(call, sinks)`, taken apart by `tree.strip`."""
     call, sinks = tree.fill(skeleton, leaves)
     fp8_plan = call.plan.fp8
     call = call if fp8_plan is None else fp8.encoded(call)
     out, lse, peaks = result = _attend(call, sinks)
     largest = None if peaks is None else largest_scores(result)
-    merged = torch.ops.aten._unsafe_view.default(out, (*out.shape[:-2], out.shape[-2] * out.shape[-1]))
-    return merged, lse, largest, call if fp8_plan is not None and fp8_plan.gradient is not None else None
+    merged = internals.reshaped(out, (*out.shape[:-2], out.shape[-2] * out.shape[-1]))
+    return _Forward(merged, lse, largest, call if fp8_plan is not None and fp8_plan.gradient is not None else None)
 
 
 @Taped
 def _backward(static: tuple[Any, bool, bool], *tensors: Any) -> tuple[Tensor | None, ...]:
+    """The gradient of each input of `_Attention`. `tensors` are the leaves, then the output, `lse` and the gradient."""
     (skeleton, for_bias, for_sinks), (out, lse, grad) = static, tensors[-3:]
     call, sinks = tree.fill(skeleton, tensors)
     if call.pages is not None:
@@ -87,12 +100,16 @@ def _attend(call: Call, sinks: Tensor | None) -> Result:
 
 
 def largest_scores(result: Result) -> Tensor:
+    """`[heads]`: each head's largest score over all tokens, and -Inf if there are none."""
     assert result.peaks is not None
     return F.pad(result.peaks.transpose(0, 1).flatten(1), (0, 1), value=-torch.inf).amax(1).to(result.out.dtype)
 
 
 def with_sinks(call: Call, result: Result, sinks: Tensor | None) -> Result:
-    """A sink is one more key, with a value of 0. Once it is in the log-sum-exp, backward has it too."""
+    """`result` with one more key, whose score is the sink and whose value is 0. It scales `result.out` in place.
+
+    Once the sink is in the log-sum-exp, the backends' backward accounts for it too.
+    """
     if sinks is None:
         return result
     margin = result.lse - sinks.float()[:, None]
@@ -102,6 +119,7 @@ def with_sinks(call: Call, result: Result, sinks: Tensor | None) -> Result:
 
 
 def sink_grad(call: Call, result: Result, grad: Tensor, sinks: Tensor) -> Tensor:
+    """`[heads]`: the gradient of the sinks, from a `result` that has them and the gradient of its output."""
     lse = call.in_layout(result.lse)
     shares = (sinks - lse).exp() * (result.out.float() * grad).sum(-1)
     return -shares.masked_fill(lse == -torch.inf, 0).flatten(0, -2).sum(0)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from ottava.common import cudnn
-from ottava.common.attention import FAR, Band, Problem
+from ottava.common.attention import FAR, KEYS, QUERIES, Band, Problem
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import Call, Grads, Result, empty_grads, empty_result
-from ottava.pytorch.runtime import tape
+from ottava.pytorch.runtime import internals, tape
 
-_aten = torch.ops.aten
 _HEADS_SECOND = {"bshd": ((0, 2, 1, 3), (0, 2, 1, 3)), "sbhd": ((1, 2, 0, 3), (2, 0, 1, 3))}  # there, and back
+# Whose tokens each tensor of a graph has: q, k, v, out and lse; or q, k, v, out, grad, lse, dq, dk and dv.
+_FORWARD_SIDES = QUERIES, KEYS, KEYS, QUERIES, QUERIES
+_BACKWARD_SIDES = QUERIES, KEYS, KEYS, QUERIES, QUERIES, QUERIES, QUERIES, KEYS, KEYS
 
 
 def op_declines(problem: Problem, hardware: Hardware) -> str | None:
@@ -28,19 +30,19 @@ def op_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 
 def op_forward(call: Call) -> Result:
-    q, k, v, plan = call[:4]
+    q, k, v, plan = call.q, call.k, call.v, call.plan
     there, back = _HEADS_SECOND[plan.layout]
-    results = _aten._scaled_dot_product_cudnn_attention.default(
+    out, lse, *_ = internals.cudnn_attention()(
         q.permute(there), k.permute(there), v.permute(there), None, True, 0.0, plan.band.bounded, scale=plan.scale
     )
-    return Result(results[0].permute(back).contiguous(), results[1].flatten(2))
+    return Result(out.permute(back).contiguous(), lse.flatten(2))
 
 
 def op_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     (there, back), plan = _HEADS_SECOND[call.plan.layout], call.plan
     seed = grad.new_empty((), dtype=torch.int64)  # the op wants one, but reads it only for dropout
     tensors = [x.permute(there) for x in (grad.contiguous(), call.q, call.k, call.v, result.out)]
-    dq, dk, dv = _aten._scaled_dot_product_cudnn_attention_backward.default(
+    dq, dk, dv = internals.cudnn_attention_backward()(
         *tensors, result.lse[..., None], seed, seed, None, None, None, *call.longest, 0.0, plan.band.bounded,
         scale=plan.scale,
     )  # fmt: skip
@@ -64,7 +66,7 @@ def frontend_forward(call: Call) -> Result:
     call, result = _unfused(call), empty_result(call, blank=call.sequences is not None)
     lse = call.in_layout(result.lse)
     stats = lse.contiguous() if call.sequences is not None else lse  # packed statistics have the tokens first
-    _execute(call, [(call.q, 0), (call.k, 1), (call.v, 1), (result.out, 0), (stats[..., None], 0)])
+    _execute(call, [call.q, call.k, call.v, result.out, stats[..., None]], _FORWARD_SIDES)
     if stats is not lse:
         lse.copy_(stats)
     return result
@@ -74,44 +76,45 @@ def frontend_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) 
     call = _unfused(call)
     grads, lse = empty_grads(call, for_bias, blank=call.sequences is not None), call.in_layout(result.lse)
     stats = (lse.contiguous() if call.sequences is not None else lse)[..., None]
-    inputs = [(call.q, 0), (call.k, 1), (call.v, 1), (result.out, 0), (grad.contiguous(), 0), (stats, 0)]
-    _execute(call, [*inputs, (grads.q, 0), (grads.k, 1), (grads.v, 1)])
+    inputs = [call.q, call.k, call.v, result.out, grad.contiguous(), stats]
+    _execute(call, [*inputs, grads.q, grads.k, grads.v], _BACKWARD_SIDES)
     return grads
 
 
 def _unfused(call: Call) -> Call:
-    """cuDNN 9.19 gave wrong results for packed sequences whose heads are views of one projection."""
+    """The call with contiguous heads if it is packed: cuDNN 9.19 is wrong there on views of one projection."""
     if call.sequences is None:
         return call
     return call._replace(q=call.q.contiguous(), k=call.k.contiguous(), v=call.v.contiguous())
 
 
 def _bucket(size: int) -> int:
-    """Packed sizes are rounded up, since building a graph is slow."""
+    """`size` rounded up to a power of two, so that packed calls share graphs, which are slow to build."""
     return max(64, 1 << (size - 1).bit_length())
 
 
-def _execute(call: Call, sided: list[tuple[Tensor, int]]) -> None:
-    """Run the graph of these tensors, each with 0 if it follows the queries and 1 if the keys."""
+def _execute(call: Call, tensors: list[Tensor], sides: tuple[int, ...]) -> None:
+    """Run cuDNN's graph on `tensors`: its inputs, then the outputs that it fills."""
     tape.abandon()
-    device, buffers, operands, totals = call.q.device, [x for x, _ in sided], [], None
+    device, buffers, operands, totals = call.q.device, list(tensors), [], None
     if call.table is None:
         views = [call.by_sequence(x).transpose(1, 2) for x in buffers]
         strides = [(*x.stride()[:3], 1) for x in views]
         operands = [_Operand(tuple(x.shape), stride, x.dtype) for x, stride in zip(views, strides)]
     else:
         count = len(call.table)
+        # The first four fields of `Span` as rows: the even ones are each side's starts, and the odd ones its lengths.
         spans = call.table.new_zeros(4, _bucket(count) + 4)  # empty sequences fill the batch, and follow the last
         spans[:, :count] = call.table[:, :4].T
         spans[::2, count:] = (call.table[-1, 0:4:2] + call.table[-1, 1:4:2])[:, None]
         starts, offsets = spans[::2].long(), {}
-        for x, side in sided:
+        for x, side in zip(tensors, sides):
             shape = _bucket(count), x.shape[1], _bucket(call.longest[side]), x.shape[2]
             operands.append(_Operand(shape, (shape[2] * x.stride(0), x.stride(1), x.stride(0), 1), x.dtype))
             if (side, x.stride(0)) not in offsets:
                 offsets[side, x.stride(0)] = starts[side] * x.stride(0)
             buffers.append(offsets[side, x.stride(0)])
-        buffers += [spans[1], spans[3]]
+        buffers += spans[1::2].unbind()
         totals = _bucket(len(call.q)), _bucket(len(call.k))
     with torch.cuda.device(device):
         graph, handle = _graph(tuple(operands), totals, call.plan.band, call.plan.scale, device), _handle(device)
@@ -141,7 +144,10 @@ def _handle(device: torch.device) -> Any:
 def _graph(
     operands: tuple[_Operand, ...], totals: tuple[int, int] | None, band: Band, scale: float, device: torch.device
 ) -> Any:
-    """Forward for five operands, backward for nine. Tensors are numbered: operands, their offsets, the lengths."""
+    """Forward for five operands, backward for nine. `totals` are the tokens of each side, if they are packed.
+
+    Tensors are numbered from 1: the operands, then their offsets, then the lengths of the two sides.
+    """
     api, count, batch = _frontend(), len(operands), operands[0].shape[0]
     kinds = api.data_type
     dtypes = {torch.bfloat16: kinds.BFLOAT16, torch.float16: kinds.HALF, torch.float32: kinds.FLOAT}
@@ -169,7 +175,7 @@ def _graph(
     if totals is not None:
         queries, keys = (vector(2 * count + side, batch, kinds.INT32) for side in (1, 2))
         options |= {"use_padding_mask": True, "seq_len_q": queries, "seq_len_kv": keys}
-    if count == 5:
+    if count == len(_FORWARD_SIDES):
         outputs = graph.sdpa(*map(place, range(1, 4)), generate_stats=True, **options)
     else:
         options |= dict(zip(("max_total_seq_len_q", "max_total_seq_len_kv"), totals or ()))
@@ -181,7 +187,7 @@ def _graph(
 
 
 def _band_options(band: Band, api: Any) -> dict[str, Any]:
-    """cuDNN's left bound counts the diagonal itself."""
+    """`band` as arguments of `graph.sdpa`. cuDNN's left bound counts the diagonal itself."""
     corner = api.diagonal_alignment.BOTTOM_RIGHT if band.bottom_right else api.diagonal_alignment.TOP_LEFT
     left = {"diagonal_band_left_bound": band.behind + 1} if band.behind < FAR else {}
     right = {"diagonal_band_right_bound": band.ahead} if band.ahead < FAR else {}

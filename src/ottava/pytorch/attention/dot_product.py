@@ -15,7 +15,8 @@ from ottava.kernels.attention.records import Call, Sequences, Terms
 from ottava.pytorch.attention import arguments, core, flex, masks
 from ottava.pytorch.attention.context_parallel import context
 from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
-from ottava.pytorch.attention.inference import InferenceParams
+from ottava.pytorch.attention.context_parallel.shard import Offsets
+from ottava.pytorch.attention.inference import Cached, InferenceParams
 from ottava.pytorch.attention.masks import Bounds, Mask, Masked, Masks
 from ottava.pytorch.attention.sequences import Lengths, Policies, Side, check_whole, completed, packed, tabulate
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
@@ -83,7 +84,9 @@ class DotProductAttention(Configured, Initialized):
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_choice("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         self._ranks = ranks = tensor_ranks(tp_group, tp_size)
-        self._heads = local_size("num_attention_heads", heads, ranks), local_size("num_gqa_groups", groups, ranks)
+        self._heads = arguments.HeadCounts(
+            local_size("num_attention_heads", heads, ranks), local_size("num_gqa_groups", groups, ranks)
+        )
         band_of(mask_type(attn_mask_type), window_size, bottom_right_diagonal)
         self.num_attention_heads, self.num_gqa_groups, self.dims = heads, groups, (dim, value_dim)
         self.qkv_format, self.attn_mask_type, self.attention_type = qkv_format, attn_mask_type, attention_type
@@ -97,7 +100,7 @@ class DotProductAttention(Configured, Initialized):
         self._log: ReplayLog[Fp8 | None] = ReplayLog()
         if softmax_type == "learnable":
             self._add_parameter(
-                "softmax_offset", self._heads[:1], placement(device, None), nn.init.zeros_, **sharded(0)
+                "softmax_offset", (self._heads.queries,), placement(device, None), nn.init.zeros_, **sharded(0)
             )
         else:
             self.softmax_offset = None
@@ -165,7 +168,10 @@ class DotProductAttention(Configured, Initialized):
         thd_attention_policies: Policies = None,
         thd_attention_policy_dispatch: str = "auto",
     ) -> Any:
-        """True in `attention_mask` hides, whatever the mask type."""
+        """The output, `[..., heads * dim]`, in a pair with each head's largest score if `return_max_logit`.
+
+        True in `attention_mask` hides, whatever the mask type.
+        """
         layout, policies = qkv_format or self.qkv_format, thd_attention_policies
         check_choice("qkv_format", layout, LAYOUTS)
         heads = arguments.unpacked(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
@@ -179,16 +185,19 @@ class DotProductAttention(Configured, Initialized):
         mask, band = self._mask(layout, attn_mask_type, window_size, bottom_right_diagonal, policies)
         fp8 = self._resolve_fp8(bf16_backward, fp8_output, inference_params is not None)
 
-        queries = cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q
-        keys: Lengths = cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
-        sequences = None
+        sequences, offsets = None, None
         if inference_params is not None:
             masks.check_cached(attention_mask, inference_params, q, layout)
-            k, v, band, sequences = self._cached(inference_params, q, k, v, layout, mask, band)
+            band = _aligned_to_cache(mask, band)
+            cached, sequences = self._cached(inference_params, q, k, v, layout, band)
+            k, v = cached.k, cached.v
         elif layout == "thd":
+            queries = Lengths(cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
+            keys = Lengths(cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv)
             if self.attention_type == "self" and q.shape[0] == k.shape[0]:
                 keys = completed(keys, queries)
-            sequences = packed(q, k, queries, keys, band, policies, self._sharing())
+            sequences = packed(q, k, queries, keys, band, policies, self._context_size())
+            offsets = None if self._context is None else Offsets(queries.offsets, keys.offsets)
         elif not mask.padding and (cu_seqlens_q is not None or cu_seqlens_kv is not None):
             self._check_unpadded(q, k, layout, cu_seqlens_q, cu_seqlens_kv)
 
@@ -205,25 +214,28 @@ class DotProductAttention(Configured, Initialized):
         )
         call, hidden, finish = Call(q, k, v, plan, sequences), None, None
         if attention_mask is not None or mask.arbitrary or (mask.padding and sequences is None):
-            bounds, biased = (cu_seqlens_q, cu_seqlens_kv), core_attention_bias_type != "no_bias"
+            bounds, biased = Bounds(cu_seqlens_q, cu_seqlens_kv), core_attention_bias_type != "no_bias"
             call, hidden, finish = self._masked(call, mask, attention_mask, bounds, biased)
         call = self._with_terms(call, hidden, core_attention_bias_type, core_attention_bias, alibi_slopes)
         if self._context is not None:
-            offsets: Any = tuple([bounds if padded is None else padded for bounds, padded, _ in (queries, keys)])
-            result = context.run(self._context, call, offsets if layout == "thd" else None, self._sinks(q))
+            result = context.run(self._context, call, offsets, self._sinks(q))
         else:
-            result = core.run(call, self._sinks(q)) if score_mod is None else self._modified(call, score_mod)
+            result = core.run(call, self._sinks(q)) if score_mod is None else self._with_score_mod(call, score_mod)
         if finish is None:
             return result
-        return (finish(result[0]), result[1]) if self.return_max_logit else finish(result)
+        if isinstance(result, tuple):
+            out, largest = result
+            return finish(out), largest
+        return finish(result)
 
-    def _sharing(self) -> int:
+    def _context_size(self) -> int:
         """How many ranks share each sequence."""
         return 1 if self._context is None else self._context.size
 
     def _mask(
         self, layout: str, name: str | None, window: Window, bottom_right: bool | None, policies: Policies
     ) -> tuple[MaskType, Band]:
+        """This call's mask type and band. The call's arguments outrank the layer's."""
         if policies is not None:
             if layout != "thd" or name is not None or window is not None:
                 raise ValueError("thd_attention_policies needs qkv_format='thd', and no attn_mask_type or window_size")
@@ -239,21 +251,22 @@ class DotProductAttention(Configured, Initialized):
     def _check_unpadded(self, q: Tensor, k: Tensor, layout: str, cu_q: Tensor | None, cu_kv: Tensor | None) -> None:
         for name, bounds, x in (("cu_seqlens_q", cu_q, q), ("cu_seqlens_kv", cu_kv, k)):
             if bounds is not None:
-                check_whole(name, bounds, x, x.shape[layout.index("s")] * self._sharing(), "use a padding type")
+                check_whole(name, bounds, x, x.shape[layout.index("s")] * self._context_size(), "use a padding type")
 
     def _masked(self, call: Call, kind: MaskType, mask: Any, bounds: Bounds, biased: bool) -> Masked:
+        """Make `call` obey `attention_mask`, and the lengths of a dense padding type."""
         if kind.arbitrary and mask is None:
             raise TypeError("attention_mask is None, but attn_mask_type='arbitrary' needs one; pass a bool tensor")
         if kind.arbitrary and not isinstance(mask, (tuple, list)):
             return Masked(call, mask)
         masks.check_rank(mask)
-        gives_lengths = kind.padding and call.sequences is None and bounds[0] is None
+        gives_lengths = kind.padding and call.sequences is None and bounds.queries is None
         if self._ignores_full_masks and kind.causal and masks.is_full(mask) and not gives_lengths:
             mask = None
         if call.pages is not None:
             return Masked(call, mask if masks.is_full(mask) else None)
         if call.sequences is not None:
-            return masks.packed(call, masks.split(mask, lone=(False, True)))
+            return masks.packed(call, masks.split(mask, of_queries=False, of_keys=True))
         if mask is None and not kind.padding:
             return Masked(call)
         found, lengths = self._sides(call, kind, mask, *bounds)
@@ -262,43 +275,44 @@ class DotProductAttention(Configured, Initialized):
     def _sides(
         self, call: Call, kind: MaskType, mask: Mask, cu_q: Tensor | None, cu_kv: Tensor | None
     ) -> tuple[Masks, Bounds | None]:
-        """Whose masks and lengths these are. In self attention, those of one side serve both."""
+        """The masks and lengths of the queries and of the keys. In self attention, those of one side serve both."""
         shared = self.attention_type == "self" and call.q.shape[:2] == call.k.shape[:2]
         if not kind.padding:
-            return masks.split(mask, lone=(shared and kind.causal, True)), None
+            return masks.split(mask, of_queries=shared and kind.causal, of_keys=True), None
         only_keys_known = cu_q is None and cu_kv is not None
-        found = masks.split(mask, lone=(shared or only_keys_known, shared or not only_keys_known))
+        found = masks.split(mask, of_queries=shared or only_keys_known, of_keys=shared or not only_keys_known)
         if shared and cu_kv is None and not isinstance(mask, (tuple, list)):
             cu_kv = cu_q
         if mask is None and (cu_q is None or cu_kv is None):
             missing = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
             raise ValueError(f"attention_mask is None; padding needs {missing}, or a bool (batch, 1, 1, tokens)")
-        return found, (cu_q, cu_kv)
+        return found, Bounds(cu_q, cu_kv)
 
     def _cached(
-        self, cache: InferenceParams, q: Tensor, k: Tensor, v: Tensor, layout: str, mask: MaskType, band: Band
-    ) -> tuple[Tensor, Tensor, Band, Sequences]:
-        """Append to the cache, and attend to all of it. The new queries are the last of their sequences."""
-        if not (mask.causal or (mask.padding and band.bottom_right)):
-            raise ValueError("inference_params aligns its mask bottom right; use attn_mask_type='padding_causal'")
+        self, cache: InferenceParams, q: Tensor, k: Tensor, v: Tensor, layout: str, band: Band
+    ) -> tuple[Cached, Sequences]:
+        """Append `k` and `v` to the cache. Returns this layer's cache, and the table of its sequences."""
         if q.shape[:-2] != k.shape[:-2]:
             raise ValueError(f"inference_params needs a key for each query, got {tuple(k.shape)} and {tuple(q.shape)}")
-        k, v, new, total, capacity, _ = cache.step(cache._claim(self.layer_number, self), k, v, layout)
+        cached = cache.step(cache._claim(self.layer_number, self), k, v, layout)
         count = cache.max_batch_size if layout == "thd" else q.shape[layout.index("b")]
-        new, band = new[: count + 1], band._replace(bottom_right=True)
+        new, capacity = cached.cu_seqlens_q[: count + 1], cached.max_sequence_length
         longest = max(cache.new_tokens) if layout == "thd" else q.shape[layout.index("s")]
         queries = Side(new, new, longest, q.shape[0]) if layout == "thd" else Side(new, None, longest, longest)
-        keys = Side(total[: count + 1], None, capacity, capacity)
-        return k, v, band, tabulate(queries, keys, band, pages=cache.page_table)
+        keys = Side(cached.cu_seqlens_kv[: count + 1], None, capacity, capacity)
+        return cached, tabulate(queries, keys, band, pages=cache.page_table)
 
-    def _with_terms(self, call: Call, hidden: Any, kind: str, bias: Any, slopes: Any) -> Call:
+    def _with_terms(
+        self, call: Call, hidden: Tensor | None, kind: str, bias: Tensor | None, slopes: Tensor | None
+    ) -> Call:
+        """`call` with its bias, its mask of scores, its ALiBi slopes and a new dropout seed, each if it has one."""
         if kind == "no_bias" and bias is None and slopes is None and hidden is None and not call.plan.dropout:
             return call
         q, seed = call.q, None
         queries, keys = call.longest
         if self._context is not None and call.plan.layout != "thd":  # this rank's queries, and the keys of all ranks
-            queries, keys = call.by_sequence(q).shape[1], call.by_sequence(call.k).shape[1] * self._sharing()
-        shape = call.by_sequence(q).shape[0], self._heads[0], queries, keys
+            queries, keys = call.by_sequence(q).shape[1], call.by_sequence(call.k).shape[1] * self._context_size()
+        shape = call.by_sequence(q).shape[0], self._heads.queries, queries, keys
         bias, slopes = arguments.bias_and_slopes(kind, bias, slopes, shape, q, self._ranks)
         if hidden is not None:
             hidden = arguments.broadcastable("attention_mask", hidden, shape, q, boolean=True)
@@ -311,16 +325,18 @@ class DotProductAttention(Configured, Initialized):
         return Call(call.q, call.k, call.v, call.plan, call.sequences, Terms(bias, hidden, slopes, seed))
 
     def _sinks(self, q: Tensor) -> Tensor | None:
+        """`[heads]`: the score of the extra key that `softmax_type` adds to each softmax, if it adds one."""
         if self.softmax_type == "vanilla":
             return None
         if self.softmax_offset is None:
-            return q.new_zeros(self._heads[0], dtype=torch.float32)
-        return arguments.broadcastable("softmax_offset", self.softmax_offset, self._heads[:1], q)
+            return q.new_zeros(self._heads.queries, dtype=torch.float32)
+        return arguments.broadcastable("softmax_offset", self.softmax_offset, (self._heads.queries,), q)
 
-    def _modified(self, call: Call, score_mod: flex.ScoreMod) -> Tensor:
-        plain = AttentionPlan(*call.plan[:3], recompute=call.plan.recompute)
+    def _with_score_mod(self, call: Call, score_mod: flex.ScoreMod) -> Tensor:
+        plan = call.plan
+        plain = AttentionPlan(plan.layout, plan.band, plan.scale, recompute=plan.recompute)
         extras = call.sequences is not None or any(term is not None for term in call.terms)
-        if extras or call.plan != plain or self.softmax_type != "vanilla":
+        if extras or plan != plain or self.softmax_type != "vanilla":
             raise NotImplementedError("score_mod combines with causal masks and windows only; put the rest inside it")
         return flex.run(call, score_mod)
 
@@ -328,7 +344,7 @@ class DotProductAttention(Configured, Initialized):
         self._bound = copy.copy(recipe)
 
     def _resolve_fp8(self, bf16_backward: bool, fp8_output: bool, cached: bool) -> Fp8 | None:
-        """As for the linear layers, a checkpoint's replay takes what the original call found."""
+        """This call's FP8 plan. As for the linear layers, a checkpoint's replay takes what the original call found."""
         if torch.compiler.is_compiling():
             fp8 = self._current_fp8(bf16_backward)
         else:
@@ -344,3 +360,10 @@ class DotProductAttention(Configured, Initialized):
             return fp8_of(self._bound, bf16_backward)
         recipe = scope.recipe if scope.explicit or self._bound is None else self._bound
         return fp8_of(recipe, bf16_backward) if scope.enabled and not scope.calibrating else None
+
+
+def _aligned_to_cache(mask: MaskType, band: Band) -> Band:
+    """`band` from the bottom right, since a step's queries are the last of their sequences."""
+    if not (mask.causal or (mask.padding and band.bottom_right)):
+        raise ValueError("inference_params aligns its mask bottom right; use attn_mask_type='padding_causal'")
+    return band._replace(bottom_right=True)

@@ -23,7 +23,7 @@ ScoreMod = Callable[..., Tensor]
 
 @functools.lru_cache(64)
 def _block_mask(band: Band, queries: int, keys: int, device: torch.device) -> Any:
-    """Built from whole blocks, since `create_block_mask` would first make the quadratic mask."""
+    """FlexAttention's `BlockMask` of the band, built by tiles: `create_block_mask` would make the quadratic mask."""
     from torch.nn.attention.flex_attention import BlockMask
 
     def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,7 +43,7 @@ def _block_mask(band: Band, queries: int, keys: int, device: torch.device) -> An
 
 
 @functools.cache
-def _compiled() -> Any:
+def _compiled() -> Callable[..., Any]:
     """With `fullgraph`, too many recompiles raise. Otherwise they would fall back to quadratic memory."""
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -91,7 +91,8 @@ _backends = Dispatcher(
 
 @torch.compiler.disable(reason="score_mod compiles on its own")
 def run(call: Call, score_mod: ScoreMod) -> Tensor:
-    q, k, v, plan = call[:4]
+    """Attention with `score_mod` applied to the scores, as `[..., heads * dim]`."""
+    q, k, v, plan = call.q, call.k, call.v, call.plan
     size, switches = "large" if q.numel() and k.numel() else "empty", attention.switches(False)
     problem = Problem(short(q.dtype), (q.shape[3], v.shape[3]), plan.band, size=size, switches=switches)
     return call.by_sequence(_backends.choose(problem, hardware_of(q.device)).run(call, score_mod)).flatten(2)

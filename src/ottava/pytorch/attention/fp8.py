@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
+from ottava.common.attention import KEYS, QUERIES
 from ottava.common.dispatch import Backend
 from ottava.common.formats import E4M3, Element
 from ottava.common.hardware import Hardware
@@ -15,30 +16,31 @@ from ottava.kernels.attention.records import Call, Scales
 from ottava.pytorch.attention import reference
 from ottava.pytorch.runtime.op import Op, short
 
-Cast = Callable[..., None]
-Heads = tuple[Tensor, Tensor, Tensor]
-_SIDES = (0, 1, 1)
+Cast = Callable[[Call, int, Element, Tensor, Tensor, Tensor | None], None]  # see `reference.cast`
+_SIDES = (QUERIES, KEYS, KEYS)  # of q, k and v
 
 
-def _encode(cast: Cast, call: Call) -> tuple[Heads, Scales]:
-    codes: Any = tuple([x.new_empty(x.shape, dtype=torch.float8_e4m3fn) for x in call[:3]])
-    q, k, v = scales = [x.new_empty(x.shape[:-1], dtype=torch.float32) for x in call[:3]]
-    for side, source, target, scale in zip(_SIDES, call, codes, scales):
+def _encode(cast: Cast, call: Call) -> tuple[tuple[Tensor, ...], Scales]:
+    heads = call.q, call.k, call.v
+    codes = tuple([x.new_empty(x.shape, dtype=torch.float8_e4m3fn) for x in heads])
+    q, k, v = scales = [x.new_empty(x.shape[:-1], dtype=torch.float32) for x in heads]
+    for side, source, target, scale in zip(_SIDES, heads, codes, scales):
         cast(call, side, E4M3, source, target, scale)
     return codes, Scales(q, k, v, call.q.dtype)
 
 
-def _decode(cast: Cast, call: Call) -> Heads:
+def _decode(cast: Cast, call: Call) -> tuple[Tensor, ...]:
     assert call.scales is not None
-    heads: Any = tuple([x.new_empty(x.shape, dtype=call.scales.dtype) for x in call[:3]])
-    for side, source, target, scale in zip(_SIDES, call, heads, call.scales):
+    codes, scales = (call.q, call.k, call.v), (call.scales.q, call.scales.k, call.scales.v)
+    heads = tuple([x.new_empty(x.shape, dtype=call.scales.dtype) for x in codes])
+    for side, source, target, scale in zip(_SIDES, codes, heads, scales):
         cast(call, side, E4M3, source, target, scale)
     return heads
 
 
 def _round(cast: Cast, call: Call, grad: Tensor, element: Element) -> Tensor:
     result = grad.new_empty(grad.shape)
-    cast(call, 0, element, grad, result, None)
+    cast(call, QUERIES, element, grad, result, None)
     return result
 
 
@@ -60,10 +62,12 @@ rounded = _op("attention_round", _round)
 
 
 def encoded(call: Call) -> Call:
+    """The call with its heads as E4M3 codes, and their scales."""
     (q, k, v), scales = _encoded(call)
     return Call(q, k, v, call.plan, call.sequences, call.terms, scales)
 
 
 def decoded(call: Call) -> Call:
+    """An `encoded` call with its heads back in their own dtype."""
     q, k, v = _decoded(call)
     return Call(q, k, v, call.plan, call.sequences, call.terms)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,19 @@ from torch import Tensor
 from ottava.common.attention import LAYOUTS
 from ottava.common.formats import ceil_div
 from ottava.pytorch.runtime.checks import Device, check_choice, check_float, check_sizes, device_or_default
+
+_NEW_BOUNDS, _TOTAL_BOUNDS, _LENGTHS_BEFORE = range(3)  # the rows of the upload "lengths"
+
+
+class Cached(NamedTuple):
+    """One layer's cache after a step. Keys and values are `[pages, page size, heads, dim]`."""
+
+    k: Tensor
+    v: Tensor
+    cu_seqlens_q: Tensor  # of this step's tokens
+    cu_seqlens_kv: Tensor  # of all tokens
+    max_sequence_length: int
+    qkv_format: str
 
 
 class InferenceParams:
@@ -65,8 +78,8 @@ class InferenceParams:
         """Forget every sequence. The memory stays."""
         self.sequences: dict[int, int] = {}  # lengths, with this step's tokens, in the order of the batch
         self.new_tokens: list[int] = []
-        self._pages: dict[int, list[int]] = {}
-        self._writers: dict[int, object] = {}
+        self._pages: dict[int, list[int]] = {}  # of each sequence
+        self._writers: dict[int, object] = {}  # the module that has claimed each layer number
 
     def allocate_memory(self, layer_number: int) -> None:
         if layer_number not in self.cache:
@@ -88,7 +101,7 @@ class InferenceParams:
         self._upload("lengths", [*map(list, sums), [*before, *spare, 0]])
         width, size = ceil_div(self.max_sequence_length, self.page_size), self.page_size
         self._upload("pages", [row + [0] * (width - len(row)) for row in [*self._pages.values(), *[[]] * len(spare)]])
-        places = [
+        places = [  # of each new token: its sequence, its index in this step, and its row in the flattened cache
             (n, t - start, pages[t // size] * size + t % size)
             for n, (start, end, pages) in enumerate(zip(before, lengths.values(), self._pages.values()))
             for t in range(start, end)
@@ -111,6 +124,7 @@ class InferenceParams:
             raise ValueError(f"the step needs {needed} pages; raise total_num_pages={self.total_num_pages}")
 
     def _extend_pages(self, lengths: dict[int, int]) -> dict[int, list[int]]:
+        """Each sequence's pages: those that it has, and as many free ones as its new length needs."""
         pages = {key: self._pages.get(key, []) for key in lengths}
         taken = set(itertools.chain.from_iterable(pages.values()))
         free = (page for page in range(self.total_num_pages) if page not in taken)
@@ -119,7 +133,7 @@ class InferenceParams:
         return pages
 
     def _reorder_rows(self, lengths: dict[int, int]) -> dict[int, list[int]]:
-        """Row n of a contiguous cache belongs to sequence n of the batch."""
+        """Move a contiguous cache so that row n is sequence n of the batch. Returns each sequence's one page."""
         moves = [(n, self._pages[key][0]) for n, key in enumerate(lengths) if self._pages.get(key, [n]) != [n]]
         if moves:
             targets, sources = torch.tensor(moves, device=self.device).T
@@ -129,7 +143,7 @@ class InferenceParams:
         return {key: [n] for n, key in enumerate(lengths)}
 
     def _upload(self, name: str, rows: list[Any], dtype: torch.dtype = torch.int32) -> None:
-        """In place while the shape holds, since a CUDA graph may have the address."""
+        """Copy `rows` to the device: in place while the shape holds, since a CUDA graph may have the address."""
         values, old = torch.tensor(rows, dtype=dtype, device="cpu"), self._uploads.get(name)
         if old is None or old.shape != values.shape:
             with torch.inference_mode(False):
@@ -143,35 +157,36 @@ class InferenceParams:
 
     def get_seqlens_pre_step(self) -> Tensor:
         """How many tokens each sequence had before this step."""
-        return self._uploaded("lengths")[2, :-1]
+        return self._uploaded("lengths")[_LENGTHS_BEFORE, :-1]
 
     @property
     def cu_seqlens_q(self) -> Tensor:
-        return self._uploaded("lengths")[0]
+        return self._uploaded("lengths")[_NEW_BOUNDS]
 
     @property
     def cu_seqlens_kv(self) -> Tensor:
-        return self._uploaded("lengths")[1]
+        return self._uploaded("lengths")[_TOTAL_BOUNDS]
 
     @property
     def page_table(self) -> Tensor:
         return self._uploaded("pages")
 
     def _claim(self, layer_number: int | None, writer: object) -> int:
-        """Two layers with one number would overwrite each other's cache."""
+        """`layer_number`, checked to be this writer's alone: two layers would overwrite each other's cache."""
         if layer_number is None or self._writers.setdefault(layer_number, writer) is not writer:
             raise ValueError(f"layer_number={layer_number} names no cache of its own; give each layer a different one")
         return layer_number
 
-    def step(self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str) -> tuple[Any, ...]:
-        """Append. Returns both caches, both `cu_seqlens`, `max_sequence_length` and the caches' format."""
+    def step(self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str) -> Cached:
+        """Append this step's keys and values to the layer's cache."""
         sample, token, place = self._uploaded("places")
         self.allocate_memory(layer_number)
         for name, new, cache in zip(("new_k", "new_v"), (new_k, new_v), self.cache[layer_number]):
             self._check_new(name, new, cache, qkv_format)
             rows: Any = {"thd": slice(len(place)), "bshd": (sample, token), "sbhd": (token, sample)}[qkv_format]
             cache.flatten(0, 1).index_copy_(0, place, new.detach()[rows])
-        return *self.cache[layer_number], self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length, "bshd"
+        k, v = self.cache[layer_number]
+        return Cached(k, v, self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length, "bshd")
 
     def _check_new(self, name: str, new: Tensor, cache: Tensor, layout: str) -> None:
         found, wanted = ((tuple(x.shape[-2:]), x.dtype, x.device) for x in (new, cache))

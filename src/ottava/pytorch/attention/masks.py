@@ -17,9 +17,16 @@ from ottava.pytorch.attention.context_parallel.context import Context
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.sequences import checked_bounds, tabulate
 from ottava.pytorch.parallel.tokens import positions
+from ottava.pytorch.runtime import internals
 
 Mask = Tensor | tuple[Tensor, Tensor] | None
-Bounds = tuple[Tensor | None, Tensor | None]  # cu_seqlens_q and cu_seqlens_kv
+
+
+class Bounds(NamedTuple):
+    """`cu_seqlens_q` and `cu_seqlens_kv`."""
+
+    queries: Tensor | None
+    keys: Tensor | None
 
 
 class Masks(NamedTuple):
@@ -39,13 +46,14 @@ class Masked(NamedTuple):
 
 
 def is_full(mask: Mask) -> bool:
+    """Whether `mask` hides single scores, and is not one or two padding masks of `[batch, 1, 1, tokens]`."""
     if mask is None or isinstance(mask, (tuple, list)):
         return False
     return not (isinstance(mask, Tensor) and mask.ndim == 4 and mask.shape[1] == 1 and mask.shape[2] == 1)
 
 
 def check_rank(mask: Mask) -> None:
-    """Broadcasting would read the batch of `[batch, tokens]` as queries, and that of `[batch, 1, tokens]` as heads."""
+    """Refuse a mask that is not 4-D: broadcasting would read its batch as queries or as heads."""
     if isinstance(mask, Tensor) and mask.ndim != 4:
         raise ValueError(
             f"attention_mask has shape {tuple(mask.shape)}; pass four dimensions: (batch, 1, 1, tokens) for padding, "
@@ -53,19 +61,22 @@ def check_rank(mask: Mask) -> None:
         )
 
 
-def split(mask: Any, lone: tuple[bool, bool]) -> Masks:
-    """`lone` says whether a single padding mask is the queries', and whether it is the keys'."""
+def split(mask: Any, *, of_queries: bool, of_keys: bool) -> Masks:
+    """`attention_mask` by what it hides. The flags say which sides a single padding mask belongs to."""
     if is_full(mask):
         return Masks(scores=mask)
     if not isinstance(mask, (tuple, list)):
-        return Masks(mask if lone[0] else None, mask if lone[1] else None)
+        return Masks(mask if of_queries else None, mask if of_keys else None)
     if len(mask) != 2:
         raise ValueError(f"attention_mask has {len(mask)} entries; pass one mask, or the queries' and the keys'")
     return Masks(*mask)
 
 
 def dense(call: Call, masks: Masks, bounds: Bounds | None, positional: bool, context: Context | None) -> Masked:
-    """For `bshd` and `sbhd`. Only padding types have `bounds`. `positional`: a bias depends on where tokens lie."""
+    """Make a `bshd` or `sbhd` call obey `masks`, in the cheapest way that is exact.
+
+    Only padding types have `bounds`. `positional` says that a bias depends on where the tokens lie.
+    """
     band, layout, ranks = call.plan.band, call.plan.layout, 1 if context is None else context.size
     batch, axis = call.q.shape[layout.index("b")], layout.index("s")
     cu_q, cu_kv = bounds or (None, None)
@@ -93,7 +104,7 @@ def dense(call: Call, masks: Masks, bounds: Bounds | None, positional: bool, con
 
 
 class _Tokens(NamedTuple):
-    """One side of a dense call."""
+    """The queries or the keys of a dense call: how many are real, and which."""
 
     lengths: Side
     padding: Tensor | None  # `[batch, tokens]`, if a mask was given
@@ -122,7 +133,7 @@ def _with_lengths(call: Call, queries: _Tokens, keys: _Tokens) -> Call:
 
 
 def _to_last_real(side: _Tokens) -> _Tokens:
-    """With lengths that leave out only the padding at the end."""
+    """`side` with lengths that reach to the last real token, and so leave out only the padding at the end."""
     if side.padding is None:
         return side
     lengths = ((~side.padding).flip(1).cumsum(1) > 0).sum(1)
@@ -130,15 +141,15 @@ def _to_last_real(side: _Tokens) -> _Tokens:
 
 
 def _check_one_run(padding: Tensor | None, from_start: bool) -> None:
-    """The real tokens of each sequence must be adjacent."""
+    """Assert that the real tokens of each sequence are adjacent, and with `from_start` that they come first."""
     if padding is not None:
         starts = F.pad(padding, (1, 0), value=not from_start)[:, :-1] & ~padding
         message = "attention_mask has padding before a real token; for this call, use a mask type without 'padding'"
-        torch._assert_async((starts.sum(1) <= int(not from_start)).all(), message)
+        internals.assert_on_device((starts.sum(1) <= int(not from_start)).all(), message)
 
 
 class _Permute(torch.autograd.Function):
-    """Autograd's own gradient of `index_select` would add atomically."""
+    """`rows[order]`. Autograd's own gradient of `index_select` would add atomically."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -165,7 +176,8 @@ def _real_first(padding: Tensor, layout: str) -> tuple[Tensor, Tensor]:
 
 
 def _compacted(call: Call, queries: _Tokens, keys: _Tokens) -> Masked:
-    q, k, v, plan = call[:4]
+    """Move each sequence's real tokens to the front, and move the output back afterwards."""
+    q, k, v, plan = call.q, call.k, call.v, call.plan
     if keys.padding is not None:
         order, inverse = _real_first(keys.padding, plan.layout)
         k, v = _permuted(k, order, inverse), _permuted(v, order, inverse)
@@ -178,7 +190,7 @@ def _compacted(call: Call, queries: _Tokens, keys: _Tokens) -> Masked:
 
 
 def _in_place(call: Call, queries: Tensor | None, keys: Tensor | None, context: Context | None) -> Masked:
-    """Kernels then read the padding, which may hold NaN, so it is zeroed."""
+    """Leave the tokens where they are, and hide the padding in the scores. It may hold NaN, so it is also zeroed."""
 
     def own(padding: Tensor) -> Tensor:
         if context is None:
@@ -199,7 +211,7 @@ def _in_place(call: Call, queries: Tensor | None, keys: Tensor | None, context: 
 
 
 def packed(call: Call, masks: Masks) -> Masked:
-    """For `thd`. As in a bias, each sequence has its own row, which counts from its start."""
+    """Make a `thd` call obey `masks`. As in a bias, each sequence has its own row, which counts from its start."""
     assert call.table is not None
     count, (queries, keys), hidden = call.table.shape[0], call.longest, masks.scores
     if masks.keys is not None:
@@ -219,12 +231,13 @@ def check_cached(mask: Mask, cache: InferenceParams, q: Tensor, layout: str) -> 
         return
     count = len(cache.new_tokens)
     step = max(cache.new_tokens) if layout == "thd" else q.shape[layout.index("s")]
-    spans_step = isinstance(mask, Tensor) and mask.shape[-1] == step
-    for padding, bounds in zip(split(mask, (spans_step, not spans_step)), (cache.cu_seqlens_q, cache.cu_seqlens_kv)):
+    covers_step = isinstance(mask, Tensor) and mask.shape[-1] == step
+    masks = split(mask, of_queries=covers_step, of_keys=not covers_step)
+    for padding, bounds in ((masks.queries, cache.cu_seqlens_q), (masks.keys, cache.cu_seqlens_kv)):
         if padding is not None:
             rows = _by_sequence(padding[:count].expand(count, -1, -1, -1), count, q)
             message = "attention_mask hides a token that pre_step counted; put padding last, and count real tokens only"
-            torch._assert_async(~(rows & _within(bounds[: count + 1], rows.shape[1])).any(), message)
+            internals.assert_on_device(~(rows & _within(bounds[: count + 1], rows.shape[1])).any(), message)
 
 
 def _by_sequence(mask: Tensor, count: int, like: Tensor) -> Tensor:

@@ -1,14 +1,16 @@
 """`MultiheadAttention`: the projections around `DotProductAttention`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ottava.pytorch.attention import rope
+from ottava.pytorch.attention.arguments import Heads
 from ottava.pytorch.attention.dot_product import DotProductAttention
 from ottava.pytorch.attention.inference import InferenceParams
+from ottava.pytorch.attention.masks import Mask
 from ottava.pytorch.attention.sequences import Policies
 from ottava.pytorch.functional.rope import Part
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
@@ -22,7 +24,7 @@ from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
 
 
 def _packed_parts(counts: tuple[int, ...], dim: int, groups: int) -> tuple[Part, ...]:
-    """A projection that holds, for each of `groups`, its share of each part's `counts` heads."""
+    """Where each part lies in a projection of `groups` runs, each with its share of each part's `counts` heads."""
     starts = [sum(counts[:i]) // groups * dim for i in range(len(counts) + 1)]
     return tuple(Part(start, groups, starts[-1], count // groups, dim) for start, count in zip(starts, counts))
 
@@ -112,9 +114,9 @@ class MultiheadAttention(Configured, Loadable):
             "params_dtype": params_dtype,
             "device": device,
         }
-        modes = ("column", "row") if set_parallel_mode else (None, None)
-        column: dict[str, Any] = shared | {"init_method": init_method, "parallel_mode": modes[0]}
-        row: dict[str, Any] = shared | {"init_method": output_layer_init_method, "parallel_mode": modes[1]}
+        column_mode, row_mode = ("column", "row") if set_parallel_mode else (None, None)
+        column: dict[str, Any] = shared | {"init_method": init_method, "parallel_mode": column_mode}
+        row: dict[str, Any] = shared | {"init_method": output_layer_init_method, "parallel_mode": row_mode}
         self._interleaved = fuse_qkv_params and qkv_weight_interleaved
         runs = own_groups if self._interleaved else 1
         rows = {"key": groups * dim, "value": groups * dim}
@@ -147,7 +149,7 @@ class MultiheadAttention(Configured, Loadable):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Any = None,
+        attention_mask: Mask = None,
         encoder_output: Tensor | None = None,
         attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
@@ -180,8 +182,8 @@ class MultiheadAttention(Configured, Loadable):
         place = self._place(cu_seqlens_q, cu_seqlens_q_padded)
         if inference_params is not None:
             place = self._after_cache(inference_params)
-        places = place, place if self.attention_type == "self" else self._place(cu_seqlens_kv, cu_seqlens_kv_padded)
-        q, k, v = self._heads(projected, encoder_output, freqs, places, is_first_microbatch)
+        key_place = place if self.attention_type == "self" else self._place(cu_seqlens_kv, cu_seqlens_kv_padded)
+        q, k, v = self._heads(projected, encoder_output, freqs, place, key_place, is_first_microbatch)
         attended = self.core_attention(
             q, k, v, attention_mask, None, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
             max_seqlen_q, max_seqlen_kv, attn_mask_type, window_size, bottom_right_diagonal, softcap,
@@ -201,8 +203,8 @@ class MultiheadAttention(Configured, Loadable):
 
     def _place(self, bounds: Tensor | None, padded: Tensor | None) -> rope.Place:
         context = self.core_attention._context
-        share = (1, 0) if context is None else (context.size, context.rank)
-        return rope.Place(None, bounds, *share) if padded is None else rope.Place(None, padded, *share, bounds)
+        size, rank = (1, 0) if context is None else (context.size, context.rank)
+        return rope.Place(None, bounds, size, rank) if padded is None else rope.Place(None, padded, size, rank, bounds)
 
     def _after_cache(self, cache: InferenceParams) -> rope.Place:
         if self.attention_type == "cross":
@@ -210,29 +212,36 @@ class MultiheadAttention(Configured, Loadable):
         return rope.Place(cache.get_seqlens_pre_step(), cache.cu_seqlens_q, bounds=cache.cu_seqlens_q)
 
     def _heads(
-        self, projected: Tensor, memory: Tensor | None, freqs: Any, places: tuple[rope.Place, ...], first: bool | None
-    ) -> tuple[Tensor, ...]:
-        """Queries, keys and values, normalized and rotated."""
+        self,
+        projected: Tensor,
+        memory: Tensor | None,
+        freqs: Sequence[Any],
+        query_place: rope.Place,
+        key_place: rope.Place,
+        first: bool | None,
+    ) -> Heads:
+        """The queries, keys and values, normalized and rotated. `freqs` is the queries' table and the keys'."""
         layout, interleaved = self.core_attention.qkv_format, self.rotary_pos_interleaved
         rotates_late = self.q_norm is not None and self.qk_norm_before_rope and any(f is not None for f in freqs)
         tables = (None, None, None) if rotates_late else (*freqs, None)
         if self.attention_type == "self" and memory is not None:
             raise ValueError("encoder_output is given, but this is self attention; use attention_type='cross'")
         if self.attention_type == "self":
-            q, k, v = rope.unpack(projected, self._parts, tables, layout, interleaved, places[0])
+            q, k, v = rope.unpack(projected, self._parts, tables, layout, interleaved, query_place)
         elif memory is None:
             raise ValueError("encoder_output is None, but cross attention needs it")
         else:
-            (q,) = rope.unpack(projected, self._parts[:1], tables[:1], layout, interleaved, places[0])
+            (q_part, k_part, v_part), (q_table, *kv_tables) = self._parts, tables
+            (q,) = rope.unpack(projected, (q_part,), (q_table,), layout, interleaved, query_place)
             k, v = rope.unpack(
-                self.key_value(memory, first), self._parts[1:], tables[1:], layout, interleaved, places[1]
+                self.key_value(memory, first), (k_part, v_part), kv_tables, layout, interleaved, key_place
             )
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotates_late:
-            q, k = (
-                rope.rotated(x, table, layout, interleaved, place) for x, table, place in zip((q, k), freqs, places)
-            )
+            q_freqs, k_freqs = freqs
+            q = rope.rotated(q, q_freqs, layout, interleaved, query_place)
+            k = rope.rotated(k, k_freqs, layout, interleaved, key_place)
         return q, k, v
 
 

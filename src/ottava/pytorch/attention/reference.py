@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.attention import HIDING_SCORE, Problem, Span
+from ottava.common.attention import HIDING_SCORE, KEYS, Problem, Span
 from ottava.common.formats import Element
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import (
@@ -33,20 +33,23 @@ class Tile(NamedTuple):
     keys: range
 
     def of_queries(self, x: Tensor) -> Tensor:
-        """Its share of `[sequences, tokens, heads, ...]`, as a view with the heads second."""
+        """The tile's queries in `[sequences, tokens, heads, ...]`, as a view with the heads second."""
         return x[self.samples].narrow(1, self.span.query_start + self.queries.start, len(self.queries)).transpose(1, 2)
 
     def of_keys(self, x: Tensor, pages: Tensor | None = None) -> Tensor:
+        """The tile's keys, with the heads second. With `pages`, a copy from `[pages, page size, heads, dim]`."""
         if pages is None:
             return x[self.samples].narrow(1, self.span.key_start + self.keys.start, len(self.keys)).transpose(1, 2)
         j = torch.arange(self.keys.start, self.keys.stop, device=x.device)
         return x[pages[self.samples, j // x.shape[1]], j % x.shape[1]].transpose(1, 2)
 
     def of_scores(self, x: Tensor) -> Tensor:
+        """The tile's view of a tensor that broadcasts to `[sequences, heads, queries, keys]`."""
         parts = self.samples, slice(None), *(slice(r.start, r.stop) for r in (self.queries, self.keys))
         return x[tuple(part if size > 1 else slice(None) for part, size in zip(parts, x.shape))]
 
     def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The positions in their sequence of the queries, `[queries, 1]`, and of the keys, `[keys]`."""
         i, j = (torch.arange(r.start, r.stop, device=device) for r in (self.queries, self.keys))
         return i[:, None], j
 
@@ -56,6 +59,7 @@ def declines(problem: Problem, hardware: Hardware) -> str | None:
 
 
 def spans(call: Call) -> list[tuple[slice, Span]]:
+    """Each run of sequences that lie alike, and where they lie."""
     if call.table is not None:
         return [(slice(n, n + 1), Span(*row)) for n, row in enumerate(call.table.tolist())]
     (queries, keys), (behind, ahead, bottom_right) = call.longest, call.plan.band
@@ -75,30 +79,34 @@ def tiles(call: Call) -> Iterator[Tile]:
 
 def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, where each head of `b` serves several of `a`."""
-    return (_by_group(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])
+    return (_by_key_head(a, b.shape[1]) @ b).view(*a.shape[:3], b.shape[3])
 
 
-def _by_group(x: Tensor, groups: int) -> Tensor:
-    return x.reshape(x.shape[0], groups, x.shape[1] // groups * x.shape[2], x.shape[3])
+def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
+    return x.reshape(x.shape[0], key_heads, x.shape[1] // key_heads * x.shape[2], x.shape[3])
 
 
 def outside_band(tile: Tile, device: torch.device) -> Tensor:
+    """`[queries, keys]`: True where the band hides the key."""
     i, j = tile.positions(device)
     return (j < i + (tile.span.diagonal - tile.span.behind)) | (j > i + (tile.span.diagonal + tile.span.ahead))
 
 
 def _operands(call: Call, tile: Tile) -> list[Tensor]:
+    """The tile's q, k and v in FP32, each `[sequences, heads, tokens, dim]`."""
+
     def shares(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         return [x.float() for x in (tile.of_queries(q), tile.of_keys(k, call.pages), tile.of_keys(v, call.pages))]
 
     heads = shares(*call.heads())
     if call.scales is None:
         return heads
-    return [x * scale[..., None] for x, scale in zip(heads, shares(*map(call.by_sequence, call.scales[:3])))]
+    scales = shares(*map(call.by_sequence, (call.scales.q, call.scales.k, call.scales.v)))
+    return [x * scale[..., None] for x, scale in zip(heads, scales)]
 
 
 def _scores(call: Call, tile: Tile, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | float]:
-    """The scores, and the derivative of their cap."""
+    """The scores, `[sequences, heads, queries, keys]` with -Inf where hidden, and the derivative of the softcap."""
     plan, (bias, hidden, slopes, _) = call.plan, call.terms
     z = grouped_product(q, k.mT)
     slope: Tensor | float = 1.0
@@ -148,7 +156,7 @@ def forward(call: Call) -> Result:
     with without_autocast(call.q):
         for tile in tiles(call):
             q, k, v = _operands(call, tile)
-            z = _scores(call, tile, q, k)[0]
+            z, _ = _scores(call, tile, q, k)
             peak = z.amax(3)
             p = _exp(z, peak)
             total = p.sum(3)
@@ -163,7 +171,7 @@ def forward(call: Call) -> Result:
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    grads, plan, groups = empty_grads(call, for_bias, blank=True), call.plan, call.k.shape[-2]
+    grads, plan, key_heads = empty_grads(call, for_bias, blank=True), call.plan, call.k.shape[-2]
     dk, dv = grads.k.float(), grads.v.float()
     with without_autocast(call.q):
         for tile in tiles(call):
@@ -171,21 +179,26 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
             out, dout = (tile.of_queries(call.by_sequence(x)).float() for x in (result.out, grad))
             z, slope = _scores(call, tile, q, k)
             p, kept = _exp(z, tile.of_queries(call.rows(result.lse))), _dropout(call, tile)
-            tile.of_keys(call.by_sequence(dv)).add_(_by_group(p * kept, groups).mT @ _by_group(dout, groups))
+            tile.of_keys(call.by_sequence(dv)).add_(
+                _by_key_head(p * kept, key_heads).mT @ _by_key_head(dout, key_heads)
+            )
             dz = grouped_product(dout, v.mT).mul_(kept).sub_((out * dout).sum(3, keepdim=True)).mul_(p)
             ds = dz * (slope * plan.scale)
             if grads.bias is not None:
                 share = tile.of_scores(grads.bias)
                 share += (ds if plan.bias_first else dz).sum_to_size(share.shape)
             tile.of_queries(call.by_sequence(grads.q)).copy_(grouped_product(ds, k))
-            tile.of_keys(call.by_sequence(dk)).add_(_by_group(ds, groups).mT @ _by_group(q, groups))
+            tile.of_keys(call.by_sequence(dk)).add_(_by_key_head(ds, key_heads).mT @ _by_key_head(q, key_heads))
     return grads._replace(k=dk.to(call.k.dtype), v=dv.to(call.v.dtype))
 
 
 def cast(call: Call, side: int, element: Element, source: Tensor, target: Tensor, scales: Tensor | None) -> None:
-    """The twin of `kernels.attention.fp8.cast`."""
+    """The twin of `kernels.attention.fp8.cast`: fill `target` from `source`, the heads of one `side` of `call`.
+
+    With `scales` it encodes and fills them, or decodes by them if `source` is FP8. Without, it rounds to `element`.
+    """
     for samples, span in spans(call):
-        start, count = span[2 * side : 2 * side + 2]
+        start, count = (span.key_start, span.keys) if side == KEYS else (span.query_start, span.queries)
         x, into, unit = (
             None if t is None else call.by_sequence(t)[samples, start : start + count] for t in (source, target, scales)
         )
@@ -193,7 +206,7 @@ def cast(call: Call, side: int, element: Element, source: Tensor, target: Tensor
         if unit is not None and x.itemsize == 1:
             into.copy_(x.float() * unit[..., None])
         elif x.numel():
-            exponent = (x.float().view(torch.int32) & 0x7F800000).amax((1, 3) if side else 3, keepdim=True)
+            exponent = (x.float().view(torch.int32) & 0x7F800000).amax((1, 3) if side == KEYS else 3, keepdim=True)
             scale = (exponent.view(torch.float32) * headroom(element)).clamp_min(SMALLEST_SCALE)
             codes = (x / scale).to(CODE_DTYPES[element])
             into.copy_(codes.float() * scale if unit is None else codes)

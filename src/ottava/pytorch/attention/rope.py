@@ -68,36 +68,45 @@ class RotaryPositionEmbedding(Configured):
         return torch.stack((angles, angles), 2 if self.interleaved else 1).view(max_seq_len, 1, 1, self.dim)
 
 
-_Layout = tuple[tuple[Part, ...], tuple[int | None, ...], bool, bool]  # parts, which table each uses, and the flags
+class _Layout(NamedTuple):
+    """All that a split needs but its tensors."""
+
+    parts: tuple[Part, ...]
+    tables: tuple[int | None, ...]  # for each part, the index of its table of angles, or None if it is not rotated
+    interleaved: bool
+    batch_first: bool
 
 
 def _rotation(layout: _Layout, positions: Tensor | None, tables: Sequence[Tensor]) -> Rotation:
-    return Rotation(tuple([None if i is None else tables[i] for i in layout[1]]), positions, *layout[2:])
+    angles = tuple([None if i is None else tables[i] for i in layout.tables])
+    return Rotation(angles, positions, layout.interleaved, layout.batch_first)
 
 
 @Taped
 def _split(layout: _Layout, packed: Tensor, positions: Tensor | None, *tables: Tensor) -> tuple[Tensor, ...]:
-    return split_heads(packed, layout[0], _rotation(layout, positions, tables))
+    return split_heads(packed, layout.parts, _rotation(layout, positions, tables))
 
 
 @Taped
 def _pack(layout: _Layout, *tensors: Any) -> Tensor:
-    count = len(layout[0])
-    return pack_heads(tensors[:count], layout[0], _rotation(layout, tensors[count], tensors[count + 1 :]))
+    """The gradient of `_split`'s input. `tensors` are the gradient of each part, the positions, and the tables."""
+    count = len(layout.parts)
+    grads, (positions, *tables) = tensors[:count], tensors[count:]
+    return pack_heads(grads, layout.parts, _rotation(layout, positions, tables))
 
 
 class _SplitHeads(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layout: _Layout, packed: Tensor, *where: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, layout: _Layout, packed: Tensor, *positions_and_tables: Tensor | None) -> tuple[Tensor, ...]:
         ctx.layout = layout
-        ctx.save_for_backward(*where)
-        return _split(layout, packed, *where)
+        ctx.save_for_backward(*positions_and_tables)
+        return _split(layout, packed, *positions_and_tables)
 
     @staticmethod
     @internals.materializing
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        where = tree.saved_tensors(ctx)
-        return None, _pack(ctx.layout, *grads, *where), *(None for _ in where)
+        positions_and_tables = tree.saved_tensors(ctx)
+        return None, _pack(ctx.layout, *grads, *positions_and_tables), *(None for _ in positions_and_tables)
 
 
 @torch.compiler.allow_in_graph
@@ -106,6 +115,7 @@ def _split_heads(layout: _Layout, packed: Tensor, positions: Tensor | None, *tab
 
 
 def _table(freqs: Tensor, packed: Tensor, dim: int) -> Tensor:
+    """`freqs`, checked for heads of `dim`, as FP32 `[positions, D]`."""
     if not isinstance(freqs, Tensor):
         raise TypeError(f"freqs is a {type(freqs).__name__}; pass one tensor of angles, from RotaryPositionEmbedding")
     if freqs.ndim != 4 or freqs.shape[1:3] != (1, 1) or freqs.shape[3] % 2 or freqs.shape[3] > dim:
@@ -122,14 +132,14 @@ def _table(freqs: Tensor, packed: Tensor, dim: int) -> Tensor:
 class Place(NamedTuple):
     """What gives tokens their positions."""
 
-    start: Tensor | None = None  # of each sequence
-    offsets: Tensor | None = None  # of packed sequences
+    start: Tensor | None = None  # the position of each sequence's first token
+    offsets: Tensor | None = None  # where each packed sequence starts in the batch
     cp_size: int = 1
     cp_rank: int = 0
     bounds: Tensor | None = None  # prefix sums of the true lengths. Padding gets position 0, which any table has.
 
 
-def _integers(name: str, values: Any, count: int, like: Tensor) -> Tensor:
+def _integers(name: str, values: object, count: int, like: Tensor) -> Tensor:
     if not isinstance(values, Tensor) or values.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {getattr(values, 'dtype', values)!r}; pass an int32 tensor")
     if values.ndim != 1 or values.shape[0] < count or values.device != like.device:
@@ -139,14 +149,14 @@ def _integers(name: str, values: Any, count: int, like: Tensor) -> Tensor:
 
 
 def _positions(packed: Tensor, tensor_format: str, place: Place) -> Tensor | None:
-    """`[sequence, batch]`, or None where a token's position is its index. Nothing here waits for the device."""
+    """Each token's position, `[sequence, batch]`, or None if that is its index. Nothing here waits for the device."""
     start, offsets, cp_size, cp_rank, bounds = place
     if tensor_format != "thd" and start is None and cp_size == 1:
         return None
     steps, batch = (packed.shape[1], packed.shape[0]) if tensor_format == "bshd" else packed.shape[:2]
     index = torch.arange(steps, device=packed.device)[:, None]
-    length: Any = steps
-    sequence: Any = slice(batch)
+    length: int | Tensor = steps
+    sequence: slice | Tensor = slice(batch)
     if tensor_format == "thd":
         slots = _integers("cu_seqlens", offsets, 1, packed) // cp_size
         sequence = (torch.searchsorted(slots, index, right=True) - 1).clamp(0, len(slots) - 2)
@@ -192,19 +202,22 @@ def unpack(
     positions = _positions(packed, tensor_format, place) if lengths else None
     for length in lengths:
         if positions is not None:
-            torch._assert_async(((positions >= 0) & (positions < length)).all(), "freqs has too few positions")
+            internals.assert_on_device(((positions >= 0) & (positions < length)).all(), "freqs has too few positions")
         elif (steps := packed.shape[tensor_format.index("s")]) > length:
             raise ValueError(f"freqs has {length} positions but the sequence has {steps}; make a longer table")
-    split = _split_heads((parts, tuple(uses), interleaved, tensor_format == "bshd"), packed, positions, *tables)
+    layout = _Layout(parts, tuple(uses), interleaved, tensor_format == "bshd")
+    split = _split_heads(layout, packed, positions, *tables)
     return tuple([x.squeeze(1) for x in split]) if tensor_format == "thd" else split
 
 
 def rotated(heads: Tensor, freqs: Tensor, tensor_format: str, interleaved: bool, place: Place) -> Tensor:
+    """A rotated copy of `[..., heads, dim]`."""
     part = Part(0, 1, 0, *heads.shape[-2:])
     return unpack(heads.flatten(-2), (part,), (freqs,), tensor_format, interleaved, place)[0]
 
 
 def _given_place(x: Tensor, tensor_format: str, place: Place) -> Place:
+    """`place`, checked: a dense format does not read `cu_seqlens`, so they must not describe padding."""
     if place.offsets is not None and tensor_format in ("sbhd", "bshd"):
         tokens = x.shape[tensor_format.index("s")] * place.cp_size
         check_whole("cu_seqlens", place.offsets, x, tokens, "pack them with tensor_format='thd'")

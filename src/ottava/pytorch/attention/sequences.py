@@ -4,7 +4,7 @@ Its numbers are checked on the device, ahead of the kernels that trust them, so 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +13,30 @@ from ottava import kernels
 from ottava.common.attention import Band, Span, band_of, mask_type
 from ottava.common.dispatch import Backend
 from ottava.kernels.attention.records import BAD_LENGTHS, Sequences, Side
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op, needs_triton
 
 _POLICY_KEYS = {"sequence_ids", "mask_type", "window_size", "bottom_right_diagonal"}
 Policies = Sequence[Mapping[str, Any]] | None
-Lengths = tuple[Tensor | None, Tensor | None, int | None]  # cu_seqlens, cu_seqlens_padded and max_seqlen
 
 
-def checked_bounds(name: str, bounds: Any, like: Tensor, count: int | None) -> Tensor:
+class Lengths(NamedTuple):
+    """The caller's unchecked arguments about the packed queries, or about the keys."""
+
+    bounds: Tensor | None  # cu_seqlens
+    padded: Tensor | None  # cu_seqlens_padded
+    longest: int | None  # max_seqlen
+
+    @property
+    def offsets(self) -> Tensor:
+        """Where each sequence starts, once `packed` has checked these arguments."""
+        offsets = self.bounds if self.padded is None else self.padded
+        assert offsets is not None
+        return offsets
+
+
+def checked_bounds(name: str, bounds: object, like: Tensor, count: int | None) -> Tensor:
+    """`bounds`, checked to be a vector of integers on the device of `like`, for `count` sequences if that is given."""
     if not isinstance(bounds, Tensor) or bounds.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {getattr(bounds, 'dtype', bounds)!r}; pass an int32 tensor of prefix sums")
     if bounds.ndim != 1 or bounds.shape[0] < 1 or (count is not None and bounds.shape[0] != count + 1):
@@ -45,20 +61,23 @@ def _packed_side(side: str, x: Tensor, lengths: Lengths, ranks: int, count: int 
 
 
 def completed(keys: Lengths, queries: Lengths) -> Lengths:
-    """In self attention the keys lie where the queries do, unless the caller says otherwise."""
-    (bounds, padded, longest), shared = keys, keys[0] is None or keys[0] is queries[0]
-    longest = queries[2] if shared and longest is None else longest
-    return queries[0] if shared else bounds, queries[1] if padded is None else padded, longest
+    """The keys' lengths in self attention: whatever the caller left out is as for the queries."""
+    shared = keys.bounds is None or keys.bounds is queries.bounds
+    return Lengths(
+        queries.bounds if shared else keys.bounds,
+        queries.padded if keys.padded is None else keys.padded,
+        queries.longest if shared and keys.longest is None else keys.longest,
+    )
 
 
 def check_whole(name: str, bounds: Tensor, like: Tensor, tokens: int, cure: str) -> None:
-    """Callers pass lengths where nothing reads them. That is harmless if each sequence has all its `tokens`."""
+    """Assert that no sequence is shorter than `tokens`, for callers who pass lengths where nothing else reads them."""
     whole = (checked_bounds(name, bounds, like, None).diff() >= tokens).all()
-    torch._assert_async(whole, f"{name} has a sequence that is shorter than the tensor; {cure}")
+    internals.assert_on_device(whole, f"{name} has a sequence that is shorter than the tensor; {cure}")
 
 
 def _policy_bands(policies: Sequence[Mapping[str, Any]], like: Tensor, count: int) -> Tensor:
-    """`thd_attention_policies` as a `Band` in each row."""
+    """`thd_attention_policies` as int32 `[count, 3]`: the fields of each sequence's `Band`."""
     bands, named = like.new_zeros(count, 3, dtype=torch.int32), []
     for policy in policies:
         if not {"sequence_ids", "mask_type"} <= set(policy) <= _POLICY_KEYS:
@@ -75,7 +94,7 @@ def _policy_bands(policies: Sequence[Mapping[str, Any]], like: Tensor, count: in
     once = "thd_attention_policies must name each sequence once"
     if sum(ids.shape[0] for ids in named) != count:
         raise ValueError(f"{once}, but it names {sum(ids.shape[0] for ids in named)} of {count}")
-    torch._assert_async((torch.cat(named).sort().values == torch.arange(count, device=like.device)).all(), once)
+    internals.assert_on_device((torch.cat(named).sort().values == torch.arange(count, device=like.device)).all(), once)
     return bands
 
 
@@ -89,23 +108,25 @@ def _table_triton(queries: Side, keys: Side | None, band: Band, bands: Tensor | 
     return table
 
 
-def _columns(side: Side) -> tuple[Tensor, Tensor]:
+def _starts_and_lengths(side: Side) -> tuple[Tensor, Tensor]:
     lengths = side.bounds.diff()
     valid = (lengths >= 0) & (lengths <= min(side.longest, side.capacity))
     starts = torch.zeros_like(lengths) if side.offsets is None else side.offsets[:-1]
     if side.offsets is not None:
         valid &= (starts >= 0) & (starts + lengths <= side.offsets[1:].clamp_max(side.capacity))
-    torch._assert_async(valid.all(), BAD_LENGTHS)
+    internals.assert_on_device(valid.all(), BAD_LENGTHS)
     return starts, lengths
 
 
 def _table_reference(queries: Side, keys: Side | None, band: Band, bands: Tensor | None) -> Tensor:
-    first = _columns(queries)
-    second = first if keys is None else _columns(keys)
-    behind, ahead, bottom_right = [torch.full_like(first[1], value) for value in band] if bands is None else bands.T
-    return torch.stack((*first, *second, (second[1] - first[1]) * bottom_right, behind, ahead), 1).int()
+    query_starts, query_counts = _starts_and_lengths(queries)
+    key_starts, key_counts = (query_starts, query_counts) if keys is None else _starts_and_lengths(keys)
+    behind, ahead, bottom_right = [torch.full_like(query_counts, value) for value in band] if bands is None else bands.T
+    diagonal = (key_counts - query_counts) * bottom_right
+    return torch.stack((query_starts, query_counts, key_starts, key_counts, diagonal, behind, ahead), 1).int()
 
 
+# _table(queries, keys, band, bands): int32 `[sequences, fields of Span]`. `keys` is None if they lie like the queries.
 _table = Op(
     "sequence_table",
     lambda queries, *rest: ("padded" if queries.offsets is None else "packed", queries.bounds.device),
@@ -122,8 +143,10 @@ def _traced_table(queries: Side, keys: Side | None, band: Band, bands: Tensor | 
 def tabulate(
     queries: Side, keys: Side, band: Band, bands: Tensor | None = None, pages: Tensor | None = None
 ) -> Sequences:
+    """The sequences of these two sides. All have `band`, unless `bands` has a row for each."""
     square = queries.bounds is keys.bounds
-    same = square and queries.offsets is keys.offsets and queries[2:] == keys[2:]
+    same = square and queries.offsets is keys.offsets
+    same = same and queries.longest == keys.longest and queries.capacity == keys.capacity
     table = _traced_table(queries, None if same else keys, band, bands)
     return Sequences(table, queries.longest, keys.longest, square, bands is not None, pages)
 
@@ -131,7 +154,8 @@ def tabulate(
 def packed(
     q: Tensor, k: Tensor, queries: Lengths, keys: Lengths, band: Band, policies: Policies, ranks: int = 1
 ) -> Sequences:
-    first = _packed_side("q", q, queries, ranks)
-    count = first.bounds.shape[0] - 1
+    """The sequences of a `thd` call. Each is shared by so many context-parallel `ranks`."""
+    query_side = _packed_side("q", q, queries, ranks)
+    count = query_side.bounds.shape[0] - 1
     bands = None if policies is None else _policy_bands(policies, q, count)
-    return tabulate(first, _packed_side("kv", k, keys, ranks, count), band, bands)
+    return tabulate(query_side, _packed_side("kv", k, keys, ranks, count), band, bands)

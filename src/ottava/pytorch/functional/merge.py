@@ -1,4 +1,4 @@
-"""Joins attention over some keys to attention over others."""
+"""Merges the results of attention over several sets of keys into the result over all of them."""
 
 import torch
 from torch import Tensor
@@ -7,16 +7,18 @@ from ottava import kernels
 from ottava.common.dispatch import Backend
 from ottava.pytorch.runtime.op import Op, needs_triton, short
 
-Part = tuple[Tensor, ...]  # heads, and if they are outputs, their log-sum-exps in the same layout
+# `(out, lse)`, or `(gradient,)`. Values are `[..., heads, dim]`, and log-sum-exps `[..., heads]`.
+Partial = tuple[Tensor, ...]
 
 
-def _reference(total: Part, parts: tuple[Part, ...]) -> None:
-    heads = torch.stack([part[0].float() for part in parts])
-    if len(total) > 1:
-        lses = torch.stack([part[1] for part in parts])
-        total[1].copy_(lses.logsumexp(0))
-        heads *= lses.softmax(0).masked_fill(total[1] == -torch.inf, 0)[..., None]
-    total[0].copy_(heads.sum(0))
+def _reference(total: Partial, parts: tuple[Partial, ...]) -> None:
+    total_values, total_lse = total[0], total[1] if len(total) > 1 else None
+    values = torch.stack([part_values.float() for part_values, *_ in parts])
+    if total_lse is not None:
+        lses = torch.stack([lse for _, lse in parts])
+        total_lse.copy_(lses.logsumexp(0))
+        values *= lses.softmax(0).masked_fill(total_lse == -torch.inf, 0)[..., None]
+    total_values.copy_(values.sum(0))
 
 
 # merge(total, parts) overwrites the total with the softmax-weighted mean of outputs, or the sum of gradients, in FP32.
@@ -33,5 +35,5 @@ merge = Op(
 
 
 def accumulate(total: Tensor, part: Tensor) -> None:
-    """`total += part`. Torch does not vectorize a sum of two dtypes."""
+    """`total += part`. Torch's own `add_` is not vectorized where the two dtypes differ."""
     merge((total,), ((total,), (part,)))

@@ -22,16 +22,19 @@ class Part(NamedTuple):
 
 
 class Rotation(NamedTuple):
+    """The angles by which each part is rotated."""
+
     angles: tuple[Tensor | None, ...]  # for each part, `[positions, D]` in FP32; channels past D pass through
     positions: Tensor | None  # `[sequence, batch]`; by default a token's index in the sequence
-    interleaved: bool
+    interleaved: bool  # a pair is two adjacent channels, and not one from each half
     batch_first: bool
 
 
-def _moves(
-    packed: Tensor, split: tuple[Tensor, ...], parts: tuple[Part, ...], rotation: Rotation
-) -> list[tuple[Tensor, Tensor]]:
-    """Each part within `packed` and on its own, both as `[sequence, batch, groups, heads, dim]`."""
+Move = tuple[Tensor, Tensor]  # a source and a target, both `[sequence, batch, groups, heads, dim]`
+
+
+def _moves(packed: Tensor, split: tuple[Tensor, ...], parts: tuple[Part, ...], rotation: Rotation) -> list[Move]:
+    """For each part, the move from its place within `packed` to its own tensor in `split`."""
     step, sample = (1, 0) if rotation.batch_first else (0, 1)
     moves = []
     for (offset, groups, stride, heads, dim), x in zip(parts, split):
@@ -43,19 +46,18 @@ def _moves(
     return moves
 
 
-def _rotate_triton(moves: list[tuple[Tensor, Tensor]], rotation: Rotation, inverse: bool) -> None:
+def _rotate_triton(moves: list[Move], rotation: Rotation, inverse: bool) -> None:
     described = [(source, target, angles) for (source, target), angles in zip(moves, rotation.angles)]
     kernels.rope.rotate(described, rotation.positions, rotation.interleaved, inverse)
 
 
-def _rotate_reference(moves: list[tuple[Tensor, Tensor]], rotation: Rotation, inverse: bool) -> None:
+def _rotate_reference(moves: list[Move], rotation: Rotation, inverse: bool) -> None:
     for (source, target), table in zip(moves, rotation.angles):
         target.copy_(source)
         if table is None:
             continue
-        angles = (table[: len(source), None] if rotation.positions is None else table[rotation.positions])[
-            :, :, None, None
-        ]
+        angles = table[: len(source), None] if rotation.positions is None else table[rotation.positions]
+        angles = angles[:, :, None, None]
         half = table.shape[1] // 2
         first, second = (
             (slice(0, 2 * half, 2), slice(1, 2 * half, 2))
@@ -87,7 +89,7 @@ def _pack(
     rotate: Callable[..., None], grads: tuple[Tensor, ...], parts: tuple[Part, ...], rotation: Rotation
 ) -> Tensor:
     result = _empty_packed(grads, parts, rotation)
-    rotate([move[::-1] for move in _moves(result, grads, parts, rotation)], rotation, True)
+    rotate([(own, inside) for inside, own in _moves(result, grads, parts, rotation)], rotation, True)
     return result
 
 

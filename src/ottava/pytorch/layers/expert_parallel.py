@@ -18,7 +18,8 @@ def across_ranks(
 ) -> Tensor:
     """`experts(rows, sizes, probs)`, where rank r holds the r-th run of the experts.
 
-    A rank with no rows to send, or none to receive, still takes part in every exchange, forward and backward.
+    `rows` is `[rows, hidden]`, sorted by expert, `sizes` counts them for every expert, and `probs` is `[rows]`. A rank
+    with no rows to send, or none to receive, still takes part in every exchange, forward and backward.
     """
     leaving = sizes.view(ranks.size, -1)
     arriving = collectives.all_to_all(leaving, ranks)()

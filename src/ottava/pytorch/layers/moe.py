@@ -68,11 +68,11 @@ class MoE(Configured, Initialized):
         )
         function, place = activation_named(activation, activation_params), placement(device, params_dtype)
         options: dict[str, Any] = {"bias": bias, "device": "meta", "dtype": place.dtype}
-        inits = init_method or NORMAL, output_layer_init_method or NORMAL
+        up_init, down_init = init_method or NORMAL, output_layer_init_method or NORMAL
 
         def mlp(up: Any, middle: ActivationOperation, down: Any) -> Sequential:
             middle.activation = function
-            for op, init in zip((up, down), inits):
+            for op, init in ((up, up_init), (down, down_init)):
                 basics(op)[0]._set_initializer("weight", init)
                 if isinstance(op, GroupedLinear) and ranks.size > 1:
                     op._shard(init, ranks.rank, ranks.size)
@@ -80,7 +80,7 @@ class MoE(Configured, Initialized):
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 
-        self._add_parameter("router_weight", (num_experts, hidden_size), place, inits[0])
+        self._add_parameter("router_weight", (num_experts, hidden_size), place, up_init)
         self.shared_expert = None
         if (width := shared_ffn_hidden_size) is not None:
             check_sizes(shared_ffn_hidden_size=width)
@@ -98,7 +98,7 @@ class MoE(Configured, Initialized):
 
     @property
     def ep_group(self) -> Any:
-        """The layer keeps only its name, since a process group cannot be copied."""
+        """The process group, looked up by its name: the layer does not hold it, since it cannot be copied."""
         return internals.process_group(self._ranks.name) if self._ranks.name else None
 
     def forward(self, inp: Tensor, expert_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -119,13 +119,15 @@ class MoE(Configured, Initialized):
         return y.view(inp.shape), self._aux_loss(logits, sizes)
 
     def _run_experts(self, rows: Tensor, sizes: Tensor, probs: Tensor) -> Tensor:
-        return self.experts(rows, sizes, probs, sizes, *([probs] if self.experts[2].scale_bias else []))
+        """This rank's experts on `rows`, which are sorted by expert, counted by `sizes` and weighted by `probs`."""
+        down = self.experts[2]
+        return self.experts(rows, sizes, probs, sizes, *([probs] if down.scale_bias else []))
 
     def _aux_loss(self, logits: Tensor, sizes: Tensor) -> Tensor:
-        function, topk = self.routing[:2]
+        function, topk = self.routing.function, self.routing.topk
         if not self.aux_loss_coeff:
             return logits.new_zeros(())
-        scores = router.fused_compute_score_for_moe_aux_loss(logits, topk, function)[1]
+        _, scores = router.fused_compute_score_for_moe_aux_loss(logits, topk, function)
         tokens = max(logits.shape[0], 1)
         return router.fused_moe_aux_loss(scores, sizes, tokens, self.num_experts, topk, self.aux_loss_coeff)
 

@@ -1,4 +1,4 @@
-"""`TransformerLayer`."""
+"""`TransformerLayer`: attention and an MLP, with their norms, dropout and residuals."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from torch import Tensor
 from ottava.common.attention import mask_type
 from ottava.common.functions import is_centered
 from ottava.pytorch.attention.inference import InferenceParams
+from ottava.pytorch.attention.masks import Mask
 from ottava.pytorch.attention.multi_head import MultiheadAttention
 from ottava.pytorch.attention.sequences import Policies
 from ottava.pytorch.module.loading import Loadable
@@ -183,12 +184,12 @@ class TransformerLayer(Configured, Loadable):
     def forward(
         self,
         hidden_states: Tensor,
-        attention_mask: Any = None,
+        attention_mask: Mask = None,
         self_attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
         bottom_right_diagonal: bool | None = None,
         encoder_output: Tensor | None = None,
-        enc_dec_attn_mask: Any = None,
+        enc_dec_attn_mask: Mask = None,
         enc_dec_attn_mask_type: str | None = None,
         enc_dec_window_size: tuple[int, int] | None = None,
         enc_dec_bottom_right_diagonal: bool | None = None,
@@ -215,12 +216,14 @@ class TransformerLayer(Configured, Loadable):
         if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = core_attention_bias_type, core_attention_bias, alibi_slopes
+        # The six arguments about lengths, in the order of `MultiheadAttention.forward`, for self and cross attention.
         own: Any = cu_seqlens_q, cu_seqlens_q, cu_seqlens_q_padded, cu_seqlens_q_padded, max_seqlen_q, max_seqlen_q
         cross: Any = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded, max_seqlen_q, max_seqlen_kv
         if self.inter_attention is not None and thd_attention_policies is None:
             # Lengths go to whichever attention reads them. If neither does, both get them, and refuse padding.
-            pads = _pads(self.self_attention, self_attn_mask_type), _pads(self.inter_attention, enc_dec_attn_mask_type)
-            own, cross = () if pads == (False, True) else own, () if pads == (True, False) else cross
+            self_pads = _pads(self.self_attention, self_attn_mask_type)
+            if self_pads != _pads(self.inter_attention, enc_dec_attn_mask_type):
+                own, cross = (own, ()) if self_pads else ((), cross)
         attended = self.self_attention(
             x, attention_mask, None, self_attn_mask_type, window_size, bottom_right_diagonal, first,
             checkpoint_core_attention, inference_params, rotary_pos_emb, *bias, *own,
@@ -266,9 +269,10 @@ class TransformerLayer(Configured, Loadable):
         return residual + out
 
     def _token_ranks(self) -> Ranks:
-        """Those that share the first dimension of the tokens."""
+        """The ranks that share the first dimension of the tokens, under sequence parallelism."""
         return self.layernorm_mlp._ranks if self.layernorm_mlp.sequence_parallel else Ranks()
 
 
 def _pads(attention: MultiheadAttention, name: str | None) -> bool:
+    """Whether the mask type `name`, or else that of `attention`, is a padding type."""
     return mask_type(name or attention.core_attention.attn_mask_type).padding

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from ottava.pytorch.runtime import internals, tape
 
-Pending = Callable[[], Tensor]
-Start = Callable[[Tensor], Pending]
-_ops = torch.ops._c10d_functional
+Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
+Start = Callable[[Tensor], Pending]  # starts one
+_ops = internals.functional_collectives()
 
 
 class Ranks(NamedTuple):
     """A process group as plain values. The default is one rank on its own."""
 
-    name: str = ""
+    name: str = ""  # by which torch finds the process group
     rank: int = 0
     size: int = 1
 
@@ -30,8 +30,8 @@ class Ranks(NamedTuple):
         return x.narrow(axis, self.rank * (x.shape[axis] // self.size), x.shape[axis] // self.size)
 
 
-def ranks_of(name: str, group: Any) -> Ranks:
-    """`name` is that of the argument, and None is one rank."""
+def ranks_of(name: str, group: object) -> Ranks:
+    """The ranks of `group`, which is called `name` in the error. None is one rank on its own."""
     if group is None:
         return Ranks()
     if not isinstance(group, dist.ProcessGroup):
@@ -40,7 +40,7 @@ def ranks_of(name: str, group: Any) -> Ranks:
 
 
 def or_world(group: Any) -> Any:
-    """For the arguments where None means all ranks."""
+    """`group`, or all ranks for None, as some arguments have it."""
     return dist.group.WORLD if group is None and dist.is_available() else group
 
 
@@ -62,6 +62,7 @@ def reduce_scatter(x: Tensor, ranks: Ranks) -> Pending:
 
 
 def check_scatters(shape: Sequence[int], ranks: Ranks) -> None:
+    """Refuse a shape whose first dimension the ranks cannot share equally."""
     if shape[0] % ranks.size:
         raise ValueError(
             f"the input has shape {tuple(shape)}, whose first dimension {ranks.size} ranks cannot share equally; "
@@ -90,7 +91,7 @@ def shifted(x: Tensor, shift: int, arriving: int, ranks: Ranks) -> Pending:
 
 
 class Transposed(torch.autograd.Function):
-    """A linear function, whose gradient is its transpose."""
+    """`function(x)` for a linear `function`, whose gradient is `transpose`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, function: Callable[..., Tensor], transpose: Callable[..., Tensor]) -> Tensor:
@@ -103,7 +104,10 @@ class Transposed(torch.autograd.Function):
 
 
 def with_gradient(x: Tensor, collective: Start, transpose: Start) -> Pending:
-    """Backward starts `transpose` where forward waited, and waits where it started. So both overlap the same work."""
+    """Start `collective(x)`, with `transpose` as its gradient.
+
+    Backward starts `transpose` where forward waited, and waits where forward started. So both overlap the same work.
+    """
     under_way: list[Pending] = []
 
     def start(function: Start, x: Tensor) -> Tensor:

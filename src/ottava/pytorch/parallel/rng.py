@@ -58,12 +58,15 @@ class CudaRNGStatesTracker:
 
 
 def draw_seed(device: torch.device) -> int:
-    """From the device's default stream."""
+    """A seed, drawn from the device's default stream."""
     return internals.unobserved(lambda: int(torch.randint(2**62, (), device=device)))  # real, even among fake tensors
 
 
 def run_seeded(function: Callable[[], object], device: torch.device, seed: int) -> bool:
-    """Run it on new streams of `device` and the CPU, and leave the default ones where they are. Whether it drew any."""
+    """Run `function` on new streams of `device` and the CPU, and return whether it drew from them.
+
+    The default streams stay where they are.
+    """
     defaults = [torch.default_generator]
     if device.type == "cuda":
         defaults.append(torch.cuda.default_generators[device.index])
@@ -77,7 +80,7 @@ def run_seeded(function: Callable[[], object], device: torch.device, seed: int) 
 
 
 def dropout(x: Tensor, rate: float, ranks: Ranks) -> Tensor:
-    """Of one rank's share of a tensor. All ranks' masks are drawn, so that under one seed they differ."""
+    """Dropout on one rank's share of a tensor. All ranks' masks are drawn, so that under one seed they differ."""
     if ranks.size == 1:
         return F.dropout(x, rate)
     masks = x.new_empty((ranks.size, *x.shape), dtype=torch.bool).bernoulli_(1 - rate)
@@ -86,6 +89,7 @@ def dropout(x: Tensor, rate: float, ranks: Ranks) -> Tensor:
 
 @contextlib.contextmanager
 def _sharing(generator: torch.Generator, own: torch.Generator) -> Iterator[None]:
+    """Have a GPU's `generator` draw from the state of `own`, in a way that CUDA graphs can capture."""
     outer = generator.graphsafe_get_state()
     generator.graphsafe_set_state(own)
     try:
@@ -96,7 +100,7 @@ def _sharing(generator: torch.Generator, own: torch.Generator) -> Iterator[None]
 
 @contextlib.contextmanager
 def _copying(generator: torch.Generator, own: torch.Generator) -> Iterator[None]:
-    """The CPU's generators cannot share a state."""
+    """Have `generator` draw from a copy of the state of `own`, and copy it back. CPU generators cannot share one."""
     outer = generator.get_state()
     generator.set_state(own.get_state())
     try:

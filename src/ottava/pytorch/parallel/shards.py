@@ -1,4 +1,8 @@
-"""Parameters of which each rank has its own part, and guards against the tools that would take them for replicas."""
+"""Parameters of which each rank has its own part, and guards against the tools that would take them for replicas.
+
+A `Cut` says how ranks share a parameter. In a state dict a part is "marked": `torch.distributed.checkpoint` then
+refuses it, unless one of Ottava's planners tells it where the part lies in the whole.
+"""
 
 import functools
 import itertools
@@ -26,7 +30,7 @@ class Cut(NamedTuple):
 
 
 def cuts_of(module: nn.Module) -> dict[str, Cut]:
-    """Of the module's own parameters, by name."""
+    """The cuts of the module's own parameters, by name."""
     return module._cuts() if hasattr(type(module), "_cuts") else {}  # type: ignore[operator]
 
 
@@ -41,7 +45,8 @@ def _refuse(*_: Any) -> NoReturn:
 class LocalPart(Tensor):
     """An ordinary tensor that `torch.distributed.checkpoint` refuses. So are its copies, but no other results."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    # As for a parameter, this hook is switched off, so that operations return plain tensors.
+    __torch_function__ = nn.Parameter.__torch_function__
     __create_write_items__ = __create_chunk_list__ = _refuse
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -49,6 +54,8 @@ class LocalPart(Tensor):
 
 
 def _keeping_mark(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method`, changed to mark the copy that it returns."""
+
     def copy(self: LocalPart, *args: Any, **kwargs: Any) -> Any:
         result = method(self, *args, **kwargs)
         return marked(result) if isinstance(result, Tensor) else result  # `type()` gives a name
@@ -69,7 +76,7 @@ def marked(part: Tensor) -> Any:
     if type(part) is Tensor:
         return part.as_subclass(LocalPart)
     if hasattr(part, "device_mesh"):  # from `fully_shard`. A DTensor asks its local tensor how to be saved
-        part._local_tensor = marked(part._local_tensor)  # type: ignore[attr-defined]
+        internals.replace_local_tensor(part, marked)
     elif not isinstance(part, LocalPart):  # quantized tensors and their shards do not pickle their attributes
         vars(part).update(__create_write_items__=_refuse, __create_chunk_list__=_refuse)
     return part
@@ -84,7 +91,7 @@ def unmarked(part: Tensor) -> Tensor:
 
 
 def check_replicas(wrapper: str, group: Any, name: str, cut: Cut, cure: str) -> None:
-    """All ranks of `group` must hold the same part of the parameter."""
+    """Refuse `wrapper`, such as DDP, unless all ranks of its process `group` hold the same part of the parameter."""
     if cut.ranks.name:
         sharing = dist.get_process_group_ranks(internals.process_group(cut.ranks.name))
         mixes = len(set(sharing) & set(dist.get_process_group_ranks(group))) > 1
@@ -133,6 +140,7 @@ def _hook_optimizer(optimizer: Optimizer) -> None:
 
 
 def _mark_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
+    """In `packed`, an optimizer's state dict, mark the state of each parameter that is cut."""
     parts = {id(part.parameter) for part in _living_parts()}
     indices, parameters = (
         itertools.chain.from_iterable(group["params"] for group in groups)
@@ -147,7 +155,7 @@ def _mark_state(optimizer: Optimizer, packed: dict[str, Any]) -> None:
 
 
 def _unmark_state(optimizer: Optimizer) -> None:
-    """Torch keeps the very tensors that it is given to load."""
+    """Unmark the optimizer's own state, since torch keeps the very tensors that it is given to load."""
     for state in optimizer.state.values():
         if isinstance(state, dict):
             state.update({field: unmarked(value) for field, value in state.items() if isinstance(value, LocalPart)})
@@ -160,7 +168,7 @@ def _check_ddp(parent: nn.Module, _name: str, model: nn.Module | None) -> None:
         "pass a process_group of ranks that hold the same parts, or name these parameters in "
         "DistributedDataParallel._set_params_and_buffers_to_ignore_for_model and reduce their gradients yourself"
     )
-    managed = {id(parameter) for parameter in parent._module_parameters}
+    managed = {id(parameter) for parameter in internals.ddp_parameters(parent)}
     for part in _living_parts():  # `replicate` gives DDP a bare list of parameters, so `model` may not hold the layers
         if id(part.parameter) in managed:
             check_replicas("DistributedDataParallel", parent.process_group, part.name, part.cut, cure)

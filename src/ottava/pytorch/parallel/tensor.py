@@ -11,13 +11,13 @@ from ottava.pytorch.runtime.checks import check_sizes
 
 
 def tensor_ranks(tp_group: Any, tp_size: int) -> Ranks:
-    """A group outranks `tp_size`. Without one the ranks have a size, but no name until they are given a group."""
+    """The ranks of `tp_group`. Without one they have `tp_size`, but no name until they are given a process group."""
     check_sizes(tp_size=tp_size)
     return Ranks(size=tp_size) if tp_group is None else ranks_of("tp_group", tp_group)
 
 
 def regrouped(ranks: Ranks, tp_group: Any) -> Ranks:
-    """For `set_tensor_parallel_group`, which comes after the parameters have their shapes."""
+    """The ranks of `tp_group`, which must be as many as `ranks`, since the parameters already have their shapes."""
     found = tensor_ranks(tp_group, ranks.size)
     if found.size != ranks.size:
         raise ValueError(f"tp_group has {found.size} ranks, but the layer was built with tp_size={ranks.size}")
@@ -35,6 +35,7 @@ def check_parallel_mode(set_parallel_mode: bool, ranks: Ranks) -> None:
 
 
 def local_size(name: str, size: int, ranks: Ranks) -> int:
+    """One rank's share of `size`, which is called `name` in the error."""
     if size % ranks.size:
         raise ValueError(f"{name}={size} cannot be shared by {ranks.size} ranks; make it a multiple of {ranks.size}")
     return size // ranks.size
@@ -60,4 +61,5 @@ class Split(NamedTuple):
         return torch.Size((whole // self.ranks.size if self.row else whole, *shape[1:]))
 
     def reduce(self, partial: Tensor) -> Pending:
+        """Start the sum of the ranks' partial results. With `sequence`, each rank gets only its own tokens."""
         return (collectives.reduce_scatter if self.sequence else collectives.all_reduce)(partial, self.ranks)

@@ -9,20 +9,26 @@ from torch import Tensor
 from ottava.common.context import chunk_size
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks, Transposed, ranks_of
+from ottava.pytorch.runtime import internals
 
 
 def check_slots(name: str, offsets: Tensor, ranks: int) -> None:
-    torch._assert_async(
+    """Assert on the device that each packed sequence, with its padding, can be cut into `2 * ranks` equal chunks."""
+    internals.assert_on_device(
         (offsets % (2 * ranks) == 0).all(),
         f"{ranks} context-parallel ranks need each of {name} to be a multiple of {2 * ranks}; pad the sequences",
     )
 
 
 def positions(tokens: int, ranks: int, offsets: Tensor | None, device: torch.device) -> Tensor:
-    """`[ranks, tokens]`. Tokens outside the packed sequences are dealt like one more, so this is a permutation."""
+    """`[ranks, tokens]`: the index in the whole batch of each of the `tokens` of each rank.
+
+    `offsets` are where packed sequences start in the whole batch. The tokens before and after those are shared out like
+    further sequences, so the result is a permutation.
+    """
     index, rank = torch.arange(tokens, device=device), torch.arange(ranks, device=device)[:, None]
-    start: Any = 0
-    length: Any = tokens
+    start: int | Tensor = 0
+    length: int | Tensor = tokens
     if offsets is not None:
         bounds = F.pad(F.pad(offsets.long() // ranks, (1, 0)), (0, 1), value=tokens)
         sequence = torch.searchsorted(bounds, index, right=True) - 1
@@ -32,19 +38,21 @@ def positions(tokens: int, ranks: int, offsets: Tensor | None, device: torch.dev
     return start * ranks + before + index
 
 
-class Deal(NamedTuple):
-    """Between a whole tensor and the stack of all ranks' shares of it."""
+class TokenOrder(NamedTuple):
+    """Moves tokens between their true order and the ranks that hold them."""
 
-    positions: Tensor
-    axis: int
+    positions: Tensor  # `[ranks, tokens]`, from `positions`
+    axis: int  # of the tokens, in the whole tensor
 
-    def dealt(self, whole: Tensor) -> Tensor:
+    def by_rank(self, whole: Tensor) -> Tensor:
+        """`[ranks, ...]`: the stack of each rank's share of `whole`."""
         shares = whole.index_select(self.axis, self.positions.flatten())
         return shares.unflatten(self.axis, self.positions.shape).movedim(self.axis, 0)
 
-    def restored(self, shares: Tensor) -> Tensor:
-        joined = shares.movedim(0, self.axis).flatten(self.axis, self.axis + 1)
-        return joined.new_empty(joined.shape).index_copy_(self.axis, self.positions.flatten(), joined)
+    def joined(self, shares: Tensor) -> Tensor:
+        """The whole tensor, from the `[ranks, ...]` stack of its shares."""
+        rows = shares.movedim(0, self.axis).flatten(self.axis, self.axis + 1)
+        return rows.new_empty(rows.shape).index_copy_(self.axis, self.positions.flatten(), rows)
 
 
 def _checked_positions(x: Tensor, length: int, ranks: Ranks, cu_seqlens_padded: Tensor | None) -> Tensor:
@@ -52,7 +60,7 @@ def _checked_positions(x: Tensor, length: int, ranks: Ranks, cu_seqlens_padded: 
         chunk_size("the tensor", length, ranks.size)
     if cu_seqlens_padded is not None:
         check_slots("cu_seqlens_padded", cu_seqlens_padded, ranks.size)
-        torch._assert_async(cu_seqlens_padded[-1] <= length, "cu_seqlens_padded ends after the tensor does")
+        internals.assert_on_device(cu_seqlens_padded[-1] <= length, "cu_seqlens_padded ends after the tensor does")
     return positions(length // ranks.size, ranks.size, cu_seqlens_padded, x.device)
 
 
@@ -69,5 +77,5 @@ def unshard_tokens(x: Tensor, cp_group: Any, dim: int = 0, cu_seqlens_padded: Te
     ranks = ranks_of("cp_group", cp_group)
     if ranks.size == 1:
         return x
-    deal = Deal(_checked_positions(x, x.shape[dim] * ranks.size, ranks, cu_seqlens_padded), dim % x.ndim)
-    return Transposed.apply(collectives.gathered(x[None], ranks), deal.restored, deal.dealt)
+    order = TokenOrder(_checked_positions(x, x.shape[dim] * ranks.size, ranks, cu_seqlens_padded), dim % x.ndim)
+    return Transposed.apply(collectives.gathered(x[None], ranks), order.joined, order.by_rank)

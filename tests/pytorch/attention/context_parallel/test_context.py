@@ -18,7 +18,8 @@ import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
 from ottava.pytorch.attention import core
-from ottava.pytorch.attention.context_parallel import pile, ring
+from ottava.pytorch.attention.context_parallel import keys as across_keys
+from ottava.pytorch.attention.context_parallel import partials
 from ottava.pytorch.distributed import shard_tokens, unshard_tokens
 from ottava.pytorch.parallel import collectives
 
@@ -155,7 +156,7 @@ def test_every_feature_in_every_mode(ranks, mode):
 
 
 def without_room():
-    with mock.patch.object(pile, "ROOM", 0):
+    with mock.patch.object(partials, "MAX_BYTES", 0):
         conform([case(), case(**PACKED, softmax="learnable")], "p2p")
 
 
@@ -177,7 +178,7 @@ def interpreted(mode):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_the_portable_kernels_take_the_blocks(mode):
+def test_the_portable_kernels_take_the_subcalls(mode):
     pytest.importorskip("triton")
     on_ranks(2, interpreted, mode)
 
@@ -192,7 +193,7 @@ def on_hopper(mode):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
-def test_the_hopper_kernels_take_the_blocks(mode):
+def test_the_hopper_kernels_take_the_subcalls(mode):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs SM90")
     on_ranks(4, on_hopper, mode)
@@ -334,7 +335,7 @@ def order_of_events(mode, key_heads):
     layer = te.DotProductAttention(4, 8, key_heads, cp_group=dist.group.WORLD, cp_comm_type=mode)
     heads = [torch.randn(8, 1, count, 8, device=DEVICE, requires_grad=True) for count in (4, key_heads, key_heads)]
     te.checkpoint(layer, *heads, use_reentrant=False).sum().backward()
-    with timeline(*itertools.product((core, ring), ("attend", "attend_grad"))) as events:
+    with timeline(*itertools.product((core, across_keys), ("attend", "attend_grad"))) as events:
         layer(*heads).sum().backward()
     return "".join({"start": "(", "wait": ")", "attend": "f", "attend_grad": "b"}[event] for event in events)
 

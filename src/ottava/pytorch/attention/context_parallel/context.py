@@ -10,10 +10,11 @@ from ottava.common import attention
 from ottava.common.context import chunk_size
 from ottava.kernels.attention.records import Call
 from ottava.pytorch.attention import core
-from ottava.pytorch.attention.context_parallel import heads, ring, routes
-from ottava.pytorch.attention.context_parallel.blocks import Offsets, Shard
+from ottava.pytorch.attention.context_parallel import heads, keys, routes
+from ottava.pytorch.attention.context_parallel.heads import Attended
+from ottava.pytorch.attention.context_parallel.shard import Offsets, Shard
 from ottava.pytorch.parallel.collectives import Ranks, ranks_of
-from ottava.pytorch.parallel.tokens import Deal, check_slots, positions
+from ottava.pytorch.parallel.tokens import TokenOrder, check_slots, positions
 from ottava.pytorch.runtime.checks import check_choice
 
 MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
@@ -31,7 +32,7 @@ class Context(NamedTuple):
 
     heads: Ranks  # those that trade tokens for heads
     keys: Ranks  # those that send each other keys
-    gathers: bool = False
+    gathers: bool = False  # all keys at once, and not in a ring
 
     @property
     def size(self) -> int:
@@ -43,7 +44,7 @@ class Context(NamedTuple):
 
 
 def context_of(group: Any, mode: str, query_heads: int, key_heads: int) -> Context | None:
-    """None for one rank. The head counts are those of one tensor-parallel rank."""
+    """The context of `cp_group` and `cp_comm_type`, or None for one rank. The heads are one tensor-parallel rank's."""
     check_choice("cp_comm_type", mode, MODES)
     if group is None:
         return None
@@ -54,15 +55,15 @@ def context_of(group: Any, mode: str, query_heads: int, key_heads: int) -> Conte
     found = Context(ranks_of("cp_group", inner), ranks_of("cp_group", outer), mode == "all_gather")
     if key_heads % found.heads.size:
         raise ValueError(
-            f"cp_comm_type={mode!r} cannot deal {query_heads} query and {key_heads} key heads to "
+            f"cp_comm_type={mode!r} cannot give {query_heads} query and {key_heads} key heads to "
             f"{found.heads.size} ranks; use 'p2p', or 'a2a+p2p' with an a2a group that divides both"
         )
     return found if found.size > 1 else None
 
 
 @torch.compiler.allow_in_graph
-def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> Any:
-    """Like `core.run`, for a call whose heads are this rank's and whose sequences are whole."""
+def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> core.Output:
+    """`core.run` for a call that has this rank's tokens, and the lengths and masks of whole sequences."""
     _check(context, call, offsets)
     attend = _across_keys if context.heads.size == 1 else _with_traded_heads
     out, largest = attend(context, offsets, call, sinks)
@@ -70,7 +71,7 @@ def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | N
 
 
 def _check(context: Context, call: Call, offsets: Offsets | None) -> None:
-    """Every rank sees the same shapes and lengths, so all raise alike, and none is left waiting."""
+    """Refuse what cannot run. All ranks see the same shapes and lengths, so all raise, and none is left waiting."""
     bias, hidden = call.terms.bias, call.terms.hidden
     full = bias is not None or (hidden is not None and hidden.shape[1:3] != (1, 1))
     if (full and context.heads.size > 1) or (offsets and (full or hidden is not None)):
@@ -78,34 +79,37 @@ def _check(context: Context, call: Call, offsets: Offsets | None) -> None:
             "context parallelism takes no attention_mask or core_attention_bias with 'thd', and only a padding mask "
             "with 'a2a'; use dense input with cp_comm_type='p2p' or 'all_gather'"
         )
-    for side, (name, suffix, x) in enumerate((("query_layer", "q", call.q), ("key_layer", "kv", call.k))):
-        if offsets is None:
+    if offsets is None:
+        for name, x in (("query_layer", call.q), ("key_layer", call.k)):
             chunk_size(f"the whole {name}", x.shape[call.plan.layout.index("s")] * context.size, context.size)
-        else:
-            check_slots(f"cu_seqlens_{suffix}_padded", offsets[side], context.size)
+    else:
+        check_slots("cu_seqlens_q_padded", offsets.queries, context.size)
+        check_slots("cu_seqlens_kv_padded", offsets.keys, context.size)
 
 
-def _across_keys(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> tuple[Tensor, Any]:
+def _across_keys(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> Attended:
+    """Attend to the keys of all ranks in `context.keys`."""
     if context.keys.size == 1:
         result = core.run(call, sinks)
-        out, largest = result if call.plan.max_logit else (result, None)
+        out, largest = result if isinstance(result, tuple) else (result, None)
         return out.unflatten(-1, (-1, call.v.shape[-1])), largest
     plan = call.plan._replace(switches=attention.switches(torch.are_deterministic_algorithms_enabled()))
     shard = Shard(call._replace(plan=plan), context.keys, offsets)
-    return ring.run(shard, routes.all_gather if context.gathers else routes.ring, sinks)
+    return keys.run(shard, routes.all_gather if context.gathers else routes.ring, sinks)
 
 
-def _with_traded_heads(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> Any:
-    """The chunks of an a2a group add up to the two chunks of one rank in the ring around it."""
+def _with_traded_heads(context: Context, offsets: Offsets | None, call: Call, sinks: Tensor | None) -> Attended:
+    """`_across_keys` inside a trade. Together, the ranks that trade hold the two chunks of one rank of the ring."""
     ranks, axis = context.heads, int(call.plan.layout == "bshd")
 
-    def trade(x: Tensor, side: int) -> heads.Trade:
-        slots = None if offsets is None else offsets[side] // context.keys.size
-        return heads.Trade(Deal(positions(x.shape[axis], ranks.size, slots, x.device), axis), ranks)
+    def trade(x: Tensor, starts: Tensor | None) -> heads.Trade:
+        slots = None if starts is None else starts // context.keys.size
+        return heads.Trade(TokenOrder(positions(x.shape[axis], ranks.size, slots, x.device), axis), ranks)
 
-    def attend(part: Call, own_sinks: Tensor | None) -> tuple[Tensor, Any]:
+    def attend(part: Call, own_sinks: Tensor | None) -> Attended:
         terms = part.terms._replace(hidden=call.terms.hidden)  # a padding mask, which all heads share
         return _across_keys(context, offsets, part._replace(terms=terms), own_sinks)
 
     counts = heads.halves(call.q.shape[-2] // ranks.size, call.k.shape[-2] // ranks.size, context.keys.size > 1)
-    return heads.run(attend, call, sinks, trade(call.q, 0), trade(call.k, 1), counts)
+    query_starts, key_starts = offsets or (None, None)
+    return heads.run(attend, call, sinks, trade(call.q, query_starts), trade(call.k, key_starts), counts)
