@@ -251,7 +251,8 @@ def test_trained_weights_get_scales_from_the_data(device, route):
     source, x, grad, want = trained_linear(device)
     chosen, layer = recipe.DelayedScaling(amax_history_len=16), te.Linear(32, 32, device=device)
     if route == "convert":
-        layer = ottava.convert(torch.nn.Sequential(source), chosen, min_features=32)[0]
+        ottava.convert(model := torch.nn.Sequential(source), chosen, min_features=32)
+        layer = model[0]
     elif route == "blank scales":
         layer.load_state_dict(ottava.prepare(layer, chosen).state_dict() | source.state_dict())
     else:

@@ -91,8 +91,8 @@ def _experts(mode: str, shape: Experts) -> Step:
     ends = shape.sizes().cumsum(0).to(leaves[0].device, torch.int32)
 
     def forward(x: Tensor, first: Tensor, second: Tensor, probs: Tensor) -> Tensor:
-        gate, up = torch._grouped_mm(x, first.mT, ends).chunk(2, dim=-1)
-        return torch._grouped_mm(F.silu(gate) * up * probs, second.mT, ends)
+        gate, up = F.grouped_mm(x, first.mT, offs=ends).chunk(2, dim=-1)
+        return F.grouped_mm(F.silu(gate) * up * probs, second.mT, offs=ends)
 
     return training_step(partial(_prepared(mode, forward), *leaves), leaves)
 

@@ -27,8 +27,10 @@ alias: Callable[..., Tensor]  # (tensor, shape, strides, offset): the same memor
 dispatch_modes: Callable[[], int]  # how many are active; `torch.compile` traces under some
 empty_on_current_gpu: Callable[..., Tensor]  # (shape, strides, dtype), without torch's dispatcher
 fused_sgd: Callable[..., None]
+pin_memory: Callable[..., Tensor]  # the operator behind `Tensor.pin_memory`
 scaled_mm: Callable[..., Tensor]
 scaled_mm_v2: Callable[..., Tensor]  # `F.scaled_mm`, but with `out`
+to_copy: Callable[..., Tensor]  # the operator behind `Tensor.to`
 unsafe_view: Callable[..., Tensor]  # the operator behind `reshaped` and `unflatten_rows`
 without_autocast: Callable[[], AbstractContextManager[None]]
 
@@ -37,8 +39,10 @@ _IN_TORCH = {
     "dispatch_modes": "_C._len_torch_dispatch_stack",
     "empty_on_current_gpu": "_C._dynamo.guards._empty_strided_cuda",
     "fused_sgd": "_fused_sgd_",
+    "pin_memory": "ops.aten._pin_memory.default",
     "scaled_mm": "_scaled_mm",
     "scaled_mm_v2": "_scaled_mm_v2",
+    "to_copy": "ops.aten._to_copy.default",
     "unsafe_view": "ops.aten._unsafe_view.default",
     "without_autocast": "_C._DisableAutocast",
 }

@@ -210,7 +210,7 @@ class QuantizedTensor(Tensor):
             return cls.make_like(self)
         if func is aten.clone.default:
             return self._mapped(Tensor.clone, self.dtype, self.method)
-        if func in (aten.view.default, aten._unsafe_view.default):
+        if func in (aten.view.default, internals.unsafe_view):
             shape = torch.empty(self.shape, device="meta").view(args[1]).shape
             if matrix_shape(shape) == matrix_shape(self.shape):
                 return cls.make_like(self, shape=shape)
@@ -219,9 +219,9 @@ class QuantizedTensor(Tensor):
         if func is aten.empty_like.default and self.is_meta and kwargs.get("dtype") in (None, self.dtype):  # to_empty
             copies = self.method.empty(self.shape, self.dtype, kwargs.get("device") or self.device)
             return cls(copies, self.method, self.shape, self.dtype)
-        if func is aten._to_copy.default and kwargs.get("dtype") not in (None, self.dtype):
+        if func is internals.to_copy and kwargs.get("dtype") not in (None, self.dtype):
             return func(self._decoded(torch.float32), **kwargs)
-        if func is aten._to_copy.default:
+        if func is internals.to_copy:
             device = kwargs.get("device") or self.device
             method = _map_tensors(lambda t: t.to(device), self.method)
             return self._mapped(lambda t: t.to(device, copy=True), self.dtype, method)

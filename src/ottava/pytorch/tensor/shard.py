@@ -18,10 +18,9 @@ from ottava.pytorch.tensor.method import Method
 from ottava.pytorch.tensor.views import aliasing
 
 aten = torch.ops.aten
-# What FSDP2 and `nn.Module` do to a shard on its way into place. All other results are ordinary tensors.
+# What FSDP2 and `nn.Module` do to a shard on its way into place, beside moving and pinning it.
+# All other results are ordinary tensors.
 _KEEPING = {
-    aten._pin_memory.default,
-    aten._to_copy.default,
     aten.alias.default,
     aten.as_strided.default,
     aten.clone.default,
@@ -69,7 +68,7 @@ class WeightShard(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         plain_args, plain_kwargs = internals.map_nested(cls, lambda shard: shard.precise, (args, kwargs or {}))
         result, self = func(*plain_args, **plain_kwargs), args[0]
-        if func in _KEEPING:
+        if func in _KEEPING or func is internals.to_copy or func is internals.pin_memory:
             with aliasing(result):
                 return cls(result, self.kind, self.method)
         return self if isinstance(self, cls) and result is self.precise else result
