@@ -231,8 +231,8 @@ def data_parallel():
             fully_shard(sharded, mesh=mesh)
         model(x).sum().backward()
         layer.backward_dw()
-        grad = layer.weight.grad.full_tensor() if model is sharded else layer.weight.grad
-        assert error(grad, batches.double().mean(0).sum(0).expand(32, 32)) < 1e-5
+        grad = layer.weight.grad.to_local() if model is sharded else layer.weight.grad  # all rows are equal
+        assert error(grad, batches.double().mean(0).sum(0).expand(16 if model is sharded else 32, 32)) < 1e-5
     with under("current"):
         before = sharded(x, True)
         before.sum().backward()

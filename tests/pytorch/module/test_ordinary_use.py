@@ -1,5 +1,6 @@
 """What training code does to any layer, and what kernels that read raw memory must not trip over."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,7 +57,7 @@ def test_dense_layers_take_tensors_at_odd_offsets(device, name):
     layer, x = te.LayerNormMLP(256, 256, params_dtype=BF16, device=device), torch.randn(512, 256, device=device)
     torch.nn.init.normal_(layer.fc1_bias)
     step(layer, x.to(BF16), name)
-    want = step(layer, x.to(BF16), name)
+    want = step(copy.deepcopy(layer), x.to(BF16), name)
     shift_parameters(layer)
     got = step(layer, shifted(x.to(BF16)), name, grad=shifted(output_grad(want["out"])))
     assert all(error(got[key], want[key]) < 0.03 for key in want)

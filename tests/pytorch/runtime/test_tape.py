@@ -15,7 +15,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
 from ottava.pytorch.functional import gemm
-from ottava.pytorch.linear import node
+from ottava.pytorch.linear.taped import run_forward
 from ottava.pytorch.ops import activation
 from ottava.pytorch.runtime import tape
 from ottava.pytorch.runtime.tape import PATIENCE, Taped
@@ -27,7 +27,7 @@ def device(device, monkeypatch):
         monkeypatch.setattr(tape, "_is_on_gpu", lambda tensor: True)
         monkeypatch.setattr(tape, "_current_device", lambda: -1)
         monkeypatch.setattr(tape, "_current_stream", lambda: 0)
-    node._taped_forward.tapes.clear()
+    run_forward.tapes.clear()
     return device
 
 
@@ -137,7 +137,7 @@ def assert_repeats(layer, shape, chosen, call=lambda layer, x: layer(x)):
 
 
 def recorded():
-    return [not isinstance(entry, int) for entry in node._taped_forward.tapes.values()]
+    return [not isinstance(entry, int) for entry in run_forward.tapes.values()]
 
 
 @pytest.mark.parametrize("hidden", [128, 72])

@@ -5,7 +5,6 @@ The gradient of each activation is the source of a cast, which also sums the gra
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ottava.kernels.operands import Grouped, Product, Source
@@ -21,7 +20,7 @@ from ottava.pytorch.functional.norm import norm_grads
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.gather import Coming, Gathered, Gathering, arriving
 from ottava.pytorch.linear.job import Extras, Job, Kept, Linear, Saved, Wgrad, linears_of
-from ottava.pytorch.runtime import internals, tape, tree
+from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized
 
 
@@ -46,19 +45,12 @@ class InputGrads(NamedTuple):
     stages: tuple[StageGrads, ...]
 
 
-def backward(
-    job: Job,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    skeleton: Saved,
-    _: None,
-    incoming: OutputGrads,
-    leaves: tuple[Tensor, ...],
-    extras: tuple[Extras, ...],
-) -> InputGrads:
-    """Across ranks, wgrad's operands arrive during dgrad, and dgrad's result is reduced during wgrad."""
-    saved: Saved = tree.fill(skeleton, leaves)
-    linears, grads = linears_of(job, extras, dtype, saved.groups), [StageGrads()] * len(saved.stages)
+def backward(job: Job, saved: Saved, incoming: OutputGrads, extras: tuple[Extras, ...]) -> InputGrads:
+    """The gradients that `job` wants. `extras` has an entry for each stage, or none at all.
+
+    Across ranks, wgrad's operands arrive during dgrad, and dgrad's result is reduced during wgrad.
+    """
+    linears, grads = linears_of(job, extras, saved.dtype, saved.groups), [StageGrads()] * len(saved.stages)
     grad: Tensor | Product | None = as_matrix(incoming.output)  # of the stage's output
     for index in reversed(range(len(linears))):
         if grad is None:
@@ -81,9 +73,9 @@ def backward(
     if not isinstance(grad, Tensor):
         return InputGrads(None, tuple(grads))
     if job.chain.quantized_grad:
-        quantized = as_quantized(grad, job.plans[0].grad_input, linears[0].slot("grad_input"), shape)
+        quantized = as_quantized(grad, job.plans[0].grad_input, linears[0].slot("grad_input"), saved.shape)
         return InputGrads(quantized, tuple(grads))
-    return InputGrads(internals.unflatten_rows(grad, shape), tuple(grads))
+    return InputGrads(internals.unflatten_rows(grad, saved.shape), tuple(grads))
 
 
 def _grad_copies(linear: Linear, kept: Kept, grad: Tensor | Product) -> Copies | Gathered:

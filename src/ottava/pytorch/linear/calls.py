@@ -50,7 +50,9 @@ def run(
     if compiling and any(layer.stores_quantized for layer in layers):
         return _all_outside_graph(layers, chain, inputs, first, sizes)
     x, experts = inputs.x, layers[0].state.experts
-    parameters = [parameter for stage in inputs.stages for parameter in stage.parameters()]
+    parameters: list[Tensor | None] = []
+    for stage in inputs.stages:
+        parameters += stage.gamma, stage.beta, *stage.biases, *stage.weights
     dtype = compute_dtype(x, inputs.stages[0].weights[0].shape[-1:], parameters)
     if experts is not None or x.dtype != dtype:
         on_device = None if experts is None else device_sizes(sizes, experts, x)
@@ -108,11 +110,6 @@ def _resolve(state: LayerState, device: torch.device) -> _Resolved:
     return _Resolved(state.delayed.while_unfitted(plans), snapshots.begin(state.delayed, plans, scope, device), watcher)
 
 
-def _call_of(layers: tuple[Layer, ...], chain: Chain, plans: Plans) -> Call:
-    counts = tuple([len(layer.state.linears) for layer in layers])
-    return Call(chain, plans, counts, any(layer.sharded for layer in layers))
-
-
 def _run_eager(
     layers: tuple[Layer, ...],
     chain: Chain,
@@ -121,16 +118,16 @@ def _run_eager(
     run_node: Callable[[Call, Inputs], Outputs] = node.run,
 ) -> Outputs:
     plans: Plans = ()
-    found, device, hooked, delayed = [], inputs.x.device, first is not None, False
+    counts: tuple[int, ...] = ()
+    found, device, hooked, delayed, sharded = [], inputs.x.device, first is not None, False, False
     for layer in layers:
         own = layer.state.log.resolve(functools.partial(_resolve, layer.state, device), _Resolved.replayed)
         found.append(own)
-        plans, delayed = plans + own.plans, delayed or own.delayed is not None
+        plans, counts = plans + own.plans, (*counts, len(own.plans))
+        delayed, sharded = delayed or own.delayed is not None, sharded or layer.sharded
         hooked = hooked or own.watcher is not None or layer.fuses_wgrad or layer.delays_wgrad
-    call = _call_of(layers, chain, plans)
-    if delayed or hooked:
-        scales = tuple([own.delayed for own in found]) if delayed else ()
-        call = call._replace(delayed=scales, hooks=_hooks(layers, found, inputs, first) if hooked else ())
+    scales = tuple([own.delayed for own in found]) if delayed else ()
+    call = Call(chain, plans, counts, sharded, scales, _hooks(layers, found, inputs, first) if hooked else ())
     result = run_node(call, inputs)
     if delayed and current_scope() is None:
         schedule.close_step(whole_groups=False)  # a bound recipe makes each call a step of its own
@@ -170,7 +167,8 @@ def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first
     if hooked or watchers or _calls_back(plans) or _needs_python(chain, inputs):
         return run_outside_graph(layers, chain, inputs, first)
     scales = [snapshots.traced(layer.state.delayed, own, scope, inputs.x.device) for layer, own in zip(layers, each)]
-    return node.run_compiled(_call_of(layers, chain, plans), inputs, tuple(scales))
+    call = Call(chain, plans, tuple([len(own) for own in each]), any(layer.sharded for layer in layers))
+    return node.run_compiled(call, inputs, tuple(scales))
 
 
 def _needs_python(chain: Chain, inputs: Inputs) -> bool:

@@ -1,6 +1,8 @@
 """What a layer asks the engine to compute: a chain of stages, each a linear with what precedes and follows it."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -37,9 +39,6 @@ class StageInputs(NamedTuple):
     beta: Tensor | None = None
     factors: Tensor | None = None  # `[tokens]`, which multiply the activation's rows; with groups only
 
-    def parameters(self) -> tuple[Tensor | None, ...]:
-        return self.gamma, self.beta, *self.biases, *self.weights
-
 
 class Inputs(NamedTuple):
     """The tensors of a chain."""
@@ -52,4 +51,24 @@ class Inputs(NamedTuple):
 
     def differentiable(self) -> list[Tensor | None]:
         """All that may get a gradient, in the order that autograd knows."""
-        return [self.x, *[tensor for stage in self.stages for tensor in (stage.factors, *stage.parameters())]]
+        flat: list[Tensor | None] = [self.x]
+        for weights, biases, gamma, beta, factors in self.stages:
+            flat += factors, gamma, beta, *biases, *weights
+        return flat
+
+    def layout(self) -> "Layout":
+        return tuple([(len(stage.biases), len(stage.weights)) for stage in self.stages])
+
+
+Layout = tuple[tuple[int, int], ...]  # for each stage, how many biases it has and how many weights
+
+
+def by_stage(flat: Iterable[Any], layout: Layout) -> tuple[Any, tuple[StageInputs, ...]]:
+    """Undoes `Inputs.differentiable`, for its tensors or for a value about each: that of `x`, and each stage's."""
+    items, stages = iter(flat), []
+    x = next(items)
+    for bias_count, weight_count in layout:
+        factors, gamma, beta = islice(items, 3)
+        biases, weights = tuple(islice(items, bias_count)), tuple(islice(items, weight_count))
+        stages.append(StageInputs(weights, biases, gamma, beta, factors))
+    return x, tuple(stages)

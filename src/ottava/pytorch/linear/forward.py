@@ -4,8 +4,6 @@ Each norm or activation is the source of the next cast, so it is never stored in
 needs it. The pass is a function of its arguments alone, so that a tape can repeat it.
 """
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,19 +28,17 @@ from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
 from ottava.pytorch.functional.norm import normalize
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
-from ottava.pytorch.linear.backward import InputGrads, backward
 from ottava.pytorch.linear.chain import Inputs, StageInputs
 from ottava.pytorch.linear.gather import Coming, Gathered, Gathering, arriving
 from ottava.pytorch.linear.job import Extras, Job, Kept, Linear, Saved, linears_of
-from ottava.pytorch.runtime import internals, tape, tree
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
 
 class Forwarded(NamedTuple):
     output: Tensor
     norm: Tensor | None  # the first stage's, if the chain returns it
-    saved: tuple[Tensor, ...]
-    backward: Callable[..., InputGrads]  # (None, OutputGrads, saved, extras)
+    saved: Saved
 
 
 def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
@@ -83,11 +79,7 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     if norm_output is not None:  # the caller may change it in place, so backward must not read the same memory
         shared = not isinstance(kept[0].x, Quantized | Chained | None)
         norm_output = internals.unflatten_rows(norm_output.clone() if shared else norm_output, x.shape)
-    leaves: list[Tensor] = []
-    skeleton = tree.strip(Saved(groups, tuple(kept)), leaves, Tensor)
-    # Only a taped forward hands the same backward out twice.
-    taped_backward = tape.Taped(functools.partial(backward, job, x.shape, x.dtype, skeleton), patience=1)
-    return Forwarded(y, norm_output, tuple(leaves), taped_backward)
+    return Forwarded(y, norm_output, Saved(x.shape, x.dtype, groups, tuple(kept)))
 
 
 def _matrix_of(source: Source) -> Tensor:

@@ -77,7 +77,6 @@ class Job(NamedTuple):
     plans: tuple[LinearPlan, ...]
     wanted: tuple[Wanted, ...]
     sharded: bool  # FSDP frees the weights between the passes, so no copy of them may stay either
-    fp32_precision: str  # torch's setting, which a tape must not outlive
 
 
 class Linear(NamedTuple):
@@ -127,5 +126,9 @@ class Kept(NamedTuple):
 
 
 class Saved(NamedTuple):
+    """All that the forward pass leaves for backward."""
+
+    shape: torch.Size  # of the input
+    dtype: torch.dtype
     groups: Groups | None
     stages: tuple[Kept, ...]

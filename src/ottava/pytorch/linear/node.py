@@ -1,6 +1,7 @@
 """Autograd for every chain: whatever its stages, it is one node."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,17 +16,17 @@ from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.copies import Copies, Slot, side_by_side
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.rows import all_ordinary
-from ottava.pytorch.linear.backward import InputGrads, OutputGrads
-from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
-from ottava.pytorch.linear.forward import WeightJob, cast_weight, forward
-from ottava.pytorch.linear.job import Extras, Job, Slots, Wanted, Wgrad
+from ottava.pytorch.linear import taped
+from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
+from ottava.pytorch.linear.forward import WeightJob, cast_weight
+from ottava.pytorch.linear.job import Extras, Slots, Wgrad
+from ottava.pytorch.linear.taped import Grads
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.scaling import snapshots
 from ottava.pytorch.scaling.snapshots import CallScales, TracedScales
 
 Outputs = Tensor | tuple[Tensor, Tensor]  # the second is the norm's, if the chain returns that
-Grads = tuple[Tensor | None, ...]
 
 
 class Hooks(NamedTuple):
@@ -52,9 +53,10 @@ class Call(NamedTuple):
 
 
 def run(call: Call, inputs: Inputs) -> Outputs:
+    """Run the chain, and record it for autograd."""
     if call == _ORDINARY and inputs.sizes is None:
-        (tensors,), dtype = inputs.stages, inputs.x.dtype
-        if len(tensors.weights) == 1 and all(p.dtype == dtype for p in tensors.weights + tensors.biases):
+        (weight, *more_weights), biases, dtype = inputs.stages[0].weights, inputs.stages[0].biases, inputs.x.dtype
+        if not more_weights and weight.dtype == dtype and (not biases or biases[0].dtype == dtype):
             return _ordinary.choose("high precision", hardware_of(inputs.x.device)).run(call, inputs)
     return _chain(call, inputs)
 
@@ -77,48 +79,49 @@ def _chain(call: Call, inputs: Inputs) -> Outputs:
 _ORDINARY = Call(Chain(), (HIGH_PRECISION,))
 # With nothing to quantize, fuse or cast, torch's own autograd costs the host least.
 _ordinary = Dispatcher("linear", [Backend("torch", _torch_linear), Backend("chain", _chain)])
-_taped_forward, _taped_weight = Taped(forward), Taped(cast_weight)
+_taped_weight = Taped(cast_weight)
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: Inputs, recording: bool, *_differentiable: Tensor | None) -> Outputs:
-        job = Job(call.chain, call.plans, _wanted(inputs, recording), call.sharded, _fp32_precision(inputs))
-        ctx.call, ctx.dgrad_out, ctx.cuts = call, inputs.dgrad_out, [_cuts(stage) for stage in inputs.stages]
-        joined = inputs if inputs.sizes is None else inputs._replace(stages=tuple(map(_joined, inputs.stages)))
-        done = _taped_forward(job, joined, _forward_extras(call, joined))
-        ctx.backward_pass, ctx.saved_count = done.backward, len(done.saved)
-        ctx.save_for_backward(*done.saved, *(() if joined is inputs else _behind(done.saved, joined, inputs)))
-        return done.output if done.norm is None else (done.output, done.norm)
+    def forward(ctx: Any, call: Call, inputs: Inputs, recording: bool, x: Tensor, *rest: Tensor | None) -> Outputs:
+        needs_grad = ctx.needs_input_grad[3:] if recording else (False,) * (1 + len(rest))
+        joined, precision = inputs, ""
+        layout = joined_layout = inputs.layout()
+        if inputs.sizes is not None:
+            joined = inputs._replace(stages=tuple(map(_joined, inputs.stages)))
+            joined_layout, rest = joined.layout(), tuple(joined.differentiable()[1:])
+            precision = torch.backends.cuda.matmul.fp32_precision  # only our grouped GEMM reads it
+        settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
+        extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
+        output, norm, saved, backward = taped.run_forward(settings, x, inputs.sizes, inputs.out, extras, *rest)
+        ctx.left = call, layout, inputs.dgrad_out, backward, len(saved)
+        ctx.save_for_backward(*saved, *(() if joined is inputs else _behind(saved, joined, inputs)))
+        return output if norm is None else (output, norm)
 
     @staticmethod
     @internals.materializing
     def backward(ctx: Any, grad: Tensor, norm_grad: Tensor | None = None) -> Grads:
-        call: Call = ctx.call
-        saved, incoming = tree.saved_tensors(ctx)[: ctx.saved_count], OutputGrads(grad, norm_grad, ctx.dgrad_out)
+        call, layout, dgrad_out, backward, saved_count = ctx.left
+        saved = tree.saved_tensors(ctx)[:saved_count]
+        if not (call.delayed or call.hooks):
+            return None, None, None, *backward(None, grad, norm_grad, dgrad_out, (), *saved)
 
         def gradients(scales: Sequence[Scales | None]) -> list[Tensor | None]:
             delivered: dict[int, Grads] = {}
-            grads = ctx.backward_pass(None, incoming, saved, _backward_extras(call, scales, delivered))
-            return _for_autograd(grads, ctx.cuts, delivered)
+            grads = list(backward(None, grad, norm_grad, dgrad_out, _backward_extras(call, scales, delivered), *saved))
+            for index, own in delivered.items():
+                for position, weight_grad in zip(_weight_positions(layout)[index], own):
+                    grads[position] = weight_grad
+            return grads
 
         return None, None, None, *snapshots.around_backward(call.delayed, grad, ctx.needs_input_grad[3:], gradients)
 
 
-def _fp32_precision(inputs: Inputs) -> str:
-    """Torch's setting, which only our grouped GEMM reads."""
-    return "" if inputs.sizes is None else torch.backends.cuda.matmul.fp32_precision
-
-
-def _wanted(inputs: Inputs, recording: bool) -> tuple[Wanted, ...]:
-    def trains(*tensors: Tensor | None) -> bool:
-        return recording and True in [tensor.requires_grad for tensor in tensors if tensor is not None]
-
-    upstream, wanted = trains(inputs.x), []
-    for weights, biases, gamma, beta, factors in inputs.stages:
-        wanted.append(Wanted(upstream or trains(gamma, beta), trains(*weights), trains(*biases), trains(factors)))
-        upstream = any(wanted[-1])
-    return tuple(wanted)
+@functools.cache
+def _weight_positions(layout: Layout) -> list[tuple[Any, ...]]:
+    """Where each stage's weights stand in `Inputs.differentiable`."""
+    return [stage.weights for stage in by_stage(itertools.count(), layout)[1]]
 
 
 def _joined(stage: StageInputs) -> StageInputs:
@@ -138,8 +141,6 @@ def _behind(saved: tuple[Tensor, ...], joined: Inputs, inputs: Inputs) -> list[T
 
 
 def _forward_extras(call: Call, inputs: Inputs) -> tuple[Extras, ...]:
-    if not (call.delayed or call.hooks):
-        return ()
     slots = call.slots([own and own.forward for own in call.delayed]) or [None] * len(call.plans)
     if not call.hooks:
         return tuple([Extras(own) for own in slots])
@@ -166,39 +167,3 @@ def _backward_extras(call: Call, scales: Sequence[Scales | None], delivered: dic
         Extras(own, sink=hooks.sink and functools.partial(deliver, index, hooks.sink), watch=hooks.watch)
         for index, (own, hooks) in enumerate(zip(slots, call.hooks))
     )
-
-
-class _Cut(NamedTuple):
-    """How a gradient of joined parameters falls apart into theirs."""
-
-    count: int  # type: ignore[assignment]
-    rows: int | list[int]  # of each parameter
-    row_shape: tuple[int, ...]
-
-    def apply(self, whole: Tensor | None) -> Grads:
-        if whole is None or self.count == 1:
-            return (whole,) * self.count
-        return whole.reshape(-1, *self.row_shape).split(self.rows)
-
-
-def _cuts(stage: StageInputs) -> tuple[_Cut, _Cut]:
-    """Those of the biases and of the weights."""
-
-    def cut(parts: tuple[Tensor, ...]) -> _Cut:
-        if len(parts) < 2:
-            return _WHOLE[len(parts)]
-        return _Cut(len(parts), [len(part) for part in parts], parts[0].shape[1:])
-
-    return cut(stage.biases), cut(stage.weights)
-
-
-_WHOLE = _Cut(0, 0, ()), _Cut(1, 0, ())
-
-
-def _for_autograd(grads: InputGrads, cuts: list[tuple[_Cut, _Cut]], delivered: dict[int, Grads]) -> list[Tensor | None]:
-    """In the order of `Inputs.differentiable`."""
-    flat = [grads.x]
-    for index, (stage, (biases, weights)) in enumerate(zip(grads.stages, cuts)):
-        flat += stage.factors, stage.gamma, stage.beta, *biases.apply(stage.biases)
-        flat += delivered.get(index) or weights.apply(stage.weights)
-    return flat

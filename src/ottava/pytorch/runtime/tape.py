@@ -6,7 +6,7 @@ a tape pins no memory and takes new tensors on every call.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 class Taped(Generic[T]):
     """Calls `function(static, *arguments)`, or its tape once a signature has recurred `patience` times.
 
-    `static` is hashable, and the arguments are trees of tensors and plain values.
+    `static` is hashable, and the arguments are trees of tensors and plain values; flat ones cost least.
     The function may act only through torch calls and kernel launches, on its arguments and on tensors that it makes,
     or by `call_out` to a function among its arguments. Whatever else it returns is returned again by every repeat.
     """
@@ -77,24 +77,24 @@ class _Untapeable(Exception):
     """This call must run as written."""
 
 
-def _signature(value: tuple[object, ...], inputs: dict[int, Input]) -> tuple[Hashable, ...]:
+def _signature(value: tuple[Any, ...], inputs: dict[int, Input]) -> tuple[Hashable, ...]:
     """All that a function may read off `value`. Its tensors and functions are put into `inputs`, by id."""
     signature: list[Hashable] = []
     for item in value:
-        kind: type = type(item)
         if item is None:
             signature.append(None)
-        elif tree.may_hold_leaves(kind):
-            signature.append((kind, _signature(item, inputs)))  # type: ignore[arg-type]
         elif id(item) in inputs:
             signature.append((Input, list(inputs).index(id(item))))
-        elif isinstance(item, Tensor):
-            if kind not in _ORDINARY or not _is_on_gpu(item) or item.is_neg():
-                raise _Untapeable
-            if not inputs and item.get_device() != _current_device():
+        elif type(item) in _ORDINARY:
+            if item.is_neg() or not (inputs or (_is_on_gpu(item) and item.get_device() == _current_device())):
                 raise _Untapeable
             inputs[id(item)] = item
             signature.append((item.shape, item.stride(), item.dtype, item.get_device(), item.data_ptr() & 15))
+        elif isinstance(item, tuple):
+            nested = item and tree.may_hold_leaves(type(item))
+            signature.append((type(item), _signature(item, inputs)) if nested else item)
+        elif isinstance(item, Tensor):
+            raise _Untapeable
         elif callable(item):
             inputs[id(item)] = item
             signature.append(callable)
