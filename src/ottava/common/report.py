@@ -18,7 +18,7 @@ class Decision:
 
 
 class Report:
-    """The decisions of an `explain` block, in order of first use. `calls` counts the uses of each."""
+    """The decisions of an `explain` context, in order of first use. `calls` counts the uses of each."""
 
     def __init__(self) -> None:
         self.calls: Counter[Decision] = Counter()
@@ -53,7 +53,7 @@ listeners: list[Report] = []  # not per thread: autograd runs backward on its ow
 
 @contextmanager
 def explain() -> Iterator[Report]:
-    """Record every op and fusion that runs in the block, forward or backward, eager or compiled."""
+    """Record every op and fusion that runs in the context, forward or backward, eager or compiled."""
     report = Report()
     listeners.append(report)
     try:

@@ -15,7 +15,7 @@ from ottava.kernels.quantize import codec
 from ottava.kernels.runtime.device import is_capturing
 from ottava.kernels.runtime.launch import Launch
 
-BLOCK = tl.constexpr(1024)  # 4 for each thread, so that 16- and 32-bit tensors share one layout
+TILE = tl.constexpr(1024)  # 4 for each thread, so that 16- and 32-bit tensors share one layout
 CHUNK = tl.constexpr(8192)
 TENSORS = tl.constexpr(256)  # in one table
 WRITTEN = tl.constexpr(64)  # entries of a table for each launch of `write_kernel`
@@ -122,9 +122,9 @@ def adam_kernel(
         _locate(table + 4 * count, like[3], ALIGNED),
         _locate(table + (1 + LAST) * count, like[LAST], ALIGNED),
     )
-    for offset in range(0, tl.minimum(size - begin, CHUNK).to(tl.int32), BLOCK):
-        i = begin + offset + tl.arange(0, BLOCK)
-        if begin + offset + BLOCK <= size:  # a mask would break up the vector loads
+    for offset in range(0, tl.minimum(size - begin, CHUNK).to(tl.int32), TILE):
+        i = begin + offset + tl.arange(0, TILE)
+        if begin + offset + TILE <= size:  # a mask would break up the vector loads
             _update(pointers, i, None, rule, factors, FORM, STORES_GRADS)
         else:
             _update(pointers, i, i < size, rule, factors, FORM, STORES_GRADS)

@@ -122,7 +122,7 @@ def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
 def test_workspace_in_many_rounds(case, device, monkeypatch):
     if hardware_of(device).capability != 90:
         pytest.skip("needs Hopper")
-    monkeypatch.setattr("ottava.kernels.attention.hopper_backward._slabs", lambda *_: (192, 192))
+    monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
     conforms(case, device, "hopper")
 
 

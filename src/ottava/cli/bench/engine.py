@@ -103,7 +103,7 @@ class Engine:
         return self._step(recipe, ops.Sequential(up, ops.ScaledSwiGLU(), down), x, sizes, probs, sizes)
 
     def expert_modules(self, recipe: str, shape: Experts) -> Step:
-        """The same block as Megatron calls it: two modules, with group sizes on the host."""
+        """The same MLP as Megatron calls it: two modules, with group sizes on the host."""
         grouped = partial(self.te.GroupedLinear, shape.experts, **_PLAIN)
         up, down = grouped(shape.hidden, 2 * shape.ffn), grouped(shape.ffn, shape.hidden)
         activation, sizes = self.te.ops.ScaledSwiGLU(), shape.sizes().tolist()

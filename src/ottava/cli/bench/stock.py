@@ -24,7 +24,7 @@ class MLP(nn.Module):
         return self.down(F.silu(gate) * up)
 
 
-class Block(nn.Module):
+class Llama(nn.Module):
     def __init__(self, shape: Layer) -> None:
         super().__init__()
         self.heads, self.dim = (shape.heads, shape.kv_heads, shape.kv_heads), shape.hidden // shape.heads
@@ -82,7 +82,7 @@ def _linear(mode: str, shape: Linear) -> Step:
 
 
 def _layer(mode: str, shape: Layer) -> Step:
-    return _step(mode, Block(shape), leaf(*shape[:3]))
+    return _step(mode, Llama(shape), leaf(*shape[:3]))
 
 
 def _experts(mode: str, shape: Experts) -> Step:

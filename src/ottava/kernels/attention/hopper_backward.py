@@ -2,7 +2,7 @@
 
 Up to 128 channels, `hopper_keys` adds dQ into FP32 sums, which `finish_kernel` scales and rounds. At 256 it writes dS
 to a workspace, and `product_kernel` multiplies that by the keys. To bound the workspace, those two may run in several
-rounds, each over one slab of every sequence's keys.
+rounds, each over one stripe of every sequence's keys.
 """
 
 import functools
@@ -124,7 +124,7 @@ def _from_channel(x: View, FIRST: tl.constexpr) -> View:
     return View(x.base + FIRST, x.sequence_stride, x.token_stride, x.head_stride, x.channel_stride)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "start", "stop", "slab_rows"])
+@triton.jit(do_not_specialize=[*_SIZES, "start", "stop", "stripe_rows"])
 def product_kernel(
     DS: tl.tensor_descriptor,
     K: tl.tensor_descriptor,
@@ -139,7 +139,7 @@ def product_kernel(
     pitch: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    slab_rows: tl.tensor,
+    stripe_rows: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """`dS @ K` over the keys from `start` to `stop`. Queries that see keys of other rounds keep their sums in FP32."""
@@ -151,7 +151,7 @@ def product_kernel(
         acc = tl.zeros((128, 256), tl.float32)
         for key in range(seen, tl.minimum(high, stop), 64):
             key_tile = K.load([origin.far, origin.end, origin.head, origin.row + key, origin.column]).reshape(64, 256)
-            acc = tl.dot(DS.load([row // 128 * slab_rows + key - seen, 0]).T, key_tile, acc)
+            acc = tl.dot(DS.load([row // 128 * stripe_rows + key - seen, 0]).T, key_tile, acc)
         i = first + tl.arange(0, 128)
         at, real = Tokens(n, span.query_start + i, head), i < span.queries
         if sums is None:
@@ -180,15 +180,15 @@ def _launches(spec: Spec, width: int) -> tuple[Launch, Launch, Launch]:
     return before, Launch(backward_kernel, SPEC=spec, maxnreg=168), after
 
 
-def _slabs(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
+def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
     """The keys of each sequence in one round, and the workspace's rows for 128 queries. It is linear in length."""
     keys, band = round_up(call.longest[1], 64), call.plan.band
     one_wave = 64 * processors * call.longest[1] * call.k.shape[-1] // call.k.numel()
     widest = round_up(max(WORKSPACE // row_bytes, NARROWEST_SLAB, one_wave), 64)
     if (window := round_up(band.behind + band.ahead + 128, 64) + 64) <= widest:
         return keys, min(keys, window)
-    slab = round_up(ceil_div(keys, ceil_div(keys, widest)), 64)
-    return slab, slab
+    stripe = round_up(ceil_div(keys, ceil_div(keys, widest)), 64)
+    return stripe, stripe
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
@@ -204,8 +204,8 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     sizes, tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
 
     stats, key_rows = result.lse.new_empty(2 * heads * pitch), 128 if width < 256 else 64
-    slab, rows = (keys, 0) if width < 256 else _slabs(call, 2 * heads * pitch, processors)
-    sums: Any = stats.new_empty(heads * pitch * width // 256, 256) if width < 256 or slab < keys else None
+    stripe, rows = (keys, 0) if width < 256 else _stripes(call, 2 * heads * pitch, processors)
+    sums: Any = stats.new_empty(heads * pitch * width // 256, 256) if width < 256 or stripe < keys else None
     lse = strided(call.rows(result.lse))
     before(device, (2 * tiles,), strided(out), strided(grad), lse, stats, sums if width < 256 else None, *sizes)
     tiled = (
@@ -219,7 +219,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     tensors = describe_matrix(stats, 64, swizzled=False), *layouts.described(*tiled)
 
     def run(work: Any, start: int) -> None:
-        tiles = ceil_div(min(slab, keys - start), key_rows)
+        tiles = ceil_div(min(stripe, keys - start), key_rows)
         section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
         schedule = queries, keys, key_heads, tiles, section, processors, step, pitch, start, rows
         main(device, (count * key_heads * tiles,), work, *tensors, call.table, *schedule)
@@ -230,7 +230,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
         return grads
     ds = q.new_empty(heads * pitch // 128 * rows, 128)
     factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(k, 64, 256, plain=True)
-    for start in range(0, keys, slab):
+    for start in range(0, keys, stripe):
         run(describe_matrix(ds, 64, 64), start)
-        after(device, (tiles,), *factors, strided(dq), sums, *sizes, start, start + slab, rows)
+        after(device, (tiles,), *factors, strided(dq), sums, *sizes, start, start + stripe, rows)
     return grads

@@ -72,7 +72,7 @@ class Outputs(NamedTuple):
     work: Descriptor  # the FP32 sums of dQ, or at 256 channels the workspace for dS
 
 
-class Slab(NamedTuple):
+class Stripe(NamedTuple):
     """The keys of this round. Every 128 queries have `rows` rows of the workspace, from the first key that they see."""
 
     start: gl.tensor
@@ -161,7 +161,7 @@ def value_consumer(outputs: Outputs, rings: Rings, p_ring: Ring, job: Job, SPEC:
 
 @gluon.jit
 def key_consumer(
-    outputs: Outputs, staging: Shared, rings: Rings, p_ring: Ring, job: Job, slab: Slab, SPEC: gl.constexpr
+    outputs: Outputs, staging: Shared, rings: Rings, p_ring: Ring, job: Job, stripe: Stripe, SPEC: gl.constexpr
 ) -> None:
     """Write each step's dS to the workspace, and write dK."""
     v, dk = acquire(rings.v, 0), gl.zeros([64, 256], gl.float32, mma_layout(256))
@@ -175,8 +175,8 @@ def key_consumer(
         dk = hopper.mma(ds, acquire(rings.q, n), dk, is_async=True)
         release(p_ring, n)
         step = step_of(job, n, SPEC)
-        first_seen = gl.maximum((step.query & -128) + job.span.lowest & -64, slab.start)
-        write_tile(outputs.work, ((step.row >> 7) * slab.rows - first_seen, step.query & 64), job.key, 0, staging, ds)
+        first_seen = gl.maximum((step.query & -128) + job.span.lowest & -64, stripe.start)
+        write_tile(outputs.work, ((step.row >> 7) * stripe.rows - first_seen, step.query & 64), job.key, 0, staging, ds)
         dk, ds = hopper.mma_wait(0, [dk, ds])
         release(rings.q, n)
     write_tile(outputs.dk.desc, tile_origin(outputs.dk, job), job.key, 0, v, dk * SPEC.plan.scale)

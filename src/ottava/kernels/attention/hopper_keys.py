@@ -28,7 +28,7 @@ from ottava.kernels.attention.hopper_gradients import (
     Job,
     Outputs,
     Rings,
-    Slab,
+    Stripe,
     Walk,
     joint_consumer,
     key_consumer,
@@ -103,7 +103,7 @@ def _produce(inputs: Inputs, rings: Rings, job: Job, SPEC: gl.constexpr) -> None
         send(rings.do, n, inputs.stats, [2 * step.row + 64], rings.deltas.index(stage))
 
 
-@gluon.jit(do_not_specialize=["queries", "keys", "key_heads", "tiles", "section", "start", "slab_rows"])
+@gluon.jit(do_not_specialize=["queries", "keys", "key_heads", "tiles", "section", "start", "stripe_rows"])
 def backward_kernel(
     WORK: Descriptor,
     STATS: Descriptor,
@@ -124,7 +124,7 @@ def backward_kernel(
     step: gl.tensor,
     pitch: gl.tensor,
     start: gl.tensor,
-    slab_rows: gl.tensor,
+    stripe_rows: gl.tensor,
     SPEC: gl.constexpr,
 ) -> None:
     """Takes `tiles` tiles of each sequence's keys, from `start` on. `WORK` is the sums of dQ, or the workspace."""
@@ -157,7 +157,7 @@ def backward_kernel(
             gl.warp_specialize(
                 [
                     (value_consumer, (outputs, rings, p_ring, job, SPEC)),
-                    (key_consumer, (outputs, staging, rings, p_ring, job, Slab(start, slab_rows), SPEC)),
+                    (key_consumer, (outputs, staging, rings, p_ring, job, Stripe(start, stripe_rows), SPEC)),
                     (_produce, (inputs, rings, job, SPEC)),
                 ],
                 [4, 1],

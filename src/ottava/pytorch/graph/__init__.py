@@ -33,13 +33,13 @@ class _Callable(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """A slot's graphs for one value of `is_first_microbatch`, or with None for any."""
+    """A turn's graphs for one value of `is_first_microbatch`, or with None for any."""
 
     first: bool | None
     passes: Passes
 
 
-Round = dict[order.Slot, _Variant]  # what one walk through the pipeline's order captures
+Round = dict[order.Turn, _Variant]  # what one walk through the pipeline's order captures
 
 
 def make_graphed_callables(
@@ -92,7 +92,7 @@ def make_graphed_callables(
     # A module that is made to replay keeps its hooks outside the graphs.
     functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
     owners = [module if isinstance(module, nn.Module) else None for module in modules]
-    samples = _samples(pipeline.slots, list(map(_Callable, owners, functions, scopes)), sample_args, sample_kwargs)
+    samples = _samples(pipeline.turns, list(map(_Callable, owners, functions, scopes)), sample_args, sample_kwargs)
     options = Options(
         allow_unused_input, retain_graph_in_backward, _reuse_graph_input_output_buffers, clone_param_grads_on_return
     )
@@ -101,7 +101,7 @@ def make_graphed_callables(
     with warmup.undisturbed(modules):
         _warm_up(rounds, num_warmup_iters, pre_warmup_hook, post_warmup_hook)
         caches = _capture(rounds, pipeline)
-    graphed = [Graphed(slot, dict(each[slot] for each in rounds), caches) for slot in pipeline.slots]
+    graphed = [Graphed(turn, dict(each[turn] for each in rounds), caches) for turn in pipeline.turns]
     if _order is not None:
         return tuple(graphed)
     results = tuple(each.installed() for each in graphed)
@@ -126,21 +126,21 @@ def _scopes(
     return [autocast(flag, bool(calibrating), recipe, process_group) for flag in flags]
 
 
-def _samples(slots: list[order.Slot], callables: list[_Callable], args: Any, kwargs: Any) -> dict[order.Slot, Sample]:
-    kwargs = kwargs or (None,) * len(slots)
+def _samples(turns: list[order.Turn], callables: list[_Callable], args: Any, kwargs: Any) -> dict[order.Turn, Sample]:
+    kwargs = kwargs or (None,) * len(turns)
     for name, values in (("sample_args", args), ("sample_kwargs", kwargs)):
-        if len(values) != len(slots):
-            raise ValueError(f"{name} has {len(values)} entries; pass {len(slots)}, one for each module and microbatch")
+        if len(values) != len(turns):
+            raise ValueError(f"{name} has {len(values)} entries; pass {len(turns)}, one for each module and microbatch")
     samples = {}
-    for slot, positional, keywords in zip(slots, args, kwargs):
+    for turn, positional, keywords in zip(turns, args, kwargs):
         if not isinstance(positional, (tuple, list)):
             raise TypeError(f"sample_args holds a {type(positional).__name__}; pass a tuple of arguments, as in (x,)")
-        owner, function, scope = callables[slot.callable]
-        samples[slot] = Sample(owner, function, tuple(positional), keywords or {}, scope)
+        owner, function, scope = callables[turn.callable]
+        samples[turn] = Sample(owner, function, tuple(positional), keywords or {}, scope)
     return samples
 
 
-def _rounds(samples: dict[order.Slot, Sample], caching: bool, pool: Pool, options: Options) -> list[Round]:
+def _rounds(samples: dict[order.Turn, Sample], caching: bool, pool: Pool, options: Options) -> list[Round]:
     """The graphs to capture: one round, unless weights are cached and there is a single microbatch.
 
     With caching, the first microbatch quantizes the weights. If it is the only one, a second round captures it without.
@@ -151,9 +151,9 @@ def _rounds(samples: dict[order.Slot, Sample], caching: bool, pool: Pool, option
             sample = sample._replace(kwargs={**sample.kwargs, FIRST: first})
         return _Variant(first, Passes(sample, pool, options))
 
-    if caching and not any(slot.microbatch for slot in samples):
-        return [{slot: variant(sample, first) for slot, sample in samples.items()} for first in (True, False)]
-    return [{slot: variant(sample, not slot.microbatch if caching else None) for slot, sample in samples.items()}]
+    if caching and not any(turn.microbatch for turn in samples):
+        return [{turn: variant(sample, first) for turn, sample in samples.items()} for first in (True, False)]
+    return [{turn: variant(sample, not turn.microbatch if caching else None) for turn, sample in samples.items()}]
 
 
 def _takes_flag(sample: Sample) -> bool:
@@ -186,7 +186,7 @@ def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
         for layer in layers:
             layer.cache.clear()
         for variants, step in itertools.product(rounds, pipeline.steps):
-            first, passes = variants[step.slot]
+            first, passes = variants[step.turn]
             if not step.forward:
                 passes.capture_backward()
                 continue
@@ -202,8 +202,8 @@ def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
 class Graphed:
     """A callable that replays. A module that is switched between training and evaluation runs eagerly."""
 
-    def __init__(self, slot: order.Slot, variants: dict[bool | None, Passes], caches: list[WeightCache]) -> None:
-        self.slot, self.variants, self.caches = slot, variants, caches
+    def __init__(self, turn: order.Turn, variants: dict[bool | None, Passes], caches: list[WeightCache]) -> None:
+        self.turn, self.variants, self.caches = turn, variants, caches
         self.sample = next(iter(variants.values())).sample
         self.training = self.sample.owner is not None and self.sample.owner.training
         self.flagged = _takes_flag(self.sample)
@@ -228,7 +228,7 @@ class Graphed:
             wanted = " or ".join(map(str, self.variants))
             raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
         first = None if None in self.variants else bool(first)
-        passes, weights = self.variants[first], ("weights", self.slot.callable)  # the pool's key for the cached ones
+        passes, weights = self.variants[first], ("weights", self.turn.callable)  # the pool's key for the cached ones
         now = stamp(tuple(passes.parameters)) if first is not None and passes.parameters else None
         outdated = weights in passes.pool.bypassed or passes.pool.stamps.get(weights, now) != now
         if passes.schedule.lacks_scales() or (first is False and outdated):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Slot(NamedTuple):
+class Turn(NamedTuple):
     """A callable in one microbatch. It has samples and graphs of its own."""
 
     callable: int
@@ -14,12 +14,12 @@ class Slot(NamedTuple):
 
 
 class Step(NamedTuple):
-    slot: Slot
+    turn: Turn
     forward: bool  # else the backward pass
 
 
 class Order(NamedTuple):
-    slots: list[Slot]  # by chunk, then microbatch, then callable, as the samples are
+    turns: list[Turn]  # by chunk, then microbatch, then callable, as the samples are
     steps: list[Step]  # in the order in which they run
 
 
@@ -32,13 +32,13 @@ def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callable
     steps = []
     for step in order:
         members = chunks[abs(step) - 1][:: 1 if step > 0 else -1]
-        steps += [Step(Slot(member, done[step]), forward=step > 0) for member in members]
+        steps += [Step(Turn(member, done[step]), forward=step > 0) for member in members]
         done[step] += 1
         if done[-abs(step)] > done[abs(step)]:
             raise ValueError(f"_order={order!r} has a backward pass of chunk {-step} before its forward; swap them")
     if len({done[sign * number] for number in range(1, len(chunks) + 1) for sign in (1, -1)}) > 1:
         raise ValueError(f"_order={order!r} must give every chunk the same number of forward and backward passes")
-    return Order([Slot(member, batch) for chunk in chunks for batch in range(done[1]) for member in chunk], steps)
+    return Order([Turn(member, batch) for chunk in chunks for batch in range(done[1]) for member in chunk], steps)
 
 
 def _chunks(count: int, sizes: Sequence[int] | None, callables: int) -> list[range]:
