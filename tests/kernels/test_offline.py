@@ -99,7 +99,7 @@ JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scal
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("sm", GPUS)
 def test_each_gpu_gets_its_gemm_backends(sm, name, monkeypatch):
-    monkeypatch.setitem(device.known, torch.device("meta"), GPUS[sm])
+    monkeypatch.setitem(device.hardware_by_device, torch.device("meta"), GPUS[sm])
     monkeypatch.setattr("ottava.kernels.runtime.launch.Launch.__call__", lambda *_: None)
     dense(sm, name)
 

@@ -48,7 +48,9 @@ def _launch(self, _device, grid, *args):
 
 def install(monkeypatch, capability=90):
     """Make the CPU look like a small GPU, whose launches go to the interpreter."""
-    monkeypatch.setitem(device.known, torch.device("cpu"), GPUS[capability]._replace(processors=3, interpreted=True))
+    monkeypatch.setitem(
+        device.hardware_by_device, torch.device("cpu"), GPUS[capability]._replace(processors=3, interpreted=True)
+    )
     monkeypatch.setattr(launch.Launch, "__call__", _launch)
     monkeypatch.setattr(codec, "FACTOR", getattr(codec.FACTOR, "value", codec.FACTOR))  # only the compiler unwraps it
     monkeypatch.setattr(interpreter, "_convert_float", _convert)

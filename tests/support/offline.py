@@ -73,6 +73,6 @@ def compiling(capability):
             registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
             built.append(Built(compiled.name, self.keywords, registers, stack, compiled.metadata.shared, compiled.asm))
 
-    pretending = mock.patch.dict(device.known, {torch.device("meta"): GPUS[capability]})
+    pretending = mock.patch.dict(device.hardware_by_device, {torch.device("meta"): GPUS[capability]})
     with pretending, mock.patch.object(launch.Launch, "__call__", call):
         yield built

@@ -145,7 +145,7 @@ def test_swizzled_scales(kernel_device, name):
 
 @pytest.mark.parametrize("name", ["current", "block", "mxfp8", "nvfp4"])
 def test_software_conversion_before_hopper(kernel_device, monkeypatch, name):
-    known = ottava.kernels.runtime.device.known
+    known = ottava.kernels.runtime.device.hardware_by_device
     monkeypatch.setitem(known, kernel_device, hardware_of(kernel_device)._replace(capability=80))
     assert_same_bytes(spread(128, 256, kernel_device), SCHEMES[name])
 

@@ -121,8 +121,8 @@ def gathered_operands(name, swizzled):
             with mock.patch.dict(devices.known, hardware), ottava.explain() as report:
                 want = copies(x, plan.input, Needs(True, True), x.dtype, slot(2.0))
                 own = slot(2.0 + ranks.rank * (backend == "quantized"))
-                gathering = gather.Gathering(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
-                made = [ready(gather.arriving(copy)()) for copy in gathering.start()[:2]]
+                gathering = gather.GatherArgs(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
+                made = [ready(gather.start_gather(copy)()) for copy in gathering.start()[:2]]
             assert report.backends("gather") == {backend}
             for copy, expected, width in zip(made, want, (columns, len(x))):
                 assert copy.scale.stride() == expected.scale.stride() and copy.swizzled == expected.swizzled

@@ -87,8 +87,8 @@ def test_launches_get_the_addresses_of_views_and_fresh_zeros(device):
 
     def function(_, x):
         first, second = torch.zeros(3, device=device), x.new_zeros(2)
-        if tape.watcher.recorder:
-            tape.watcher.recorder.launch(lambda *args: launches.append(args), (7,), ((x[1:, 2:].T, 5), second))
+        if tape.thread_state.recorder:
+            tape.thread_state.recorder.launch(lambda *args: launches.append(args), (7,), ((x[1:, 2:].T, 5), second))
         return first.add_(1), second
 
     taped, _ = counted(function)
@@ -108,8 +108,8 @@ def test_descriptors_follow_their_tensors(device):
     launches = []
 
     def function(_, x):
-        if tape.watcher.recorder:
-            tape.watcher.recorder.launch(lambda _, it: launches.append(it), (), (Descriptor(x[1:], [3]),))
+        if tape.thread_state.recorder:
+            tape.thread_state.recorder.launch(lambda _, it: launches.append(it), (), (Descriptor(x[1:], [3]),))
 
     taped, _ = counted(function)
     for x in (inputs := torch.zeros(5, 4, device=device)):

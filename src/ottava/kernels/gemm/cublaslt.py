@@ -23,7 +23,7 @@ from ottava.common.formats import TENSOR, ceil_div, round_up
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import Operand, Quantized, data_of
 from ottava.kernels.runtime import device as gpu
-from ottava.kernels.runtime.device import current_stream, hardware_of, watcher
+from ottava.kernels.runtime.device import current_stream, hardware_of, thread_state
 
 _DTYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28, torch.float8_e5m2: 29}
 SCALINGS = {TENSOR: 0, (1, 128): 4, (128, 128): 5}
@@ -270,5 +270,5 @@ def gemm(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, promote: bool
     tensors = *data, workspace, *(copy.scale for copy in copies), bias
     addresses: Any = [x if x is None else x.data_ptr() for x in tensors]
     plan(stream, *addresses)
-    if watcher.recorder is not None:
-        watcher.recorder.launch(plan, (), tensors)
+    if thread_state.recorder is not None:
+        thread_state.recorder.launch(plan, (), tensors)

@@ -6,8 +6,8 @@ Tile
     rows: programs that fall out of step stop sharing L2.
 
 Warps
-    One producer warp finds the tiles and starts the TMA loads. Two consumer warpgroups multiply (`grouped_mainloop`)
-    and write the result (`grouped_epilogue`). Each owns 128 columns, as two halves of 64 rows; or with an `Epilogue`,
+    One producer warp finds the tiles and starts the TMA loads. Two consumer warpgroups multiply (`mainloop`)
+    and write the result (`epilogues`). Each owns 128 columns, as two halves of 64 rows; or with an `Epilogue`,
     64 rows, so that gates meet their values.
 
 Shared memory
@@ -225,7 +225,7 @@ def grouped_gemm_hopper_kernel(
     stride: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    """Arguments that a configuration does not use are 0. Those after `K` are `grouped_epilogue.arguments`."""
+    """Arguments that a configuration does not use are 0. Those after `K` are `epilogues.arguments`."""
     STAGES: gl.constexpr = CONFIG.stages
     SCALES: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
     stages = Stages(

@@ -1,4 +1,4 @@
-"""The inner loops of `grouped_gemm_hopper`: how one consumer warpgroup multiplies the stages of a tile.
+"""The inner loops of `grouped_hopper`: how one consumer warpgroup multiplies the stages of a tile.
 
 A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one half of `a`'s tile and one half of `b`'s.
 """

@@ -1,4 +1,4 @@
-"""A torch device as kernels need it: its hardware record, its current stream, and who records this thread's launches.
+"""A torch device as kernels need it: its hardware record, its current stream, and this thread's tape recorder, if any.
 
 The two private names of torch that kernels use are here, and are looked up on first use.
 """
@@ -18,31 +18,33 @@ from ottava.common.hardware import Hardware
 class LaunchRecorder(Protocol):
     """What writes a tape: `pytorch.runtime.recorder.Recorder`, which kernels may not import."""
 
-    abandoned: bool
+    abandoned: bool  # the function has done something that a tape cannot repeat
 
-    def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None: ...
+    def launch(self, run: Callable[..., None], before: tuple[Any, ...], after: tuple[Any, ...]) -> None:
+        """Record `run(*before, stream, *after)`. Tensors in `after` are passed by address."""
 
-    def call_out(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None: ...
+    def call_out(self, function: Callable[..., None], arguments: tuple[object, ...]) -> None:
+        """Run a Python callback, which each repeat of the tape calls again."""
 
 
-class _Watcher(threading.local):
+class _ThreadState(threading.local):
     recorder: LaunchRecorder | None = None
     has_context: bool = False  # whether `current_stream` has given this thread a CUDA context
 
 
-watcher = _Watcher()
-known: dict[torch.device, Hardware] = {}
+thread_state = _ThreadState()
+hardware_by_device: dict[torch.device, Hardware] = {}
 
 
 def hardware_of(device: torch.device) -> Hardware:
-    hardware = known.get(device)
+    hardware = hardware_by_device.get(device)
     if hardware is None:
-        hardware = known[device] = _probe(device)
+        hardware = hardware_by_device[device] = _probe(device)
     return hardware
 
 
 def _bind_current_index() -> int:
-    """The first call of `current_index`. It puts torch's C function in its own place, so later calls run no Python."""
+    """The first call of `current_index`. It rebinds that name to torch's C function, so later calls run no Python."""
     global current_index
     current_index = torch._C._cuda_getDevice
     return current_index()
@@ -57,9 +59,9 @@ def current_stream(index: int) -> int:
 
     A new thread has no CUDA context until it calls the runtime. The driver needs one to make TMA descriptors.
     """
-    if not watcher.has_context:
+    if not thread_state.has_context:
         torch.cuda.set_device(index)
-        watcher.has_context = True
+        thread_state.has_context = True
     return torch._C._cuda_getCurrentRawStream(index)
 
 
@@ -74,7 +76,7 @@ def _probe(device: torch.device) -> Hardware:
         processors=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
         cuda=_version(torch.version.cuda),
-        cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100),
+        cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100),  # 91002 is (9, 10, 2)
         triton=_version(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
         cudnn_frontend=_installed("nvidia-cudnn-frontend"),
         cublaslt=kernels.gemm.cublaslt.library() is not None,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ottava.kernels.runtime import device as gpu
 from ottava.kernels.runtime import triton_internals
-from ottava.kernels.runtime.device import current_stream, hardware_of, watcher
+from ottava.kernels.runtime.device import current_stream, hardware_of, thread_state
 
 
 class _Constant:
@@ -76,8 +76,8 @@ class Launch:
         run, leading = entry
         grid, arguments = (*grid, 1, 1)[:3], (*leading, *args, *self.constants)
         run(*grid, current_stream(index), *arguments)
-        if watcher.recorder is not None:
-            watcher.recorder.launch(run, grid, arguments)
+        if thread_state.recorder is not None:
+            thread_state.recorder.launch(run, grid, arguments)
 
 
 def strided(tensor: torch.Tensor) -> tuple[Any, ...]:

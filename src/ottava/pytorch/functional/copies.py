@@ -43,8 +43,8 @@ SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
 class Slot(NamedTuple):
     """Where a delayed cast reads its scale and records its amax."""
 
-    scale: Tensor
-    amax: Tensor
+    scale: Tensor  # `[slots]`
+    amax: Tensor  # the history, `[length, slots]`, of which row 0 is written
     position: int
     stride: int  # to the same role's slot in the next GEMM, or the next expert's
 
@@ -82,7 +82,7 @@ class Deferred(NamedTuple):
     scale_inputs: ScaleInputs
 
 
-class Chained(NamedTuple):
+class FromRowwise(NamedTuple):
     """To be cast from the decoded rowwise copy."""
 
     rowwise: Quantized
@@ -98,7 +98,7 @@ class Mirrored(NamedTuple):
     columns: int
 
 
-Lazy = Operand | Deferred | Chained | Mirrored
+ColumnwiseCopy = Operand | Deferred | FromRowwise | Mirrored  # made, or still to be made
 
 
 class Needs(NamedTuple):
@@ -114,10 +114,10 @@ class Copies(NamedTuple):
     """A matrix `x` as GEMM operands: `rowwise` stands for `x`, and `columnwise` for `x.T`."""
 
     rowwise: Operand | None
-    columnwise: Lazy | None
+    columnwise: ColumnwiseCopy | None
     scale_inputs: ScaleInputs = ScaleInputs()
     sums: Tensor | None = None  # of the columns, in FP32: `[columns]`, or `[experts, columns]`
-    factor_grad: Tensor | None = None
+    factor_grad: Tensor | None = None  # `[rows]`: the gradient of the router probabilities
     preactivation: Tensor | None = None  # the result of an `ActivatedProduct`'s GEMM, if that is the activation's input
 
 
@@ -138,31 +138,41 @@ def copies(
         return _custom_copies(source, treatment, needs, dtype)
     groups, device, columns, stored = _outline(source)
     chained = needs.columnwise and treatment.chained and treatment.rowwise is not None
-    across, down = needs.rowwise or chained, needs.columnwise and not chained
-    rowwise, columnwise = treatment.rowwise if across else None, treatment.columnwise if down else None
+    wants_rowwise = needs.rowwise or chained
+    wants_columnwise = needs.columnwise and not chained  # from this pass
+    rowwise = treatment.rowwise if wants_rowwise else None
+    columnwise = treatment.columnwise if wants_columnwise else None
     sums_in_cast, sums_by_gemm = needs.sums and groups is None, needs.sums and groups is not None
-    plain = (across and rowwise is None) or (down and columnwise is None) or sums_by_gemm
-    native = hardware_of(device).has_microscaling
-    decoded = groups is not None and not native  # which spares the grouped GEMM a pass
-    request = Request(rowwise, columnwise, plain and stored is None, sums_in_cast, native, decoded, needs.factor_grad)
+    wants_unquantized = (wants_rowwise and rowwise is None) or (wants_columnwise and columnwise is None) or sums_by_gemm
+    has_microscaling = hardware_of(device).has_microscaling
+    decoded = groups is not None and not has_microscaling  # which spares the grouped GEMM a pass
+    request = Request(
+        rowwise,
+        columnwise,
+        plain=wants_unquantized and stored is None,
+        sums=sums_in_cast,
+        swizzled=has_microscaling,
+        decoded=decoded,
+        factor_grad=needs.factor_grad,
+    )
 
     if stored is not None and treatment.rowwise is None and treatment.columnwise is None:
         made = Finished(CastResult(sums=stored.sum(0, dtype=torch.float32) if sums_in_cast else None))
     else:
         made = _cast(source, treatment, request, slot, known, agree)
     result, matrix = made.result, None
-    if plain:
+    if wants_unquantized:
         matrix = result.plain if stored is None else stored
         matrix = matrix if matrix is None or matrix.dtype == dtype else matrix.to(dtype)
 
-    second: Lazy | None = result.columnwise
+    columnwise_copy: ColumnwiseCopy | None = result.columnwise
     if chained and result.rowwise is not None:
-        second = Chained(result.rowwise, columns, dtype, treatment.columnwise)
-    elif down and second is None and matrix is not None:
-        second = matrix.T
+        columnwise_copy = FromRowwise(result.rowwise, columns, dtype, treatment.columnwise)
+    elif wants_columnwise and columnwise_copy is None and matrix is not None:
+        columnwise_copy = matrix.T
     sums = _sums_by_group(matrix, groups) if needs.sums and groups is not None and matrix is not None else result.sums
-    first = result.rowwise or (matrix if across else None)
-    return Copies(first, second, made.scale_inputs, sums, result.factor_grad, made.preactivation)
+    rowwise_copy = result.rowwise or (matrix if wants_rowwise else None)
+    return Copies(rowwise_copy, columnwise_copy, made.scale_inputs, sums, result.factor_grad, made.preactivation)
 
 
 class _Outline(NamedTuple):
@@ -188,7 +198,7 @@ def _cast(
     known: ScaleInputs | None,
     agree: Callable[[ScaleInputs], ScaleInputs] | None,
 ) -> Finished:
-    """Find the scale inputs of both copies, even if one is made later, and then answer `request`."""
+    """Measure amaxes or read delayed scales, for both copies even if one is made later. Then cast as `request` says."""
     scheme, amax = casts.rowwise or casts.columnwise, None
     if known is None and scheme is not None and scheme.rule == "delayed":
         assert slot is not None
@@ -208,7 +218,7 @@ def _cast(
 
 
 def _sums_by_group(matrix: Tensor, groups: Groups) -> Tensor:
-    """`[experts, columns]`, as the weight gradient of a layer whose inputs are all 1. TMA needs 8 of them."""
+    """Each expert's column sums, `[experts, columns]`, as `ones.T @ matrix`. `ones` has 8 columns: TMA's 16 bytes."""
     ones = matrix.new_ones(matrix.shape[0], 8)
     return gemm(Product(ones.T, matrix.T, torch.float32, groups=groups, gemm="wgrad"))[::8]
 
@@ -228,9 +238,9 @@ def _custom_copies(
     rowwise, columnwise = torch.zeros_like(x), torch.zeros_like(x).T
     for span in groups.spans():
         if span.size:
-            across, down = _operands_of(quantizer(x[span.rows]), dtype)
-            rowwise[span.rows] = _values(across, x.shape[1], dtype)
-            columnwise[:, span.rows] = _values(down, span.size, dtype)
+            expert_rowwise, expert_columnwise = _operands_of(quantizer(x[span.rows]), dtype)
+            rowwise[span.rows] = _values(expert_rowwise, x.shape[1], dtype)
+            columnwise[:, span.rows] = _values(expert_columnwise, span.size, dtype)
     return uncast._replace(rowwise=rowwise, columnwise=columnwise if needs.columnwise else None)
 
 
@@ -247,11 +257,11 @@ def _values(operand: Operand, columns: int, dtype: torch.dtype) -> Tensor:
     return dequantize(operand, columns, dtype) if isinstance(operand, Quantized) else operand
 
 
-def ready(lazy: Lazy) -> Operand:
+def ready(lazy: ColumnwiseCopy) -> Operand:
     """The columnwise copy, which is made now if that was still to do."""
     if isinstance(lazy, Mirrored):
         return transposed(lazy.rowwise, lazy.columns)
-    if isinstance(lazy, Chained):
+    if isinstance(lazy, FromRowwise):
         matrix, groups = dequantize(lazy.rowwise, lazy.columns, lazy.dtype), lazy.rowwise.groups
         source = matrix if groups is None else Grouped(matrix, groups)
         made = copies(source, Casts(None, lazy.scheme), Needs(columnwise=True), lazy.dtype)
@@ -283,7 +293,7 @@ def joined(parts: tuple[Tensor, ...]) -> Tensor:
 
 
 def side_by_side(parts: tuple[Tensor, ...]) -> Tensor | None:
-    """The same for tensors of one shape, without a copy. None unless they lie that way in memory."""
+    """Like `joined` for tensors of one shape, but a view. None unless they are adjacent in memory."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -299,7 +309,7 @@ def side_by_side(parts: tuple[Tensor, ...]) -> Tensor | None:
 
 
 def stacked(parts: tuple[Tensor, ...]) -> Tensor:
-    """The experts' weights, or their biases, as the rows of one matrix."""
+    """The experts' parameters as one matrix: `[experts * out, in]` for weights, or `[experts, out]` for biases."""
     whole = side_by_side(parts)
     return (_gather(parts) if whole is None else whole).reshape(-1, parts[0].shape[-1])
 

@@ -34,13 +34,14 @@ from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.runtime.op import Op
 from ottava.pytorch.runtime.trial import Noise, trial
 
-_RUNS = (0, 1, 32, 64, 128)  # the interleavings that keep a gate and its value in one thread's registers
+_INTERLEAVES = (0, 1, 32, 64, 128)  # the interleavings that keep a gate and its value in one thread's registers
 
 
 class ActivatedProduct(NamedTuple):
-    """A source whose GEMM is still to run: the activation of `product`, with each row times its entry of `factors`.
+    """A source whose GEMM is still to run.
 
-    Given `preactivation`, it is the gradient of that instead, and `product` is the gradient of the activation.
+    Forward, without `preactivation`: `activation(product) * factors[:, None]`.
+    Backward, with it: the gradient of `preactivation`, where `product` is the gradient of that forward result.
     """
 
     product: Product
@@ -54,7 +55,7 @@ class ActivatedProduct(NamedTuple):
             return self.preactivation.shape[1]
         return self.product.shape[1] // (1 + self.activation.gated)
 
-    def given(self, result: Tensor) -> Source:
+    def with_result(self, result: Tensor) -> Source:
         """The same source, once the GEMM has given `result`."""
         return activated(result, self.activation, self.product.groups, self.factors, self.preactivation)
 
@@ -62,13 +63,13 @@ class ActivatedProduct(NamedTuple):
 def activated(
     x: Tensor, activation: Activation, groups: Groups | None, factors: Tensor | None, preactivation: Tensor | None
 ) -> Source:
-    """The activation of `x`, or if `x` is the gradient of the activation of `preactivation`, the gradient of that."""
+    """The source `activation(x)`. With `preactivation`, the gradient of that, given the activation's gradient `x`."""
     source = Activated(x, activation) if preactivation is None else ActivationGrad(preactivation, x, activation)
     return source if groups is None else Grouped(source, groups, factors)
 
 
-def pays(groups: Groups | None) -> bool:
-    """Whether a GEMM should wait for the cast that follows it. Dense ones do not unasked: they go to cuBLASLt."""
+def should_fuse(groups: Groups | None) -> bool:
+    """Whether a GEMM waits for the cast that follows it: for experts, and for dense layers only if that is forced."""
     return groups is not None or dispatch.is_forced("epilogue")
 
 
@@ -78,16 +79,18 @@ class Finished(NamedTuple):
     preactivation: Tensor | None = None  # the GEMM's result, if it is the activation's input
 
 
-class _Job(NamedTuple):
+class _Args(NamedTuple):
     source: ActivatedProduct
     request: Request
     scale_inputs: ScaleInputs | Casts  # or the schemes to measure them for
 
 
-def finish(source: ActivatedProduct, request: Request, given: ScaleInputs | Casts, amax: Tensor | None) -> Finished:
-    """Run the GEMM and answer `request`, as `cast` does. If `given` holds schemes, `measure` for them first."""
-    job, op = _Job(source, request, given), _dense if source.product.groups is None else _grouped
-    return op(job, amax, None if amax is None else _empty(job, amax, None))
+def finish(
+    source: ActivatedProduct, request: Request, scales_or_schemes: ScaleInputs | Casts, amax: Tensor | None
+) -> Finished:
+    """Run the GEMM, and cast as `request` says. If `scales_or_schemes` holds schemes, `measure` for them first."""
+    args, op = _Args(source, request, scales_or_schemes), _dense if source.product.groups is None else _grouped
+    return op(args, amax, None if amax is None else _empty(args, amax, None))
 
 
 class _Problem(NamedTuple):
@@ -108,78 +111,80 @@ class _Problem(NamedTuple):
         return str(CastProblem(source, self.epilogue.request))
 
 
-def _measured(given: ScaleInputs | Casts) -> Casts:
-    if not isinstance(given, Casts):
+def _measured(scales: ScaleInputs | Casts) -> Casts:
+    if not isinstance(scales, Casts):
         return Casts()
-    rowwise, columnwise = needing_amax(given.rowwise, given.columnwise)
+    rowwise, columnwise = needing_amax(scales.rowwise, scales.columnwise)
     return Casts(rowwise, columnwise)
 
 
-def _problem(job: _Job, amax: Tensor | None, into: Finished | None) -> tuple[_Problem, torch.device]:
-    product, activation, factors, x = job.source
+def _problem(args: _Args, amax: Tensor | None, into: Finished | None) -> tuple[_Problem, torch.device]:
+    product, activation, factors, preactivation = args.source
     (rows, columns), (problem, device) = product.shape, grouped_gemm.problem_of(product, None, False)
-    dense_copies = [x for x in (product.a, product.b) if isinstance(x, Quantized) and x.groups is None]
+    dense_copies = [copy for copy in (product.a, product.b) if isinstance(copy, Quantized) and copy.groups is None]
     standard = all(map(cublaslt.can_read, dense_copies))  # their scales lie where the kernel looks for them
     return _Problem(
         problem._replace(aligned=problem.aligned and standard),
-        Epilogue(activation, x is not None, job.request),
-        _measured(job.scale_inputs),
-        width=columns // (1 + (activation.gated and x is None)),
-        aligned=(x is None or grouped_gemm.addressable(x)) and (factors is None or factors.is_contiguous()),
+        Epilogue(activation, preactivation is not None, args.request),
+        _measured(args.scale_inputs),
+        width=columns // (1 + (activation.gated and preactivation is None)),
+        aligned=(preactivation is None or grouped_gemm.addressable(preactivation))
+        and (factors is None or factors.is_contiguous()),
         whole_slabs=product.groups is not None or (rows > 0 and rows % SLAB == 0),
         steered=dispatch.is_forced("grouped_gemm", "grouped_cast", "grouped_amax"),
     ), device
 
 
-def _empty(job: _Job, amax: Tensor | None, into: Finished | None) -> Finished:
+def _empty(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
     if into is not None:
         return into
-    given, x = job.scale_inputs, job.source.preactivation
-    product = grouped_gemm.empty_product(job.source.product, x, False)  # a gradient's is never stored
-    source = job.source.given(product)
-    given = empty_amaxes(source, given.rowwise, given.columnwise) if isinstance(given, Casts) else given
-    return Finished(empty_result(source, job.request, given), given, product if x is None else None)
+    scales, preactivation = args.scale_inputs, args.source.preactivation
+    # Backward never stores the product, so there the preactivation stands in for it.
+    product = grouped_gemm.empty_product(args.source.product, preactivation, False)
+    source = args.source.with_result(product)
+    scales = empty_amaxes(source, scales.rowwise, scales.columnwise) if isinstance(scales, Casts) else scales
+    return Finished(empty_result(source, args.request, scales), scales, product if preactivation is None else None)
 
 
-def _apart(job: _Job, amax: Tensor | None, into: Finished | None) -> Finished:
-    product, given = gemm(job.source.product, into and into.preactivation), job.scale_inputs
-    source = job.source.given(product)
-    given = measure(source, given.rowwise, given.columnwise) if isinstance(given, Casts) else given
-    result = cast(source, job.request, given, amax, into and into.result)
-    return Finished(result, given, product if job.source.preactivation is None else None)
+def _unfused(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
+    product, scales = gemm(args.source.product, into and into.preactivation), args.scale_inputs
+    source = args.source.with_result(product)
+    scales = measure(source, scales.rowwise, scales.columnwise) if isinstance(scales, Casts) else scales
+    result = cast(source, args.request, scales, amax, into and into.result)
+    return Finished(result, scales, product if args.source.preactivation is None else None)
 
 
-def _gluon(job: _Job, amax: Tensor | None, into: Finished | None) -> Finished:
-    if (measured := _measured(job.scale_inputs)) != Casts():
-        return _gluon_then_cast(job, measured)
-    (product, activation, factors, x), made = job.source, _empty(job, amax, into)
+def _gluon(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
+    if (measured := _measured(args.scale_inputs)) != Casts():
+        return _gluon_then_cast(args, measured)
+    (product, activation, factors, preactivation), made = args.source, _empty(args, amax, into)
     (rows, columns), result, parts = product.shape, made.result, None
     if result.factor_grad is not None:
         parts = torch.empty(columns // 128, rows, dtype=torch.float32, device=product.device)
     if product.groups is None:
         product, result = _as_one_group(product, result)
-    epilogue = Epilogue(activation, x is not None, job.request._replace(factor_grad=parts is not None))
+    epilogue = Epilogue(activation, preactivation is not None, args.request._replace(factor_grad=parts is not None))
     fused = Fused(epilogue, factors, made.scale_inputs, amax, result, parts)
-    preactivation = made.preactivation if x is None else x
-    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), preactivation, False, fused)
+    out = made.preactivation if preactivation is None else preactivation  # written in forward, read in backward
+    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), out, False, fused)
     if parts is not None:
         kernels.norm.sum_partials(parts, result.factor_grad)
     return made
 
 
-def _gluon_then_cast(job: _Job, measured: Casts) -> Finished:
-    """Where a scale needs the amax of a whole matrix or group, the epilogue writes that and 16 bits."""
-    request, groups = job.request, job.source.product.groups
+def _gluon_then_cast(args: _Args, measured: Casts) -> Finished:
+    """For per-tensor scales: the kernel writes the 16-bit result and its amax, and a second kernel casts it."""
+    request, groups = args.request, args.source.product.groups
     shape = (1,) if groups is None else (groups.experts, groups.amax_parts)
-    amax = torch.zeros(shape, dtype=torch.float32, device=job.source.product.device)
-    uncast = _Job(job.source, Request(plain=True, factor_grad=request.factor_grad), ScaleInputs(stride=shape[-1]))
+    amax = torch.zeros(shape, dtype=torch.float32, device=args.source.product.device)
+    uncast = _Args(args.source, Request(plain=True, factor_grad=request.factor_grad), ScaleInputs(stride=shape[-1]))
     wide, _, preactivation = _gluon(uncast, amax, None)
     assert wide.plain is not None
-    given = ScaleInputs(measured.rowwise and amax, measured.columnwise and amax)
+    scales = ScaleInputs(measured.rowwise and amax, measured.columnwise and amax)
     source = wide.plain if groups is None else Grouped(wide.plain, groups)
-    result = cast(source, Request(request.rowwise, request.columnwise), given)
+    result = cast(source, Request(request.rowwise, request.columnwise), scales)
     result = result._replace(plain=wide.plain if request.plain else None, factor_grad=wide.factor_grad)
-    return Finished(result, given, preactivation)
+    return Finished(result, scales, preactivation)
 
 
 def _as_one_group(product: Product, result: CastResult) -> tuple[Product, CastResult]:
@@ -216,8 +221,8 @@ def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
     request, measured = problem.epilogue.request, {problem.measured.rowwise, problem.measured.columnwise} - {None}
     if problem.gemm.dtype.itemsize != 2 or not problem.aligned:
         return "needs a 16-bit activation, and its input and factors contiguous"
-    if problem.width % 128 or problem.epilogue.activation.interleave not in _RUNS:
-        return f"needs an activation whose width is a multiple of 128, and whose interleaving is one of {_RUNS}"
+    if problem.width % 128 or problem.epilogue.activation.interleave not in _INTERLEAVES:
+        return f"needs an activation whose width is a multiple of 128, and whose interleaving is one of {_INTERLEAVES}"
     if (measured or request.schemes) and not problem.schemes:
         return "quantizes only the product of quantized operands"
     if measured:
@@ -239,6 +244,7 @@ def _gluon_declines_dense(problem: _Problem, hardware: Hardware) -> str | None:
 
 
 def _gluon_yields(problem: _Problem, hardware: Hardware) -> str | None:
+    """The kernel could run, but gives way to a forced op."""
     return "would stand in for an op that is forced" if problem.steered else None
 
 
@@ -246,12 +252,12 @@ def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Te
     (activation, gradient, request), product = problem.epilogue, grouped_gemm.sample(problem.gemm, noise)
     rows, columns = product.shape
     x = noise(rows, columns * (1 + activation.gated), dtype=product.dtype) if gradient else None
-    given: ScaleInputs | Casts = problem.measured
+    scales: ScaleInputs | Casts = problem.measured
     if any(scheme.rule == "delayed" for scheme in request.schemes):
         scale = noise(1, dtype=torch.float32).fill_(1 / 64)
-        given = ScaleInputs(scale, scale)
-    job = _Job(ActivatedProduct(product, activation, noise(rows, dtype=torch.float32), x), request, given)
-    return zip(*(values_of(run(job, None, None).result) for run in (_gluon, _apart)))
+        scales = ScaleInputs(scale, scale)
+    args = _Args(ActivatedProduct(product, activation, noise(rows, dtype=torch.float32), x), request, scales)
+    return zip(*(values_of(run(args, None, None).result) for run in (_gluon, _unfused)))
 
 
 _gluon_trial = trial("grouped GEMM", _gluon_attempt)
@@ -261,7 +267,7 @@ _grouped = Op(
     _empty,
     [
         *grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial),
-        dispatch.Backend("apart", _apart),
+        dispatch.Backend("apart", _unfused),
     ],
     mutates=("amax", "into"),
 )
@@ -269,6 +275,6 @@ _dense = Op(
     "epilogue",
     _problem,
     _empty,
-    [dispatch.Backend("gluon", _gluon, _gluon_declines_dense, fails=_gluon_trial), dispatch.Backend("apart", _apart)],
+    [dispatch.Backend("gluon", _gluon, _gluon_declines_dense, fails=_gluon_trial), dispatch.Backend("apart", _unfused)],
     mutates=("amax", "into"),
 )

@@ -33,9 +33,9 @@ class _Callable(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """A turn's graphs for one value of `is_first_microbatch`, or with None for any."""
+    """The graphs of one turn, a (callable, microbatch) pair, for one value of `is_first_microbatch` (None: any)."""
 
-    first: bool | None
+    is_first: bool | None
     passes: Passes
 
 
@@ -69,9 +69,12 @@ def make_graphed_callables(
 ) -> Any:
     """Capture the forward and backward passes of a callable, or of each in a tuple, as CUDA graphs.
 
-    They run under the `autocast` that these arguments describe, or with none of them under any bound recipe. With
-    `cache_quantized_params`, calls must pass `is_first_microbatch`. Modules are returned, and now replay. With a
-    pipeline's `_order` they stay as they are, and samples and results go by chunk, then microbatch, then module.
+    Each module's `forward` is replaced in place, and the modules are returned. With a pipeline's `_order` they are
+    untouched and new callables are returned; those and the samples are ordered by chunk, microbatch, then module.
+
+    `enabled`, `calibrating`, `recipe` and `amax_reduction_group` describe the `autocast` to run in. Without them,
+    layers use the recipe bound by `prepare`. With `cache_quantized_params`, calls must pass `is_first_microbatch`.
+    The `fp8_*` arguments are aliases of these five. Graphs that are given the same `pool` share memory.
     """
     if single := not isinstance(modules, tuple):
         modules = (modules,)
@@ -81,8 +84,9 @@ def make_graphed_callables(
         sample_args, sample_kwargs = (sample_args,), (sample_kwargs,)
     if num_warmup_iters < 1:
         raise ValueError(f"num_warmup_iters={num_warmup_iters} must be at least 1, since kernels compile on first use")
-    pipeline = order.parse((1, -1) if _order is None else _order, _num_layers_per_chunk, len(modules))
-    scopes = _scopes(
+    steps = (1, -1) if _order is None else _order  # by default one forward, then one backward
+    pipeline = order.parse(steps, _num_layers_per_chunk, len(modules))
+    autocasts = _autocasts(
         len(modules),
         either("enabled", enabled, "fp8_enabled", fp8_enabled),
         either("calibrating", calibrating, "fp8_calibrating", fp8_calibrating),
@@ -92,9 +96,12 @@ def make_graphed_callables(
     # A module that is made to replay keeps its hooks outside the graphs.
     functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
     owners = [module if isinstance(module, nn.Module) else None for module in modules]
-    samples = _samples(pipeline.turns, list(map(_Callable, owners, functions, scopes)), sample_args, sample_kwargs)
+    samples = _samples(pipeline.turns, list(map(_Callable, owners, functions, autocasts)), sample_args, sample_kwargs)
     options = Options(
-        allow_unused_input, retain_graph_in_backward, _reuse_graph_input_output_buffers, clone_param_grads_on_return
+        allow_unused=allow_unused_input,
+        retains=retain_graph_in_backward,
+        reuses=_reuse_graph_input_output_buffers,
+        clones=clone_param_grads_on_return,
     )
     caching = either("cache_quantized_params", cache_quantized_params, "fp8_weight_caching", fp8_weight_caching)
     rounds = _rounds(samples, bool(caching), Pool(pool), options)
@@ -108,7 +115,7 @@ def make_graphed_callables(
     return results[0] if single else results
 
 
-def _scopes(
+def _autocasts(
     count: int,
     enabled: bool | tuple[bool, ...] | None,
     calibrating: bool | None,
@@ -143,21 +150,22 @@ def _samples(turns: list[order.Turn], callables: list[_Callable], args: Any, kwa
 def _rounds(samples: dict[order.Turn, Sample], caching: bool, pool: Pool, options: Options) -> list[Round]:
     """The graphs to capture: one round, unless weights are cached and there is a single microbatch.
 
-    With caching, the first microbatch quantizes the weights. If it is the only one, a second round captures it without.
+    With caching, the first microbatch quantizes the weights. If it is the only one, a second round captures it
+    reusing the cached weights.
     """
 
-    def variant(sample: Sample, first: bool | None) -> _Variant:
-        if first is not None and _takes_flag(sample):
-            sample = sample._replace(kwargs={**sample.kwargs, FIRST: first})
-        return _Variant(first, Passes(sample, pool, options))
+    def variant(sample: Sample, is_first: bool | None) -> _Variant:
+        if is_first is not None and _takes_flag(sample):
+            sample = sample._replace(kwargs={**sample.kwargs, FIRST: is_first})
+        return _Variant(is_first, Passes(sample, pool, options))
 
     if caching and not any(turn.microbatch for turn in samples):
-        return [{turn: variant(sample, first) for turn, sample in samples.items()} for first in (True, False)]
+        return [{turn: variant(sample, is_first) for turn, sample in samples.items()} for is_first in (True, False)]
     return [{turn: variant(sample, not turn.microbatch if caching else None) for turn, sample in samples.items()}]
 
 
 def _takes_flag(sample: Sample) -> bool:
-    """Whether the callable takes `is_first_microbatch`. If not, its layers keep that flag, as Megatron-Core's do."""
+    """Whether the callable takes `is_first_microbatch`. If not, its layers track it, as Megatron-Core's do."""
     function = sample.function if sample.owner is None else sample.owner.forward
     return FIRST in sample.kwargs or (
         not inspect.isbuiltin(function) and FIRST in inspect.signature(function).parameters
@@ -176,7 +184,7 @@ def _warm_up(rounds: list[Round], iterations: int, before: Hook | None, after: H
 
 
 def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
-    """Capture all graphs, and return the weights that layers cached meanwhile, which belong to the graphs.
+    """Capture all graphs, and return the layers' weight caches, to keep alive: the graphs read their memory.
 
     A layer with an empty cache quantizes afresh.
     """
@@ -186,11 +194,11 @@ def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
         for layer in layers:
             layer.cache.clear()
         for variants, step in itertools.product(rounds, pipeline.steps):
-            first, passes = variants[step.turn]
+            is_first, passes = variants[step.turn]
             if not step.forward:
                 passes.capture_backward()
                 continue
-            for layer in layers if first is None else ():
+            for layer in layers if is_first is None else ():
                 layer.cache.clear()
             passes.capture_forward()
         return [layer.cache for layer in layers]
@@ -200,7 +208,7 @@ def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
 
 
 class Graphed:
-    """A callable that replays. A module that is switched between training and evaluation runs eagerly."""
+    """A callable that replays. A module runs eagerly while its `training` differs from that at capture."""
 
     def __init__(self, turn: order.Turn, variants: dict[bool | None, Passes], caches: list[WeightCache]) -> None:
         self.turn, self.variants, self.caches = turn, variants, caches
@@ -220,26 +228,27 @@ class Graphed:
         self.variants, self.caches = {}, []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        first = kwargs.get(FIRST) if self.flagged else kwargs.pop(FIRST, None)
+        is_first = kwargs.get(FIRST) if self.flagged else kwargs.pop(FIRST, None)
         if not self.variants or (self.sample.owner is not None and self.sample.owner.training != self.training):
             with self.sample.scope:
                 return self.sample.function(*args, **kwargs)
-        if None not in self.variants and first not in self.variants:
+        if None not in self.variants and is_first not in self.variants:
             wanted = " or ".join(map(str, self.variants))
-            raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {first}")
-        first = None if None in self.variants else bool(first)
-        passes, weights = self.variants[first], ("weights", self.turn.callable)  # the pool's key for the cached ones
-        now = stamp(tuple(passes.parameters)) if first is not None and passes.parameters else None
-        outdated = weights in passes.pool.bypassed or passes.pool.stamps.get(weights, now) != now
-        if passes.schedule.lacks_scales() or (first is False and outdated):
-            passes.pool.bypassed.add(weights)
+            raise ValueError(f"cache_quantized_params=True needs {FIRST}={wanted} here, by keyword, not {is_first}")
+        is_first = None if None in self.variants else bool(is_first)
+        passes = self.variants[is_first]  # under the key None if weights are not cached
+        cache_key = "weights", self.turn.callable  # under which the pool tracks this callable's cached weights
+        version = stamp(tuple(passes.parameters)) if is_first is not None and passes.parameters else None
+        outdated = cache_key in passes.pool.bypassed or passes.pool.stamps.get(cache_key, version) != version
+        if passes.schedule.lacks_scales() or (is_first is False and outdated):
+            passes.pool.bypassed.add(cache_key)
             with scopes.restored(None), self.sample.scope:  # takes the scales and the weights as they are
                 return self.sample.function(*args, **kwargs)
-        if first is False and weights not in passes.pool.intact:
+        if is_first is False and cache_key not in passes.pool.intact:
             raise RuntimeError(f"the quantized weights are not in the cache; start each step with {FIRST}=True")
         result = passes(args, kwargs)
-        if first:
-            passes.pool.bypassed.discard(weights)
-            passes.pool.intact[weights] = range(passes.forward.position + 1, FOREVER)
-            passes.pool.stamps[weights] = now
+        if is_first:
+            passes.pool.bypassed.discard(cache_key)
+            passes.pool.intact[cache_key] = range(passes.forward.position + 1, FOREVER)  # later graphs spare them
+            passes.pool.stamps[cache_key] = version
         return result

@@ -1,4 +1,4 @@
-"""One call of a layer, or of several that are fused: its checks, plans and scales, in eager mode and under Dynamo."""
+"""One call of a layer, or of several in one chain: its checks, plans and scales, in eager mode and under Dynamo."""
 
 import functools
 import operator
@@ -40,15 +40,19 @@ class Layer(NamedTuple):
 
 
 def run(
-    layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first: bool | None = None, sizes: Sizes | None = None
+    layers: tuple[Layer, ...],
+    chain: Chain,
+    inputs: Inputs,
+    is_first_microbatch: bool | None = None,
+    sizes: Sizes | None = None,
 ) -> Outputs:
     """Run `chain`, whose stages are the linears of `layers` in turn.
 
-    `first` is `is_first_microbatch`. `sizes` holds each expert's number of rows, for grouped layers.
+    For grouped layers, pass each expert's number of rows as `sizes`, and leave `Inputs.sizes` None.
     """
     compiling = torch.compiler.is_compiling()
     if compiling and any(layer.stores_quantized for layer in layers):
-        return _all_outside_graph(layers, chain, inputs, first, sizes)
+        return _all_outside_graph(layers, chain, inputs, is_first_microbatch, sizes)
     x, experts = inputs.x, layers[0].state.experts
     parameters: list[Tensor | None] = []
     for stage in inputs.stages:
@@ -57,7 +61,7 @@ def run(
     if experts is not None or x.dtype != dtype:
         on_device = None if experts is None else device_sizes(sizes, experts, x)
         inputs = Inputs(x.to(dtype), inputs.stages, on_device, inputs.out, inputs.dgrad_out)
-    return (_run_compiled if compiling else _run_eager)(layers, chain, inputs, first)
+    return (_run_compiled if compiling else _run_eager)(layers, chain, inputs, is_first_microbatch)
 
 
 _all_outside_graph = torch.compiler.disable(run, reason="weights that are stored quantized run in eager mode")
@@ -92,7 +96,7 @@ def _check_count(shape: tuple[int, ...], experts: int) -> None:
 
 
 class _Resolved(NamedTuple):
-    """What a call takes from its surroundings, and a checkpoint's replay from the original call."""
+    """The plans, delayed scales and monitor of one layer's call. A checkpoint's recomputation reuses them."""
 
     plans: Plans
     delayed: CallScales | None
@@ -114,38 +118,48 @@ def _run_eager(
     layers: tuple[Layer, ...],
     chain: Chain,
     inputs: Inputs,
-    first: bool | None,
+    is_first_microbatch: bool | None,
     run_node: Callable[[Call, Inputs], Outputs] = node.run,
 ) -> Outputs:
     plans: Plans = ()
-    counts: tuple[int, ...] = ()
-    found, device, hooked, delayed, sharded = [], inputs.x.device, first is not None, False, False
+    stage_counts: tuple[int, ...] = ()
+    found, device = [], inputs.x.device
+    hooked = is_first_microbatch is not None  # whether any stage needs `Hooks`
+    delayed = sharded = False  # whether any layer has delayed scales; whether FSDP shards any
     for layer in layers:
-        own = layer.state.log.resolve(functools.partial(_resolve, layer.state, device), _Resolved.replayed)
-        found.append(own)
-        plans, counts = plans + own.plans, (*counts, len(own.plans))
-        delayed, sharded = delayed or own.delayed is not None, sharded or layer.sharded
-        hooked = hooked or own.watcher is not None or layer.fuses_wgrad or layer.delays_wgrad
-    scales = tuple([own.delayed for own in found]) if delayed else ()
-    call = Call(chain, plans, counts, sharded, scales, _hooks(layers, found, inputs, first) if hooked else ())
+        resolved = layer.state.log.resolve(functools.partial(_resolve, layer.state, device), _Resolved.replayed)
+        found.append(resolved)
+        plans, stage_counts = plans + resolved.plans, (*stage_counts, len(resolved.plans))
+        delayed, sharded = delayed or resolved.delayed is not None, sharded or layer.sharded
+        hooked = hooked or resolved.watcher is not None or layer.fuses_wgrad or layer.delays_wgrad
+    scales = tuple([resolved.delayed for resolved in found]) if delayed else ()
+    hooks = _hooks(layers, found, inputs, is_first_microbatch) if hooked else ()
+    call = Call(chain, plans, stage_counts, sharded, scales, hooks)
     result = run_node(call, inputs)
     if delayed and current_scope() is None:
         schedule.close_step(whole_groups=False)  # a bound recipe makes each call a step of its own
     return result
 
 
-def _hooks(layers: tuple[Layer, ...], found: list[_Resolved], inputs: Inputs, first: bool | None) -> tuple[Hooks, ...]:
-    linears = [(layer, own.watcher, *linear) for layer, own in zip(layers, found) for linear in enumerate(own.plans)]
+def _hooks(
+    layers: tuple[Layer, ...], found: list[_Resolved], inputs: Inputs, is_first_microbatch: bool | None
+) -> tuple[Hooks, ...]:
+    linears = [
+        (layer, resolved.watcher, *linear)
+        for layer, resolved in zip(layers, found)
+        for linear in enumerate(resolved.plans)
+    ]
     hooks = []
     for (layer, watcher, index, plan), stage in zip(linears, inputs.stages):
         state, cache = layer.state, None
-        # FSDP2 gathers new values into the same parameter unseen, and means no whole copy to stay.
-        if first is not None and plan.weight != Casts() and not layer.sharded:
-            cache = functools.partial(state.cache.lookup, index, (plan.weight, inputs.x.dtype), stage.weights, first)
-        if layer.fuses_wgrad and first:
+        # No cache under FSDP2: it refills the parameter with no version bump, and a cached copy would defeat sharding.
+        if is_first_microbatch is not None and plan.weight != Casts() and not layer.sharded:
+            form = plan.weight, inputs.x.dtype
+            cache = functools.partial(state.cache.lookup, index, form, stage.weights, is_first_microbatch)
+        if layer.fuses_wgrad and is_first_microbatch:
             weights.begin_step(stage.weights)
-        waits = layer.delays_wgrad and (layer.fuses_wgrad or state.queue.can_wait(stage.weights, layer.sharded))
-        sink = weights.sink(stage.weights, layer.fuses_wgrad, state.queue if waits else None, index)
+        queued = layer.delays_wgrad and (layer.fuses_wgrad or state.queue.can_wait(stage.weights, layer.sharded))
+        sink = weights.sink(stage.weights, layer.fuses_wgrad, state.queue if queued else None, index)
         hooks.append(Hooks(cache, sink, watcher and functools.partial(watcher, index, plan)))
     return tuple(hooks)
 
@@ -156,18 +170,23 @@ run_outside_graph = torch.compiler.disable(
 )
 
 
-def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, first: bool | None) -> Outputs:
+def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None) -> Outputs:
     scope = current_scope()
-    each = [layer.state.plans(scope) for layer in layers]
-    each = [
-        own if delay_of(own) is None else layer.state.delayed.while_unfitted(own) for layer, own in zip(layers, each)
+    by_layer = [layer.state.plans(scope) for layer in layers]
+    by_layer = [
+        layer_plans if delay_of(layer_plans) is None else layer.state.delayed.while_unfitted(layer_plans)
+        for layer, layer_plans in zip(layers, by_layer)
     ]
-    plans = tuple([plan for own in each for plan in own])
+    plans = tuple([plan for layer_plans in by_layer for plan in layer_plans])
     hooked = any(layer.fuses_wgrad or layer.delays_wgrad for layer in layers)
     if hooked or watchers or _calls_back(plans) or _needs_python(chain, inputs):
-        return run_outside_graph(layers, chain, inputs, first)
-    scales = [snapshots.traced(layer.state.delayed, own, scope, inputs.x.device) for layer, own in zip(layers, each)]
-    call = Call(chain, plans, tuple([len(own) for own in each]), any(layer.sharded for layer in layers))
+        return run_outside_graph(layers, chain, inputs, is_first_microbatch)
+    scales = [
+        snapshots.traced(layer.state.delayed, layer_plans, scope, inputs.x.device)
+        for layer, layer_plans in zip(layers, by_layer)
+    ]
+    stage_counts = tuple([len(layer_plans) for layer_plans in by_layer])
+    call = Call(chain, plans, stage_counts, any(layer.sharded for layer in layers))
     return node.run_compiled(call, inputs, tuple(scales))
 
 
@@ -180,5 +199,5 @@ def _needs_python(chain: Chain, inputs: Inputs) -> bool:
 def _calls_back(plans: Plans) -> bool:
     """Whether the plans run a user's Python function."""
     treatments = [getattr(plan, role) for plan in plans for role in FORWARD_ROLES + BACKWARD_ROLES]
-    own_quantizer = any(not isinstance(treatment, Casts) for treatment in treatments)
-    return own_quantizer or any(plan.delay is not None and plan.delay.has_callbacks for plan in plans)
+    custom_quantizer = any(not isinstance(treatment, Casts) for treatment in treatments)
+    return custom_quantizer or any(plan.delay is not None and plan.delay.has_callbacks for plan in plans)

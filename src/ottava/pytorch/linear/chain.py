@@ -17,7 +17,7 @@ class Stage(NamedTuple):
 
     norm: Norm | None = None
     activation: Activation | None = None
-    saves_input: bool = False  # backward casts the input again, so that no columnwise copy of it is kept
+    saves_input: bool = False  # keep the high-precision input, and cast it again in backward
 
 
 class Chain(NamedTuple):
@@ -27,17 +27,17 @@ class Chain(NamedTuple):
     split: Split | None = None  # under tensor parallelism
     returns_norm: bool = False  # the first stage's norm is a second output
     quantized_output: bool = False
-    quantized_grad: bool = False  # that of the input
+    quantized_grad: bool = False  # return the input's gradient as a `QuantizedTensor`
 
 
 class StageInputs(NamedTuple):
-    """The tensors of one stage. Weights and biases may lie in several, as when each expert has its own."""
+    """The tensors of one stage. Weights and biases may be split over several tensors, such as one for each expert."""
 
     weights: tuple[Tensor, ...]  # `[out, in]` each, or one of `[experts, out, in]`
-    biases: tuple[Tensor, ...] = ()
+    biases: tuple[Tensor, ...] = ()  # `[out]` each, or one of `[experts, out]`
     gamma: Tensor | None = None  # of the norm, `[in]`
     beta: Tensor | None = None
-    factors: Tensor | None = None  # `[tokens]`, which multiply the activation's rows; with groups only
+    factors: Tensor | None = None  # `[tokens]`: router probabilities, which scale the activation's rows; experts only
 
 
 class Inputs(NamedTuple):
@@ -50,7 +50,10 @@ class Inputs(NamedTuple):
     dgrad_out: Tensor | None = None  # and for the gradient of `x`
 
     def differentiable(self) -> list[Tensor | None]:
-        """All that may get a gradient, in the order that autograd knows."""
+        """All that may get a gradient: `x`, then each stage's factors, gamma, beta, biases, weights.
+
+        Only this and its inverse, `by_stage`, know that order.
+        """
         flat: list[Tensor | None] = [self.x]
         for weights, biases, gamma, beta, factors in self.stages:
             flat += factors, gamma, beta, *biases, *weights
@@ -60,11 +63,11 @@ class Inputs(NamedTuple):
         return tuple([(len(stage.biases), len(stage.weights)) for stage in self.stages])
 
 
-Layout = tuple[tuple[int, int], ...]  # for each stage, how many biases it has and how many weights
+Layout = tuple[tuple[int, int], ...]  # each stage's (bias count, weight count); plain pairs, built on every call
 
 
 def by_stage(flat: Iterable[Any], layout: Layout) -> tuple[Any, tuple[StageInputs, ...]]:
-    """Undoes `Inputs.differentiable`, for its tensors or for a value about each: that of `x`, and each stage's."""
+    """Regroup a flat list in the order of `Inputs.differentiable`, of tensors, flags or indices, as (x, stages)."""
     items, stages = iter(flat), []
     x = next(items)
     for bias_count, weight_count in layout:

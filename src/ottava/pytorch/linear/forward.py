@@ -1,7 +1,7 @@
 """The forward pass of a chain, with or without groups.
 
-Each norm or activation is the source of the next cast, so it is never stored in 16 bits unless a high-precision GEMM
-needs it. The pass is a function of its arguments alone, so that a tape can repeat it.
+Each norm or activation is the source of the next cast, so it is usually not stored in 16 bits.
+The pass is a function of its arguments alone, so that a tape can repeat it.
 """
 
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from ottava.common.plan import Treatment, bias_dtype
 from ottava.kernels.operands import Grouped, Groups, Normalized, Product, Quantized, ScaleInputs, Source
 from ottava.pytorch.functional.cast import materialize, measure
 from ottava.pytorch.functional.copies import (
-    Chained,
     Copies,
     Deferred,
+    FromRowwise,
     Needs,
     Parts,
     Slot,
@@ -29,8 +29,8 @@ from ottava.pytorch.functional.norm import normalize
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.chain import Inputs, StageInputs
-from ottava.pytorch.linear.gather import Coming, Gathered, Gathering, arriving
-from ottava.pytorch.linear.job import Extras, Job, Kept, Linear, Saved, linears_of
+from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
+from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
@@ -38,7 +38,7 @@ from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quant
 class Forwarded(NamedTuple):
     output: Tensor
     norm: Tensor | None  # the first stage's, if the chain returns it
-    saved: Saved
+    saved: SavedChain
 
 
 def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
@@ -46,28 +46,35 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     chain, x = job.chain, inputs.x
     shape = x.shape if chain.split is None else chain.split.output_shape(x.shape)
     groups = None if inputs.sizes is None else groups_of(inputs.sizes, x.numel() // x.shape[-1])
-    linears, norm_output = linears_of(job, extras, x.dtype, groups), None
+    linears, norm_output = contexts_of(job, extras, x.dtype, groups), None
     source: Source | ActivatedProduct = x if groups is None else Grouped(as_matrix(x), groups)
-    kept: list[Kept] = []
+    saved: list[SavedStage] = []
     for linear, tensors in zip(linears, inputs.stages):
         normalized = known = None
         if linear.stage.norm is not None:
             assert not isinstance(source, ActivatedProduct)
-            returned = chain.returns_norm and not kept
+            returned = chain.returns_norm and not saved
             normalized, source, known = _normalize(linear, tensors, materialize(source), returned)
             norm_output = materialize(source) if returned else norm_output
         linear.show("input", source)
         made = _input_copies(linear, source, known)
-        if made.preactivation is not None:  # the last stage's GEMM has run only now
-            kept[-1] = kept[-1]._replace(preactivation=made.preactivation)
+        if made.preactivation is not None:  # the previous stage's GEMM ran inside this cast
+            saved[-1] = saved[-1]._replace(preactivation=made.preactivation)
         del source  # frees that GEMM's operands
         weight = _weight_copies(linear, tensors.weights, job.sharded)
         last = linear is linears[-1] and linear.stage.activation is None
         source, preactivation = _fprop(linear, tensors, made, weight, inputs.out if last else None)
-        first, columnwise = tensors.weights[0], weight.columnwise if linear.wanted.input else None
-        assert not isinstance(made.columnwise, Coming)
-        kept.append(
-            Kept(normalized, made.columnwise, columnwise, preactivation, tensors.factors, first.dtype, first.shape[1:])
+        assert not isinstance(made.columnwise, InFlight)
+        saved.append(
+            SavedStage(
+                normalized=normalized,
+                x=made.columnwise,
+                weight=weight.columnwise if linear.wanted.input else None,
+                preactivation=preactivation,
+                factors=tensors.factors,
+                weight_dtype=tensors.weights[0].dtype,
+                row_shape=tensors.weights[0].shape[1:],
+            )
         )
         del made, weight  # or the rowwise copies would outlive their GEMM
     assert not isinstance(source, ActivatedProduct)
@@ -77,21 +84,21 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     else:
         y = internals.unflatten_rows(y if inputs.out is None else y.detach(), shape)
     if norm_output is not None:  # the caller may change it in place, so backward must not read the same memory
-        shared = not isinstance(kept[0].x, Quantized | Chained | None)
+        shared = not isinstance(saved[0].x, Quantized | FromRowwise | None)
         norm_output = internals.unflatten_rows(norm_output.clone() if shared else norm_output, x.shape)
-    return Forwarded(y, norm_output, Saved(x.shape, x.dtype, groups, tuple(kept)))
+    return Forwarded(y, norm_output, SavedChain(x.shape, x.dtype, groups, tuple(saved)))
 
 
 def _matrix_of(source: Source) -> Tensor:
-    """A GEMM leaves zeros in the tail of its result, so that needs no pass."""
+    """`source` as a tensor. A grouped GEMM already zeroes the rows of no expert, so its result is returned as it is."""
     stored = isinstance(source, Grouped) and isinstance(source.source, Tensor)
     return materialize(source.source if isinstance(source, Grouped) and stored else source)
 
 
 def _normalize(
-    linear: Linear, tensors: StageInputs, x: Tensor, returned: bool
+    linear: StageContext, tensors: StageInputs, x: Tensor, returned: bool
 ) -> tuple[Normalized, Source, ScaleInputs | None]:
-    """The row statistics; the source of the input's cast; and the amax of that, if one serves both copies."""
+    """Returns (row statistics, source to cast, its amax). The amax is None unless one serves both copies."""
     casts = linear.plan.input if isinstance(linear.plan.input, Casts) else Casts()
     schemes = [scheme for scheme in (casts.rowwise, casts.columnwise) if scheme is not None]
     stores = returned or casts.rowwise is None
@@ -104,56 +111,64 @@ def _normalize(
     return normalized, source, ScaleInputs(amax, amax) if measures else None
 
 
-def _input_copies(linear: Linear, source: Source | ActivatedProduct, known: ScaleInputs | None) -> Copies | Gathered:
-    """Under sequence parallelism they are still on their way."""
+def _input_copies(
+    linear: StageContext, source: Source | ActivatedProduct, known: ScaleInputs | None
+) -> Copies | GatheredCopies:
+    """The input's copies. Under sequence parallelism their all-gather is in flight."""
     treatment, slot = linear.plan.input, linear.slot("input")
-    split, for_wgrad = linear.by_columns, linear.wanted.weights
+    split, for_wgrad = linear.column_parallel, linear.wanted.weights
     gathers = split is not None and split.sequence
     if isinstance(source, QuantizedTensor) and not gathers and source.satisfies(treatment, for_wgrad):
         return Copies(source.copies.rowwise, source.copies.columnwise if for_wgrad else None)
     source = as_matrix(source) if isinstance(source, Tensor) else source
     if split is not None and gathers:
         assert not isinstance(source, ActivatedProduct)
-        needs = Needs(True, for_wgrad)
-        return Gathering(source, treatment, needs, linear.dtype, slot, split.ranks, known, True).start()
+        needs = Needs(rowwise=True, columnwise=for_wgrad)
+        return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known, saved=True).start()
     deferred = for_wgrad and linear.stage.saves_input
-    made = copies(source, treatment, Needs(True, for_wgrad and not deferred), linear.dtype, slot, known)
+    needs = Needs(rowwise=True, columnwise=for_wgrad and not deferred)
+    made = copies(source, treatment, needs, linear.dtype, slot, known)
     if not deferred:
         return made
     if isinstance(source, ActivatedProduct):
         assert made.preactivation is not None
-        source = source.given(made.preactivation)
+        source = source.with_result(made.preactivation)
     return made._replace(columnwise=Deferred(source, treatment, linear.dtype, made.scale_inputs))
 
 
-def _weight_copies(linear: Linear, weights: tuple[Tensor, ...], sharded: bool) -> Copies:
-    """Backward casts a dense weight again. An expert sees few tokens, so reading its weight twice would cost more."""
+def _weight_copies(linear: StageContext, weights: tuple[Tensor, ...], sharded: bool) -> Copies:
+    """The weight's copies. A dense weight's columnwise copy is cast in backward.
+
+    Experts get both now, unless microscaled or sharded: each sees few tokens, so a second read would cost more.
+    """
     treatment, experts = linear.plan.weight, linear.groups and linear.groups.experts
     if linear.extras.watch is not None:
         linear.show("weight", _parts_of(weights, experts).joined())
     scheme = treatment.columnwise if isinstance(treatment, Casts) else None
     both = experts is not None and linear.wanted.input and scheme is not None and not scheme.microscaled and not sharded
     return linear.extras.cached or cast_weight(
-        WeightJob(treatment, linear.dtype, experts, both), weights, linear.slot("weight")
+        WeightCast(treatment, linear.dtype, experts, both), weights, linear.slot("weight")
     )
 
 
-class WeightJob(NamedTuple):
+class WeightCast(NamedTuple):
+    """How to cast a weight. It is the static key of that cast's tape."""
+
     treatment: Treatment
     dtype: torch.dtype
     experts: int | None
     both: bool  # make the columnwise copy now, too
 
 
-def cast_weight(job: WeightJob, weights: tuple[Tensor, ...], slot: Slot | None) -> Copies:
+def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None) -> Copies:
     """The rowwise copy of the weight whose rows lie in `weights`, and its columnwise copy, which may be lazy."""
-    first = weights[0]
-    whole = job.experts is None and len(weights) == 1
-    if whole and isinstance(first, QuantizedTensor) and (stored := first.as_weight(job.treatment, job.dtype)):
+    weight = weights[0]
+    whole = how.experts is None and len(weights) == 1
+    if whole and isinstance(weight, QuantizedTensor) and (stored := weight.as_weight(how.treatment, how.dtype)):
         return stored
-    parts = _parts_of(weights, job.experts)
-    made = copies(parts.joined(), job.treatment, Needs(True, job.both), job.dtype, slot)
-    return made if job.both else made._replace(columnwise=Deferred(parts, job.treatment, job.dtype, made.scale_inputs))
+    parts = _parts_of(weights, how.experts)
+    made = copies(parts.joined(), how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot)
+    return made if how.both else made._replace(columnwise=Deferred(parts, how.treatment, how.dtype, made.scale_inputs))
 
 
 def _parts_of(weights: tuple[Tensor, ...], experts: int | None) -> Parts:
@@ -164,33 +179,35 @@ def _parts_of(weights: tuple[Tensor, ...], experts: int | None) -> Parts:
 
 
 def _fprop(
-    linear: Linear, tensors: StageInputs, made: Copies | Gathered, weight: Copies, out: Tensor | None
+    linear: StageContext, tensors: StageInputs, made: Copies | GatheredCopies, weight: Copies, out: Tensor | None
 ) -> tuple[Source | ActivatedProduct, Tensor | None]:
     """The stage's output, as the source of the next cast; and the activation's input, if the GEMM has run."""
     x, dtype, activation, groups = made.rowwise, linear.dtype, linear.stage.activation, linear.groups
     assert x is not None and weight.rowwise is not None
     if linear.plan.calibrating:
-        _calibrate(linear, "input", arriving(x)(), groups)
+        _calibrate(linear, "input", start_gather(x)(), groups)
         _calibrate(linear, "weight", weight.rowwise, _parts_of(tensors.weights, groups and groups.experts).groups)
-    own, bias = x.own if isinstance(x, Coming) else x, None
+    local, bias = x.local if isinstance(x, InFlight) else x, None
     if tensors.biases:
-        quantized = isinstance(own, Quantized) and isinstance(weight.rowwise, Quantized) and linear.by_rows is None
+        quantized = (
+            isinstance(local, Quantized) and isinstance(weight.rowwise, Quantized) and linear.row_parallel is None
+        )
         bias = joined(tensors.biases) if groups is None else stacked(tensors.biases)
         bias = bias.to(bias_dtype(dtype, quantized, torch)).contiguous()
-    product = Product(own, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups)
-    if activation is not None and linear.fuses:
+    product = Product(local, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups)
+    if activation is not None and linear.has_epilogue:
         return ActivatedProduct(product, activation, tensors.factors), None
-    if linear.by_rows is None:
+    if linear.row_parallel is None:
         y = overlap.after_gather(product, x, out)
     else:  # the bias is added once, after the sum over the ranks
-        y = overlap.before_reduce(product._replace(bias=None), linear.by_rows.reduce)
+        y = overlap.before_reduce(product._replace(bias=None), linear.row_parallel.reduce)
         y = y if bias is None else y + bias
     if activation is not None:
         return activated(y, activation, groups, tensors.factors, None), y
     return y if groups is None else Grouped(y, groups), None
 
 
-def _calibrate(linear: Linear, role: str, matrix: object, groups: Groups | None) -> None:
+def _calibrate(linear: StageContext, role: str, matrix: object, groups: Groups | None) -> None:
     """Record the amax of an operand that stays in high precision."""
     slot = linear.slot(role)
     assert slot is not None and isinstance(matrix, Tensor)

@@ -1,4 +1,4 @@
-"""Sequence parallelism's all-gathers, which carry codes and scales wherever ranks can cast their tokens apart."""
+"""Sequence parallelism's all-gathers. They carry codes and scales wherever each rank can quantize its tokens alone."""
 
 import functools
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ottava.common.plan import Treatment
 from ottava.kernels.operands import Operand, Quantized, ScaleInputs, Source, data_of, describe
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.cast import materialize
-from ottava.pytorch.functional.copies import Deferred, Lazy, Needs, Slot, copies
+from ottava.pytorch.functional.copies import ColumnwiseCopy, Deferred, Needs, Slot, copies
 from ottava.pytorch.linear import codes
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
@@ -22,46 +22,46 @@ from ottava.pytorch.parallel.collectives import Ranks
 EVERY_RANK = slice(None)
 
 
-class Coming(NamedTuple):
+class InFlight(NamedTuple):
     """A copy whose all-gather is under way."""
 
-    own: Operand
-    of: Callable[[slice], Operand]  # waits, and gives the tokens of a run of ranks
+    local: Operand  # this rank's tokens
+    wait: Callable[[slice], Operand]  # returns the tokens of a slice of the ranks
     ranks: Ranks
 
 
-class Scattered(NamedTuple):
-    """A columnwise copy whose tokens still lie across the ranks."""
+class LocalShard(NamedTuple):
+    """This rank's part of a columnwise copy, whose all-gather has not started."""
 
-    own: Lazy | None
+    local: ColumnwiseCopy | None
     ranks: Ranks
 
 
-class Gathered(NamedTuple):
+class GatheredCopies(NamedTuple):
     """`Copies` of all ranks' tokens, which may not have arrived yet. The sums are this rank's."""
 
-    rowwise: Operand | Coming | None
-    columnwise: Lazy | Coming | Scattered | None
+    rowwise: Operand | InFlight | None
+    columnwise: ColumnwiseCopy | InFlight | LocalShard | None
     sums: Tensor | None
     factor_grad: None = None
     preactivation: None = None
 
 
-def arriving(copy: Lazy | Coming | Scattered | None) -> Callable[[], Lazy]:
-    """The function that gives a copy with all its tokens. If they are scattered, this starts to gather them."""
-    if isinstance(copy, Coming):
-        return functools.partial(copy.of, EVERY_RANK)
-    if not isinstance(copy, Scattered):
-        return lambda: cast(Lazy, copy)
-    own, ranks = copy
-    if isinstance(own, Quantized):
-        return functools.partial(codes.all_gather(own, 1, ranks), EVERY_RANK)
-    assert isinstance(own, Deferred) and isinstance(own.source, Tensor)
-    rows = collectives.all_gather(own.source, ranks)
-    return lambda: own._replace(source=rows())
+def start_gather(copy: ColumnwiseCopy | InFlight | LocalShard | None) -> Callable[[], ColumnwiseCopy]:
+    """Start to gather `copy` if it is a `LocalShard`. Returns the function that waits for it, with all its tokens."""
+    if isinstance(copy, InFlight):
+        return functools.partial(copy.wait, EVERY_RANK)
+    if not isinstance(copy, LocalShard):
+        return lambda: cast(ColumnwiseCopy, copy)
+    local, ranks = copy
+    if isinstance(local, Quantized):
+        return functools.partial(codes.all_gather(local, 1, ranks), EVERY_RANK)
+    assert isinstance(local, Deferred) and isinstance(local.source, Tensor)
+    rows = collectives.all_gather(local.source, ranks)
+    return lambda: local._replace(source=rows())
 
 
-class Gathering(NamedTuple):
+class GatherArgs(NamedTuple):
     """The arguments of `copies`, for all ranks' tokens.
 
     Every backend gives the codes and scales that one rank would, given all the tokens.
@@ -74,28 +74,30 @@ class Gathering(NamedTuple):
     slot: Slot | None
     ranks: Ranks
     known: ScaleInputs | None = None
-    saved: bool = False  # the columnwise copy waits for backward, so it must stay scattered
+    saved: bool = False  # the columnwise copy waits for backward, so it must stay a `LocalShard`
 
-    def start(self) -> Gathered:
+    def start(self) -> GatheredCopies:
         (rows, _, _, device), treatment = describe(self.source), self.treatment
         casts = treatment if isinstance(treatment, Casts) and not treatment.chained else Casts()
-        schemes = (casts.rowwise,) * self.needs.rowwise + (casts.columnwise,) * self.needs.columnwise
+        rowwise = (casts.rowwise,) if self.needs.rowwise else ()
+        columnwise = (casts.columnwise,) if self.needs.columnwise else ()
+        schemes = rowwise + columnwise
         hardware = hardware_of(device)
         whole_blocks = all(s is None or rows % _tokens_in_block(s, hardware) == 0 for s in schemes)
         return _gather.choose(_Problem(schemes, whole_blocks, treatment != Casts()), hardware).run(self)
 
 
 class _Problem(NamedTuple):
-    schemes: tuple[Scheme | None, ...]
-    whole_blocks: bool
-    casts: bool
+    schemes: tuple[Scheme | None, ...]  # of the needed copies; None if high-precision, chained or custom
+    whole_blocks: bool  # no block holds tokens of two ranks
+    casts: bool  # any copy is quantized
 
     def __str__(self) -> str:
         return " and ".join(dict.fromkeys(str(scheme or "high precision") for scheme in self.schemes)) or "nothing"
 
 
 def _tokens_in_block(scheme: Scheme, hardware: Hardware) -> int:
-    return codes.TILE if scheme.microscaled and hardware.has_microscaling else scheme.alignment
+    return codes.ROW_ALIGNMENT if scheme.microscaled and hardware.has_microscaling else scheme.alignment
 
 
 def _codes_decline(problem: _Problem, hardware: Hardware) -> str | None:
@@ -104,37 +106,40 @@ def _codes_decline(problem: _Problem, hardware: Hardware) -> str | None:
     return None if problem.whole_blocks else "needs each rank's tokens to fill whole blocks"
 
 
-def _cast_then_gather(job: Gathering) -> Gathered:
-    assert isinstance(job.treatment, Casts)
-    agree = functools.partial(_agreed, job.treatment, job.ranks)
-    own = copies(job.source, job.treatment, job.needs, job.dtype, job.slot, job.known, agree)
-    rowwise = _coming(own.rowwise, job.ranks) if job.needs.rowwise else None
-    return Gathered(rowwise, Scattered(own.columnwise, job.ranks) if job.needs.columnwise else None, sums=own.sums)
+def _cast_then_gather(args: GatherArgs) -> GatheredCopies:
+    assert isinstance(args.treatment, Casts)
+    agree = functools.partial(_agreed, args.treatment, args.ranks)
+    local = copies(args.source, args.treatment, args.needs, args.dtype, args.slot, args.known, agree)
+    rowwise = _in_flight(local.rowwise, args.ranks) if args.needs.rowwise else None
+    columnwise = LocalShard(local.columnwise, args.ranks) if args.needs.columnwise else None
+    return GatheredCopies(rowwise, columnwise, sums=local.sums)
 
 
-def _gather_only(job: Gathering) -> Gathered:
+def _gather_only(args: GatherArgs) -> GatheredCopies:
     """One all-gather serves both copies."""
-    own = copies(job.source, job.treatment, Needs(True, False, job.needs.sums), job.dtype)
-    rows = _coming(own.rowwise, job.ranks)
-    assert isinstance(own.rowwise, Tensor)
-    columns: Coming | Scattered = Coming(own.rowwise.T, lambda run: data_of(rows.of(run)).T, job.ranks)
-    if job.saved:
-        columns = Scattered(Deferred(own.rowwise, job.treatment, job.dtype, own.scale_inputs), job.ranks)
-    return Gathered(rows, columns if job.needs.columnwise else None, sums=own.sums)
+    local = copies(args.source, args.treatment, Needs(rowwise=True, sums=args.needs.sums), args.dtype)
+    rows = _in_flight(local.rowwise, args.ranks)
+    assert isinstance(local.rowwise, Tensor)
+    columns: InFlight | LocalShard = InFlight(
+        local.rowwise.T, lambda rank_slice: data_of(rows.wait(rank_slice)).T, args.ranks
+    )
+    if args.saved:
+        columns = LocalShard(Deferred(local.rowwise, args.treatment, args.dtype, local.scale_inputs), args.ranks)
+    return GatheredCopies(rows, columns if args.needs.columnwise else None, sums=local.sums)
 
 
-def _gather_then_cast(job: Gathering) -> Gathered:
-    own, (rowwise, columnwise, sums, _) = materialize(job.source), job.needs
-    needs = Needs(rowwise, columnwise and not job.saved)
-    made = copies(collectives.all_gather(own, job.ranks)(), job.treatment, needs, job.dtype, job.slot)
-    later = Scattered(Deferred(own, job.treatment, job.dtype, made.scale_inputs), job.ranks)
-    total = own.sum(0, dtype=torch.float32) if sums else None
-    return Gathered(made.rowwise, later if columnwise and job.saved else made.columnwise, sums=total)
+def _gather_then_cast(args: GatherArgs) -> GatheredCopies:
+    local, (rowwise, columnwise, sums, _) = materialize(args.source), args.needs
+    needs = Needs(rowwise, columnwise and not args.saved)
+    made = copies(collectives.all_gather(local, args.ranks)(), args.treatment, needs, args.dtype, args.slot)
+    later = LocalShard(Deferred(local, args.treatment, args.dtype, made.scale_inputs), args.ranks)
+    total = local.sum(0, dtype=torch.float32) if sums else None
+    return GatheredCopies(made.rowwise, later if columnwise and args.saved else made.columnwise, sums=total)
 
 
-def _coming(own: Operand | None, ranks: Ranks) -> Coming:
-    assert own is not None
-    return Coming(own, codes.all_gather(own, 0, ranks), ranks)
+def _in_flight(local: Operand | None, ranks: Ranks) -> InFlight:
+    assert local is not None
+    return InFlight(local, codes.all_gather(local, 0, ranks), ranks)
 
 
 _gather = Dispatcher(
@@ -147,14 +152,17 @@ _gather = Dispatcher(
 )
 
 
-def _agreed(casts: Casts, ranks: Ranks, own: ScaleInputs) -> ScaleInputs:
-    """A scale that spans tokens must be the same on all ranks, even a delayed one whose amaxes they do not share."""
+def _agreed(casts: Casts, ranks: Ranks, local: ScaleInputs) -> ScaleInputs:
+    """All-reduce so that ranks share each scale that spans tokens: the largest amax, or the smallest delayed scale.
+
+    Delayed scales need this too, since the ranks may not share their amaxes.
+    """
     scheme = casts.rowwise or casts.columnwise
     how: Literal["min", "max"] = "min" if scheme is not None and scheme.rule == "delayed" else "max"
-    rowwise, columnwise = own.rowwise, own.columnwise
+    rowwise, columnwise = local.rowwise, local.columnwise
     if rowwise is not None and casts.rowwise is not None and casts.rowwise.block != ROW:
         rowwise = collectives.all_reduce(rowwise, ranks, how)()
     if columnwise is not None:
-        shared = columnwise is own.rowwise and rowwise is not own.rowwise
+        shared = columnwise is local.rowwise and rowwise is not local.rowwise
         columnwise = rowwise if shared else collectives.all_reduce(columnwise, ranks, how)()
-    return ScaleInputs(rowwise, columnwise, own.slot)
+    return ScaleInputs(rowwise, columnwise, local.slot)

@@ -10,8 +10,8 @@ from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
 from ottava.kernels.operands import Groups, Normalized, Product, Source
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.copies import (
+    ColumnwiseCopy,
     Copies,
-    Lazy,
     Slot,
     ready,
 )
@@ -19,7 +19,7 @@ from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.epilogue import ActivatedProduct
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.linear.chain import Chain, Stage
-from ottava.pytorch.linear.gather import Scattered
+from ottava.pytorch.linear.gather import LocalShard
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -27,19 +27,20 @@ class Slots(NamedTuple):
     """The delayed scales of one stage, in one direction."""
 
     scales: Scales  # of the stage's layer
-    linear: int  # the stage's number within that layer
+    stage_index: int  # within that layer
 
     def of(self, role: str) -> Slot:
+        """The first expert's slot for `role`. A layer's scales lie as `[linear, role]`; each expert is a linear."""
         roles = FORWARD_ROLES if role in FORWARD_ROLES else BACKWARD_ROLES
-        return Slot(*self.scales, self.linear * len(roles) + roles.index(role), len(roles))
+        return Slot(*self.scales, position=self.stage_index * len(roles) + roles.index(role), stride=len(roles))
 
 
 class Wgrad(NamedTuple):
     """The GEMM of a weight's gradient, which is still to run."""
 
-    dy: Lazy
-    x: Lazy
-    promote: bool
+    dy: ColumnwiseCopy  # stands for `[out, tokens]`
+    x: ColumnwiseCopy  # stands for `[in, tokens]`
+    promote: bool  # move FP8 partial sums to true FP32 (`use_split_accumulator`)
     groups: Groups | None
     row_shape: tuple[int, ...]  # that of a weight parameter, less its first dimension
 
@@ -58,20 +59,20 @@ class Extras(NamedTuple):
     slots: Slots | None = None
     cached: Copies | None = None  # of the weight, for forward
     sink: Callable[[Wgrad], None] | None = None  # takes over the weight's gradient, in backward
-    watch: Callable[[str, Source, Slot | None], None] | None = None  # is shown each operand's role, source and slot
+    watch: Callable[[str, Source, Slot | None], None] | None = None  # `watch(role, source, slot)`, for `Monitor`
 
 
 class Wanted(NamedTuple):
     """Which gradients backward must give for one stage."""
 
-    input: bool  # that of the GEMM's input, since something before it trains
+    input: bool  # the gradient of the GEMM's input, since something before it trains
     weights: bool
     biases: bool
     factors: bool
 
 
 class Job(NamedTuple):
-    """All of a call but its tensors. Backward reads no other setting."""
+    """The settings of both passes. Backward reads no other."""
 
     chain: Chain
     plans: tuple[LinearPlan, ...]
@@ -79,7 +80,7 @@ class Job(NamedTuple):
     sharded: bool  # FSDP frees the weights between the passes, so no copy of them may stay either
 
 
-class Linear(NamedTuple):
+class StageContext(NamedTuple):
     """One stage, as one pass sees it."""
 
     stage: Stage
@@ -88,47 +89,59 @@ class Linear(NamedTuple):
     extras: Extras
     dtype: torch.dtype  # of everything in high precision
     groups: Groups | None  # of the tokens
-    by_columns: Split | None  # the split, if this linear is column-parallel
-    by_rows: Split | None
-    fuses: bool  # its activation may be the epilogue of its fprop, and the gradient that of the next stage's dgrad
+    column_parallel: Split | None  # the split, if this linear is column-parallel
+    row_parallel: Split | None  # the split, if it is row-parallel
+    has_epilogue: bool  # its activation may run in its fprop kernel, and the gradient in the next stage's dgrad
 
     def slot(self, role: str) -> Slot | None:
         return self.extras.slots and self.extras.slots.of(role)
 
     def show(self, role: str, source: Source | ActivatedProduct) -> None:
+        """Pass an operand to the monitor, if there is one. A GEMM that is still to run is run an extra time for it."""
         if self.extras.watch is not None:
-            source = source.given(gemm(source.product)) if isinstance(source, ActivatedProduct) else source
+            source = source.with_result(gemm(source.product)) if isinstance(source, ActivatedProduct) else source
             self.extras.watch(role, source, self.slot(role))
 
 
-def linears_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups: Groups | None) -> list[Linear]:
-    (stages, split), last, linears = (job.chain.stages, job.chain.split), len(job.plans) - 1, []
+def contexts_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups: Groups | None) -> list[StageContext]:
+    stages, split = job.chain.stages, job.chain.split
+    last, contexts = len(job.plans) - 1, []
     for index, stage in enumerate(stages):
-        by_columns = split if split is not None and split.column and index == 0 else None
-        by_rows = split if split is not None and split.row and index == last else None
+        column_parallel = split if split is not None and split.column and index == 0 else None
+        row_parallel = split if split is not None and split.row and index == last else None
         feeds_a_cast = stage.activation is not None and index < last and stages[index + 1].norm is None
-        fuses = feeds_a_cast and split is None and epilogue.pays(groups)
-        own = job.plans[index], job.wanted[index], extras[index] if extras else Extras()
-        linears.append(Linear(stage, *own, dtype, groups, by_columns, by_rows, fuses))
-    return linears
+        has_epilogue = feeds_a_cast and split is None and epilogue.should_fuse(groups)
+        context = StageContext(
+            stage=stage,
+            plan=job.plans[index],
+            wanted=job.wanted[index],
+            extras=extras[index] if extras else Extras(),
+            dtype=dtype,
+            groups=groups,
+            column_parallel=column_parallel,
+            row_parallel=row_parallel,
+            has_epilogue=has_epilogue,
+        )
+        contexts.append(context)
+    return contexts
 
 
-class Kept(NamedTuple):
+class SavedStage(NamedTuple):
     """What backward keeps of one stage."""
 
     normalized: Normalized | None
-    x: Lazy | Scattered | None  # columnwise, for wgrad
-    weight: Lazy | None  # columnwise, for dgrad
+    x: ColumnwiseCopy | LocalShard | None  # columnwise, for wgrad
+    weight: ColumnwiseCopy | None  # columnwise, for dgrad
     preactivation: Tensor | None
     factors: Tensor | None
     weight_dtype: torch.dtype
     row_shape: tuple[int, ...]
 
 
-class Saved(NamedTuple):
+class SavedChain(NamedTuple):
     """All that the forward pass leaves for backward."""
 
     shape: torch.Size  # of the input
     dtype: torch.dtype
     groups: Groups | None
-    stages: tuple[Kept, ...]
+    stages: tuple[SavedStage, ...]

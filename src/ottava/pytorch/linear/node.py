@@ -18,7 +18,7 @@ from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear import taped
 from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
-from ottava.pytorch.linear.forward import WeightJob, cast_weight
+from ottava.pytorch.linear.forward import WeightCast, cast_weight
 from ottava.pytorch.linear.job import Extras, Slots, Wgrad
 from ottava.pytorch.linear.taped import Grads
 from ottava.pytorch.runtime import internals, tree
@@ -30,26 +30,33 @@ Outputs = Tensor | tuple[Tensor, Tensor]  # the second is the norm's, if the cha
 
 
 class Hooks(NamedTuple):
-    """What a layer does differently for one stage, in eager mode."""
+    """What a layer does differently for one stage, in eager mode.
 
-    cache: Callable[[Callable[[], Copies]], Copies] | None = None  # is given the function that casts the weight
-    sink: Callable[[Wgrad], Grads] | None = None  # returns what autograd gets for each of the weight's parameters
+    `cache(cast)` returns the weight's cached copies, and calls `cast()` on a miss.
+    `sink(wgrad)` takes over the weight's gradient, and returns what autograd gets for each of its parameters.
+    `watch(role, source, slot)` shows an operand to a `Monitor`.
+    """
+
+    cache: Callable[[Callable[[], Copies]], Copies] | None = None
+    sink: Callable[[Wgrad], Grads] | None = None
     watch: Callable[[str, Source, Slot | None], None] | None = None
 
 
 class Call(NamedTuple):
-    """One call of a chain, but for its inputs. Its stages may belong to several layers."""
+    """Everything about one call of a chain except its tensors. Its stages may belong to several layers."""
 
     chain: Chain
     plans: tuple[LinearPlan, ...]  # for each stage
     stage_counts: tuple[int, ...] = (1,)  # for each layer
     sharded: bool = False  # by FSDP
-    delayed: tuple[CallScales | None, ...] = ()  # for each layer, or empty
+    delayed: tuple[CallScales | None, ...] = ()  # each layer's delayed scales, or empty
     hooks: tuple[Hooks, ...] = ()  # for each stage, or empty
 
     def slots(self, scales: Sequence[Scales | None]) -> list[Slots | None]:
-        """For each stage, given the scales of each layer."""
-        return [own and Slots(own, index) for own, count in zip(scales, self.stage_counts) for index in range(count)]
+        """Each stage's slots, from each layer's scales."""
+        return [
+            layer and Slots(layer, index) for layer, count in zip(scales, self.stage_counts) for index in range(count)
+        ]
 
 
 def run(call: Call, inputs: Inputs) -> Outputs:
@@ -62,9 +69,9 @@ def run(call: Call, inputs: Inputs) -> Outputs:
 
 
 @torch.compiler.allow_in_graph
-def run_compiled(call: Call, inputs: Inputs, layers: tuple[TracedScales | None, ...]) -> Outputs:
+def run_compiled(call: Call, inputs: Inputs, scales: tuple[TracedScales | None, ...]) -> Outputs:
     """`run`, hidden from Dynamo: the compiler traces it with fake tensors and records only the ops."""
-    return snapshots.around_forward(layers, lambda delayed: run(call._replace(delayed=delayed), inputs))
+    return snapshots.around_forward(scales, lambda delayed: run(call._replace(delayed=delayed), inputs))
 
 
 def _torch_linear(call: Call, inputs: Inputs) -> Tensor:
@@ -84,8 +91,9 @@ _taped_weight = Taped(cast_weight)
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: Inputs, recording: bool, x: Tensor, *rest: Tensor | None) -> Outputs:
-        needs_grad = ctx.needs_input_grad[3:] if recording else (False,) * (1 + len(rest))
+    def forward(ctx: Any, call: Call, inputs: Inputs, grad_enabled: bool, x: Tensor, *rest: Tensor | None) -> Outputs:
+        """`x` and `rest` are `inputs.differentiable()`. The three arguments before them get no gradient."""
+        needs_grad = ctx.needs_input_grad[3:] if grad_enabled else (False,) * (1 + len(rest))
         joined, precision = inputs, ""
         layout = joined_layout = inputs.layout()
         if inputs.sizes is not None:
@@ -94,24 +102,26 @@ class _Node(torch.autograd.Function):
             precision = torch.backends.cuda.matmul.fp32_precision  # only our grouped GEMM reads it
         settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
         extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
-        output, norm, saved, backward = taped.run_forward(settings, x, inputs.sizes, inputs.out, extras, *rest)
-        ctx.left = call, layout, inputs.dgrad_out, backward, len(saved)
-        ctx.save_for_backward(*saved, *(() if joined is inputs else _behind(saved, joined, inputs)))
+        output, norm, saved, run_backward = taped.run_forward(settings, x, inputs.sizes, inputs.out, extras, *rest)
+        ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved)
+        ctx.save_for_backward(*saved, *(() if joined is inputs else _aliased_weights(saved, joined, inputs)))
         return output if norm is None else (output, norm)
 
     @staticmethod
     @internals.materializing
     def backward(ctx: Any, grad: Tensor, norm_grad: Tensor | None = None) -> Grads:
-        call, layout, dgrad_out, backward, saved_count = ctx.left
+        call, layout, dgrad_out, run_backward, saved_count = ctx.for_backward
         saved = tree.saved_tensors(ctx)[:saved_count]
+        # Three Nones are returned for `call`, `inputs` and `grad_enabled`. The None passed is `Taped`'s static key.
         if not (call.delayed or call.hooks):
-            return None, None, None, *backward(None, grad, norm_grad, dgrad_out, (), *saved)
+            return None, None, None, *run_backward(None, grad, norm_grad, dgrad_out, (), *saved)
 
         def gradients(scales: Sequence[Scales | None]) -> list[Tensor | None]:
             delivered: dict[int, Grads] = {}
-            grads = list(backward(None, grad, norm_grad, dgrad_out, _backward_extras(call, scales, delivered), *saved))
-            for index, own in delivered.items():
-                for position, weight_grad in zip(_weight_positions(layout)[index], own):
+            extras = _backward_extras(call, scales, delivered)
+            grads = list(run_backward(None, grad, norm_grad, dgrad_out, extras, *saved))
+            for index, weight_grads in delivered.items():
+                for position, weight_grad in zip(_weight_positions(layout)[index], weight_grads):
                     grads[position] = weight_grad
             return grads
 
@@ -134,36 +144,37 @@ def _joined(stage: StageInputs) -> StageInputs:
     return stage._replace(weights=whole(stage.weights), biases=whole(stage.biases))
 
 
-def _behind(saved: tuple[Tensor, ...], joined: Inputs, inputs: Inputs) -> list[Tensor]:
-    """The weights behind any joined view that backward reads. Only their own versions show a change in place."""
+def _aliased_weights(saved: tuple[Tensor, ...], joined: Inputs, inputs: Inputs) -> list[Tensor]:
+    """The parameters that a saved joined view aliases. They are saved only for autograd to see in-place changes."""
     pairs = [(view.weights[0], stage.weights) for view, stage in zip(joined.stages, inputs.stages)]
     return [part for view, parts in pairs if view is not parts[0] and any(view is t for t in saved) for part in parts]
 
 
 def _forward_extras(call: Call, inputs: Inputs) -> tuple[Extras, ...]:
-    slots = call.slots([own and own.forward for own in call.delayed]) or [None] * len(call.plans)
+    slots = call.slots([scales and scales.forward for scales in call.delayed]) or [None] * len(call.plans)
     if not call.hooks:
-        return tuple([Extras(own) for own in slots])
+        return tuple([Extras(stage_slots) for stage_slots in slots])
     experts, extras = None if inputs.sizes is None else len(inputs.sizes), []
-    for own, hooks, plan, stage in zip(slots, call.hooks, call.plans, inputs.stages):
+    for stage_slots, hooks, plan, stage in zip(slots, call.hooks, call.plans, inputs.stages):
         cached = None
         if hooks.cache is not None:
-            job, slot = WeightJob(plan.weight, inputs.x.dtype, experts, both=True), own and own.of("weight")
-            cached = hooks.cache(functools.partial(_taped_weight, job, stage.weights, slot))
-        extras.append(Extras(own, cached, watch=hooks.watch))
+            weight_cast = WeightCast(plan.weight, inputs.x.dtype, experts, both=True)
+            slot = stage_slots and stage_slots.of("weight")
+            cached = hooks.cache(functools.partial(_taped_weight, weight_cast, stage.weights, slot))
+        extras.append(Extras(stage_slots, cached, watch=hooks.watch))
     return tuple(extras)
 
 
 def _backward_extras(call: Call, scales: Sequence[Scales | None], delivered: dict[int, Grads]) -> tuple[Extras, ...]:
     """What each stage's sink returns goes into `delivered`, under the stage's number."""
     if not call.hooks:
-        return tuple([Extras(own) for own in call.slots(scales)])
+        return tuple([Extras(stage_slots) for stage_slots in call.slots(scales)])
 
     def deliver(index: int, sink: Callable[[Wgrad], Grads], wgrad: Wgrad) -> None:
         delivered[index] = sink(wgrad)
 
     slots = call.slots(scales) or [None] * len(call.plans)
     return tuple(
-        Extras(own, sink=hooks.sink and functools.partial(deliver, index, hooks.sink), watch=hooks.watch)
-        for index, (own, hooks) in enumerate(zip(slots, call.hooks))
+        Extras(stage_slots, sink=hooks.sink and functools.partial(deliver, index, hooks.sink), watch=hooks.watch)
+        for index, (stage_slots, hooks) in enumerate(zip(slots, call.hooks))
     )

@@ -24,7 +24,7 @@ class Binding(NamedTuple):
 
 
 class _Answers(NamedTuple):
-    """What a custom recipe with these settings has said."""
+    """The cached plans of a `CustomRecipe`, and the settings that they were made for."""
 
     settings: tuple[object, ...]
     plans: Plans
@@ -41,7 +41,7 @@ class LayerState:
         """`linears` has a name for each stage of the layer, such as "fc1". `experts` is None for a dense layer."""
         self.name, self.linears, self.experts = name, linears, experts
         self.bound: Binding | None = None
-        self.unquantized: tuple[bool, ...] | None = None  # whether fprop, dgrad and wgrad stay in high precision
+        self.unquantized: tuple[bool, ...] | None = None  # (fprop, dgrad, wgrad): which stay in high precision
         self.delayed = DelayedState(len(linears) * (experts or 1))
         self.log: ReplayLog[Any] = ReplayLog()
         self.cache, self.queue = WeightCache(), WgradQueue()
@@ -108,7 +108,7 @@ class LayerState:
         return self._custom.plans
 
 
-living: weakref.WeakSet[LayerState] = weakref.WeakSet()
+living: weakref.WeakSet[LayerState] = weakref.WeakSet()  # every state, so that graph capture can clear the caches
 
 
 def state_of(module: nn.Module) -> LayerState | None:

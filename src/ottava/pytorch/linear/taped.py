@@ -1,19 +1,19 @@
 """The two passes as autograd and tapes see them: functions of flat lists of tensors.
 
 A repeated call costs the host only what is done outside these functions. So whatever follows from shapes and flags,
-such as which gradients are wanted and how they fall apart, is worked out inside.
+such as which gradients are wanted and how to split them among the parameters, is worked out inside.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from ottava.common.plan import LinearPlan
-from ottava.pytorch.linear.backward import OutputGrads, backward
-from ottava.pytorch.linear.chain import Chain, Inputs, Layout, by_stage
+from ottava.pytorch.linear.backward import OutputGrads, StageGrads, backward
+from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
 from ottava.pytorch.linear.forward import forward
-from ottava.pytorch.linear.job import Extras, Job, Saved, Wanted
+from ottava.pytorch.linear.job import Extras, Job, SavedChain, Wanted
 from ottava.pytorch.runtime import tree
 from ottava.pytorch.runtime.tape import Taped
 
@@ -29,18 +29,18 @@ class Settings(NamedTuple):
     layout: Layout  # of the parameters, as autograd has them
     needs_grad: tuple[bool, ...]  # for each of `Inputs.differentiable`
     joined_layout: Layout  # of the tensors that are passed, in which experts' parameters may be joined
-    fp32_precision: str  # torch's setting, which a tape must not outlive
+    fp32_precision: str  # torch's setting. Never read: it is here so that a change records a new tape
 
 
 class Result(NamedTuple):
     output: Tensor
     norm: Tensor | None
     saved: tuple[Tensor, ...]
-    backward: Taped[Grads]  # of (None, grad, norm_grad, dgrad_out, extras, *saved); in autograd's order
+    backward: Taped[Grads]  # `_run_backward`, which takes the arguments from `_static` on
 
 
 class _Cut(NamedTuple):
-    """How the gradient of several parameters, which the backward pass gives as one, falls apart into theirs."""
+    """How to split the concatenated gradient of several parameters among them."""
 
     rows: tuple[int, ...]  # of each parameter
     row_shape: tuple[int, ...]
@@ -62,6 +62,12 @@ class _Cut(NamedTuple):
 class _Cuts(NamedTuple):
     biases: _Cut
     weights: _Cut
+
+    def apply(self, grads: StageGrads) -> StageInputs:
+        """Each of a stage's gradients, or None, in the place of its tensor."""
+        biases = cast(tuple[Tensor, ...], self.biases.apply(grads.biases))
+        weights = cast(tuple[Tensor, ...], self.weights.apply(grads.weights))
+        return StageInputs(weights, biases, grads.gamma, grads.beta, grads.factors)
 
 
 @Taped
@@ -98,18 +104,16 @@ def _wanted(settings: Settings) -> tuple[Wanted, ...]:
 
 def _run_backward(
     job: Job,
-    skeleton: Saved,
+    skeleton: SavedChain,
     cuts: list[_Cuts],
-    _: None,
+    _static: None,  # `Taped`'s static key. Each forward tape has a backward of its own, so none is needed
     grad: Tensor,
     norm_grad: Tensor | None,
     dgrad_out: Tensor | None,
     extras: tuple[Extras, ...],
     *saved: Tensor,
 ) -> Grads:
+    """The gradients, in the order of `Inputs.differentiable`."""
     grads = backward(job, tree.fill(skeleton, saved), OutputGrads(grad, norm_grad, dgrad_out), extras)
-    flat = [grads.x]
-    for stage, cut in zip(grads.stages, cuts):
-        flat += stage.factors, stage.gamma, stage.beta, *cut.biases.apply(stage.biases)
-        flat += cut.weights.apply(stage.weights)
-    return tuple(flat)
+    stages = tuple([cut.apply(stage) for stage, cut in zip(grads.stages, cuts)])
+    return tuple(Inputs(cast(Tensor, grads.x), stages).differentiable())

@@ -18,28 +18,29 @@ from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
 
 Weights = tuple[Tensor, ...]
-Deliver = Callable[[Weights, Wgrad, int], object]  # the number is that of the backward pass
+Deliver = Callable[[Weights, Wgrad, int], object]  # (weights, wgrad, id of the backward pass)
 Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 
 # Marks on a parameter, so that layers which share it share them too.
 _STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
-_WRITTEN_IN = "_main_grad_written_in"  # the number of a backward pass
-_REPLAYED = "_stepped_by_a_graph"  # whose replays run no Python
-_FUSED = "grad_added_to_main_grad"  # Megatron-Core's
+_WRITTEN_IN = "_main_grad_written_in"  # the id of the backward pass that last wrote it
+_STEPPED_BY_GRAPH = "_stepped_by_a_graph"  # a captured optimizer step updates it, unseen by Python
+_ADDED = "grad_added_to_main_grad"  # Megatron-Core's flag
 
 
 def begin_step(parts: Weights) -> None:
-    """A first microbatch: the next gradient to arrive overwrites `main_grad`. A checkpoint's replay begins no step."""
+    """A first microbatch: the next gradient to arrive overwrites `main_grad`. A recomputation begins no step."""
     if internals.training() and not internals.in_backward():
         for part in parts:
             setattr(part, _STALE, True)
 
 
-def sink(parts: Weights, fused: bool, queue: "WgradQueue | None", index: int) -> Sink | None:
+def sink(parts: Weights, to_main_grad: bool, queue: "WgradQueue | None", index: int) -> Sink | None:
     """Where one call of a layer's linear number `index` sends its weight's gradient. None leaves it to autograd."""
     if queue is not None:
-        return functools.partial(queue.put, index, _Call(parts, _into_main_grad if fused else _into_grad))
-    return functools.partial(_fused, parts, internals.backward_task()) if fused else None
+        deliver: Deliver = _into_main_grad if to_main_grad else _into_grad
+        return functools.partial(queue.put, index, _DelayedWgrad(parts, deliver))
+    return functools.partial(_main_grad_sink, parts, internals.backward_task()) if to_main_grad else None
 
 
 @Taped
@@ -60,17 +61,17 @@ class _OptimizerSteps:
         self.count += 1
         for group in optimizer.param_groups if is_capturing() else ():
             for parameter in group["params"]:
-                setattr(parameter, _REPLAYED, True)
+                setattr(parameter, _STEPPED_BY_GRAPH, True)
 
 
 _optimizer_steps = _OptimizerSteps()
 
 
 def stamp(parts: Weights) -> object | None:
-    """A value that stays equal until these weights show a sign of change. None if they may change without one."""
+    """A cache key that changes with these weights. None if their changes cannot be detected."""
     capturing = is_capturing()
     stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in _storage_of(part)]
-    if (hasattr(parts[0], _REPLAYED) and not capturing) or any(map(Tensor.is_inference, stored)):
+    if (hasattr(parts[0], _STEPPED_BY_GRAPH) and not capturing) or any(map(Tensor.is_inference, stored)):
         return None
     versions = internals.versions(stored)
     # What a graph computes exists only in its replays, and it must not read what eager calls may free.
@@ -88,7 +89,7 @@ class _Cached(NamedTuple):
 
 
 class WeightCache:
-    """Quantized weights, until the next first microbatch or change of the weight. Copies and pickles start empty."""
+    """Quantized weights, until the next first microbatch or change of the weight. Deep copies and pickles are empty."""
 
     def __init__(self) -> None:
         self._entries: dict[int, _Cached] = {}
@@ -115,31 +116,34 @@ class WeightCache:
         return entry.copies
 
 
-class _Call:
-    """One call of a linear whose weight gradient is delayed. A split backward visits it twice."""
+class _DelayedWgrad:
+    """One call of a linear whose weight gradient is delayed.
+
+    Zero-bubble pipelines split backward: they run it once for the inputs, and then again for the weights.
+    """
 
     def __init__(self, parts: Weights, deliver: Deliver) -> None:
         self.parts, self.deliver = parts, deliver
-        self.replayed_in = internals.backward_task()
+        self.recomputed_in = internals.backward_task()  # the backward pass that recomputes the call; negative if none
         self.asked = False  # a pass has asked for its weight gradient
-        self.ahead = False  # `backward_dw` has delivered one that no pass had asked for
+        self.delivered_early = False  # `backward_dw` has delivered one that no pass had asked for
 
 
 class _Waiting(NamedTuple):
-    call: _Call
+    call: _DelayedWgrad
     wgrad: Wgrad
-    backward: int  # the number of the pass that left it
+    backward_id: int  # of the pass that left it
     asked: bool
     versions: tuple[int, ...]  # of the operands, which autograd no longer watches
     step: int  # how many optimizer steps came before it
 
-    def outdated_by(self, call: _Call) -> bool:
+    def outdated_by(self, call: _DelayedWgrad) -> bool:
         return self.call is call or self.step != _optimizer_steps.count
 
 
-def _outermost_pass(replayed_in: int) -> int:
-    """The number of this backward pass. A reentrant checkpoint runs one of its own, inside that which replays it."""
-    return replayed_in if replayed_in >= 0 else internals.backward_task()
+def _outermost_pass(recomputed_in: int) -> int:
+    """The id of the outer backward pass: a reentrant checkpoint nests one of its own in it."""
+    return recomputed_in if recomputed_in >= 0 else internals.backward_task()
 
 
 def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
@@ -149,36 +153,36 @@ def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
 
 
 class WgradQueue:
-    """Weight gradients that wait for `backward_dw`, oldest first, for each linear. Copies and pickles start empty."""
+    """Each linear's weight gradients that wait for `backward_dw`, oldest first. Deep copies and pickles are empty."""
 
     def __init__(self) -> None:
         self._waiting: dict[int, list[_Waiting]] = {}
-        self.under_ddp = False  # remembered, since a checkpoint's replay runs outside DDP's forward
+        self.under_ddp = False  # remembered, since a checkpoint's recomputation runs outside DDP's forward
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WgradQueue, ()
 
     def can_wait(self, parts: Weights, sharded: bool) -> bool:
-        """A `.grad` that comes late would miss the reduction of DDP or FSDP, and a computed weight's source."""
+        """False under DDP or FSDP, whose reduction would miss a late gradient, and for weights that are not leaves."""
         self.under_ddp = self.under_ddp or internals.in_ddp_forward()
         return not (self.under_ddp or sharded) and all(part.is_leaf for part in parts)
 
-    def put(self, index: int, call: _Call, wgrad: Wgrad) -> tuple[None, ...]:
+    def put(self, index: int, call: _DelayedWgrad, wgrad: Wgrad) -> tuple[None, ...]:
         """Queue a call's gradient, once for both halves of a split backward.
 
-        A pass that asks for the inputs' gradients alone may be a schedule's, which leaves the rest to `backward_dw`, or
-        a probe. So its gradient waits behind those that were asked for, and is dropped if it outlasts a step.
+        A pass that asks for the inputs' gradients alone may be a pipeline's, which leaves the rest to `backward_dw`, or
+        a mere `autograd.grad`. So its gradient waits behind those asked for, and is dropped if it outlasts a step.
         """
         queue, asked = self._waiting.setdefault(index, []), any(internals.gradients_asked_for(call.parts))
         if asked:
             queue[:] = [waiting for waiting in queue if waiting.asked or not waiting.outdated_by(call)]
-        repeated = call.ahead if asked else call.asked
+        repeated = call.delivered_early if asked else call.asked
         if not repeated:
-            backward, versions = _outermost_pass(call.replayed_in), _operand_versions(wgrad)
-            queue.append(_Waiting(call, wgrad, backward, asked, versions, _optimizer_steps.count))
+            backward_id, versions = _outermost_pass(call.recomputed_in), _operand_versions(wgrad)
+            queue.append(_Waiting(call, wgrad, backward_id, asked, versions, _optimizer_steps.count))
             queue.sort(key=lambda waiting: not waiting.asked)
         if asked:
-            call.asked, call.ahead = True, False
+            call.asked, call.delivered_early = True, False
         return (None,) * len(call.parts)
 
     @torch.no_grad()
@@ -186,8 +190,8 @@ class WgradQueue:
         """Deliver all that the oldest backward pass left, for however many calls. False if nothing was waiting."""
         queues = [queue for queue in self._waiting.values() if queue]
         for queue in queues:
-            oldest = queue[0].backward
-            while queue and queue[0].backward == oldest:
+            oldest = queue[0].backward_id
+            while queue and queue[0].backward_id == oldest:
                 call, wgrad, _, asked, versions, _ = queue[0]
                 if _operand_versions(wgrad) != versions:
                     raise RuntimeError(
@@ -195,12 +199,12 @@ class WgradQueue:
                         "delay_wgrad_compute=True, call backward_dw() before reusing their memory"
                     )
                 call.deliver(call.parts, wgrad, oldest)
-                call.ahead = not asked
+                call.delivered_early = not asked
                 del queue[0]  # only now, so that an error loses nothing
         return bool(queues)
 
 
-def _into_grad(weights: Weights, wgrad: Wgrad, backward: int) -> None:
+def _into_grad(weights: Weights, wgrad: Wgrad, backward_id: int) -> None:
     """What autograd would have done."""
     dtypes = [weight.grad_dtype or weight.dtype for weight in weights]
     whole = _compute(functools.reduce(torch.promote_types, set(dtypes)), wgrad, None)
@@ -210,41 +214,44 @@ def _into_grad(weights: Weights, wgrad: Wgrad, backward: int) -> None:
             weight.grad = grad.to(dtype) if weight.grad is None else weight.grad.add_(grad)
 
 
-def _fused(weights: Weights, replayed_in: int, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
+def _main_grad_sink(weights: Weights, recomputed_in: int, wgrad: Wgrad) -> tuple[Tensor | None, ...]:
     """Returns what autograd gets: nothing, or a dummy for those who rely on its hooks firing."""
     asked = internals.gradients_asked_for(weights)
-    _into_main_grad(weights, wgrad, _outermost_pass(replayed_in), asked)
+    _into_main_grad(weights, wgrad, _outermost_pass(recomputed_in), asked)
     return tuple([_dummy_grad(weight) if wanted else None for weight, wanted in zip(weights, asked)])
 
 
-def _into_main_grad(weights: Weights, wgrad: Wgrad, backward: int, asked: list[bool] | None = None) -> None:
+def _into_main_grad(weights: Weights, wgrad: Wgrad, backward_id: int, asked: list[bool] | None = None) -> None:
     """For the weights that are `asked` for, or else for all that train."""
     asked = asked or [weight.requires_grad for weight in weights]
     targets = {index: _main_grad(weight) for index, weight in enumerate(weights) if asked[index]}
     if not targets:
         return
     dtype = next(iter(targets.values())).dtype
-    if len(weights) == 1 and not _overwrites(weights[0], backward):
+    if len(weights) == 1 and not _overwrites(weights[0], backward_id):
         _compute(dtype, wgrad, targets[0])
     else:
         grads = _compute(dtype, wgrad, None).split([len(weight) for weight in weights])
         for index, target in targets.items():
-            (target.copy_ if _overwrites(weights[index], backward) else target.add_)(grads[index])
+            (target.copy_ if _overwrites(weights[index], backward_id) else target.add_)(grads[index])
     for index in targets:
         marks = vars(weights[index])
-        marks[_STALE], marks[_WRITTEN_IN] = False, backward
-        if hasattr(weights[index], _FUSED):
-            setattr(weights[index], _FUSED, True)
+        marks[_STALE], marks[_WRITTEN_IN] = False, backward_id
+        if hasattr(weights[index], _ADDED):
+            setattr(weights[index], _ADDED, True)
 
 
-def _overwrites(weight: Tensor, backward: int) -> bool:
-    """Only the first gradient to arrive does: in a step, or under `overwrite_main_grad` in a backward pass."""
+def _overwrites(weight: Tensor, backward_id: int) -> bool:
+    """Whether to overwrite `main_grad` rather than add to it.
+
+    True for the first gradient of a step, or under `overwrite_main_grad` for the first of a backward pass.
+    """
     if getattr(weight, _STALE, False):
         return True
     if not getattr(weight, "overwrite_main_grad", False):
         return False
     # Megatron-FSDP lowers its flag when it takes the buffer's contents away.
-    return getattr(weight, _WRITTEN_IN, None) != backward or not getattr(weight, _FUSED, True)
+    return getattr(weight, _WRITTEN_IN, None) != backward_id or not getattr(weight, _ADDED, True)
 
 
 def _main_grad(weight: Any) -> Tensor:
@@ -260,6 +267,6 @@ def _main_grad(weight: Any) -> Tensor:
 
 
 def _dummy_grad(weight: Tensor) -> Tensor | None:
-    if not hasattr(weight, _FUSED):
+    if not hasattr(weight, _ADDED):
         return None
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)

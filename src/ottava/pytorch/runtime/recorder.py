@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ottava.common.formats import round_up
-from ottava.kernels.runtime.device import watcher
+from ottava.kernels.runtime.device import thread_state
 from ottava.pytorch.runtime import internals
 
 _ALLOCATORS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
@@ -70,16 +70,16 @@ class Recorder(TorchFunctionMode):
         self.abandoned = False
 
     def __enter__(self) -> "Recorder":
-        watcher.recorder = self
+        thread_state.recorder = self
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
-        watcher.recorder = None
+        thread_state.recorder = None
         super().__exit__(*error)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if watcher.recorder is None:  # during a `call_out`
+        if thread_state.recorder is None:  # during a `call_out`
             return result
         if func is Tensor.__setitem__:
             self._write(self._call(func, *args), [])
@@ -129,11 +129,11 @@ class Recorder(TorchFunctionMode):
         """Call one of the inputs, and record the call but not what it does."""
         self._write(f"{self.functions[id(function)]}({', '.join(map(self._code, arguments))})", [])
         self.lines[-1].reads.append(self.functions[id(function)])
-        watcher.recorder = None
+        thread_state.recorder = None
         try:
             function(*arguments)
         finally:
-            watcher.recorder = self
+            thread_state.recorder = self
 
     def compile(self, result: Any, current_stream: Callable[[], int]) -> Callable[..., Any] | None:
         """The tape: a function of new inputs that returns its counterpart of `result`. None if it is abandoned."""

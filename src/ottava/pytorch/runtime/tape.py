@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ottava.common import dispatch
 from ottava.kernels.runtime import device
-from ottava.kernels.runtime.device import current_stream, watcher
+from ottava.kernels.runtime.device import current_stream, thread_state
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.recorder import Input, Recorder
 
@@ -37,7 +37,7 @@ class Taped(Generic[T]):
         self.tapes: dict[Hashable, Callable[..., T] | int] = {}
 
     def __call__(self, static: Hashable, *arguments: object) -> T:
-        if watcher.recorder or internals.dispatch_modes() or dispatch.is_steered():
+        if thread_state.recorder or internals.dispatch_modes() or dispatch.is_steered():
             return self.function(static, *arguments)
         inputs: dict[int, Input] = {}
         try:
@@ -61,16 +61,16 @@ class Taped(Generic[T]):
 
 def abandon() -> None:
     """Say that the running function does more than a tape can repeat."""
-    if watcher.recorder is not None:
-        watcher.recorder.abandoned = True
+    if thread_state.recorder is not None:
+        thread_state.recorder.abandoned = True
 
 
 def call_out(function: Callable[..., None], *arguments: object) -> None:
     """Call `function`, which the running taped function was passed. Every repeat calls the one that it is passed."""
-    if watcher.recorder is None:
+    if thread_state.recorder is None:
         function(*arguments)
     else:
-        watcher.recorder.call_out(function, arguments)
+        thread_state.recorder.call_out(function, arguments)
 
 
 class _Untapeable(Exception):

@@ -13,7 +13,7 @@ from ottava.common.plan import Treatment
 from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.constants import DType, TE_DType
 from ottava.pytorch.functional.cast import dequantize
-from ottava.pytorch.functional.copies import SYMMETRIC, Chained, Copies, Mirrored, Needs, Slot, copies, transposed
+from ottava.pytorch.functional.copies import SYMMETRIC, Copies, FromRowwise, Mirrored, Needs, Slot, copies, transposed
 from ottava.pytorch.parallel import shards
 from ottava.pytorch.runtime import internals, tape, tree
 from ottava.pytorch.runtime.checks import check_float
@@ -133,7 +133,7 @@ class QuantizedTensor(Tensor):
             return Copies(rowwise, columnwise)
         if treatment.columnwise == treatment.rowwise and rowwise.scheme.block in SYMMETRIC:
             return Copies(rowwise, Mirrored(rowwise, columns))
-        return Copies(rowwise, Chained(rowwise, columns, dtype, treatment.columnwise))
+        return Copies(rowwise, FromRowwise(rowwise, columns, dtype, treatment.columnwise))
 
     def new_zeros(self, *args: Any, **kwargs: Any) -> Tensor:
         """FSDP2 makes a parameter's shard with this, and gets a `WeightShard` if codes can be gathered."""
