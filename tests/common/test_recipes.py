@@ -10,6 +10,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
 from ottava.common.dispatch import Backend, Dispatcher
+from ottava.common.formats import E2M1, E4M3, ROW, TENSOR, Scheme
 from ottava.common.hardware import Hardware
 from ottava.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, NVFP4BlockScaling
 
@@ -177,3 +178,20 @@ def test_the_choice_is_cached_and_total_failure_gives_every_reason():
     namesake = Dispatcher("example", [even])
     with pytest.raises(ottava.BackendError, match=r"another framework.*\['even'\]"), ottava.force(example="small"):
         namesake.choose(2, Hardware("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "message"),
+    [
+        (Scheme(E4M3, (1, 64), "fp32"), "is no scheme"),
+        (Scheme(E2M1, ROW, "fp32"), "E2M1 elements need"),
+        (Scheme(E4M3, TENSOR, "delayed"), "derive it from DelayedScaling"),
+    ],
+)
+def test_a_recipe_of_your_own_is_checked(scheme, message):
+    class Mine(recipe.Recipe):
+        def schemes(self):
+            return scheme, scheme, scheme
+
+    with pytest.raises(ValueError, match=message):
+        Mine()

@@ -183,8 +183,11 @@ class Recipe:
         raise TypeError(f"{type(self).__name__} defines no schemes; use a recipe such as Float8CurrentScaling")
 
     def plan(self) -> LinearPlan:
-        x, w, dy = (both_ways(scheme) for scheme in self.schemes())
-        return self._plan({"input": x, "weight": w, "output": x, "grad_output": dy, "grad_input": dy}, self._delay())
+        schemes, delay = self.schemes(), self._delay()
+        if delay is None and any(scheme.rule == "delayed" for scheme in schemes):
+            raise ValueError(f"{type(self).__name__} has a scheme with rule='delayed'; derive it from DelayedScaling")
+        x, w, dy = (both_ways(scheme.checked()) for scheme in schemes)
+        return self._plan({"input": x, "weight": w, "output": x, "grad_output": dy, "grad_input": dy}, delay)
 
     def _plan(self, roles: dict[str, Treatment], delay: Delay | None) -> LinearPlan:
         override = getattr(self, "backward_override", None)

@@ -38,4 +38,8 @@ def _function(activation: Activation, x: Array) -> Array:
             return jax.nn.gelu(x, approximate=True)
         case "sigmoid":
             return jax.nn.sigmoid(x)
-    return jax.nn.relu(x) if activation.function == "relu" else jnp.square(jax.nn.relu(x))
+        case "relu":
+            return jax.nn.relu(x)
+        case "srelu":
+            return jnp.square(jax.nn.relu(x))
+    raise NotImplementedError(f"the activation function {activation.function!r} has no JAX form")

@@ -73,6 +73,7 @@ def _torch(product: Product, out: Tensor | None, accumulate: bool) -> Tensor:
     a, b, dtype, bias = data_of(product.a), data_of(product.b), product.dtype, product.bias
     with internals.without_autocast():
         if out is not None and accumulate:
+            out = out if bias is None else out.add_(bias)
             return out.addmm_(a, b.T) if dtype == a.dtype else torch.addmm(out, a, b.T, out_dtype=dtype, out=out)
         if dtype != a.dtype:
             return torch.mm(a, b.T, out_dtype=dtype, out=out)
