@@ -8,9 +8,9 @@ from support.common import RECIPES, assert_identical, error, step, under
 
 import ottava
 import ottava.pytorch as te
-from ottava.common import recipe
+from ottava.common import formats, recipe
 from ottava.common.dispatch import Backend, Dispatcher
-from ottava.common.formats import E2M1, E4M3, ROW, TENSOR, Scheme
+from ottava.common.formats import ROW, TENSOR, Scheme
 from ottava.common.hardware import Hardware
 from ottava.common.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Format, NVFP4BlockScaling
 
@@ -183,9 +183,9 @@ def test_the_choice_is_cached_and_total_failure_gives_every_reason():
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        (Scheme(E4M3, (1, 64), "fp32"), "is no scheme"),
-        (Scheme(E2M1, ROW, "fp32"), "E2M1 elements need"),
-        (Scheme(E4M3, TENSOR, "delayed"), "derive it from DelayedScaling"),
+        (Scheme(formats.E4M3, (1, 64), "fp32"), "is no scheme"),
+        (Scheme(formats.E2M1, ROW, "fp32"), "E2M1 elements need"),
+        (Scheme(formats.E4M3, TENSOR, "delayed"), "derive it from DelayedScaling"),
     ],
 )
 def test_a_recipe_of_your_own_is_checked(scheme, message):

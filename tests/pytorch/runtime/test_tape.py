@@ -82,6 +82,23 @@ def test_each_repeat_calls_out_to_its_own_function(device):
     assert len(calls) == 2 and [[x.tolist() for x in own] for own in received] == [[[2 * n] * 2] for n in range(5)]
 
 
+def test_a_tape_recorded_during_a_call_out_is_no_part_of_the_outer_one(device):
+    inner, _ = counted(lambda _, total: total.add_(1))
+    outer, calls = counted(lambda _, total, receiver: tape.call_out(receiver, total))
+    for _ in range(4):
+        outer(None, total := torch.zeros(1, device=device), lambda total: inner(None, total))
+        assert total.item() == 1
+    assert len(calls) == 2
+
+
+def test_a_monitor_sees_every_call(device):
+    layer, x = te.Linear(16, 16, device=device), torch.randn(8, 16, device=device)
+    for _ in range(PATIENCE + 4):
+        with ottava.Monitor(layer) as monitor:
+            step(layer, x, "current")
+        assert len(monitor.read()) == 3
+
+
 def test_launches_get_the_addresses_of_views_and_fresh_zeros(device):
     launches = []
 

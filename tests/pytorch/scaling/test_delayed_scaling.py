@@ -272,3 +272,16 @@ def test_a_reentrant_checkpoint_under_no_grad_is_no_training_step(device):
             layer, torch.ones(4, 32, device=device, requires_grad=True), use_reentrant=True
         )
     assert (layer.scale_fwd == 1).all()
+
+
+def test_zero_gradients_do_not_compile_a_converted_model_again_and_again(device):
+    heads, graphs = torch.nn.ModuleList(torch.nn.Linear(32, 32, device=device) for _ in range(4)), []
+    ottava.convert(heads, recipe.DelayedScaling(), min_features=32)
+
+    @torch.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    def loss(x, task):
+        return sum(head(x).square().mean() * task[index] for index, head in enumerate(heads))
+
+    for task in torch.eye(4, device=device):
+        loss(torch.randn(8, 32, device=device), task).backward()
+    assert len(graphs) == 2

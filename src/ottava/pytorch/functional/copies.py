@@ -318,5 +318,5 @@ _gather = Op(
     "gather_experts",
     lambda parts: ("a copy, since the parameters are not side by side in memory, or are being traced", parts[0].device),
     lambda parts: parts[0].new_empty(len(parts) * parts[0].shape[0], *parts[0].shape[1:]),
-    [Backend("torch", torch.cat)],
+    [Backend("torch", joined)],
 )

@@ -21,6 +21,7 @@ from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.linear.chain import Chain, Stage
 from ottava.pytorch.linear.gather import LocalShard
 from ottava.pytorch.parallel.tensor import Split
+from ottava.pytorch.runtime import tape
 
 
 class Slots(NamedTuple):
@@ -99,6 +100,7 @@ class StageContext(NamedTuple):
     def show(self, role: str, source: Source | ActivatedProduct) -> None:
         """Pass an operand to the monitor, if there is one. A GEMM that is still to run is run an extra time for it."""
         if self.extras.watch is not None:
+            tape.abandon()
             source = source.with_result(gemm(source.product)) if isinstance(source, ActivatedProduct) else source
             self.extras.watch(role, source, self.slot(role))
 

@@ -43,8 +43,14 @@ def sink(parts: Weights, to_main_grad: bool, queue: "WgradQueue | None", index: 
     return functools.partial(_main_grad_sink, parts, internals.backward_task()) if to_main_grad else None
 
 
-@Taped
 def _compute(dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
+    precision = None if wgrad.groups is None else torch.backends.cuda.matmul.fp32_precision
+    return _taped_wgrad(precision, dtype, wgrad, into)
+
+
+@Taped
+def _taped_wgrad(fp32_precision: str | None, dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
+    """Our grouped GEMM reads `fp32_precision` from torch. It is an argument so that a change records a new tape."""
     return wgrad.run(dtype, into)
 
 

@@ -79,7 +79,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if thread_state.recorder is None:  # during a `call_out`
+        if thread_state.recorder is not self:  # during a `call_out`
             return result
         if func is Tensor.__setitem__:
             self._write(self._call(func, *args), [])

@@ -55,22 +55,26 @@ class Member:
         self.open_steps: set[Direction] = set()  # the directions in which a step that ran the layer has not ended
         self.misses = 0  # steps that were to fit the scales, but gave an amax of 0 or Inf
 
-    def fit(self, direction: Direction, scales: Scales, update: Update) -> None:
-        """Mark one direction as fitted: backward only if the amaxes that are about to update `scales` are usable.
+    def fit(self, direction: Direction, scales: Scales, update: Update, may_wait: bool = True) -> None:
+        """Mark one direction as fitted, as its `scales` are about to be updated.
 
-        A first gradient may be zero, or overflow under a loss scale. The host waits to see that.
+        A first gradient may be zero, or overflow under a loss scale. If the host `may_wait` to see that, and all ranks
+        would see the same, backward then stays unfitted.
         """
-        amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each GEMM's output gradient
-        # Ranks that share no amaxes might disagree, and a capture cannot wait.
-        blind = (update.process_group is None and dist.is_available() and dist.is_initialized()) or is_capturing()
-        if (
-            direction == BACKWARD
-            and self.misses < _PATIENCE
-            and not (blind or amaxes.is_meta or ((amaxes > 0) & amaxes.isfinite()).all())
-        ):
-            self.misses += 1
-            return
+        if direction == BACKWARD and may_wait and self.misses < _PATIENCE and _all_ranks_share(update):
+            amaxes = scales.amax_history[0].view(self.gemms, -1)[:, 0]  # of each GEMM's output gradient
+            if not (amaxes.is_meta or is_capturing() or ((amaxes > 0) & amaxes.isfinite()).all()):
+                self.misses += 1
+                return
         self.unfitted = self.unfitted._replace(**{direction: False})
+
+
+def _all_ranks_share(update: Update) -> bool:
+    """Whether the amaxes are the same everywhere. Ranks that disagreed on a plan would make different collectives."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return True
+    sharing = 1 if update.process_group is None else internals.process_group(update.process_group).size()
+    return sharing == dist.get_world_size()
 
 
 GraphScales = set[tuple[Member, Direction]]  # the scales that one CUDA graph reads

@@ -29,8 +29,9 @@ class _Postponed(NamedTuple):
 class Step:
     """The layers whose scales update together, in one direction."""
 
-    def __init__(self, direction: Direction, graph: GraphScales | None = None) -> None:
+    def __init__(self, direction: Direction, graph: GraphScales | None = None, compiled: bool = False) -> None:
         self.direction, self.graph = direction, graph
+        self.compiled = compiled  # then no plan may depend on the data: each change would compile the model again
         self.waiting: dict[int, LayerUpdate] = {}  # by the id of the scale, which the value keeps alive
         # The layers that ran outside training. Perhaps no other rank has run them.
         self.evaluated: weakref.WeakKeyDictionary[Member, _Postponed] = weakref.WeakKeyDictionary()
@@ -60,7 +61,7 @@ class Step:
             advances += self._untrained({layer.member for layer in layers})
         for layer in layers:
             if layer.fits:
-                layer.member.fit(self.direction, layer.scales, layer.update)
+                layer.member.fit(self.direction, layer.scales, layer.update, may_wait=not self.compiled)
         delayed.advance(advances)
 
     def _end(self) -> list[LayerUpdate]:
@@ -146,8 +147,8 @@ def close_step(whole_groups: bool) -> None:
 
 
 def update_alone(layer: LayerUpdate, direction: Direction) -> None:
-    """Update one layer at once, as a step of its own."""
-    step = Step(direction)
+    """Update one compiled layer at once, as a step of its own."""
+    step = Step(direction, compiled=True)
     step.add(layer)
     step.flush(whole_groups=False)
 
