@@ -16,9 +16,9 @@ _latest_plans: dict[type[Recipe], tuple[dict[str, object], LinearPlan]] = {}  # 
 
 def current_scope() -> Scope | None:
     """The innermost `autocast` of this thread, or None outside any."""
-    if torch.compiler.is_compiling() and not getattr(local, "traced", False):
+    if torch.compiler.is_compiling() and not local.traced:
         return scopes.around_compiled
-    return getattr(local, "scope", None)
+    return local.scope
 
 
 class autocast(contextlib.ContextDecorator):
@@ -46,7 +46,7 @@ class autocast(contextlib.ContextDecorator):
         if self.enabled or self.calibrating:
             recipe = self.recipe or (DelayedScaling() if self.calibrating else get_default_recipe())
         plan = None if recipe is None or recipe.custom() else _plan(recipe)
-        explicit, outer = self.recipe is not None, getattr(local, "scope", None)
+        explicit, outer = self.recipe is not None, local.scope
         place = None if torch.compiler.is_compiling() else Place.here()
         local.scope = Scope(self.enabled, self.calibrating, recipe, plan, explicit, self.group, outer, place)
         local.traced = place is None

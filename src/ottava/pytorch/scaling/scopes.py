@@ -36,16 +36,23 @@ class Scope(NamedTuple):
     place: Place | None  # None if it was entered in compiled code
 
 
-# A ContextVar would break compiled graphs. It has `scope`; `traced`, if compiled code entered that; and `restored_in`,
-# the backward pass in which `restored` has set it.
-local = threading.local()
+class _Local(threading.local):
+    """A ContextVar would break compiled graphs. A field that appeared only on first use would cost them a recompile."""
+
+    def __init__(self) -> None:
+        self.scope: Scope | None = None
+        self.traced = False  # whether compiled code entered that scope
+        self.restored_in = -1  # the backward pass in which `restored` has set it
+
+
+local = _Local()
 _log: ReplayLog[Scope | None] = ReplayLog()
 
 
 @contextlib.contextmanager
 def restored(scope: Scope | None) -> Iterator[None]:
     """Re-enter a scope for a replay. Leaving it updates nothing."""
-    previous = getattr(local, "scope", None), getattr(local, "restored_in", -1)
+    previous = local.scope, local.restored_in
     local.scope, local.restored_in = scope, internals.backward_task()
     try:
         yield
@@ -60,12 +67,12 @@ def __getattr__(name: str) -> Scope | None:
     """
     if name != "around_compiled":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    scope, task = getattr(local, "scope", None), internals.backward_task()
+    scope, task = local.scope, internals.backward_task()
     if task < 0:
         if internals.saved_tensor_hook() is not None or internals.in_function_forward():
             _log.add(_outside_checkpoint(scope))
         return scope
-    if getattr(local, "restored_in", -1) == task:
+    if local.restored_in == task:
         around = scope
         _log.add(_outside_checkpoint(scope))
     else:
