@@ -50,7 +50,7 @@ def hopper_launches(monkeypatch, name, activation="swiglu", width=128):
     """The arguments of each GEMM that a step would launch on an H100."""
     pytest.importorskip("triton")
     launches = []
-    monkeypatch.setitem(devices.known, torch.device("meta"), GPUS[90])
+    monkeypatch.setitem(devices.hardware_by_device, torch.device("meta"), GPUS[90])
     monkeypatch.setattr("ottava.kernels.runtime.launch.Launch.__call__", lambda *call: launches.append(call))
     module = expert_mlp(4, 128, width, "meta", BF16, ACTIVATIONS[activation]())
     x, sizes = torch.empty(300, 128, dtype=BF16, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")

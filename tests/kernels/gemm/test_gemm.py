@@ -148,7 +148,7 @@ def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(device):
     """As it is in autograd's thread, which starts without a CUDA context."""
     a, out = (torch.randn(4096, columns, device=device, dtype=torch.bfloat16) for columns in (256, 4096))
     with ThreadPoolExecutor() as pool:
-        pool.submit(gemm, a, a, torch.bfloat16, into=out, adds=False).result()
+        pool.submit(gemm, Product(a, a, torch.bfloat16), out).result()
     assert kernel_error(out, a.double() @ a.double().T) < LIMITS[torch.bfloat16]
 
 

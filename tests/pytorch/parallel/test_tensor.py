@@ -118,7 +118,7 @@ def gathered_operands(name, swizzled):
         x = randn(ranks.size * rows, columns) * randn(ranks.size, 1).mul(3).exp().repeat_interleave(rows, 0)
         slot = lambda scale: Slot(x.new_full((1,), scale), x.new_zeros(1, 1), 0, 1)
         for saved in (False, True):
-            with mock.patch.dict(devices.known, hardware), ottava.explain() as report:
+            with mock.patch.dict(devices.hardware_by_device, hardware), ottava.explain() as report:
                 want = copies(x, plan.input, Needs(True, True), x.dtype, slot(2.0))
                 own = slot(2.0 + ranks.rank * (backend == "quantized"))
                 gathering = gather.GatherArgs(share(x), plan.input, Needs(True, True), x.dtype, own, ranks, None, saved)
