@@ -1,5 +1,6 @@
 """Every code block of the README and the manual runs, those of one page together."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -53,6 +54,13 @@ def clean(tmp_path):
 
 def test_each_block_is_in_a_language_that_runs_or_is_output():
     assert {name for text in PAGES.values() for name in re.findall(r"```(.*)", text)[::2]} == {"python", "sh", "text"}
+
+
+def test_the_tables_hold_the_recorded_figures(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    tables = importlib.import_module("tables")
+    text = PAGES["performance.md"] + PAGES["README.md"]
+    assert tables.rewritten(text) == text and all(table in text for table in tables.TABLES.values())
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])

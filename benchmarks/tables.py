@@ -1,0 +1,83 @@
+"""Rewrites the tables of docs/performance.md and of the README from the figures in benchmarks/recorded.
+
+python benchmarks/tables.py
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import score
+
+ROOT = Path(__file__).parent.parent
+PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
+RUN = json.loads((ROOT / "benchmarks/recorded/ottava.json").read_text())  # one run of `ottava bench --json`
+OTHERS = json.loads((ROOT / "benchmarks/recorded/others.json").read_text())  # the other scripts' tables, by name
+PEERS = {library: score.recorded(library) for library in ("transformer_engine", "torch")}
+
+
+def ours(case, field="ms"):
+    return RUN["ottava"][case][field]
+
+
+def te(case, field="ms"):
+    """Transformer Engine needs group sizes in multiples of 128."""
+    return math.nan if "-ragged" in case else score.best(PEERS["transformer_engine"], case, field)
+
+
+def eager(case, field="ms"):
+    shape = re.sub("-(packed|ragged|modules)", "", case.rpartition("/")[0])
+    return RUN["torch"].get(f"{shape}/bf16", {}).get(field, math.nan)
+
+
+def cell(value):
+    """Three significant digits, unless it is text already."""
+    if isinstance(value, str):
+        return value
+    return "" if math.isnan(value) else f"{value:#.3g}".rstrip(".")
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def cases(pattern, field="ms"):
+    """The cases that match, in the order of their shapes."""
+    found = sorted((case for case in RUN["ottava"] if re.match(pattern, case)), key=lambda c: c.rpartition("/")[0])
+    rows = [(f"`{case}`", ours(case, field), te(case, field), eager(case, field)) for case in found]
+    return table(["Case", "Ottava", "TE", "Eager PyTorch, BF16"], rows)
+
+
+def headline():
+    workloads = {
+        "Llama 8B layer, 16,384 tokens": ("layer/llama8b/current", "layer/llama8b/bf16"),
+        "Causal attention, heads of 128": ("attention/d128/fp8", "attention/d128/bf16"),
+        "MLP of 128 experts, 65,536 rows": ("moe/qwen3-packed/current", "moe/qwen3-packed/bf16"),
+    }
+    rows = [(name, ours(fp8), te(fp8), ours(bf16), te(bf16)) for name, (fp8, bf16) in workloads.items()]
+    columns = [f"{library} in {dtype}" for dtype in ("FP8", "BF16") for library in ("Ottava", "Transformer Engine")]
+    return table(["Workload", *columns], rows)
+
+
+TABLES = {
+    "headline": headline(),
+    "dense": cases("quantize/|linear/16384|mlp/|layer/llama8b"),
+    "memory": cases("(mlp|layer)/llama8b/(bf16|current)", "peak_gib"),
+    "untuned": cases("linear/(12345|8192|4096x4096)|layer/(llama70b|odd)|moe/(mixtral|fine)"),
+    "small": cases("linear/(host|4096x2048)|layer/small"),
+    "attention": cases("attention/"),
+    "experts": cases("moe/(deepseek|qwen3)"),
+    **{name: table(other["header"], other["rows"]) for name, other in OTHERS.items()},
+}
+
+
+def rewritten(text):
+    """`text`, with the table of that name after each `<!-- table: name -->`."""
+    return re.sub(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*", lambda found: found[1] + TABLES[found[2]], text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8")), encoding="utf-8")
