@@ -81,13 +81,24 @@ def attention(sm, name):
     return {"forward"}
 
 
+def queries(sm, name):
+    """Hopper's forward kernel loads these into registers. It must fence before it lets TMA overwrite their stage."""
+    from support.offline import compiling
+
+    with compiling(sm) as built, ottava.force(attention="hopper"):
+        te.DotProductAttention(2, 128, qkv_format="bshd")(*[empty(32, 700, 2, 128)] * 3)
+    _, loads, rest = built[-1].sass().partition("LDSM")
+    assert loads and "FENCE.VIEW.ASYNC" in rest.partition("SYNCS.ARRIVE")[0]
+    return set()
+
+
 def routing(sm, function):
     layer = te.MoE(64, 64, 8, 2, score_function=function, device="meta", params_dtype=torch.bfloat16)
     sum(result.sum() for result in layer(empty(100, 64).requires_grad_())).backward()
     return {"route", "route_grad", "compact", "spread", "combine"}
 
 
-QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "hopper")]
+QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "hopper"), (queries, "fenced")]
 # Between them these take every branch that depends on the GPU: casts in software, swizzled scales, and tile sizes.
 EVERYWHERE = [*QUICK[:3], (dense, "block"), (dense, "nvfp4"), (attention, "wide"), (routing, "softmax")]
 HOPPER = [(dense, "delayed"), (dense, "rowwise"), (dense, "mxfp4"), (experts, "none"), (experts, "nvfp4")]
