@@ -151,7 +151,7 @@ def test_current_scaling_gives_xla_three_fp8_gemms(as_h100):
     lowered = traced.lower(lowering_platforms=("cuda",))
     dots = [line for line in lowered.as_text().splitlines() if "dot_general" in line]
     facts = [(line.count("f8E4M3FN>"), line.count("f8E5M2>"), "HIGHEST" in line, "xbf16>" in line) for line in dots]
-    assert facts == [(2, 0, False, True), (1, 1, True, True), (1, 1, True, True)]
+    assert facts == [(2, 0, True, True), (1, 1, True, True), (1, 1, True, True)]
     if jax.default_backend() == "gpu":
         compiled = lowered.compile().as_text()
         assert "matmul$f8" in compiled or any("f8e" in line and "gemm" in line for line in compiled.splitlines())
