@@ -52,6 +52,7 @@ class autocast(contextlib.ContextDecorator):
         local.traced = place is None
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        assert local.scope is not None
         outer = local.scope.outer
         local.scope, local.traced = outer, outer is not None and outer.place is None
         if outer is None and self.enabled and error is None and not torch.compiler.is_compiling():
