@@ -1,0 +1,1 @@
+"""One folder for each library that Ottava plugs into. Each is imported only once its library is."""
