@@ -1,15 +1,9 @@
-"""`convert`: low precision for a model that was not written for it.
+"""`convert`: low precision for a model that was not written for it."""
 
-A linear keeps its identity and only changes its class, to one that derives from both its old class and our `Linear`.
-So its parameters, hooks and keys stay, and so does every reference to it.
-"""
-
-import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import MethodType
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +11,12 @@ from torch.nn.utils import parametrize
 
 from ottava.common.recipe import Recipe
 from ottava.pytorch.linear.chain import StageInputs
-from ottava.pytorch.module.base import TransformerEngineBaseModule, living
+from ottava.pytorch.module.base import living
 from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.runtime.checks import FLOATS, check_sizes
 from ottava.pytorch.scaling.autocast import checked_recipe, get_default_recipe
 from ottava.pytorch.tools import survey
+from ottava.pytorch.tools.adoption import Adopted, adopt, has_plain_forward
 from ottava.pytorch.tools.precision import Selection, selected
 from ottava.pytorch.tools.prepare import bind, takes_recipe
 from ottava.pytorch.tools.survey import is_linear, is_transposed
@@ -121,14 +116,9 @@ def _obstacle(module: Any, min_features: int) -> str | None:
     return None
 
 
-def _forward_attribute(module: nn.Module) -> str:
-    """The attribute that holds the module's real `forward`. A hook of accelerate's moves it to another name."""
-    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
-
-
 def _has_plain_forward(module: nn.Module) -> bool:
     base = survey.linear_class(type(module))
-    return base is not None and getattr(module, _forward_attribute(module)) == MethodType(base.forward, module)
+    return base is not None and type(module).forward is base.forward and has_plain_forward(module)
 
 
 def _close_fast_paths(model: nn.Module) -> None:
@@ -141,10 +131,9 @@ def _close_fast_paths(model: nn.Module) -> None:
             setattr(module, switch, False)
 
 
-class _Converted(Linear):
-    """The first base of a converted linear's class. The second is its `_original` class."""
+class _Converted(Adopted, Linear):
+    """A foreign linear that runs as ours."""
 
-    _original: ClassVar[Any]
     _called = False  # whether it has run in eager mode
 
     def _rebuild(self, name: str) -> None:
@@ -166,11 +155,6 @@ class _Converted(Linear):
     def reset_parameters(self, defer_init: bool = False) -> None:
         if not defer_init and hasattr(self._original, "reset_parameters"):
             self._original.reset_parameters(self)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        if type(self) is not _converted_class(self._original):
-            return super().__reduce_ex__(protocol)  # someone has derived a class from ours
-        return blank, (self._original,), self.__getstate__()
 
     def __repr__(self) -> str:
         recipe = "None" if self._ottava.bound is None else type(self._ottava.bound.recipe).__name__
@@ -195,10 +179,6 @@ def never_called(modules: Iterable[nn.Module]) -> set[nn.Module]:
     return {m for m in converted if not m._called and (m.in_features, m.out_features) not in _traced_features}
 
 
-def class_before_conversion(module: nn.Module) -> type:
-    return module._original if isinstance(module, _Converted) else type(module)
-
-
 class _Transposed(_Converted):
     """A converted linear whose weight is stored `[in, out]`."""
 
@@ -207,26 +187,11 @@ class _Transposed(_Converted):
         return StageInputs((tensors.weights[0].T,), tensors.biases, gamma, beta)
 
 
-@functools.cache
-def _converted_class(original: type) -> Any:
-    bases = _Transposed if is_transposed(original) else _Converted, original
-    return type(original.__name__, bases, {"_original": original, "__module__": __name__})
-
-
-def blank(original: type) -> TransformerEngineBaseModule:
-    """An empty converted layer of that class, for `pickle` and `copy` to fill."""
-    kind = _converted_class(original)
-    return kind.__new__(kind)
-
-
 def _adopt(module: Any, name: str) -> Any:
     """Turn a foreign linear into one of ours in place: it gains the attributes that it lacks, and a new class."""
     template = Linear(*_features(module), bias=module.bias is not None, device="meta", name=name)
     vars(module).update({key: value for key, value in vars(template).items() if not hasattr(module, key)})
-    original: type = type(module)
-    module.__class__ = _converted_class(original)
-    if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
-        setattr(module, attribute, MethodType(type(module).forward, module))
+    adopt(module, _Transposed if is_transposed(type(module)) else _Converted)
     living[id(module)] = module
     module._ottava.delayed.unfit()  # its weights may be trained ones
     return module

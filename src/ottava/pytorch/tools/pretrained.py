@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
 from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.tools import survey
-from ottava.pytorch.tools.conversion import class_before_conversion
+from ottava.pytorch.tools.adoption import original_class
 
 PreTrainedModel = Any  # transformers is optional
 _TAKEN_FOR_SCALES = ".scale"  # the loader renames this part of any key, since some publishers call the scales so
@@ -116,7 +116,7 @@ def _bare(name: str) -> str:
 
 def _is_plain_linear(layer: nn.Module, parent: nn.Module) -> bool:
     """Whether a freshly built model has exactly an `nn.Linear` here. In the library's own, ours replaced one."""
-    kind = class_before_conversion(layer)
+    kind = original_class(layer)
     if issubclass(kind, Linear):
         return type(parent).__module__.startswith("transformers.") and layer.weight_names == ("weight",)
     return kind is nn.modules.linear.Linear

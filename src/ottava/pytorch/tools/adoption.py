@@ -1,0 +1,76 @@
+"""Taking over someone else's module in place.
+
+The module keeps its identity and only changes its class, to one of the same name that derives from both a mixin of ours
+and its old class. So its parameters, hooks and keys stay, and so does every reference to it.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+
+class Adopted(nn.Module):
+    """The base of every mixin."""
+
+    _mixin: ClassVar[Any]
+    _original: ClassVar[Any]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if type(self) is not _adopted_class(self._mixin, self._original):
+            return super().__reduce_ex__(protocol)  # someone has derived a class from ours
+        return blank, (self._mixin, self._original), self.__getstate__()
+
+
+@functools.cache
+def _adopted_class(mixin: type[Adopted], original: type) -> Any:
+    attributes = {"_mixin": mixin, "_original": original, "__module__": mixin.__module__}
+    return type(original.__name__, (mixin, original), attributes)
+
+
+def blank(mixin: type[Adopted], original: type) -> nn.Module:
+    """An empty adopted module, for `pickle` and `copy` to fill."""
+    kind = _adopted_class(mixin, original)
+    return kind.__new__(kind)
+
+
+def adopt(module: nn.Module, mixin: type[Adopted]) -> None:
+    """Put `mixin` in front of the module's original class. The module must have a plain `forward`."""
+    if not isinstance(module, mixin):
+        _change_class(module, _adopted_class(mixin, original_class(module)))
+
+
+def release(module: nn.Module) -> None:
+    """Give an adopted module its original class again."""
+    _change_class(module, original_class(module))
+
+
+def _change_class(module: nn.Module, kind: type) -> None:
+    module.__class__ = kind
+    if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
+        setattr(module, attribute, MethodType(type(module).forward, module))
+
+
+def original_class(module: nn.Module) -> type:
+    return module._original if isinstance(module, Adopted) else type(module)
+
+
+def _forward_attribute(module: nn.Module) -> str:
+    """The attribute that holds the module's real `forward`. A hook of accelerate's moves it to another name."""
+    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+
+
+def has_plain_forward(module: nn.Module) -> bool:
+    """Whether the module's `forward` is as its class's authors wrote it: patched neither on it nor on its class."""
+    owner = next(base for base in original_class(module).__mro__ if "forward" in vars(base))
+    own = getattr(module, _forward_attribute(module)) == MethodType(type(module).forward, module)
+    return own and written_in(vars(owner)["forward"], owner.__module__.partition(".")[0])
+
+
+def written_in(function: Callable[..., Any], package: str) -> bool:
+    """Whether the code of `function`, and of all that it wraps, is from this top-level package."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    wrapped = getattr(function, "__wrapped__", None)
+    return home.partition(".")[0] == package and (wrapped is None or written_in(wrapped, package))
