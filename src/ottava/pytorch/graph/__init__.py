@@ -26,12 +26,6 @@ FIRST = "is_first_microbatch"
 Hook = Callable[[], object]
 
 
-class _Callable(NamedTuple):
-    owner: nn.Module | None
-    function: Callable[..., Any]
-    scope: AbstractContextManager[object]  # the `autocast` to run it in
-
-
 class _Variant(NamedTuple):
     """The graphs of one turn, a (callable, microbatch) pair, for one value of `is_first_microbatch` (None: any)."""
 
@@ -96,7 +90,7 @@ def make_graphed_callables(
     # A module that is made to replay keeps its hooks outside the graphs.
     functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
     owners = [module if isinstance(module, nn.Module) else None for module in modules]
-    samples = _samples(pipeline.turns, list(map(_Callable, owners, functions, autocasts)), sample_args, sample_kwargs)
+    samples = _samples(pipeline.turns, list(map(Sample, owners, functions, autocasts)), sample_args, sample_kwargs)
     options = Options(
         allow_unused=allow_unused_input,
         retains=retain_graph_in_backward,
@@ -133,7 +127,7 @@ def _autocasts(
     return [autocast(flag, bool(calibrating), recipe, process_group) for flag in flags]
 
 
-def _samples(turns: list[order.Turn], callables: list[_Callable], args: Any, kwargs: Any) -> dict[order.Turn, Sample]:
+def _samples(turns: list[order.Turn], callables: list[Sample], args: Any, kwargs: Any) -> dict[order.Turn, Sample]:
     kwargs = kwargs or (None,) * len(turns)
     for name, values in (("sample_args", args), ("sample_kwargs", kwargs)):
         if len(values) != len(turns):
@@ -142,8 +136,7 @@ def _samples(turns: list[order.Turn], callables: list[_Callable], args: Any, kwa
     for turn, positional, keywords in zip(turns, args, kwargs):
         if not isinstance(positional, (tuple, list)):
             raise TypeError(f"sample_args holds a {type(positional).__name__}; pass a tuple of arguments, as in (x,)")
-        owner, function, scope = callables[turn.callable]
-        samples[turn] = Sample(owner, function, tuple(positional), keywords or {}, scope)
+        samples[turn] = callables[turn.callable]._replace(args=tuple(positional), kwargs=keywords or {})
     return samples
 
 

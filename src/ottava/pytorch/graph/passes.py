@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
+from ottava.pytorch.linear.weights import ADDED
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling import schedule, scopes
-from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
+from ottava.pytorch.tensor.quantized import storage_of
 
 FOREVER = sys.maxsize  # a position after that of every graph
-_FUSED = "grad_added_to_main_grad"  # a layer sets this on a weight for which autograd gets only a dummy
 
 
 class Sample(NamedTuple):
-    """A callable, the arguments that it is captured for, and the `autocast` around it."""
+    """A callable, the `autocast` around it, and the arguments that it is captured for."""
 
     owner: nn.Module | None
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
     scope: AbstractContextManager[object]
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = {}
 
 
 class Options(NamedTuple):
@@ -76,12 +76,12 @@ class Passes:
 
     def _capture_gradients(self) -> None:
         leaves = [*self.inputs, *self.parameters]
-        flags = {p: getattr(p, _FUSED) for p in self.parameters if hasattr(p, _FUSED)}
+        flags = {p: getattr(p, ADDED) for p in self.parameters if hasattr(p, ADDED)}
         _set_fused(dict.fromkeys(flags, False))
         with self.pool.capturing() as self.backward:
             incoming = _like(self.outputs, torch.empty_like)
             grads = self._gradients(self.outputs, leaves, incoming)
-        self.fused = {p: True for p in flags if getattr(p, _FUSED)}  # the flags that each replay must set
+        self.fused = {p: True for p in flags if getattr(p, ADDED)}  # the flags that each replay must set
         _set_fused(flags)
         taken = [p for p, grad in zip(self.parameters, grads[len(self.inputs) :]) if grad is None or p in self.fused]
         self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad")]  # by the graph itself
@@ -213,12 +213,11 @@ def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor]) -> None:
 
 def _set_fused(flags: Mapping[Tensor, bool]) -> None:
     for parameter, flag in flags.items():
-        setattr(parameter, _FUSED, flag)
+        setattr(parameter, ADDED, flag)
 
 
 def _addresses(parameters: list[Tensor]) -> list[int]:
-    stored = (tensors_of(p.copies) if isinstance(p, QuantizedTensor) else (p,) for p in parameters)
-    return [tensor.data_ptr() for tensors in stored for tensor in tensors]
+    return [tensor.data_ptr() for parameter in parameters for tensor in storage_of(parameter)]
 
 
 def _reached(outputs: list[Tensor]) -> dict[int, Tensor]:

@@ -172,11 +172,7 @@ run_outside_graph = torch.compiler.disable(
 
 def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None) -> Outputs:
     scope = current_scope()
-    by_layer = [layer.state.plans(scope) for layer in layers]
-    by_layer = [
-        layer_plans if delay_of(layer_plans) is None else layer.state.delayed.while_unfitted(layer_plans)
-        for layer, layer_plans in zip(layers, by_layer)
-    ]
+    by_layer = [layer.state.delayed.while_unfitted(layer.state.plans(scope)) for layer in layers]
     plans = tuple([plan for layer_plans in by_layer for plan in layer_plans])
     hooked = any(layer.fuses_wgrad or layer.delays_wgrad for layer in layers)
     if hooked or watchers or _calls_back(plans) or _needs_python(chain, inputs):

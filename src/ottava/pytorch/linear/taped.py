@@ -5,12 +5,13 @@ such as which gradients are wanted and how to split them among the parameters, i
 """
 
 import functools
-from typing import NamedTuple, cast
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
 from ottava.common.plan import LinearPlan
-from ottava.pytorch.linear.backward import OutputGrads, StageGrads, backward
+from ottava.pytorch.linear.backward import OutputGrads, backward
 from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
 from ottava.pytorch.linear.forward import forward
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, Wanted
@@ -39,35 +40,16 @@ class Result(NamedTuple):
     backward: Taped[Grads]  # `_run_backward`, which takes the arguments from `_static` on
 
 
-class _Cut(NamedTuple):
-    """How to split the concatenated gradient of several parameters among them."""
-
-    rows: tuple[int, ...]  # of each parameter
-    row_shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, passed: tuple[Tensor, ...], count: int) -> "_Cut":
-        """For `count` parameters, which are `passed` one by one, or joined if they are equal in size."""
-        if not passed:
-            return cls((), ())
-        rows = [part.shape[0] for part in passed] if len(passed) == count else [passed[0].shape[0] // count] * count
-        return cls(tuple(rows), passed[0].shape[1:])
-
-    def apply(self, whole: Tensor | None) -> Grads:
-        if whole is None or len(self.rows) == 1:
-            return (whole,) * len(self.rows)
-        return whole.reshape(-1, *self.row_shape).split(self.rows)
+_Splitter = Callable[
+    [Tensor | None], tuple[Any, ...]
+]  # from the concatenated gradient of some parameters to each one's
 
 
-class _Cuts(NamedTuple):
-    biases: _Cut
-    weights: _Cut
-
-    def apply(self, grads: StageGrads) -> StageInputs:
-        """Each of a stage's gradients, or None, in the place of its tensor."""
-        biases = cast(tuple[Tensor, ...], self.biases.apply(grads.biases))
-        weights = cast(tuple[Tensor, ...], self.weights.apply(grads.weights))
-        return StageInputs(weights, biases, grads.gamma, grads.beta, grads.factors)
+def _splitter(passed: tuple[Tensor, ...], count: int) -> _Splitter:
+    """For `count` parameters, which are `passed` one by one, or joined if they are equal in size. It keeps none."""
+    rows = [part.shape[0] for part in passed] if len(passed) == count else [passed[0].shape[0] // count] * count
+    shape = (-1, *passed[0].shape[1:]) if passed else ()
+    return lambda whole: (whole,) * count if whole is None or count == 1 else whole.reshape(shape).split(rows)
 
 
 @Taped
@@ -83,13 +65,12 @@ def run_forward(
     _, stages = by_stage((x, *rest), settings.joined_layout)
     job = Job(settings.chain, settings.plans, _wanted(settings), settings.sharded)
     done = forward(job, Inputs(x, stages, sizes, out), extras)
-    leaves: list[Tensor] = []
-    skeleton = tree.strip(done.saved, leaves, Tensor)
-    cuts = [
-        _Cuts(_Cut.of(stage.biases, biases), _Cut.of(stage.weights, weights))
+    skeleton, leaves = tree.flatten(done.saved)
+    splitters = [
+        (_splitter(stage.weights, weights), _splitter(stage.biases, biases))
         for stage, (biases, weights) in zip(stages, settings.layout)
     ]
-    run_backward = Taped(functools.partial(_run_backward, job, skeleton, cuts), patience=1)
+    run_backward = Taped(functools.partial(_run_backward, job, skeleton, splitters), patience=1)
     return Result(done.output, done.norm, tuple(leaves), run_backward)
 
 
@@ -105,7 +86,7 @@ def _wanted(settings: Settings) -> tuple[Wanted, ...]:
 def _run_backward(
     job: Job,
     skeleton: SavedChain,
-    cuts: list[_Cuts],
+    splitters: list[tuple[_Splitter, _Splitter]],  # of each stage's weights, and of its biases
     _static: None,  # `Taped`'s static key. Each forward tape has a backward of its own, so none is needed
     grad: Tensor,
     norm_grad: Tensor | None,
@@ -115,5 +96,8 @@ def _run_backward(
 ) -> Grads:
     """The gradients, in the order of `Inputs.differentiable`."""
     grads = backward(job, tree.fill(skeleton, saved), OutputGrads(grad, norm_grad, dgrad_out), extras)
-    stages = tuple([cut.apply(stage) for stage, cut in zip(grads.stages, cuts)])
+    stages = tuple(
+        StageInputs(split_weights(own.weights), split_biases(own.biases), own.gamma, own.beta, own.factors)
+        for own, (split_weights, split_biases) in zip(grads.stages, splitters)
+    )
     return tuple(Inputs(cast(Tensor, grads.x), stages).differentiable())

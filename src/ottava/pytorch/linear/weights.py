@@ -15,7 +15,7 @@ from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear.job import Wgrad
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
-from ottava.pytorch.tensor.quantized import QuantizedTensor, tensors_of
+from ottava.pytorch.tensor.quantized import storage_of
 
 Weights = tuple[Tensor, ...]
 Deliver = Callable[[Weights, Wgrad, int], object]  # (weights, wgrad, id of the backward pass)
@@ -25,7 +25,7 @@ Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 _STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
 _WRITTEN_IN = "_main_grad_written_in"  # the id of the backward pass that last wrote it
 _STEPPED_BY_GRAPH = "_stepped_by_a_graph"  # a captured optimizer step updates it, unseen by Python
-_ADDED = "grad_added_to_main_grad"  # Megatron-Core's flag
+ADDED = "grad_added_to_main_grad"  # Megatron-Core's flag
 
 
 def begin_step(parts: Weights) -> None:
@@ -76,16 +76,12 @@ _optimizer_steps = _OptimizerSteps()
 def stamp(parts: Weights) -> object | None:
     """A cache key that changes with these weights. None if their changes cannot be detected."""
     capturing = is_capturing()
-    stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in _storage_of(part)]
+    stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in storage_of(part)]
     if (hasattr(parts[0], _STEPPED_BY_GRAPH) and not capturing) or any(map(Tensor.is_inference, stored)):
         return None
     versions = internals.versions(stored)
     # What a graph computes exists only in its replays, and it must not read what eager calls may free.
     return _optimizer_steps.count, capturing, tuple(map(id, parts)), tuple(map(Tensor.data_ptr, stored)), versions
-
-
-def _storage_of(part: Tensor) -> list[Tensor]:
-    return tensors_of(part.copies) if isinstance(part, QuantizedTensor) else [part]
 
 
 class _Cached(NamedTuple):
@@ -153,8 +149,7 @@ def _outermost_pass(recomputed_in: int) -> int:
 
 
 def _operand_versions(wgrad: Wgrad) -> tuple[int, ...]:
-    operands: list[Tensor] = []
-    tree.strip(wgrad, operands, Tensor)
+    _, operands = tree.flatten(wgrad)
     return internals.versions(operands)
 
 
@@ -243,8 +238,8 @@ def _into_main_grad(weights: Weights, wgrad: Wgrad, backward_id: int, asked: lis
     for index in targets:
         marks = vars(weights[index])
         marks[_STALE], marks[_WRITTEN_IN] = False, backward_id
-        if hasattr(weights[index], _ADDED):
-            setattr(weights[index], _ADDED, True)
+        if hasattr(weights[index], ADDED):
+            setattr(weights[index], ADDED, True)
 
 
 def _overwrites(weight: Tensor, backward_id: int) -> bool:
@@ -257,7 +252,7 @@ def _overwrites(weight: Tensor, backward_id: int) -> bool:
     if not getattr(weight, "overwrite_main_grad", False):
         return False
     # Megatron-FSDP lowers its flag when it takes the buffer's contents away.
-    return getattr(weight, _WRITTEN_IN, None) != backward_id or not getattr(weight, _ADDED, True)
+    return getattr(weight, _WRITTEN_IN, None) != backward_id or not getattr(weight, ADDED, True)
 
 
 def _main_grad(weight: Any) -> Tensor:
@@ -273,6 +268,6 @@ def _main_grad(weight: Any) -> Tensor:
 
 
 def _dummy_grad(weight: Tensor) -> Tensor | None:
-    if not hasattr(weight, _ADDED):
+    if not hasattr(weight, ADDED):
         return None
     return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)

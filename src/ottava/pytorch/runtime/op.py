@@ -49,9 +49,7 @@ class Op:
         """`args` with no sign kept as a flag, as that of `z.conj().imag` is. Kernels read memory, and would miss it."""
         if tree.holds_negated(tuple(args[index] for index in self.mutated)):
             raise ValueError(f"{self.dispatcher.op} cannot write to a lazily negated tensor; call resolve_neg() on it")
-        tensors: list[Tensor] = []
-        skeleton = tree.strip(args, tensors, Tensor)
-        return tree.fill(skeleton, [tensor.resolve_neg() for tensor in tensors])
+        return tree.mapped(Tensor.resolve_neg, args)
 
     def _run(self, *args: Any) -> Any:
         problem, device = self.problem(*args)
@@ -61,10 +59,8 @@ class Op:
         """Call the twin, which takes the skeleton of `args` as text, and their tensors and symbolic sizes as lists."""
         if stand_ins:
             return stand_ins[-1](self.dispatcher.op, *args)
-        found: list[Any] = []
-        tree.strip(tuple(args[index] for index in self.mutated), found)
-        written = [leaf for leaf in found if isinstance(leaf, Tensor)]
-        tree.strip(args, found)
+        _, written = tree.flatten(tuple(args[index] for index in self.mutated))
+        tree.strip(args, found := list(written))
         read = [leaf for leaf in found if isinstance(leaf, Tensor)][len(written) :]
         sizes = [leaf for leaf in found if not isinstance(leaf, Tensor)]
         leaves = [*written, *read, *sizes]

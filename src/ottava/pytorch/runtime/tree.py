@@ -6,7 +6,7 @@ A skeleton is such a tree with a `Leaf` in the place of each tensor.
 import functools
 import importlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,18 @@ def fill(skeleton: Any, leaves: Sequence[Any]) -> Any:
     return skeleton
 
 
+def flatten(value: Any) -> tuple[Any, list[Tensor]]:
+    """The skeleton of `value`, and its tensors."""
+    tensors: list[Tensor] = []
+    return strip(value, tensors, Tensor), tensors
+
+
+def mapped(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value`, with `function` applied to each tensor. One that stands in several places is mapped once."""
+    skeleton, tensors = flatten(value)
+    return fill(skeleton, [function(tensor) for tensor in tensors])
+
+
 def holds_negated(value: tuple[Any, ...]) -> bool:
     """Whether any tensor in `value` keeps its sign as a flag, and not in its memory."""
     for item in value:
@@ -66,8 +78,7 @@ def holds_negated(value: tuple[Any, ...]) -> bool:
 
 def save(ctx: Any, value: Any) -> None:
     """`ctx.save_for_backward` for a whole tree, so that checkpointing and offloading see each tensor."""
-    leaves: list[Any] = []
-    ctx.skeleton = strip(value, leaves, Tensor)
+    ctx.skeleton, leaves = flatten(value)
     ctx.save_for_backward(*leaves)
 
 

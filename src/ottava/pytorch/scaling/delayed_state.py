@@ -95,7 +95,7 @@ class DelayedState(Member):
 
     def while_unfitted(self, plans: tuple[LinearPlan, ...]) -> tuple[LinearPlan, ...]:
         """`plans`, but after a load that brought no scales, the first ones come from the data."""
-        forward, backward = self.unfitted
+        forward, backward = FITTED if delay_of(plans) is None else self.unfitted  # or Dynamo would guard on it
         return tuple([from_the_data(plan, forward, backward) for plan in plans]) if forward or backward else plans
 
     def checked(self, stored: dict[str, Any]) -> dict[str, Any]:

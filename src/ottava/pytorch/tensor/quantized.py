@@ -200,7 +200,7 @@ class QuantizedTensor(Tensor):
     def _mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, method: Method) -> "QuantizedTensor":
         """A tensor like this one, with `function` applied to each inner tensor."""
         drafts.end(self.copies)
-        mapped = type(self)(_map_tensors(function, self.copies), method, self.shape, dtype)
+        mapped = type(self)(tree.mapped(function, self.copies), method, self.shape, dtype)
         return shards.marked(mapped) if shards.is_marked(self) else mapped
 
     @classmethod
@@ -223,7 +223,7 @@ class QuantizedTensor(Tensor):
             return func(self._decoded(torch.float32), **kwargs)
         if func is internals.to_copy:
             device = kwargs.get("device") or self.device
-            method = _map_tensors(lambda t: t.to(device), self.method)
+            method = tree.mapped(lambda t: t.to(device), self.method)
             return self._mapped(lambda t: t.to(device, copy=True), self.dtype, method)
         if func is aten.copy_.default and _same_layout(self, args[1]):
             for target, source in zip(tensors_of(self.copies), tensors_of(args[1].copies)):
@@ -270,10 +270,9 @@ def tensors_of(copies: CastResult) -> list[Tensor]:
     return [tensor for tensor in (*parts, copies.plain) if tensor is not None]
 
 
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    leaves: list[Tensor] = []
-    skeleton = tree.strip(value, leaves)
-    return tree.fill(skeleton, [function(leaf) for leaf in leaves])
+def storage_of(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the values of `tensor`: its inner ones if it is quantized, else itself."""
+    return tensors_of(tensor.copies) if isinstance(tensor, QuantizedTensor) else [tensor]
 
 
 def _same_layout(a: object, b: object) -> bool:
