@@ -21,7 +21,7 @@ import numpy as np
 from turns import medians
 
 import ottava
-from ottava.cli.options import RECIPES
+from ottava.common.recipe import RECIPES
 from ottava.jax.attention import SequenceDescriptor, fused_attn
 from ottava.jax.layernorm_mlp import layernorm_mlp
 from ottava.jax.quantize import QuantizerSet

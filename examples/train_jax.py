@@ -20,7 +20,8 @@ from flax import linen as nn
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import ottava.jax as te
-from ottava.cli.options import PRESETS, RECIPES, Preset
+from ottava.cli.options import PRESETS, Preset
+from ottava.common.recipe import RECIPES
 
 
 class ByteModel(nn.Module):

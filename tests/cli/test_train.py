@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ottava.cli import main
-from ottava.cli.options import RECIPES
 from ottava.cli.train import text
+from ottava.common.recipe import RECIPES
 
 PROSE = "Le café est prêt.\nIl pleut sur la ville, comme il pleut sur mon cœur.\n" * 40
 

@@ -12,7 +12,9 @@ from support.programs import python
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.functions import Heads, Norm
 from ottava.kernels.runtime import device
+from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
 
 pytest.importorskip("triton")
@@ -92,6 +94,23 @@ def queries(sm, name):
     return set()
 
 
+def heads(sm, name):
+    from support.offline import compiling
+
+    norm = Norm(False, 1e-6, True)
+    runs = {
+        "normed": (Heads(8, 256, 256, norm=norm), Heads(4, 256, 256, norm=norm), Heads(4, 256)),
+        "latent": (Heads(16, 192, 64, True), Heads(1, 512), Heads(1, 64, 64, True)),
+    }[name]
+    packed, table = empty(2, 99, sum(run.number * run.dim for run in runs)), empty(1, 99, runs[0].rotated)
+    with compiling(sm) as built:
+        outs = split_heads(packed.requires_grad_(), runs, tuple(r.norm and empty(r.dim) for r in runs), table, table)
+        torch.autograd.backward(outs, [torch.empty_like(out) for out in outs])
+    assert [kernel.name for kernel in built[:2]] == ["heads_kernel", "heads_grad_kernel"]
+    assert not any(kernel.stack for kernel in built)
+    return set()
+
+
 def routing(sm, function):
     layer = te.MoE(64, 64, 8, 2, score_function=function, device="meta", params_dtype=torch.bfloat16)
     sum(result.sum() for result in layer(empty(100, 64).requires_grad_())).backward()
@@ -104,6 +123,7 @@ EVERYWHERE = [*QUICK[:3], (dense, "block"), (dense, "nvfp4"), (attention, "wide"
 HOPPER = [(dense, "delayed"), (dense, "rowwise"), (dense, "mxfp4"), (experts, "none"), (experts, "nvfp4")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
+JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 
 

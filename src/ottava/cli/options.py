@@ -6,18 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from ottava.common import recipe
-
-RECIPES: dict[str, Callable[[], recipe.Recipe | None]] = {
-    "bf16": lambda: None,
-    "delayed": recipe.DelayedScaling,
-    "current": recipe.Float8CurrentScaling,
-    "rowwise": recipe.Float8RowwiseScaling,
-    "block": recipe.Float8BlockScaling,
-    "mxfp8": recipe.MXFP8BlockScaling,
-    "nvfp4": recipe.NVFP4BlockScaling,
-    "mxfp4": recipe.MXFP4BlockScaling,
-}
+from ottava.common.recipe import RECIPES
 
 
 class Preset(NamedTuple):

@@ -10,6 +10,16 @@ class Norm(NamedTuple):
     zero_centered_gamma: bool  # the multiplier is `1 + gamma`
 
 
+class Heads(NamedTuple):
+    """A run of attention heads within a projection's output, and what is done to each before attention."""
+
+    number: int
+    dim: int
+    rotated: int = 0  # how many channels, the last of each head, RoPE turns
+    interleaved: bool = False  # its pairs arrive as neighbours. They always leave as two halves
+    norm: Norm | None = None  # an RMSNorm before RoPE, which must then turn all channels
+
+
 class Activation(NamedTuple):
     """`f(x)`, or when gated `f(a) * (u + offset)` for the halves `x = [a, u]`."""
 

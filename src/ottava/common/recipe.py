@@ -469,3 +469,16 @@ class CustomRecipe(Recipe):
         if any(request != requests[0] for request in requests):
             raise ValueError(f"one layer's DelayedScalingRequests may differ in fp8_format only, got {requests}")
         return self._plan(roles, _delay_of(requests[0]) if requests else None)
+
+
+# The names by which the command line and `convert` know the recipes. "bf16" is no quantization.
+RECIPES: dict[str, Callable[[], Recipe | None]] = {
+    "bf16": lambda: None,
+    "delayed": DelayedScaling,
+    "current": Float8CurrentScaling,
+    "rowwise": Float8RowwiseScaling,
+    "block": Float8BlockScaling,
+    "mxfp8": MXFP8BlockScaling,
+    "nvfp4": NVFP4BlockScaling,
+    "mxfp4": MXFP4BlockScaling,
+}

@@ -52,29 +52,30 @@ class Rotation(NamedTuple):
 
 
 @triton.constexpr_function
-def _padded(n: int) -> int:
+def padded(n: int) -> int:
     """`n` rounded up to a power of two, as Triton's shapes must be."""
     return 1 << (n - 1).bit_length()
 
 
 @triton.jit
-def _load_pair(
+def load_pair(
     base: tl.tensor, stride: tl.tensor, mask: tl.tensor, D: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first and the second member of each pair, as FP32 `[heads, pairs]`. `base` is `[heads, 1]` pointers."""
-    HALF: tl.constexpr = _padded(D // 2)
+    HALF: tl.constexpr = padded(D // 2)
     if INTERLEAVED:
         channel = tl.arange(0, 2 * HALF)[None, :]
-        first, second = tl.load(base + channel * stride, mask & (channel < D)).reshape(base.shape[0], HALF, 2).split()
+        both = tl.load(base + channel * stride, mask & (channel < D), other=0.0)
+        first, second = both.reshape(base.shape[0], HALF, 2).split()
     else:
         channel = tl.arange(0, HALF)[None, :]
-        first = tl.load(base + channel * stride, mask & (channel < D // 2))
-        second = tl.load(base + (channel + D // 2) * stride, mask & (channel < D // 2))
+        first = tl.load(base + channel * stride, mask & (channel < D // 2), other=0.0)
+        second = tl.load(base + (channel + D // 2) * stride, mask & (channel < D // 2), other=0.0)
     return first.to(tl.float32), second.to(tl.float32)
 
 
 @triton.jit
-def _store_pair(
+def store_pair(
     base: tl.tensor,
     stride: tl.tensor,
     x: tl.tensor,
@@ -83,7 +84,7 @@ def _store_pair(
     D: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """Store the members `x` and `y` of each pair, both `[heads, pairs]`, where `_load_pair` would read them."""
+    """Store the members `x` and `y` of each pair, both `[heads, pairs]`, where `load_pair` would read them."""
     first, second = x.to(base.dtype.element_ty), y.to(base.dtype.element_ty)
     if INTERLEAVED:
         channel = tl.arange(0, 2 * first.shape[1])[None, :]
@@ -101,7 +102,7 @@ def _rotation(
     """The rotation by row `position` of the table of angles. A position outside the table is not read."""
     base, row_stride, stride, length = angles
     here = tl.zeros((1, 1), tl.int64) + position
-    first, second = _load_pair(base + here * row_stride, stride, (here >= 0) & (here < length), D, INTERLEAVED)
+    first, second = load_pair(base + here * row_stride, stride, (here >= 0) & (here < length), D, INTERLEAVED)
     upper, lower = -tl.sin(first), tl.sin(second)
     if INVERSE:  # the transpose, which is the gradient
         upper, lower = lower, upper
@@ -131,17 +132,17 @@ def _move(
     """Copy one token's heads from `source` to `target`, rotating them. Their shape is `SHAPES[INDEX]`."""
     SHAPE: tl.constexpr = SHAPES[INDEX]
     COUNT: tl.constexpr = SHAPE.groups * SHAPE.heads
-    CHUNK: tl.constexpr = min(_padded(COUNT), max(1, 4096 // _padded(SHAPE.dim)))
+    CHUNK: tl.constexpr = min(padded(COUNT), max(1, 4096 // padded(SHAPE.dim)))
     for start in range(0, COUNT, CHUNK):
         head = (start + tl.arange(0, CHUNK)).to(tl.int64)[:, None]
         reads = _head_pointers(source, step, sample, head, SHAPE.heads)
         writes = _head_pointers(target, step, sample, head, SHAPE.heads)
         if SHAPE.rotated > 0:
-            x, y = _load_pair(reads, source.channel_stride, head < COUNT, SHAPE.rotated, INTERLEAVED)
+            x, y = load_pair(reads, source.channel_stride, head < COUNT, SHAPE.rotated, INTERLEAVED)
             x, y = x * rotation.xx + y * rotation.xy, x * rotation.yx + y * rotation.yy
-            _store_pair(writes, target.channel_stride, x, y, head < COUNT, SHAPE.rotated, INTERLEAVED)
+            store_pair(writes, target.channel_stride, x, y, head < COUNT, SHAPE.rotated, INTERLEAVED)
         if SHAPE.rotated < SHAPE.dim:
-            channel = SHAPE.rotated + tl.arange(0, _padded(SHAPE.dim - SHAPE.rotated))[None, :]
+            channel = SHAPE.rotated + tl.arange(0, padded(SHAPE.dim - SHAPE.rotated))[None, :]
             mask = (head < COUNT) & (channel < SHAPE.dim)
             tl.store(
                 writes + channel * target.channel_stride, tl.load(reads + channel * source.channel_stride, mask), mask

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import ottava.pytorch as te
-from ottava.cli.options import RECIPES
-from ottava.common.recipe import Float8CurrentScaling, Recipe
+from ottava.common.functions import Heads, Norm
+from ottava.common.recipe import RECIPES, Float8CurrentScaling, Recipe
 from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.functional.merge import merge
 from ottava.pytorch.optimizers import FusedAdam, FusedSGD
 
@@ -77,6 +78,18 @@ def _rotary_attention() -> Workload:
     return Workload(layer, (noise(200, 2, 128),), {"rotary_pos_emb": te.RotaryPositionEmbedding(64)(200)})
 
 
+def normed_heads(batch: int, length: int) -> Workload:
+    """Queries and keys with their norms and RoPE, and values, from one projection."""
+    norm = Norm(centered=False, eps=1e-6, zero_centered_gamma=False)
+    heads = Heads(6, 128, 128, norm=norm), Heads(2, 128, 128, norm=norm), Heads(2, 128)
+    cos, sin = noise(2, 1, length, 128)
+
+    def split(packed: Tensor, q_gamma: Tensor, k_gamma: Tensor) -> Tensor:
+        return torch.cat(split_heads(packed, heads, (q_gamma, k_gamma, None), cos, sin), 2)
+
+    return Workload(split, (noise(batch, length, 1280), noise(128), noise(128)), {})
+
+
 def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
     tokens, keywords = (300, 2), {}
     if packed:
@@ -126,6 +139,7 @@ def all_cases() -> Iterator[Case]:
         yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))
     yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
     yield Case("attention, rotary", _passes(_rotary_attention))
+    yield Case("heads, normed", _passes(normed_heads, 2, 33))
     for name in RECIPES:
         yield Case(f"MLP, {name}", _passes(_mlp), recipe_named(name))
     yield Case(

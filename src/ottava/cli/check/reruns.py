@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import ottava
 import ottava.pytorch as te
-from ottava.cli.check.cases import Workload, noise, recipe_named
+from ottava.cli.check.cases import Workload, noise, normed_heads, recipe_named
 from ottava.common.recipe import Float8CurrentScaling, Recipe
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.attention.rope import apply_rotary_pos_emb
@@ -171,6 +171,7 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
+    yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
     yield Rerun("cross entropy", partial(_passes, _loss), {"cross_entropy": "triton"})
     yield Rerun("merging attention", _merging, {"attention_merge": "triton"})
     yield Rerun("Adam", _adam, {"adam": "triton"})

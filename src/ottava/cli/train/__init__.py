@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 import ottava
-from ottava.cli.options import PRESETS, RECIPES, Preset, UsageError
+from ottava.cli.options import PRESETS, Preset, UsageError
 from ottava.cli.train import results, text
 from ottava.cli.train.mesh import Mesh, joined
 from ottava.cli.train.model import ByteModel, build
 from ottava.cli.train.results import Result
+from ottava.common.recipe import RECIPES
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.parallel.rng import default_generator
 
