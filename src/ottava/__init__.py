@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ottava import common
 from ottava.common.dispatch import BackendError, force
 from ottava.common.report import explain
+from ottava.integrations import hook as _hook
 
 if TYPE_CHECKING:
     from ottava.pytorch.tools.conversion import convert
@@ -38,6 +39,8 @@ _TOOLS = {
     "prepare": "prepare",
     "save_fp8": "serving",
 }
+
+_hook.install()
 
 
 def __getattr__(name: str) -> Any:

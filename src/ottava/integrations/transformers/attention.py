@@ -1,0 +1,154 @@
+"""Our attention core behind transformers' `AttentionInterface`, and `adopt`, which switches a model to it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ottava.common.attention import FAR, AttentionPlan, Band
+from ottava.integrations.hook import NAME
+from ottava.integrations.transformers import masks
+from ottava.integrations.transformers.masks import Documents, Mask
+from ottava.kernels.attention.records import Call, Terms
+from ottava.pytorch.attention import core
+from ottava.pytorch.attention.arguments import broadcastable
+from ottava.pytorch.runtime.checks import FLOATS
+
+# Arguments by which some models change what attention computes. Models also pass on whatever their callers gave them,
+# so a name that is merely unknown cannot be refused.
+_REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache")
+
+
+def forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Mask | Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Heads `[batch, heads, tokens, dim]` to the output `[batch, tokens, heads, dim]`, and the weights if asked.
+
+    As in eager attention, a mask says it all. `is_causal` and `sliding_window` speak only where there is none.
+    """
+    for name in _REFUSED:
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(
+                f'{type(module).__name__} passes `{name}`, which attn_implementation="ottava" does not implement; '
+                'use "sdpa" or "eager"'
+            )
+    q, k, v = _heads(query, key, value)
+    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
+    causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+    mask, bias = _mask_and_bias(attention_mask, q, keys, causal, sliding_window)
+    documents = Documents.given(kwargs)
+    if documents is not None and not _has(mask, documents):
+        mask = mask.in_documents(documents)
+    if position_bias is not None:
+        position_bias = broadcastable("position_bias", position_bias, (batch, heads, queries, keys), q)
+        bias = position_bias if bias is None else bias + position_bias
+    if bias is not None and mask.sequences is not None:  # the core would index the bias from each sequence's start
+        mask = Mask(mask.shape, mask.dtype, mask.device, Band(), None, None, mask.hidden_scores())
+
+    layout = "bshd" if mask.documents is None else "thd"
+    scale = dim**-0.5 if scaling is None else float(scaling)
+    plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout))
+    seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout else None
+    sinks = None if s_aux is None else broadcastable("s_aux", s_aux.flatten(), (heads,), q)
+    weights = _weights(q, k, plan, mask, bias, sinks) if output_attentions else None
+    if layout == "thd":
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out: Any = core.run(Call(q, k, v, plan, mask.sequences, Terms(bias, mask.hidden, None, seed)), sinks)
+    return out.view(batch, queries, heads, v.shape[-1]), weights
+
+
+def _heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views `[batch, tokens, heads, dim]`. Under `torch.autocast` they are cast as torch's own attention would."""
+    kind = query.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
+    if query.dtype not in FLOATS or not query.dtype == key.dtype == value.dtype:
+        raise TypeError(
+            f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; "
+            'attn_implementation="ottava" takes one of float32, bfloat16 and float16'
+        )
+    if key.shape[0] != query.shape[0]:
+        key, value = (x.expand(query.shape[0], -1, -1, -1) for x in (key, value))
+    if query.shape[1] % key.shape[1] or key.shape[:3] != value.shape[:3] or query.shape[3] != key.shape[3]:
+        raise ValueError(
+            f"query, key and value have the shapes {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}; "
+            "pass [batch, heads, tokens, dim], with a whole number of query heads for each key head"
+        )
+    return query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+
+
+def _mask_and_bias(
+    given: Mask | Tensor | None, q: Tensor, keys: int, causal: bool, window: int | None
+) -> tuple[Mask, Tensor | None]:
+    """`attention_mask` as a `Mask` of this call's shape, and what it adds to the scores besides."""
+    batch, queries, heads, _ = q.shape
+    shape = batch, 1, queries, keys
+    if isinstance(given, Mask):
+        if given.shape == shape:
+            return (given if given.device == q.device else given.to(q.device)), None
+        given = given.additive()  # it may still broadcast
+    if given is None:
+        reach = FAR if window is None else window - 1
+        band = Band(reach, 0 if causal else reach, bottom_right=not causal)
+        if queries == 1:  # as with `sdpa`, one query is the last of its sequence, and several are the first
+            band = Band(band.behind, band.ahead, True)
+        return Mask(shape, q.dtype, q.device, band), None
+    if isinstance(given, Tensor) and given.ndim == 2:
+        raise ValueError(f"attention_mask has shape {tuple(given.shape)}; pass (batch, heads or 1, queries, keys)")
+    boolean = isinstance(given, Tensor) and given.dtype == torch.bool
+    term = broadcastable("attention_mask", given, (batch, heads, queries, keys), q, boolean)
+    return Mask(shape, q.dtype, q.device, Band(), None, None, ~term if boolean else None), None if boolean else term
+
+
+def _has(mask: Mask, documents: Documents) -> bool:
+    return mask.documents is not None and mask.documents.queries.bounds is documents.queries.bounds
+
+
+def _weights(
+    q: Tensor, k: Tensor, plan: AttentionPlan, mask: Mask, bias: Tensor | None, sinks: Tensor | None
+) -> Tensor:
+    """The probabilities before dropout, `[batch, heads, queries, keys]`. No kernel holds them, so they cost extra."""
+    k = k.repeat_interleave(q.shape[2] // k.shape[2], dim=2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k).float() * plan.scale
+    if plan.softcap:
+        scores = (scores / plan.softcap).tanh() * plan.softcap
+    hidden = mask.hidden_scores()
+    scores = (scores if bias is None else scores + bias).masked_fill(hidden, torch.finfo(torch.float32).min)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks.view(-1, 1, 1).expand(*scores.shape[:3], 1)), dim=3)
+    return scores.softmax(3)[..., : k.shape[1]].masked_fill(hidden, 0).to(q.dtype)
+
+
+def adopt(model: PreTrainedModel) -> str | None:
+    """Switch `model` to our attention. Returns None, or a sentence that says which part was left, and why."""
+    if not model._can_set_attn_implementation():
+        return f"{type(model).__name__} does not use transformers' attention interface"
+    own_configs(model)
+    model.set_attn_implementation(NAME)
+    masks.watch(model.base_model)
+    return None
+
+
+def own_configs(model: nn.Module) -> None:
+    """Give `model` copies of its configs. Another model, such as a reference, may have been built on the same ones."""
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, PreTrainedConfig):
+                vars(module)[name] = copy.deepcopy(value, copies)
