@@ -4,8 +4,6 @@ One program produces one tile of a source, and raises zeroed FP32 amaxes with at
 each row, and likewise for the transpose. A maximum does not depend on order, so every run gives the same result.
 """
 
-import functools
-
 import triton
 import triton.language as tl
 
@@ -14,8 +12,7 @@ from ottava.kernels.operands import DenseSource, ScaleInputs, describe
 from ottava.kernels.quantize import codec, sources
 from ottava.kernels.quantize.sources import Producer, as_stored
 from ottava.kernels.quantize.tile_cast import peak_of, transformed
-from ottava.kernels.quantize.tiling import Tiling, corner, grid_of, in_order, shuffled_rows
-from ottava.kernels.runtime.launch import Launch
+from ottava.kernels.quantize.tiling import Tiling, corner, grid_of, in_order, launches, shuffled_rows
 
 
 @triton.constexpr_function
@@ -86,16 +83,12 @@ def measure_kernel(
             measure_copy(tl.trans(x), start + left, start + columns, column_amax, DTYPE, PRODUCER, COLUMNWISE)
 
 
-def measure_tiling(producer: Producer, columnwise: Scheme | None) -> Tiling:
+def measure_tiling(producer: Producer, rowwise: Scheme | None, columnwise: Scheme | None) -> Tiling:
     """Wide tiles, unless the transposed tile is measured too."""
     return Tiling(*((32, 256, 8) if columnwise is None else (64, 64, 4)), None, not producer.scattered)
 
 
-@functools.cache
-def _launch(producer: Producer, rowwise: Scheme | None, columnwise: Scheme | None) -> tuple[Launch, Tiling]:
-    tiling = measure_tiling(producer, columnwise)
-    constants = {"PRODUCER": producer, "ROWWISE": rowwise, "COLUMNWISE": columnwise, "TILING": tiling}
-    return Launch(measure_kernel, **constants, num_warps=tiling.warps), tiling
+_launch = launches(measure_kernel, measure_tiling)
 
 
 def measure(source: DenseSource, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
@@ -103,5 +96,5 @@ def measure(source: DenseSource, rowwise: Scheme | None, columnwise: Scheme | No
     rows, columns, _, device = describe(source)
     producer, arguments = sources.split(source)
     columns //= 1 + producer.paired
-    launch, tiling = _launch(producer, rowwise, columnwise)
+    launch, tiling = _launch(PRODUCER=producer, ROWWISE=rowwise, COLUMNWISE=columnwise)
     launch(device, grid_of(rows, columns, tiling), arguments, rows, columns, into.rowwise, into.columnwise)

@@ -6,7 +6,6 @@ and its amax. Programs share only that amax, which is an atomic. Column sums are
 up afterwards, so their order is fixed. Strides are run-time arguments.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from ottava.common.formats import ceil_div
 from ottava.kernels.operands import CastResult, DenseSource, Quantized, Request, ScaleInputs, describe
 from ottava.kernels.quantize import sources, tile_cast
 from ottava.kernels.quantize.sources import Producer
-from ottava.kernels.quantize.tiling import Place, Tiling, corner, grid_of, in_order, shuffled_rows, transposed
+from ottava.kernels.quantize.tiling import Place, Tiling, corner, grid_of, in_order, launches, shuffled_rows, transposed
 from ottava.kernels.runtime.launch import Launch, coded, strided
 
 
@@ -77,12 +76,7 @@ def cast_tiling(producer: Producer, request: Request) -> Tiling:
     return Tiling(64, 64, 4, None, shuffled)
 
 
-@functools.cache
-def _cast_launch(producer: Producer, request: Request) -> tuple[Launch, Tiling]:
-    tiling = cast_tiling(producer, request)
-    return Launch(
-        cast_kernel, PRODUCER=producer, REQUEST=request, TILING=tiling, num_warps=tiling.warps, maxnreg=tiling.registers
-    ), tiling
+_cast_launch = launches(cast_kernel, cast_tiling)
 
 
 def _copy(copy: Quantized | None, scale_input: Tensor | None) -> tuple[Any, ...] | None:
@@ -99,7 +93,7 @@ def quantize(
     amax: Tensor | None,
     seeds: Tensor | None,
     into: CastResult,
-    launch_for: Callable[[Producer, Request], tuple[Launch, Tiling]] = _cast_launch,
+    launch_for: Callable[..., tuple[Launch, Tiling]] = _cast_launch,
 ) -> None:
     """Fill `into` with what `request` asks for. If `amax` is given, its element `given.slot` is raised.
 
@@ -108,7 +102,7 @@ def quantize(
     """
     rows, columns, _, device = describe(source)
     producer, arguments = sources.split(source)
-    launch, tiling = launch_for(producer, request)
+    launch, tiling = launch_for(PRODUCER=producer, REQUEST=request)
     partials = None
     if into.sums is not None:
         partials = torch.empty(ceil_div(max(rows, 1), tiling.rows), columns, dtype=torch.float32, device=device)

@@ -15,8 +15,7 @@ from ottava.kernels.operands import Request
 from ottava.kernels.quantize import cast, sources, tile_cast
 from ottava.kernels.quantize.sources import Producer
 from ottava.kernels.quantize.tile_cast import Copy
-from ottava.kernels.quantize.tiling import Place, Tiling, corner, transposed
-from ottava.kernels.runtime.launch import Launch
+from ottava.kernels.quantize.tiling import Place, Tiling, corner, launches, transposed
 from ottava.kernels.sm90 import hopper
 from ottava.kernels.sm90.hopper import Shared, gl, gluon
 
@@ -96,11 +95,4 @@ def cast_tiling(producer: Producer, request: Request) -> Tiling:
     return Tiling(128, 128, 8, 80 if capped else None, shuffled=False)
 
 
-@functools.cache
-def _launch(producer: Producer, request: Request) -> tuple[Launch, Tiling]:
-    tiling = cast_tiling(producer, request)
-    constants = {"PRODUCER": producer, "REQUEST": request, "TILING": tiling}
-    return Launch(cast_hopper_kernel, **constants, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
-
-
-quantize = functools.partial(cast.quantize, launch_for=_launch)
+quantize = functools.partial(cast.quantize, launch_for=launches(cast_hopper_kernel, cast_tiling))

@@ -9,7 +9,6 @@ The source's rows may be multiplied by `factors` on the way, which is how routin
 rounded as if it had been stored, so fusing an activation changes no bit.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +22,10 @@ from ottava.kernels import spans
 from ottava.kernels.operands import CastResult, Grouped, Quantized, Request, ScaleInputs, describe, straddles
 from ottava.kernels.quantize import cast, codec, sources, tile_cast
 from ottava.kernels.quantize.amax import by_row, measure_copy, measure_tiling, tile_amax
-from ottava.kernels.quantize.sources import Inputs, Produced, Producer
+from ottava.kernels.quantize.sources import Inputs, Produced
 from ottava.kernels.quantize.tile_cast import Copy
-from ottava.kernels.quantize.tiling import Place, Tiling, in_order, shuffled_rows, transposed
-from ottava.kernels.runtime.launch import Launch, coded, strided
+from ottava.kernels.quantize.tiling import Place, in_order, launches, shuffled_rows, transposed
+from ottava.kernels.runtime.launch import coded, strided
 from ottava.kernels.runtime.views import Strided
 from ottava.kernels.spans import SLAB
 
@@ -238,11 +237,8 @@ def grouped_cast_kernel(
             _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE, REQUEST)
 
 
-@functools.cache
-def _measure_launch(producer: Producer, rowwise: Scheme | None, columnwise: Scheme | None) -> Launch:
-    tiling = measure_tiling(producer, columnwise)
-    constants = {"PRODUCER": producer, "ROWWISE": rowwise, "COLUMNWISE": columnwise, "TILING": tiling}
-    return Launch(grouped_measure_kernel, **constants, num_warps=tiling.warps)
+_measure_launch = launches(grouped_measure_kernel, measure_tiling)
+_cast_launch = launches(grouped_cast_kernel, lambda producer, request, parts: cast.cast_tiling(producer, request))
 
 
 def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
@@ -250,15 +246,10 @@ def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, 
     (_, columns, _, device), groups = describe(source), source.groups
     producer, arguments = sources.split(source.source)
     shape = groups.table, groups.rows // groups.experts, columns // (1 + producer.paired)
-    launch, grid = _measure_launch(producer, rowwise, columnwise), (groups.amax_parts, groups.experts)
-    launch(device, grid, arguments, source.factors, *shape, into.rowwise, into.columnwise)
-
-
-@functools.cache
-def _cast_launch(producer: Producer, request: Request, parts: int) -> tuple[Launch, Tiling]:
-    tiling = cast.cast_tiling(producer, request)
-    constants = {"PRODUCER": producer, "REQUEST": request, "TILING": tiling, "PARTS": parts}
-    return Launch(grouped_cast_kernel, **constants, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
+    launch, _ = _measure_launch(PRODUCER=producer, ROWWISE=rowwise, COLUMNWISE=columnwise)
+    launch(
+        device, (groups.amax_parts, groups.experts), arguments, source.factors, *shape, into.rowwise, into.columnwise
+    )
 
 
 def pointers(copy: Quantized | None) -> tuple[Any, ...] | None:
@@ -274,7 +265,7 @@ def quantize(
     producer, arguments = sources.split(source.source)
     if straddles(source.source, request):
         producer = producer._replace(paired=False)
-    launch, tiling = _cast_launch(producer, request, groups.amax_parts)
+    launch, tiling = _cast_launch(PRODUCER=producer, REQUEST=request, PARTS=groups.amax_parts)
     columns //= 1 + producer.paired
     across = ceil_div(columns, tiling.columns)
     factor_grad_parts = None

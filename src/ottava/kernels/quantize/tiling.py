@@ -1,11 +1,14 @@
 """How the casts and the amax kernels cut a matrix into tiles, and in which order a tile's rows are loaded."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from ottava.common.formats import ceil_div
+from ottava.kernels.runtime.launch import Launch
 
 
 class Tiling(NamedTuple):
@@ -30,6 +33,20 @@ class Place(NamedTuple):
     left: tl.tensor
     bottom: tl.tensor
     right: tl.tensor
+
+
+def launches(kernel: Any, tiling_for: Callable[..., Tiling]) -> Callable[..., tuple[Launch, Tiling]]:
+    """A cached function from the kernel's constants, by name, to its launch and its tile.
+
+    `tiling_for` takes the same constants in order, and gives one more, `TILING`.
+    """
+
+    @functools.cache
+    def launch(**constants: Any) -> tuple[Launch, Tiling]:
+        tiling = tiling_for(*constants.values())
+        return Launch(kernel, **constants, TILING=tiling, num_warps=tiling.warps, maxnreg=tiling.registers), tiling
+
+    return launch
 
 
 def grid_of(rows: int, columns: int, tiling: Tiling) -> tuple[int]:
