@@ -17,7 +17,6 @@ from ottava.common.hardware import Hardware
 from ottava.kernels.operands import (
     SLAB,
     CastResult,
-    DenseSource,
     Grouped,
     Normalized,
     Quantized,
@@ -30,7 +29,7 @@ from ottava.kernels.operands import (
     straddles,
 )
 from ottava.pytorch.functional import reference, slabs, sources
-from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, filling, needs_triton, triton_or_reference
 from ottava.pytorch.runtime.trial import Noise, trial
 
 
@@ -91,35 +90,38 @@ def _blank_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | N
     return ScaleInputs(blank(rowwise, (groups.slabs, SLAB)), blank(columnwise, (groups.experts, columns)))
 
 
-def _measure_reference(
-    source: DenseSource, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs
-) -> None:
+def _as_stored(x: Tensor, source: Source) -> Tensor:
+    """The FP32 values `x` of `source`, rounded as if they had been stored."""
+    return x if isinstance(source, Tensor) else x.to(describe(source).dtype).float()
+
+
+def _measure_reference(source: Source, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
     exact = sources.compute(source)
-    for x, scheme, amax in (exact, rowwise, into.rowwise), (exact.T, columnwise, into.columnwise):
+    for transposed, scheme, amax in (False, rowwise, into.rowwise), (True, columnwise, into.columnwise):
         if scheme is None or amax is None:
             continue
-        if isinstance(source, Normalized) or scheme.hadamard is not None or not scheme.amax_before_rounding:
-            x = x.to(describe(source).dtype).float()
-        amax.copy_(reference.amax(reference.transformed(x, scheme), scheme.block))
+        rounds = (
+            isinstance(source, Normalized | Grouped) or scheme.hadamard is not None or not scheme.amax_before_rounding
+        )
+        amax.zero_()
+        for piece in slabs.pieces(_as_stored(exact, source) if rounds else exact, source):
+            peak = reference.amax(reference.transformed(piece.x.T if transposed else piece.x, scheme), scheme.block)
+            piece.amax_in(amax, scheme, transposed).clamp_min_(peak)
 
 
-def _amax_op(name: str, kernel: Callable[..., None], plain: Callable[..., None]) -> Op:
-    """Both backends are `fill(source, rowwise, columnwise, into)`."""
-
-    def problem(source: Source, *schemes: Scheme | None) -> tuple[CastProblem, torch.device]:
-        return CastProblem(sources.label(source), Request(*schemes)), describe(source).device  # type: ignore[arg-type]
-
-    def run(fill: Callable[..., None], source: Source, *schemes: Scheme | None) -> ScaleInputs:
-        amaxes = _blank_amaxes(source, *schemes)
-        fill(source, *schemes, amaxes)
-        return amaxes
-
-    backends = [Backend("triton", partial(run, kernel), needs_triton), Backend("reference", partial(run, plain))]
-    return Op(name, problem, _blank_amaxes, backends)
+def _amax_problem(
+    source: Source, rowwise: Scheme | None, columnwise: Scheme | None
+) -> tuple[CastProblem, torch.device]:
+    return CastProblem(sources.label(source), Request(rowwise, columnwise)), describe(source).device
 
 
-_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args), _measure_reference)
-_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args), slabs.measure)
+def _amax_op(name: str, kernel: Callable[..., None]) -> Op:
+    backends = triton_or_reference(filling(_blank_amaxes, kernel), filling(_blank_amaxes, _measure_reference))
+    return Op(name, _amax_problem, _blank_amaxes, backends)
+
+
+_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args))
+_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args))
 
 
 # Casts
@@ -193,46 +195,45 @@ def _cast_empty(job: Cast, amax: Tensor | None, into: CastResult | None) -> Cast
     return into or empty_result(job.source, job.request, job.scale_inputs)
 
 
-def _filling(fill: Callable[..., None]) -> Callable[[Cast, Tensor | None, CastResult | None], CastResult]:
-    """The backend that calls `fill(source, request, scale_inputs, amax, seeds, into)`."""
+def _launching(family: str) -> Callable[[Cast, Tensor | None, CastResult | None], CastResult]:
+    """The backend that runs the kernel in this file of `kernels/quantize`."""
 
-    def run(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
-        into = _cast_empty(job, amax, into)
-        fill(job.source, job.request, job.scale_inputs, amax, job.seeds, into)
-        return into
+    def launch(job: Cast, amax: Tensor | None, _: CastResult | None, into: CastResult) -> None:
+        getattr(kernels.quantize, family).quantize(job.source, job.request, job.scale_inputs, amax, job.seeds, into)
 
-    return run
+    return filling(_cast_empty, launch)
 
 
-@_filling
-def _cast_reference(
-    source: DenseSource,
-    request: Request,
-    given: ScaleInputs,
-    amax: Tensor | None,
-    seeds: Tensor | None,
-    into: CastResult,
-) -> None:
-    exact, dtype, slot = sources.compute(source), describe(source).dtype, slice(given.slot, given.slot + 1)
-    stored = exact if isinstance(source, Tensor) else exact.to(dtype).float()
+_cast_gluon, _cast_triton = _launching("cast_hopper"), _launching("cast")
+
+
+def _cast_reference(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
+    (source, _, given, seeds), into = job, _cast_empty(job, amax, into)
+    values, dtype = sources.compute(source), describe(source).dtype
+    values = _as_stored(values, source) if isinstance(source, Grouped) else values
     sides = (into.rowwise, given.rowwise), (into.columnwise, given.columnwise)
-    for transposed, (copy, scale_input) in enumerate(sides):
-        if copy is None:
-            continue
-        x, seed = stored, None if seeds is None else seeds[transposed]
-        if scale_input is not None and copy.scheme.rule == "delayed":
-            x, scale_input = exact, scale_input.view(-1)[slot]
-        reference.quantize(x.T if transposed else x, dtype, scale_input, seed, copy)
+    for piece in slabs.pieces(values, source) if into.rowwise or into.columnwise or amax is not None else ():
+        slot, stored = given.slot + given.stride * piece.group, _as_stored(piece.x, source)
+        for transposed, (copy, scale_input) in enumerate(sides):
+            if copy is None:
+                continue
+            x, seed = stored, None if seeds is None else seeds[transposed]
+            if scale_input is not None and copy.scheme.rule == "delayed":
+                x, scale_input = piece.x, scale_input.view(-1)[slot : slot + 1]
+            elif scale_input is not None:
+                scale_input = piece.amax_in(scale_input, copy.scheme, transposed)
+                scale_input = scale_input if copy.scheme.block == ROW else scale_input.amax().view(1)  # of its parts
+            slabs.quantize(x.T if transposed else x, dtype, scale_input, seed, copy, piece.slab)
+        if amax is not None:
+            amax.view(-1)[slot : slot + 1].clamp_min_(reference.amax(piece.x))
+    live = sum(span.size for span in source.groups.spans()) if isinstance(source, Grouped) else len(values)
     if into.plain is not None:
-        into.plain.copy_(exact)
+        into.plain.copy_(values)[live:] = 0
     if into.sums is not None:
-        torch.sum(exact, 0, out=into.sums)
-    if amax is not None:
-        amax.view(-1)[slot].clamp_min_(reference.amax(exact))
-
-
-_cast_gluon = _filling(lambda *args: kernels.quantize.cast_hopper.quantize(*args))
-_cast_triton = _filling(lambda *args: kernels.quantize.cast.quantize(*args))
+        torch.sum(values, 0, out=into.sums)
+    if into.factor_grad is not None and isinstance(source, Grouped):
+        into.factor_grad.copy_(sources.factor_grad(source))[live:] = 0
+    return into
 
 
 def _cast_unfused(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
@@ -293,16 +294,8 @@ _cast = Op(
     ],
     mutates=("amax", "into"),
 )
-_cast_groups = Op(
-    "grouped_cast",
-    _cast_problem,
-    _cast_empty,
-    [
-        Backend("triton", _filling(lambda *args: kernels.quantize.grouped_cast.quantize(*args)), needs_triton),
-        Backend("reference", _filling(slabs.cast)),
-    ],
-    mutates=("amax", "into"),
-)
+_grouped_backends = triton_or_reference(_launching("grouped_cast"), _cast_reference)
+_cast_groups = Op("grouped_cast", _cast_problem, _cast_empty, _grouped_backends, mutates=("amax", "into"))
 
 
 # Decoding

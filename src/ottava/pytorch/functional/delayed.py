@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
 from ottava.common.plan import Delay
 from ottava.pytorch.functional.reference import F32_MAX
-from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, triton_or_reference
 
 
 class Scales(NamedTuple):
@@ -67,6 +66,6 @@ _update = Op(
     "update_scales",
     lambda scales, update: (update.delay.amax_algo, scales.scale.device),
     lambda scales, update: None,
-    [Backend("triton", _update_triton, needs_triton), Backend("reference", _update_reference)],
+    triton_or_reference(_update_triton, _update_reference),
     mutates=("scales",),
 )

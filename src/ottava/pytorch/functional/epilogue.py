@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common import dispatch
+from ottava.common.dispatch import Backend, is_forced
 from ottava.common.formats import ROW, TENSOR, Casts, Scheme, needing_amax
 from ottava.common.functions import Activation
 from ottava.common.hardware import Hardware
@@ -70,7 +70,7 @@ def activated(
 
 def should_fuse(groups: Groups | None) -> bool:
     """Whether a GEMM waits for the cast that follows it: for experts, and for dense layers only if that is forced."""
-    return groups is not None or dispatch.is_forced("epilogue")
+    return groups is not None or is_forced("epilogue")
 
 
 class Finished(NamedTuple):
@@ -112,10 +112,7 @@ class _Problem(NamedTuple):
 
 
 def _measured(scales: ScaleInputs | Casts) -> Casts:
-    if not isinstance(scales, Casts):
-        return Casts()
-    rowwise, columnwise = needing_amax(scales.rowwise, scales.columnwise)
-    return Casts(rowwise, columnwise)
+    return Casts(*needing_amax(scales.rowwise, scales.columnwise)) if isinstance(scales, Casts) else Casts()  # type: ignore[arg-type]
 
 
 def _problem(args: _Args, amax: Tensor | None, into: Finished | None) -> tuple[_Problem, torch.device]:
@@ -131,7 +128,7 @@ def _problem(args: _Args, amax: Tensor | None, into: Finished | None) -> tuple[_
         aligned=(preactivation is None or grouped_gemm.addressable(preactivation))
         and (factors is None or factors.is_contiguous()),
         whole_slabs=product.groups is not None or (rows > 0 and rows % SLAB == 0),
-        steered=dispatch.is_forced("grouped_gemm", "grouped_cast", "grouped_amax"),
+        steered=is_forced("grouped_gemm", "grouped_cast", "grouped_amax"),
     ), device
 
 
@@ -260,21 +257,11 @@ def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Te
     return zip(*(values_of(run(args, None, None).result) for run in (_gluon, _unfused)))
 
 
+def _op(name: str, *fused: Backend) -> Op:
+    return Op(name, _problem, _empty, [*fused, Backend("apart", _unfused)], mutates=("amax", "into"))
+
+
 _gluon_trial = trial("grouped GEMM", _gluon_attempt)
-_grouped = Op(
-    "grouped_epilogue",
-    _problem,
-    _empty,
-    [
-        *grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial),
-        dispatch.Backend("apart", _unfused),
-    ],
-    mutates=("amax", "into"),
-)
-_dense = Op(
-    "epilogue",
-    _problem,
-    _empty,
-    [dispatch.Backend("gluon", _gluon, _gluon_declines_dense, fails=_gluon_trial), dispatch.Backend("apart", _unfused)],
-    mutates=("amax", "into"),
-)
+_fused = grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial)
+_grouped = _op("grouped_epilogue", *_fused)
+_dense = _op("epilogue", Backend("gluon", _gluon, _gluon_declines_dense, fails=_gluon_trial))

@@ -1,6 +1,6 @@
 """The GEMM, with or without groups, and the backends of the dense one."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,15 @@ from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Product, Quantized, data_of
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import grouped_gemm, reference
-from ottava.pytorch.functional.grouped_gemm import HALVES, Kind, empty_product, kind_of, label
+from ottava.pytorch.functional.grouped_gemm import (
+    HALVES,
+    Problem,
+    empty_product,
+    emulation,
+    in_fp32,
+    kind_of,
+    takes_no_codes,
+)
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op, short
 
@@ -24,41 +32,20 @@ def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False)
     return (_dense if product.groups is None else grouped_gemm.op)(product, into, accumulate)
 
 
-class _Problem(NamedTuple):
-    a: Kind
-    b: Kind
-    dtype: torch.dtype
-    bias: torch.dtype | None
-    accumulate: bool
-    swizzled: bool
-    empty: bool
-    n: int  # output columns: always a feature count
-    standard: bool  # everything lies in memory as cuBLASLt wants it
-    work: cublaslt.Work
-
-    @property
-    def schemes(self) -> list[Scheme]:
-        return [kind for kind in (self.a, self.b) if isinstance(kind, Scheme)]
-
-    def __str__(self) -> str:
-        extras = " + bias" * (self.bias is not None) + ", accumulated" * self.accumulate
-        return f"{label(self.a, self.b)} -> {self.n} columns of {short(self.dtype)}{extras}"
-
-
-def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[_Problem, torch.device]:
+def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[Problem, torch.device]:
     a, b, bias, device = product.a, product.b, product.bias, product.device
     (m, k), n = data_of(a).shape, data_of(b).shape[0]
     standard = cublaslt.can_read(a) and cublaslt.can_read(b) and (bias is None or bias.shape == (n,))
-    return _Problem(
+    return Problem(
         kind_of(a),
         kind_of(b),
         product.dtype,
-        None if bias is None else bias.dtype,
-        accumulate,
-        swizzled=isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled,
+        aligned=standard and all(x is None or cublaslt.can_address(x) for x in (bias, into)),
         empty=m * n * k == 0,
+        bias=None if bias is None else bias.dtype,
+        accumulate=accumulate,
+        swizzled=isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled,
         n=n,
-        standard=standard and all(x is None or cublaslt.can_address(x) for x in (bias, into)),
         work=cublaslt.Work.of(m * n, k, hardware_of(device)),
     ), device
 
@@ -82,9 +69,9 @@ def _torch(product: Product, out: Tensor | None, accumulate: bool) -> Tensor:
         return torch.mm(a, b.T, out=out) if bias is None else torch.addmm(bias, a, b.T, out=out)
 
 
-def _torch_declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if problem.schemes:
-        return "takes no quantized operands"
+def _torch_declines(problem: Problem, hardware: Hardware) -> str | None:
+    if reason := takes_no_codes(problem, hardware):
+        return reason
     if problem.a != problem.b or problem.bias not in (None, problem.a):
         return "needs operands and a bias of one dtype"
     if problem.dtype == problem.a:
@@ -153,7 +140,7 @@ def _cublaslt_microscaled(
     return internals.scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
 
 
-def _quantized_declines(problem: _Problem, hardware: Hardware) -> str | None:
+def _quantized_declines(problem: Problem, hardware: Hardware) -> str | None:
     if hardware.kind != "cuda":
         return f"needs an NVIDIA GPU, not {hardware.kind}"
     if len(problem.schemes) < 2:
@@ -167,7 +154,7 @@ def _direct(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     return out
 
 
-def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
+def _direct_declines(problem: Problem, hardware: Hardware) -> str | None:
     reason = _cublaslt_declines(problem, hardware) if problem.schemes else _halves_decline(problem)
     if reason:
         return reason
@@ -178,21 +165,21 @@ def _direct_declines(problem: _Problem, hardware: Hardware) -> str | None:
     if problem.accumulate and problem.dtype != torch.float32:
         return "would round the product before it adds that to 16 bits"
     also = "those of 128-blocks in fours" if problem.schemes else "no gaps between them"
-    return None if problem.standard else f"needs plain tensors, with rows aligned to 16 bytes and {also}"
+    return None if problem.aligned else f"needs plain tensors, with rows aligned to 16 bytes and {also}"
 
 
-def _halves_decline(problem: _Problem) -> str | None:
+def _halves_decline(problem: Problem) -> str | None:
     if problem.dtype not in HALVES or {problem.a, problem.b, problem.bias or problem.a} != {problem.dtype}:
         return "needs quantized operands, or one 16-bit dtype throughout"
     return "needs a multiple of 8 output columns, and no empty matrix" if problem.n % 8 or problem.empty else None
 
 
-def _direct_yields(problem: _Problem, hardware: Hardware) -> str | None:
+def _direct_yields(problem: Problem, hardware: Hardware) -> str | None:
     wins = problem.schemes or problem.work is cublaslt.Work.SHORT_SUMS
     return None if wins else f"beats torch in 16 bits only on many sums of up to {cublaslt.SHORT_SUM} terms"
 
 
-def _cublaslt_declines(problem: _Problem, hardware: Hardware) -> str | None:
+def _cublaslt_declines(problem: Problem, hardware: Hardware) -> str | None:
     if reason := _quantized_declines(problem, hardware):
         return reason
     a, b = problem.schemes
@@ -209,7 +196,7 @@ def _cublaslt_declines(problem: _Problem, hardware: Hardware) -> str | None:
     return _scales_decline(a, b, problem, hardware)
 
 
-def _scales_decline(a: Scheme, b: Scheme, problem: _Problem, hardware: Hardware) -> str | None:
+def _scales_decline(a: Scheme, b: Scheme, problem: Problem, hardware: Hardware) -> str | None:
     if a.microscaled or b.microscaled:
         if not hardware.has_microscaling:
             return f"applies microscales from SM100 on, not on SM{hardware.capability}"
@@ -238,18 +225,20 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
     return Scaled(data) if copy.scheme.microscaled else Scaled(data, copy.scale, Scaling(copy.scheme.block))
 
 
-def _triton(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    out, (x, y) = empty_product(product, into, accumulate), (_scaled(c, _aligned(c.data)) for c in _copies(product))
+def _portable(x: Any, y: Any, product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    """`product` in our Triton kernel, with the `_scaled` operands `x` and `y`."""
+    out = empty_product(product, into, accumulate)
     kernels.gemm.portable.gemm(x, y, out, product.bias, product.promote, accumulate)
     return out
 
 
-def _triton_declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if reason := _quantized_declines(problem, hardware) or hardware.without_triton():
-        return reason
-    if any(scheme.microscaled for scheme in problem.schemes):
-        return "does not apply microscales"
-    return None if hardware.has_fp8 else f"has no FP8 on SM{hardware.capability}"
+def _triton(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    x, y = (_scaled(copy, _aligned(copy.data)) for copy in _copies(product))
+    return _portable(x, y, product, into, accumulate)
+
+
+def _decoded_declines(problem: Problem, hardware: Hardware) -> str | None:
+    return _quantized_declines(problem, hardware) or hardware.without_triton()
 
 
 def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -258,19 +247,7 @@ def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     unscaled = x.scale is None and y.scale is None
     if unscaled and (dtype == torch.bfloat16 or (dtype == torch.float32 and product.bias is None)):
         return _torch(product._replace(a=x.data, b=y.data), into, accumulate)
-    out = empty_product(product, into, accumulate)
-    kernels.gemm.portable.gemm(x, y, out, product.bias, product.promote, accumulate)
-    return out
-
-
-def _reference(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    x, y = (reference.dequantize(m) if isinstance(m, Quantized) else m.float() for m in (product.a, product.b))
-    k = min(x.shape[1], y.shape[1])  # whatever lies beyond is padding
-    bias = None if product.bias is None else product.bias.float()
-    total = _torch(Product(x[:, :k], y[:, :k], torch.float32, bias), None, False)
-    if into is None:
-        return total.to(product.dtype)
-    return into.add_(total) if accumulate else into.copy_(total)
+    return _portable(x, y, product, into, accumulate)
 
 
 _dense = Op(
@@ -281,10 +258,10 @@ _dense = Op(
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         Backend("torch", _torch, _torch_declines),
         Backend("cublaslt", _cublaslt, _cublaslt_declines),
-        Backend("triton", _triton, _triton_declines),
-        Backend("decoded", _decoded, lambda p, hw: _quantized_declines(p, hw) or hw.without_triton(), emulated=True),
-        Backend("upcast", _reference, lambda p, hw: "takes no quantized operands" if p.schemes else None),
-        Backend("reference", _reference, emulated=True),
+        Backend("triton", _triton, lambda p, hardware: _decoded_declines(p, hardware) or emulation(p, hardware)),
+        Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        Backend("upcast", in_fp32, takes_no_codes),
+        Backend("reference", in_fp32, emulated=True),
     ],
     mutates=("into",),
 )

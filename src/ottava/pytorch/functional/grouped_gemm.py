@@ -1,4 +1,7 @@
-"""The backends of a `Product` with groups: one launch, whatever the number and the sizes of the groups."""
+"""The backends of a `Product` with groups, and what the dense ones share with them.
+
+A kernel is one launch, whatever the number and the sizes of the groups.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,11 +13,12 @@ from ottava import kernels
 from ottava.common.dispatch import Backend, Objection
 from ottava.common.formats import TENSOR, Scheme, changed
 from ottava.common.hardware import Hardware
+from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Quantized, Request, Span, form_of
 from ottava.pytorch.functional import reference, slabs
 from ottava.pytorch.functional.cast import cast, measure
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.op import Op, short
+from ottava.pytorch.runtime.op import Op, filling, needs_triton, short
 from ottava.pytorch.runtime.trial import Noise, trial
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -25,24 +29,31 @@ def kind_of(operand: Operand) -> Kind:
     return operand.scheme if isinstance(operand, Quantized) else operand.dtype
 
 
-def label(a: Kind, b: Kind) -> str:
-    return " x ".join(str(kind) if isinstance(kind, Scheme) else short(kind) for kind in (a, b))
-
-
 class Problem(NamedTuple):
-    gemm: Gemm
+    """What the choice of a GEMM's backend depends on."""
+
     a: Kind
     b: Kind
     dtype: torch.dtype
-    aligned: bool  # TMA can address the operands and the result
+    aligned: bool  # the operands and the result lie in memory as TMA wants them, or without groups as cuBLASLt does
     empty: bool
+    gemm: Gemm | None = None  # for the grouped kernels, which take everything below as it comes
+    bias: torch.dtype | None = None
+    accumulate: bool = False
+    swizzled: bool = False
+    n: int = 0  # output columns: always a feature count
+    work: cublaslt.Work | None = None
 
     @property
     def schemes(self) -> list[Scheme]:
         return [kind for kind in (self.a, self.b) if isinstance(kind, Scheme)]
 
     def __str__(self) -> str:
-        return f"{self.gemm}, {label(self.a, self.b)} -> {short(self.dtype)}"
+        operands = " x ".join(str(kind) if isinstance(kind, Scheme) else short(kind) for kind in (self.a, self.b))
+        if self.gemm is not None:
+            return f"{self.gemm}, {operands} -> {short(self.dtype)}"
+        extras = " + bias" * (self.bias is not None) + ", accumulated" * self.accumulate
+        return f"{operands} -> {self.n} columns of {short(self.dtype)}{extras}"
 
 
 def addressable(matrix: Tensor, transposed: bool = False) -> bool:
@@ -56,7 +67,7 @@ def problem_of(product: Product, into: Tensor | None, accumulate: bool) -> tuple
     aligned = all(addressable(x, form.columnwise) for x, form in zip((a, b), product.forms) if isinstance(x, Tensor))
     aligned = aligned and (product.shape[1] * dtype.itemsize % 16 == 0 if into is None else addressable(into))
     empty = product.groups is not None and product.groups.rows == 0
-    return Problem(product.gemm, kind_of(a), kind_of(b), dtype, aligned, empty), product.device
+    return Problem(kind_of(a), kind_of(b), dtype, aligned, empty, product.gemm), product.device
 
 
 def empty_product(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -76,15 +87,13 @@ def decoded(product: Product) -> Product:
 
 
 def _launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
-    def run(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-        out = empty_product(product, into, accumulate)
+    def launch(product: Product, _: Tensor | None, accumulate: bool, out: Tensor) -> None:
         getattr(kernels.gemm, family).gemm(decoded(product), out, accumulate)
-        return out
 
-    return run
+    return filling(empty_product, launch)
 
 
-def _emulation(problem: Problem, hardware: Hardware) -> str | None:
+def emulation(problem: Problem, hardware: Hardware) -> str | None:
     """Why the operands go to the tensor cores decoded, if they do."""
     if any(scheme.microscaled for scheme in problem.schemes):
         return "does not apply microscales"
@@ -113,10 +122,10 @@ def native_and_decoded(name: str, run: Callable[..., Any], declines: Objection, 
     """One kernel as two backends, so that a report says when it emulates."""
 
     def decoded_declines(problem: Problem, hardware: Hardware) -> str | None:
-        return declines(problem, hardware) or (None if _emulation(problem, hardware) else "has nothing to decode")
+        return declines(problem, hardware) or (None if emulation(problem, hardware) else "has nothing to decode")
 
     return [
-        Backend(name, run, lambda p, hardware: declines(p, hardware) or _emulation(p, hardware), False, **options),
+        Backend(name, run, lambda p, hardware: declines(p, hardware) or emulation(p, hardware), False, **options),
         Backend(f"{name}-decoded", run, decoded_declines, True, **options),
     ]
 
@@ -129,21 +138,35 @@ def _part(x: Operand, columnwise: bool, span: Span) -> Tensor:
     return rows.T if columnwise else rows[: span.size]
 
 
-def _reference(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    (a_form, b_form), groups, wgrad = product.forms, product.groups, product.gemm == "wgrad"
-    assert groups is not None
-    total = torch.zeros(product.shape, dtype=torch.float32, device=product.device)
+def in_fp32(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    """The reference of every GEMM, with or without groups."""
     with internals.without_autocast():
-        for span, b_span in zip(groups.spans(), (groups if wgrad else product.weight_groups).spans()):
-            x, y = _part(product.a, a_form.columnwise, span), _part(product.b, b_form.columnwise, b_span)
-            target = total[span.group * len(x) :][: len(x)] if wgrad else total[span.rows]
-            k = min(x.shape[1], y.shape[1])  # whatever lies beyond is padding
-            target += x[:, :k] @ y[:, :k].T
-            if product.bias is not None:
-                target += product.bias.view(groups.experts, -1)[span.group]
+        total = _dense_total(product) if product.groups is None else _grouped_total(product, product.groups)
     if into is None:
         return total.to(product.dtype)
     return into.add_(total) if accumulate else into.copy_(total)
+
+
+def _dense_total(product: Product) -> Tensor:
+    x, y = (reference.dequantize(m) if isinstance(m, Quantized) else m.float() for m in (product.a, product.b))
+    return _linear(x, y, None if product.bias is None else product.bias.float())
+
+
+def _grouped_total(product: Product, groups: Groups) -> Tensor:
+    (a_form, b_form), wgrad = product.forms, product.gemm == "wgrad"
+    total = torch.zeros(product.shape, dtype=torch.float32, device=product.device)
+    for span, b_span in zip(groups.spans(), (groups if wgrad else product.weight_groups).spans()):
+        x, y = _part(product.a, a_form.columnwise, span), _part(product.b, b_form.columnwise, b_span)
+        target = total[span.group * len(x) :][: len(x)] if wgrad else total[span.rows]
+        target += _linear(x, y, None)
+        if product.bias is not None:
+            target += product.bias.view(groups.experts, -1)[span.group]
+    return total
+
+
+def _linear(x: Tensor, y: Tensor, bias: Tensor | None) -> Tensor:
+    k = min(x.shape[1], y.shape[1])  # whatever lies beyond is padding
+    return torch.nn.functional.linear(x[:, :k], y[:, :k], bias)
 
 
 def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, noise: Noise) -> Operand:
@@ -171,10 +194,10 @@ def sample(problem: Problem, noise: Noise) -> Product:
 def _gluon_attempt(problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     for promote in (True, False):
         product = sample(problem, noise)._replace(promote=promote)
-        yield _gluon(product, None, False), _reference(product, None, False)
+        yield _gluon(product, None, False), in_fp32(product, None, False)
 
 
-def _takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:
+def takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:
     return "takes no quantized operands" if problem.schemes else None
 
 
@@ -185,9 +208,9 @@ op = Op(
     empty_product,
     [
         *native_and_decoded("gluon", _gluon, gluon_declines, fails=_gluon_trial),
-        *native_and_decoded("triton", _launching("grouped"), lambda problem, hardware: hardware.without_triton()),
-        Backend("torch", _reference, _takes_no_codes),
-        Backend("reference", _reference, emulated=True),
+        *native_and_decoded("triton", _launching("grouped"), needs_triton),
+        Backend("torch", in_fp32, takes_no_codes),
+        Backend("reference", in_fp32, emulated=True),
     ],
     mutates=("into",),
 )

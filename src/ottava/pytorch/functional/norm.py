@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
 from ottava.common.functions import Norm
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import Normalized
 from ottava.pytorch.functional import reference, sources
-from ottava.pytorch.runtime.op import Op
+from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
 
 WIDEST = 65536  # the kernels hold a whole row at once
 
@@ -65,7 +64,7 @@ normalize = Op(
     "norm",
     lambda x, gamma, beta, norm, store, measure: (_Problem(norm.centered, x.shape[1]), x.device),
     _empty,
-    [Backend("triton", _triton, _declines), Backend("reference", _reference)],
+    triton_or_reference(_triton, _reference, _declines),
 )
 
 
@@ -74,10 +73,8 @@ def _empty_grads(normalized: Normalized, grad: Tensor) -> NormGrads:
     return NormGrads(x.new_empty(x.shape), torch.empty_like(gamma), None if beta is None else torch.empty_like(beta))
 
 
-def _grads_triton(normalized: Normalized, grad: Tensor) -> NormGrads:
-    grads = _empty_grads(normalized, grad)
-    kernels.norm.backward(normalized, grad, *grads)
-    return grads
+def _grads_triton(normalized: Normalized, grad: Tensor, into: NormGrads) -> None:
+    kernels.norm.backward(normalized, grad, *into)
 
 
 def _grads_reference(normalized: Normalized, grad: Tensor) -> NormGrads:
@@ -97,5 +94,5 @@ norm_grads = Op(
     "norm_grad",
     lambda normalized, grad: (_Problem(normalized.norm.centered, grad.shape[1]), grad.device),
     _empty_grads,
-    [Backend("triton", _grads_triton, _declines), Backend("reference", _grads_reference)],
+    triton_or_reference(filling(_empty_grads, _grads_triton), _grads_reference, _declines),
 )

@@ -60,19 +60,20 @@ def quantize(x: Tensor, dtype: torch.dtype, scale_input: Tensor | None, seed: Te
 
 
 def dequantize(copy: Quantized) -> Tensor:
-    """FP32 values, with the padding, and still Hadamard-transformed."""
+    """FP32 values, with the padding, and still Hadamard-transformed. Any axis of slabs stays in front."""
     scheme, values = copy.scheme, _decode(copy.data, copy.scheme.element)
     if scheme.block[1] == 0:
-        return values * copy.scale
-    rows, blocks = values.shape[0], values.shape[1] // scheme.block[1]
+        return values * copy.scale[..., : values.shape[-2], :]
+    rows, blocks = values.shape[-2], values.shape[-1] // scheme.block[1]
     scale = copy.scale.view(torch.uint8) if scheme.microscaled else copy.scale
     if copy.swizzled:
-        scale = scale.view(-1)[_swizzle(scale, rows, blocks)]
+        scale = scale.flatten(-2)[..., _swizzle(scale, rows, blocks)]
     height = rows_per_scale(scheme)
-    scale = scale[: ceil_div(rows, height), :blocks].view(copy.scale.dtype).float().repeat_interleave(height, 0)[:rows]
+    scale = scale[..., : ceil_div(rows, height), :blocks].view(copy.scale.dtype).float()
+    scale = scale.repeat_interleave(height, -2)[..., :rows, :]
     if copy.amax is not None:
         scale = scale * copy.amax * (1 / NVFP4_MAX)
-    return (values.unflatten(1, (blocks, scheme.block[1])) * scale[:, :, None]).flatten(1)
+    return (values.unflatten(-1, (blocks, scheme.block[1])) * scale[..., None]).flatten(-2)
 
 
 def _pad(x: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
@@ -149,7 +150,7 @@ def _decode(data: Tensor, element: Element) -> Tensor:
     codes = data.view(torch.uint8)
     if element.bits == 8:
         return codes.view(CODE_DTYPES[element]).float()
-    codes = torch.stack((codes & 15, codes >> 4), 2).flatten(1)
+    codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
     return (((codes & 8) << 4) | ((codes & 7) << 2)).view(torch.float8_e4m3fn).float() * 64  # E4M3 holds E2M1 / 64
 
 
@@ -168,7 +169,7 @@ def _noise(seed: Tensor | None, x: Tensor) -> Tensor:
 def _swizzle(scale: Tensor, rows: int, blocks: int) -> Tensor:
     """The offset of each scale in Blackwell's layout."""
     i, j = torch.arange(rows, device=scale.device)[:, None], torch.arange(blocks, device=scale.device)
-    return 512 * (i // 128 * (scale.shape[1] // 4) + j // 4) + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4
+    return 512 * (i // 128 * (scale.shape[-1] // 4) + j // 4) + 16 * (i % 32) + 4 * (i % 128 // 32) + j % 4
 
 
 def without_autocast(x: Tensor) -> torch.autocast:

@@ -41,6 +41,13 @@ def compute(source: Source) -> Tensor:
     return torch.stack((grad * (slope * u), grad * u_slope), dim=2).flatten(1)
 
 
+def factor_grad(source: Grouped) -> Tensor:
+    """`[rows]`: the gradient of the row factors of an activation's gradient."""
+    inner = source.source
+    assert isinstance(inner, ActivationGrad)
+    return (compute(Activated(inner.x, inner.activation)) * inner.grad).sum(1)
+
+
 def label(source: Source) -> str:
     """What `ottava.explain` calls this kind of source."""
     if isinstance(source, Grouped):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ottava.common.dispatch import Backend, Dispatcher
+from ottava.common.dispatch import Backend, Dispatcher, Objection
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.runtime import internals, tree
@@ -90,6 +90,23 @@ class Op:
 def needs_triton(problem: Hashable, hardware: Hardware) -> str | None:
     """The `declines` of a Triton kernel that takes every problem."""
     return hardware.without_triton()
+
+
+def triton_or_reference(
+    kernel: Callable[..., Any], reference: Callable[..., Any], declines: Objection = needs_triton
+) -> list[Backend]:
+    """The backends of most ops: a Triton kernel, and plain PyTorch wherever that declines."""
+    return [Backend("triton", kernel, declines), Backend("reference", reference)]
+
+
+def filling(empty: Callable[..., Any], fill: Callable[..., None]) -> Callable[..., Any]:
+    """The backend that allocates `into = empty(*args)`, calls `fill(*args, into)`, and returns `into`."""
+
+    def run(*args: Any) -> Any:
+        fill(*args, into := empty(*args))
+        return into
+
+    return run
 
 
 def short(dtype: torch.dtype) -> str:

@@ -5,9 +5,10 @@ state twice, nor save it for backward: other calls advance it in between. So eac
 with that, and commits the amaxes that it collected.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -147,14 +148,19 @@ def around_backward(
     return grads
 
 
+def _op(name: str, label: str, run: Callable[..., Any], *mutates: str) -> Op:
+    """`run` as one opaque step of a graph. One that `mutates` arguments returns nothing."""
+    key = label, torch.device("cpu")  # the one backend runs anywhere
+    problem = functools.wraps(run)(lambda *_: key)  # `Op` reads the names of the arguments off it
+    return Op(name, problem, (lambda *_: None) if mutates else run, [Backend("torch", run)], mutates)
+
+
 def _take_snapshot(scale: Tensor, after: Tensor | None) -> Scales:
+    """A copy of the scales and a blank row of amaxes, taken no earlier than `after` exists."""
     return Scales(scale.clone(), scale.new_zeros(1, scale.shape[0]))
 
 
-# snapshot(scale, after): a copy of the scales and a blank row of amaxes, taken no earlier than `after` exists
-snapshot = Op(
-    "snapshot_scales", lambda scale, after: ("copy", scale.device), _take_snapshot, [Backend("torch", _take_snapshot)]
-)
+snapshot = _op("snapshot_scales", "copy", _take_snapshot)
 
 _by_address: weakref.WeakValueDictionary[int, DelayedState] = weakref.WeakValueDictionary()
 
@@ -183,9 +189,7 @@ def _commit(live: Scales, amaxes: Tensor, update: Update | None, direction: Dire
     if (state := _state_with(backward_scale)) is not None:
         graph = schedule.forward_step().graph if direction == FORWARD else None
         schedule.update_alone(LayerUpdate(state, live, update, state.unfitted.includes(direction), graph), direction)
-    elif (
-        update.process_group is not None
-    ):  # the layer was deleted before its backward, but perhaps not on the other ranks
+    elif update.process_group is not None:  # deleted before its backward, but perhaps not on the other ranks
         schedule.roster_of(update.process_group).share_only([LayerUpdate(Member(0), live, update)])
 
 
@@ -202,19 +206,7 @@ def _commit_backward(live: Scales, amaxes: Tensor, update: Update, carrier: Tens
     _commit(Scales(live.scale.data, live.amax_history.data), amaxes, update, BACKWARD, live.scale)
 
 
-commit_forward = Op(
-    "commit_forward_amaxes",
-    lambda live, amaxes, update, backward_scale: ("forward", amaxes.device),
-    lambda live, amaxes, update, backward_scale: None,
-    [Backend("torch", _commit_forward)],
-    mutates=("live",),
-)
+commit_forward = _op("commit_forward_amaxes", "forward", _commit_forward, "live")
 # A backward graph gets the live state as a saved tensor, whose version may not change while microbatches are in flight.
 # So this op hides its write, and claims one on `carrier`, a gradient, which keeps it from being dropped as dead code.
-commit_backward = Op(
-    "commit_backward_amaxes",
-    lambda live, amaxes, update, carrier: ("backward", amaxes.device),
-    lambda live, amaxes, update, carrier: None,
-    [Backend("torch", _commit_backward)],
-    mutates=("carrier",),
-)
+commit_backward = _op("commit_backward_amaxes", "backward", _commit_backward, "carrier")
