@@ -98,6 +98,12 @@ def from_the_data(plan: LinearPlan, forward: bool, backward: bool) -> LinearPlan
     return LinearPlan(x, w, y, dy, dx, plan.promote, plan.delay, plan.calibrating)
 
 
+def undelayed(plan: LinearPlan) -> LinearPlan:
+    """`plan`, with current scaling in place of delayed scaling, and no record of amaxes."""
+    x, w, y, dy, dx, promote, _, _ = from_the_data(plan, forward=True, backward=True)
+    return LinearPlan(x, w, y, dy, dx, promote)
+
+
 def unquantized(plan: LinearPlan, gemms: tuple[bool, ...]) -> LinearPlan:
     """`plan`, with those of fprop, dgrad and wgrad that are flagged in high precision."""
 

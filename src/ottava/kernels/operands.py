@@ -68,7 +68,26 @@ class Groups(NamedTuple):
         return [Span(group, group * size, size, group * ceil_div(size, SLAB)) for group in range(self.experts)]
 
 
+class Routes(NamedTuple):
+    """Each token's `k` routes, sorted by expert and then by token, so that each route has one row.
+
+    A route to no expert has its row in the tail. All four tensors are int32.
+    """
+
+    sizes: Tensor  # `[experts]`: how many rows each expert gets
+    tokens: Tensor  # `[rows]`: the token of each row
+    order: Tensor  # `[rows]`: the route of each row, as `token * k + slot`
+    by_token: Tensor  # `[tokens, 2 * k + 1]`: the way back, as a route map (`permute.py`)
+
+
 # Sources: matrices, or descriptions of matrices that a kernel computes tile by tile and never stores.
+
+
+class Gathered(NamedTuple):
+    """`x[picks]`: the rows of `x` that are listed."""
+
+    x: Tensor
+    picks: Tensor  # `[rows]`, contiguous
 
 
 class Normalized(NamedTuple):
@@ -97,7 +116,7 @@ class ActivationGrad(NamedTuple):
     activation: Activation
 
 
-DenseSource = Tensor | Normalized | Activated | ActivationGrad
+DenseSource = Tensor | Gathered | Normalized | Activated | ActivationGrad
 
 
 class Grouped(NamedTuple):
@@ -123,7 +142,7 @@ def describe(source: Source) -> Description:
     if isinstance(source, Grouped):
         source = source.source
     x = source if isinstance(source, Tensor) else source.x
-    rows, columns = x.shape
+    rows, columns = source.picks.shape[0] if isinstance(source, Gathered) else x.shape[0], x.shape[1]
     halved = isinstance(source, Activated) and source.activation.gated
     return Description(rows, columns // 2 if halved else columns, x.dtype, x.device)
 
@@ -314,6 +333,8 @@ class Product(NamedTuple):
     With `groups`, which are those of the tokens, each expert has a product of its own. In fprop and dgrad, each group
     of `a`'s rows meets its expert's part of `b`, and `bias` holds each expert's in turn. In wgrad the groups lie along
     the contraction, and the experts' results are stacked.
+
+    `gemm` names a layout. A weight that is stored `[in, out]` has that of dgrad in forward, and of fprop in backward.
     """
 
     a: Operand

@@ -1,5 +1,8 @@
 """Moving tokens to their experts' rows and back. One program serves one token, or 1024 of its columns.
 
+Sorting routes by expert is a counting sort in two launches, whose programs each take one run of the routes: the first
+counts each expert's, and the second adds up those counts and gives out the rows.
+
 A route leads from a token to one row of the experts' matrix. A route map is `[tokens, 2 * slots + 1]`: the rows that a
 token goes to, the slot that each came from, and their count. Weights are `[tokens, slots]`. A route to a row that does
 not exist is dropped. A token's routes are summed by one program, in order, so nothing needs an atomic.
@@ -13,11 +16,79 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import ceil_div
+from ottava.kernels.operands import Routes
 from ottava.kernels.runtime import views
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
 
 WIDTH = tl.constexpr(1024)
+SORTERS = 128  # the most programs of a sort
+
+
+@triton.jit
+def _choices(
+    chosen: tl.tensor, route: tl.tensor, routes: tl.tensor, experts: tl.tensor, LANES: tl.constexpr
+) -> tl.tensor:
+    """Int32 `[len(route), LANES]`, with a 1 at each route's expert. Lane `experts` takes the routes to none."""
+    expert = tl.load(chosen + route, route < routes, other=0)
+    expert = tl.where((expert >= 0) & (expert < experts), expert, experts).to(tl.int32)
+    return (tl.where(route < routes, expert, -1)[:, None] == tl.arange(0, LANES)[None, :]).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["routes", "run"])
+def count_routes_kernel(
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    routes: tl.tensor,
+    run: tl.tensor,
+    experts: tl.tensor,
+    STEP: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """`counts` is `[programs, LANES]`. Each program takes `run` routes, which is a multiple of `STEP`."""
+    program, total = tl.program_id(0), tl.zeros((LANES,), tl.int32)
+    for first in range(program * run, (program + 1) * run, STEP):
+        total += tl.sum(_choices(chosen, first + tl.arange(0, STEP), routes, experts, LANES), 0)
+    tl.store(counts + program * LANES + tl.arange(0, LANES), total)
+
+
+@triton.jit(do_not_specialize=["routes", "run"])
+def place_routes_kernel(
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    sizes: tl.tensor,
+    tokens: tl.tensor,
+    order: tl.tensor,
+    by_token: tl.tensor,
+    routes: tl.tensor,
+    run: tl.tensor,
+    experts: tl.tensor,
+    slots: tl.tensor,
+    STEP: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Fills the four tensors of a `Routes`, from the `counts` of the same programs."""
+    program, lane = tl.program_id(0), tl.arange(0, LANES)
+    total, earlier = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
+    for top in range(0, tl.num_programs(0), STEP):
+        other = top + tl.arange(0, STEP)[:, None]
+        counted = tl.load(counts + other * LANES + lane[None, :], other < tl.num_programs(0), other=0)
+        total += tl.sum(counted, 0)
+        earlier += tl.sum(tl.where(other < program, counted, 0), 0)
+    tl.store(sizes + lane, total, (lane < experts) & (program == 0))
+    free = tl.cumsum(total, 0) - total + earlier  # each expert's next row
+    for first in range(program * run, (program + 1) * run, STEP):
+        route = first + tl.arange(0, STEP)
+        choices, exists = _choices(chosen, route, routes, experts, LANES), route < routes
+        row = tl.sum(choices * (free[None, :] + tl.cumsum(choices, 0) - 1), 1)
+        free += tl.sum(choices, 0)
+        token, slot = route // slots, route % slots
+        tl.store(tokens + row, token, exists)
+        tl.store(order + row, route, exists)
+        entry = by_token + token.to(tl.int64) * (2 * slots + 1)
+        tl.store(entry + slot, row, exists)
+        tl.store(entry + slots + slot, slot, exists)
+        tl.store(entry + 2 * slots, slots, exists & (slot == 0))
 
 
 @triton.jit
@@ -121,6 +192,25 @@ _spread, _clear, _combine, _dots = (
 @functools.cache
 def _compact(lanes: int) -> Launch:
     return Launch(compact_kernel, LANES=lanes, num_warps=1)
+
+
+@functools.cache
+def _sorters(step: int, lanes: int) -> tuple[Launch, Launch]:
+    options = {"STEP": step, "LANES": lanes, "num_warps": 4}
+    return Launch(count_routes_kernel, **options), Launch(place_routes_kernel, **options)
+
+
+def sort(chosen: Tensor, into: Routes) -> None:
+    """Fill `into` from `chosen`, `[tokens, slots]`: each route's expert. A number that is none's leads to the tail."""
+    chosen, routes, experts = chosen.contiguous(), chosen.numel(), len(into.sizes)
+    lanes = max(32, triton.next_power_of_2(experts + 1))
+    step = max(1, 4096 // lanes)
+    run = max(1, ceil_div(routes, SORTERS * step)) * step
+    programs = max(1, ceil_div(routes, run))
+    counts = torch.empty(programs, lanes, dtype=torch.int32, device=chosen.device)
+    count, place = _sorters(step, lanes)
+    count(chosen.device, (programs,), chosen, counts, routes, run, experts)
+    place(chosen.device, (programs,), chosen, counts, *into, routes, run, experts, chosen.shape[1])
 
 
 def compact(targets: Tensor, into: Tensor) -> None:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
-from ottava.kernels.operands import Activated, DenseSource, Normalized
+from ottava.kernels.operands import Activated, DenseSource, Gathered, Normalized
 
 
 class Producer(NamedTuple):
@@ -21,6 +21,7 @@ class Producer(NamedTuple):
     kind: Literal["load", "norm", "activation", "activation_grad"]
     function: Norm | Activation | None = None
     paired: bool = False  # a gated gradient whose program gives a tile in each half: that of `a`, and that of `u`
+    gathers: bool = False  # a load whose rows are listed
 
     @property
     def scattered(self) -> bool:
@@ -49,6 +50,7 @@ class Inputs(NamedTuple):
     rstd: tl.tensor  # `[rows]`
     beta: tl.tensor  # `[columns]`
     mean: tl.tensor  # `[rows]`
+    picks: tl.tensor  # `[rows]`: which row of `x` each is
 
 
 class Produced(NamedTuple):
@@ -78,6 +80,8 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
     if isinstance(source, Tensor):
         return _LOAD, (_pitched(source),)
     x = _pitched(source.x)
+    if isinstance(source, Gathered):
+        return Producer("load", gathers=True), (x, source.picks)
     if isinstance(source, Normalized):
         shifts = (source.beta, source.mean) if source.norm.centered else ()
         return Producer("norm", source.norm), (x, source.gamma, source.rstd, *shifts)
@@ -90,16 +94,18 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
 @triton.jit
 def named(source: tl.tuple, PRODUCER: tl.constexpr) -> Inputs:
     """The tuple that `split` made on the host, with its members named."""
-    grad, gamma, rstd, beta, mean = (0, 0), 0, 0, 0, 0
+    grad, gamma, rstd, beta, mean, picks = (0, 0), 0, 0, 0, 0, 0
     if PRODUCER.kind == "norm" and PRODUCER.function.centered:
         x, gamma, rstd, beta, mean = source
     elif PRODUCER.kind == "norm":
         x, gamma, rstd = source
     elif PRODUCER.kind == "activation_grad":
         x, grad = source
+    elif PRODUCER.gathers:
+        x, picks = source
     else:
         (x,) = source
-    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean)
+    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean, picks)
 
 
 @triton.jit
@@ -257,6 +263,8 @@ def produce(
     FUNCTION: tl.constexpr = PRODUCER.function
     mask = (row < rows)[:, None] & (column < columns)[None, :]
     if PRODUCER.kind == "load":
+        if PRODUCER.gathers:
+            row = tl.load(inputs.picks + row, row < rows, other=0)
         x = _load(inputs.x, row, column, mask)
         produced = Produced((x, x), x)
     elif PRODUCER.kind == "norm":

@@ -63,8 +63,10 @@ class Parts(NamedTuple):
 
     tensors: tuple[Tensor, ...]
     groups: Groups | None = None
+    swapped: bool = False  # they hold the matrix's transpose, whose two copies serve in each other's role
 
     def joined(self) -> Source:
+        """The matrix as it is stored."""
         if self.groups is None:
             return joined(self.tensors)
         return Grouped(stacked(self.tensors), self.groups)
@@ -121,8 +123,13 @@ class Copies(NamedTuple):
     preactivation: Tensor | None = None  # the result of an `ActivatedProduct`'s GEMM, if that is the activation's input
 
 
+def can_swap(treatment: Treatment) -> bool:
+    """Whether the copies of a matrix can be cast from its transpose. Not if one starts from the other, or is a user's."""
+    return isinstance(treatment, Casts) and not treatment.chained
+
+
 def copies(
-    source: Source | ActivatedProduct,
+    source: Source | ActivatedProduct | Parts,
     treatment: Treatment,
     needs: Needs,
     dtype: torch.dtype,
@@ -134,6 +141,12 @@ def copies(
 
     `known` holds amaxes or scales that need not be measured again. `agree` turns this rank's into those of all ranks.
     """
+    if isinstance(source, Parts) and source.swapped:
+        assert isinstance(treatment, Casts)
+        treatment, needs = Casts(treatment.columnwise, treatment.rowwise), Needs(needs.columnwise, needs.rowwise)
+        turned = copies(source.joined(), treatment, needs, dtype, slot, known, agree)
+        return Copies(None if turned.columnwise is None else ready(turned.columnwise), turned.rowwise, turned.scale_inputs)
+    source = source.joined() if isinstance(source, Parts) else source
     if not isinstance(treatment, Casts):
         return _custom_copies(source, treatment, needs, dtype)
     groups, device, columns, stored = _outline(source)
@@ -266,8 +279,7 @@ def ready(lazy: ColumnwiseCopy) -> Operand:
         source = matrix if groups is None else Grouped(matrix, groups)
         made = copies(source, Casts(None, lazy.scheme), Needs(columnwise=True), lazy.dtype)
     elif isinstance(lazy, Deferred):
-        source = lazy.source.joined() if isinstance(lazy.source, Parts) else lazy.source
-        made = copies(source, lazy.treatment, Needs(columnwise=True), lazy.dtype, known=lazy.scale_inputs)
+        made = copies(lazy.source, lazy.treatment, Needs(columnwise=True), lazy.dtype, known=lazy.scale_inputs)
     else:
         return lazy
     assert made.columnwise is not None

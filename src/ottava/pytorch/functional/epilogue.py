@@ -220,6 +220,8 @@ def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
         return "needs a 16-bit activation, and its input and factors contiguous"
     if problem.width % 128 or problem.epilogue.activation.interleave not in _INTERLEAVES:
         return f"needs an activation whose width is a multiple of 128, and whose interleaving is one of {_INTERLEAVES}"
+    if not problem.epilogue.gradient and problem.schemes and problem.schemes[1].block == (1, 128):
+        return "takes a weight's 1x128 scales in backward only"
     if (measured or request.schemes) and not problem.schemes:
         return "quantizes only the product of quantized operands"
     if measured:

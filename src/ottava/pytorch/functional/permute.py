@@ -13,14 +13,15 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
+from ottava.kernels.operands import Routes
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.op import Op, needs_triton, short
 
 
-def _op(name: str, empty: Callable[..., Tensor], inputs: int, reference: Callable[..., Tensor]) -> Op:
-    """The op for the kernel of this name, which takes the op's first `inputs` arguments and then the tensor to fill."""
+def _op(name: str, empty: Callable[..., Any], inputs: int, reference: Callable[..., Any]) -> Op:
+    """The op for the kernel of this name, which takes the op's first `inputs` arguments and then the result to fill."""
 
-    def launch(*args: Any) -> Tensor:
+    def launch(*args: Any) -> Any:
         getattr(kernels.permute, name)(*args[:inputs], out := empty(*args))
         return out
 
@@ -31,6 +32,20 @@ def _op(name: str, empty: Callable[..., Tensor], inputs: int, reference: Callabl
 def _compact_reference(targets: Tensor) -> Tensor:
     slots = (targets < 0).to(torch.uint8).argsort(dim=1, stable=True)
     return torch.cat((targets.gather(1, slots), slots, (targets >= 0).sum(1, keepdim=True)), 1).int()
+
+
+def _empty_routes(chosen: Tensor, experts: int) -> Routes:
+    tokens, slots = chosen.shape
+    shapes = (experts,), (tokens * slots,), (tokens * slots,), (tokens, 2 * slots + 1)
+    return Routes(*[chosen.new_empty(shape, dtype=torch.int32) for shape in shapes])
+
+
+def _sort_reference(chosen: Tensor, experts: int) -> Routes:
+    keys = chosen.flatten().long()
+    keys = keys.where((keys >= 0) & (keys < experts), experts)
+    order, sizes = keys.argsort(stable=True), keys.new_zeros(experts + 1).index_add_(0, keys, torch.ones_like(keys))
+    by_token = _compact_reference(order.argsort().view(chosen.shape))
+    return Routes(sizes[:experts].int(), (order // chosen.shape[1]).int(), order.int(), by_token)
 
 
 class _Listed(NamedTuple):
@@ -74,7 +89,9 @@ compact = _op(
     "compact", lambda t: t.new_empty(t.shape[0], 2 * t.shape[1] + 1, dtype=torch.int32), 1, _compact_reference
 )
 _spread = _op("spread", lambda x, routes, weights, rows: x.new_empty(rows, x.shape[1]), 3, _spread_reference)
-_combine = _op("combine", lambda y, routes, weights: y.new_empty(routes.shape[0], y.shape[1]), 3, _combine_reference)
+# summed(y, routes, weights): `combine` without autograd
+summed = _op("combine", lambda y, routes, weights: y.new_empty(routes.shape[0], y.shape[1]), 3, _combine_reference)
+_sort = _op("sort", _empty_routes, 1, _sort_reference)
 _dots = _op("dots", _zero_dots, 3, _dots_reference)
 
 
@@ -84,7 +101,7 @@ class _Move(torch.autograd.Function):
         """Spread over `rows` rows, or if that is None, combine."""
         tree.save(ctx, (x if ctx.needs_input_grad[2] else None, routes, weights, x.shape[0]))
         ctx.spreads = rows is not None
-        return _spread(x, routes, weights, rows) if ctx.spreads else _combine(x, routes, weights)
+        return _spread(x, routes, weights, rows) if ctx.spreads else summed(x, routes, weights)
 
     @staticmethod
     @internals.materializing
@@ -92,7 +109,7 @@ class _Move(torch.autograd.Function):
         x, routes, weights, rows = tree.load(ctx)
         dx = dweights = None
         if ctx.needs_input_grad[0]:
-            dx = _combine(grad, routes, weights) if ctx.spreads else _spread(grad, routes, weights, rows)
+            dx = summed(grad, routes, weights) if ctx.spreads else _spread(grad, routes, weights, rows)
         if x is not None:
             dweights = _dots(x, grad, routes) if ctx.spreads else _dots(grad, x, routes)
         return dx, None, dweights, None
@@ -114,3 +131,18 @@ def combine(y: Tensor, routes: Tensor, weights: Tensor | None) -> Tensor:
 def routes_to(targets: Tensor) -> Tensor:
     """The route map for `targets`, `[tokens, slots]`, which holds each slot's row, or -1 for no route."""
     return compact(targets)
+
+
+def sort_routes(chosen: Tensor, experts: int) -> Routes:
+    """The routes of `chosen`, `[tokens, k]` expert numbers. A number outside `range(experts)` leads to the tail."""
+    return Routes(*_sort_in_graph(chosen, experts))
+
+
+@torch.compiler.allow_in_graph
+def _sort_in_graph(chosen: Tensor, experts: int) -> tuple[Tensor, ...]:
+    return tuple(_sort(chosen, experts))
+
+
+def by_row(weights: Tensor, routes: Routes) -> Tensor:
+    """`[rows]`: the entry of `weights`, `[tokens, k]`, that belongs to each row's route."""
+    return weights.flatten().index_select(0, routes.order)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import ACTIVATIONS, Activation, Norm
-from ottava.kernels.operands import Activated, ActivationGrad, DenseSource, Grouped, Normalized, Source
+from ottava.kernels.operands import Activated, ActivationGrad, DenseSource, Gathered, Grouped, Normalized, Source
 
 
 def compute(source: Source) -> Tensor:
@@ -16,6 +16,8 @@ def compute(source: Source) -> Tensor:
         return x if source.factors is None else x * source.factors[:, None]
     if isinstance(source, Tensor):
         return source.float()
+    if isinstance(source, Gathered):
+        return source.x[source.picks].float()
     if isinstance(source, Normalized):
         y = standardized(source) * multiplier(source.gamma, source.norm)
         return y if source.beta is None else y + source.beta
@@ -54,6 +56,8 @@ def label(source: Source) -> str:
         return label(source.source) + " x row factors" * (source.factors is not None)
     if isinstance(source, Tensor):
         return "tensor"
+    if isinstance(source, Gathered):
+        return "gathered rows"
     if isinstance(source, Normalized):
         return "norm"
     return "activation" if isinstance(source, Activated) else "activation gradient"
@@ -63,7 +67,8 @@ def sample(kind: str, noise: Callable[..., Tensor]) -> DenseSource:
     """A small source whose `label` is `kind`."""
     x, swiglu = noise(200, 512), ACTIVATIONS["swiglu"]
     normalized = with_statistics(x, noise(512), noise(512), Norm(True, 1e-5, False))
-    options = x, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu)
+    gathered = Gathered(x, noise(200).argsort())
+    options = x, gathered, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu)
     return next(source for source in options if label(source) == kind)
 
 

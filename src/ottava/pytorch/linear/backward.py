@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ottava.kernels.operands import Grouped, Product, Source
+from ottava.kernels.operands import Gathered, Grouped, Product, Source
+from ottava.pytorch.functional.cast import materialize
 from ottava.pytorch.functional.copies import (
     ColumnwiseCopy,
     Copies,
@@ -17,6 +18,7 @@ from ottava.pytorch.functional.copies import (
 )
 from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
 from ottava.pytorch.functional.norm import norm_grads
+from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, Wgrad, contexts_of
@@ -51,7 +53,9 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
     Across ranks, wgrad's operands arrive during dgrad, and dgrad's result is reduced during wgrad.
     """
     linears, grads = contexts_of(job, extras, saved.dtype, saved.groups), [StageGrads()] * len(saved.stages)
-    grad: Tensor | Product | None = as_matrix(incoming.output)  # of the stage's output
+    grad: Tensor | Gathered | Product | None = as_matrix(incoming.output)  # of the stage's output
+    if (routes := saved.routes) is not None and job.chain.combines:
+        grad = Gathered(as_matrix(incoming.output), routes.tokens)
     for index in reversed(range(len(linears))):
         if grad is None:
             break
@@ -62,6 +66,8 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
         if saved_stage.weight is not None:
             defer = index > 0 and linears[index - 1].has_epilogue
             grad = _dgrad(linear, dy, saved_stage.weight, defer, incoming.dgrad_out if index == 0 else None)
+        if index == 0 and routes is not None and isinstance(grad, Tensor):
+            grad = summed(grad, routes.by_token, None)  # before wgrad, which can then have the rows' memory
         reduced = linear.column_parallel.reduce(grad) if linear.column_parallel and isinstance(grad, Tensor) else None
         weights = None if saved_stage.x is None else _weight_grad(linear, saved_stage, dy_columnwise(), x_columnwise())
         grads[index] = StageGrads(weights, biases=dy.sums, factors=dy.factor_grad)
@@ -79,7 +85,7 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
     return InputGrads(internals.unflatten_rows(grad, saved.shape), tuple(grads))
 
 
-def _grad_copies(linear: StageContext, saved_stage: SavedStage, grad: Tensor | Product) -> Copies | GatheredCopies:
+def _grad_copies(linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product) -> Copies | GatheredCopies:
     """The copies of the gradient of the GEMM's result, given that of the stage's output."""
     activation, groups, split = linear.stage.activation, linear.groups, linear.row_parallel
     source: Source | ActivatedProduct
@@ -87,7 +93,7 @@ def _grad_copies(linear: StageContext, saved_stage: SavedStage, grad: Tensor | P
         assert activation is not None
         source = ActivatedProduct(grad, activation, saved_stage.factors, saved_stage.preactivation)
     elif activation is not None:
-        source = activated(grad, activation, groups, saved_stage.factors, saved_stage.preactivation)
+        source = activated(materialize(grad), activation, groups, saved_stage.factors, saved_stage.preactivation)
     else:
         source = grad if groups is None else Grouped(grad, groups)
     linear.show("grad_output", source)
@@ -105,13 +111,14 @@ def _dgrad(
     """The gradient of the GEMM's input. With `defer`, the unrun `Product`, for the previous stage's epilogue."""
     assert dy.rowwise is not None
     local = dy.rowwise.local if isinstance(dy.rowwise, InFlight) else dy.rowwise
-    product = Product(local, ready(weight), linear.dtype, None, linear.plan.promote.dgrad, linear.groups, "dgrad")
+    promote, layout = linear.plan.promote.dgrad, linear.layout("dgrad")
+    product = Product(local, ready(weight), linear.dtype, None, promote, linear.groups, layout)
     return product if defer else overlap.after_gather(product, dy.rowwise, out)
 
 
 def _weight_grad(linear: StageContext, saved_stage: SavedStage, dy: ColumnwiseCopy, x: ColumnwiseCopy) -> Tensor | None:
     """The weight's gradient, or None if a sink has taken it."""
-    wgrad = Wgrad(dy, x, linear.plan.promote.wgrad, linear.groups, saved_stage.row_shape)
+    wgrad = Wgrad(dy, x, linear.plan.promote.wgrad, linear.groups, saved_stage.row_shape, linear.stage.transposed)
     if linear.extras.sink is None:
         return wgrad.run(saved_stage.weight_dtype)
     tape.call_out(linear.extras.sink, wgrad)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.formats import Casts
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, undelayed
 from ottava.kernels.operands import Source
 from ottava.pytorch.functional import slabs
 from ottava.pytorch.functional.copies import Slot
@@ -21,6 +21,7 @@ from ottava.pytorch.runtime.checks import compute_dtype
 from ottava.pytorch.scaling import schedule, snapshots
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.scaling.delayed_state import delay_of
+from ottava.pytorch.scaling.scopes import Scope
 from ottava.pytorch.scaling.snapshots import CallScales
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
@@ -37,6 +38,12 @@ class Layer(NamedTuple):
     delays_wgrad: bool = False  # they wait for `backward_dw`
     sharded: bool = False  # by FSDP
     stores_quantized: bool = False
+    only: int | None = None  # the one linear that this call runs, if the layer's run apart
+
+    def plans(self, scope: Scope | None) -> Plans:
+        """A layer's delayed scales advance together, so linears that run apart take their scales from the data."""
+        plans = self.state.plans(scope)
+        return plans if self.only is None else (undelayed(plans[self.only]),)
 
 
 def run(
@@ -48,7 +55,7 @@ def run(
 ) -> Outputs:
     """Run `chain`, whose stages are the linears of `layers` in turn.
 
-    For grouped layers, pass each expert's number of rows as `sizes`, and leave `Inputs.sizes` None.
+    For grouped layers, pass each expert's number of rows as `sizes`, or set `Inputs.routes`. Leave `Inputs.sizes` None.
     """
     compiling = torch.compiler.is_compiling()
     if compiling and any(layer.stores_quantized for layer in layers):
@@ -57,10 +64,13 @@ def run(
     parameters: list[Tensor | None] = []
     for stage in inputs.stages:
         parameters += stage.gamma, stage.beta, *stage.biases, *stage.weights
-    dtype = compute_dtype(x, inputs.stages[0].weights[0].shape[-1:], parameters)
+    shape = inputs.stages[0].weights[0].shape
+    dtype = compute_dtype(x, shape[-2:-1] if chain.stages[0].transposed else shape[-1:], parameters)
     if experts is not None or x.dtype != dtype:
-        on_device = None if experts is None else device_sizes(sizes, experts, x)
-        inputs = Inputs(x.to(dtype), inputs.stages, on_device, inputs.out, inputs.dgrad_out)
+        on_device = None if inputs.routes is None else inputs.routes.sizes
+        if experts is not None and on_device is None:
+            on_device = device_sizes(sizes, experts, x)
+        inputs = Inputs(x.to(dtype), inputs.stages, on_device, inputs.out, inputs.dgrad_out, inputs.routes)
     return (_run_compiled if compiling else _run_eager)(layers, chain, inputs, is_first_microbatch)
 
 
@@ -106,9 +116,9 @@ class _Resolved(NamedTuple):
         return self if self.delayed is None else self._replace(delayed=self.delayed.replayed())
 
 
-def _resolve(state: LayerState, device: torch.device) -> _Resolved:
-    scope = current_scope()
-    plans, watcher = state.plans(scope), watchers.get(id(state))
+def _resolve(layer: Layer, device: torch.device) -> _Resolved:
+    state, scope = layer.state, current_scope()
+    plans, watcher = layer.plans(scope), watchers.get(id(state))
     if delay_of(plans) is None:
         return _Resolved(plans, None, watcher)
     return _Resolved(state.delayed.while_unfitted(plans), snapshots.begin(state.delayed, plans, scope, device), watcher)
@@ -127,7 +137,7 @@ def _run_eager(
     hooked = is_first_microbatch is not None  # whether any stage needs `Hooks`
     delayed = sharded = False  # whether any layer has delayed scales; whether FSDP shards any
     for layer in layers:
-        resolved = layer.state.log.resolve(functools.partial(_resolve, layer.state, device), _Resolved.replayed)
+        resolved = layer.state.log.resolve(functools.partial(_resolve, layer, device), _Resolved.replayed)
         found.append(resolved)
         plans, stage_counts = plans + resolved.plans, (*stage_counts, len(resolved.plans))
         delayed, sharded = delayed or resolved.delayed is not None, sharded or layer.sharded
@@ -147,7 +157,7 @@ def _hooks(
     linears = [
         (layer, resolved.watcher, *linear)
         for layer, resolved in zip(layers, found)
-        for linear in enumerate(resolved.plans)
+        for linear in enumerate(resolved.plans, layer.only or 0)
     ]
     hooks = []
     for (layer, watcher, index, plan), stage in zip(linears, inputs.stages):
@@ -172,7 +182,7 @@ run_outside_graph = torch.compiler.disable(
 
 def _run_compiled(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None) -> Outputs:
     scope = current_scope()
-    by_layer = [layer.state.delayed.while_unfitted(layer.state.plans(scope)) for layer in layers]
+    by_layer = [layer.state.delayed.while_unfitted(layer.plans(scope)) for layer in layers]
     plans = tuple([plan for layer_plans in by_layer for plan in layer_plans])
     hooked = any(layer.fuses_wgrad or layer.delays_wgrad for layer in layers)
     if hooked or watchers or _calls_back(plans) or _needs_python(chain, inputs):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
+from ottava.kernels.operands import Routes
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -18,6 +19,7 @@ class Stage(NamedTuple):
     norm: Norm | None = None
     activation: Activation | None = None
     saves_input: bool = False  # keep the high-precision input, and cast it again in backward
+    transposed: bool = False  # the weight is stored `[in, out]`, and so is its gradient
 
 
 class Chain(NamedTuple):
@@ -28,6 +30,7 @@ class Chain(NamedTuple):
     returns_norm: bool = False  # the first stage's norm is a second output
     quantized_output: bool = False
     quantized_grad: bool = False  # return the input's gradient as a `QuantizedTensor`
+    combines: bool = False  # with `Inputs.routes`, the output is the sum of each token's rows, and not the rows
 
 
 class StageInputs(NamedTuple):
@@ -37,7 +40,7 @@ class StageInputs(NamedTuple):
     biases: tuple[Tensor, ...] = ()  # `[out]` each, or one of `[experts, out]`
     gamma: Tensor | None = None  # of the norm, `[in]`
     beta: Tensor | None = None
-    factors: Tensor | None = None  # `[tokens]`: router probabilities, which scale the activation's rows; experts only
+    factors: Tensor | None = None  # `[rows]`: router probabilities, which scale the activation's rows; experts only
 
 
 class Inputs(NamedTuple):
@@ -48,6 +51,7 @@ class Inputs(NamedTuple):
     sizes: Tensor | None = None  # `[experts]`: how many rows of `x` each expert gets. None is a dense layer
     out: Tensor | None = None  # the caller's buffer for the output, as a matrix
     dgrad_out: Tensor | None = None  # and for the gradient of `x`
+    routes: Routes | None = None  # `x` is `[tokens, in]`, from which the first cast gathers the experts' rows
 
     def differentiable(self) -> list[Tensor | None]:
         """All that may get a gradient: `x`, then each stage's factors, gamma, beta, biases, weights.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ottava.common.formats import E4M3, ROW, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
-from ottava.kernels.operands import Grouped, Groups, Normalized, Product, Quantized, ScaleInputs, Source
+from ottava.kernels.operands import Gathered, Grouped, Groups, Normalized, Product, Quantized, ScaleInputs, Source, data_of, describe
 from ottava.pytorch.functional.cast import materialize, measure
 from ottava.pytorch.functional.copies import (
     Copies,
@@ -20,12 +20,14 @@ from ottava.pytorch.functional.copies import (
     Needs,
     Parts,
     Slot,
+    can_swap,
     copies,
     joined,
     stacked,
 )
 from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
 from ottava.pytorch.functional.norm import normalize
+from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.chain import Inputs, StageInputs
@@ -43,16 +45,20 @@ class Forwarded(NamedTuple):
 
 def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     """Run the chain. `extras` has an entry for each stage, or none at all."""
-    chain, x = job.chain, inputs.x
+    chain, x, routes = job.chain, inputs.x, inputs.routes
     shape = x.shape if chain.split is None else chain.split.output_shape(x.shape)
-    groups = None if inputs.sizes is None else groups_of(inputs.sizes, x.numel() // x.shape[-1])
+    source: Source | ActivatedProduct = x
+    groups = None
+    if inputs.sizes is not None:
+        rows = as_matrix(x) if routes is None else Gathered(as_matrix(x), routes.tokens)
+        groups = groups_of(inputs.sizes, describe(rows).rows)
+        source = Grouped(rows, groups)
     linears, norm_output = contexts_of(job, extras, x.dtype, groups), None
-    source: Source | ActivatedProduct = x if groups is None else Grouped(as_matrix(x), groups)
     saved: list[SavedStage] = []
     for linear, tensors in zip(linears, inputs.stages):
         normalized = known = None
         if linear.stage.norm is not None:
-            assert not isinstance(source, ActivatedProduct)
+            assert not isinstance(source, ActivatedProduct) and (routes is None or saved)
             returned = chain.returns_norm and not saved
             normalized, source, known = _normalize(linear, tensors, materialize(source), returned)
             norm_output = materialize(source) if returned else norm_output
@@ -79,6 +85,8 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
         del made, weight  # or the rowwise copies would outlive their GEMM
     assert not isinstance(source, ActivatedProduct)
     y = _matrix_of(source)
+    if routes is not None and chain.combines:
+        y = summed(y, routes.by_token, None)
     if chain.quantized_output:
         y = as_quantized(y, job.plans[-1].output, linears[-1].slot("output"), shape)
     else:
@@ -86,7 +94,7 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     if norm_output is not None:  # the caller may change it in place, so backward must not read the same memory
         shared = not isinstance(saved[0].x, Quantized | FromRowwise | None)
         norm_output = internals.unflatten_rows(norm_output.clone() if shared else norm_output, x.shape)
-    return Forwarded(y, norm_output, SavedChain(x.shape, x.dtype, groups, tuple(saved)))
+    return Forwarded(y, norm_output, SavedChain(x.shape, x.dtype, groups, tuple(saved), routes))
 
 
 def _matrix_of(source: Source) -> Tensor:
@@ -143,11 +151,11 @@ def _weight_copies(linear: StageContext, weights: tuple[Tensor, ...], sharded: b
     """
     treatment, experts = linear.plan.weight, linear.groups and linear.groups.experts
     if linear.extras.watch is not None:
-        linear.show("weight", _parts_of(weights, experts).joined())
+        linear.show("weight", _parts_of(weights, experts, linear.stage.transposed, swapped=False).joined())
     scheme = treatment.columnwise if isinstance(treatment, Casts) else None
     both = experts is not None and linear.wanted.input and scheme is not None and not scheme.microscaled and not sharded
     return linear.extras.cached or cast_weight(
-        WeightCast(treatment, linear.dtype, experts, both), weights, linear.slot("weight")
+        WeightCast(treatment, linear.dtype, experts, both, linear.stage.transposed), weights, linear.slot("weight")
     )
 
 
@@ -158,24 +166,27 @@ class WeightCast(NamedTuple):
     dtype: torch.dtype
     experts: int | None
     both: bool  # make the columnwise copy now, too
+    transposed: bool = False  # it is stored `[in, out]`
 
 
 def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None) -> Copies:
     """The rowwise copy of the weight whose rows lie in `weights`, and its columnwise copy, which may be lazy."""
     weight = weights[0]
-    whole = how.experts is None and len(weights) == 1
+    whole = how.experts is None and len(weights) == 1 and not how.transposed
     if whole and isinstance(weight, QuantizedTensor) and (stored := weight.as_weight(how.treatment, how.dtype)):
         return stored
-    parts = _parts_of(weights, how.experts)
-    made = copies(parts.joined(), how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot)
+    parts = _parts_of(weights, how.experts, how.transposed, how.transposed and can_swap(how.treatment))
+    made = copies(parts, how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot)
     return made if how.both else made._replace(columnwise=Deferred(parts, how.treatment, how.dtype, made.scale_inputs))
 
 
-def _parts_of(weights: tuple[Tensor, ...], experts: int | None) -> Parts:
+def _parts_of(weights: tuple[Tensor, ...], experts: int | None, transposed: bool, swapped: bool) -> Parts:
+    """The weight. One that is stored `transposed` is read as it lies if `swapped`, and is otherwise turned round."""
     tensors = tuple([dequantized(weight) for weight in weights])
-    if experts is None:
-        return Parts(tensors)
-    return Parts(tensors, Groups(None, experts, len(tensors) * tensors[0].numel() // tensors[0].shape[-1]))
+    if transposed and not swapped:
+        tensors = tuple([tensor.mT for tensor in tensors])
+    rows = len(tensors) * tensors[0].numel() // tensors[0].shape[-1]
+    return Parts(tensors, None if experts is None else Groups(None, experts, rows), swapped)
 
 
 def _fprop(
@@ -186,7 +197,8 @@ def _fprop(
     assert x is not None and weight.rowwise is not None
     if linear.plan.calibrating:
         _calibrate(linear, "input", start_gather(x)(), groups)
-        _calibrate(linear, "weight", weight.rowwise, _parts_of(tensors.weights, groups and groups.experts).groups)
+        stored = data_of(weight.rowwise).T if linear.swapped else data_of(weight.rowwise)
+        _calibrate(linear, "weight", stored, groups and Groups(None, groups.experts, stored.shape[0]))
     local, bias = x.local if isinstance(x, InFlight) else x, None
     if tensors.biases:
         quantized = (
@@ -194,7 +206,7 @@ def _fprop(
         )
         bias = joined(tensors.biases) if groups is None else stacked(tensors.biases)
         bias = bias.to(bias_dtype(dtype, quantized, torch)).contiguous()
-    product = Product(local, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups)
+    product = Product(local, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups, linear.layout("fprop"))
     if activation is not None and linear.has_epilogue:
         return ActivatedProduct(product, activation, tensors.factors), None
     if linear.row_parallel is None:

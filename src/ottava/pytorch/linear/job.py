@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
-from ottava.kernels.operands import Groups, Normalized, Product, Source
+from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Routes, Source
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.copies import (
     ColumnwiseCopy,
     Copies,
     Slot,
+    can_swap,
     ready,
 )
 from ottava.pytorch.functional.delayed import Scales
@@ -44,10 +45,12 @@ class Wgrad(NamedTuple):
     promote: bool  # move FP8 partial sums to true FP32 (`use_split_accumulator`)
     groups: Groups | None
     row_shape: tuple[int, ...]  # that of a weight parameter, less its first dimension
+    transposed: bool = False  # the gradient is `[in, out]`
 
     def run(self, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
         """The gradients of the weight's parameters, joined along their first dimension. They are added to `into`."""
-        product = Product(ready(self.dy), ready(self.x), dtype, None, self.promote, self.groups, "wgrad")
+        a, b = (self.x, self.dy) if self.transposed else (self.dy, self.x)
+        product = Product(ready(a), ready(b), dtype, None, self.promote, self.groups, "wgrad")
         if self.groups is None:
             return gemm(product, into, into is not None)
         matrix = None if into is None else into.view(product.shape)
@@ -93,6 +96,15 @@ class StageContext(NamedTuple):
     column_parallel: Split | None  # the split, if this linear is column-parallel
     row_parallel: Split | None  # the split, if it is row-parallel
     has_epilogue: bool  # its activation may run in its fprop kernel, and the gradient in the next stage's dgrad
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the weight's copies are those of a transposed weight, as it is stored."""
+        return self.stage.transposed and can_swap(self.plan.weight)
+
+    def layout(self, gemm: Gemm) -> Gemm:
+        """The `Product.gemm` of this stage's fprop or dgrad."""
+        return gemm if not self.swapped else "dgrad" if gemm == "fprop" else "fprop"
 
     def slot(self, role: str) -> Slot | None:
         return self.extras.slots and self.extras.slots.of(role)
@@ -147,3 +159,4 @@ class SavedChain(NamedTuple):
     dtype: torch.dtype
     groups: Groups | None
     stages: tuple[SavedStage, ...]
+    routes: Routes | None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 from torch import Tensor
 
 from ottava.common.plan import LinearPlan
+from ottava.kernels.operands import Routes
 from ottava.pytorch.linear.backward import OutputGrads, backward
 from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
 from ottava.pytorch.linear.forward import forward
@@ -57,6 +58,7 @@ def run_forward(
     settings: Settings,
     x: Tensor,
     sizes: Tensor | None,
+    routes: Routes | None,
     out: Tensor | None,
     extras: tuple[Extras, ...],
     *rest: Tensor | None,
@@ -64,7 +66,7 @@ def run_forward(
     """`x` and `rest` are `Inputs.differentiable`. Each repeat returns the same `backward`, so that is taped too."""
     _, stages = by_stage((x, *rest), settings.joined_layout)
     job = Job(settings.chain, settings.plans, _wanted(settings), settings.sharded)
-    done = forward(job, Inputs(x, stages, sizes, out), extras)
+    done = forward(job, Inputs(x, stages, sizes, out, routes=routes), extras)
     skeleton, leaves = tree.flatten(done.saved)
     splitters = [
         (_splitter(stage.weights, weights), _splitter(stage.biases, biases))
