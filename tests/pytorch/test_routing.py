@@ -10,8 +10,9 @@ from support.common import assert_identical, error, output_grad
 import ottava
 import ottava.pytorch as te
 from ottava.pytorch import router
+from ottava.pytorch.functional.permute import sort_routes
 
-OPS = ["router", "router_grad", "route_compact", "route_spread", "route_combine", "route_dots"]
+OPS = ["router", "router_grad", "route_compact", "route_sort", "route_spread", "route_combine", "route_dots"]
 
 
 @pytest.fixture(params=["triton", "reference"])
@@ -96,6 +97,19 @@ def test_aux_loss(place, function):
         return F.normalize(scores_of(logits, function), 1).sum(0) @ counts.double() * 6 * 0.5 / (2 * 20**2)
 
     check(ours, theirs, torch.randn(20, 6, device=place))
+
+
+@pytest.mark.parametrize(("tokens", "k", "experts"), [(0, 2, 3), (1, 1, 1), (101, 3, 31), (50, 8, 32), (37, 4, 300)])
+def test_sorting_routes(place, monkeypatch, tokens, k, experts):
+    """With numbers that are no expert's, which go last, and with several steps for each program."""
+    monkeypatch.setattr("ottava.kernels.permute.SORTERS", 2 if experts < 300 else 10)
+    chosen = torch.randint(-1, experts + 2, (k, tokens), device=place).T
+    keys = [expert if 0 <= expert < experts else experts for expert in chosen.flatten().tolist()]
+    order, routes = sorted(range(tokens * k), key=keys.__getitem__), sort_routes(chosen, experts)
+    assert routes.sizes.tolist() == [keys.count(expert) for expert in range(experts)]
+    assert routes.order.tolist() == order and routes.tokens.tolist() == [route // k for route in order]
+    rows = [[order.index(token * k + slot) for slot in range(k)] for token in range(tokens)]
+    assert routes.by_token.tolist() == [[*own, *range(k), k] for own in rows]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -46,7 +46,7 @@ class Slot(NamedTuple):
     scale: Tensor  # `[slots]`
     amax: Tensor  # the history, `[length, slots]`, of which row 0 is written
     position: int
-    stride: int  # to the same role's slot in the next GEMM, or the next expert's
+    stride: int  # to the same slot of the next expert
 
     def record(self, amaxes: Tensor, fills_gaps: bool = False) -> None:
         """Raise the recorded amaxes to these: `[1]`, or `[experts, parts]`.
@@ -124,7 +124,7 @@ class Copies(NamedTuple):
 
 
 def can_swap(treatment: Treatment) -> bool:
-    """Whether the copies of a matrix can be cast from its transpose. Not if one starts from the other, or is a user's."""
+    """Whether a matrix's copies can be cast from its transpose: not if one starts from the other, or is a user's."""
     return isinstance(treatment, Casts) and not treatment.chained
 
 
@@ -145,7 +145,9 @@ def copies(
         assert isinstance(treatment, Casts)
         treatment, needs = Casts(treatment.columnwise, treatment.rowwise), Needs(needs.columnwise, needs.rowwise)
         turned = copies(source.joined(), treatment, needs, dtype, slot, known, agree)
-        return Copies(None if turned.columnwise is None else ready(turned.columnwise), turned.rowwise, turned.scale_inputs)
+        return Copies(
+            None if turned.columnwise is None else ready(turned.columnwise), turned.rowwise, turned.scale_inputs
+        )
     source = source.joined() if isinstance(source, Parts) else source
     if not isinstance(treatment, Casts):
         return _custom_copies(source, treatment, needs, dtype)

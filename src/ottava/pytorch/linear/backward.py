@@ -85,7 +85,9 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
     return InputGrads(internals.unflatten_rows(grad, saved.shape), tuple(grads))
 
 
-def _grad_copies(linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product) -> Copies | GatheredCopies:
+def _grad_copies(
+    linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product
+) -> Copies | GatheredCopies:
     """The copies of the gradient of the GEMM's result, given that of the stage's output."""
     activation, groups, split = linear.stage.activation, linear.groups, linear.row_parallel
     source: Source | ActivatedProduct

@@ -55,7 +55,7 @@ def run(
 ) -> Outputs:
     """Run `chain`, whose stages are the linears of `layers` in turn.
 
-    For grouped layers, pass each expert's number of rows as `sizes`, or set `Inputs.routes`. Leave `Inputs.sizes` None.
+    For grouped layers, pass each expert's number of rows as `sizes`, unless `inputs` has sizes or routes.
     """
     compiling = torch.compiler.is_compiling()
     if compiling and any(layer.stores_quantized for layer in layers):
@@ -67,7 +67,7 @@ def run(
     shape = inputs.stages[0].weights[0].shape
     dtype = compute_dtype(x, shape[-2:-1] if chain.stages[0].transposed else shape[-1:], parameters)
     if experts is not None or x.dtype != dtype:
-        on_device = None if inputs.routes is None else inputs.routes.sizes
+        on_device = inputs.sizes if inputs.routes is None else inputs.routes.sizes
         if experts is not None and on_device is None:
             on_device = device_sizes(sizes, experts, x)
         inputs = Inputs(x.to(dtype), inputs.stages, on_device, inputs.out, inputs.dgrad_out, inputs.routes)

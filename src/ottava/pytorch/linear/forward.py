@@ -11,7 +11,18 @@ from torch import Tensor
 
 from ottava.common.formats import E4M3, ROW, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
-from ottava.kernels.operands import Gathered, Grouped, Groups, Normalized, Product, Quantized, ScaleInputs, Source, data_of, describe
+from ottava.kernels.operands import (
+    Gathered,
+    Grouped,
+    Groups,
+    Normalized,
+    Product,
+    Quantized,
+    ScaleInputs,
+    Source,
+    data_of,
+    describe,
+)
 from ottava.pytorch.functional.cast import materialize, measure
 from ottava.pytorch.functional.copies import (
     Copies,

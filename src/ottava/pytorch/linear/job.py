@@ -30,11 +30,13 @@ class Slots(NamedTuple):
 
     scales: Scales  # of the stage's layer
     stage_index: int  # within that layer
+    stage_count: int = 1  # of that layer
 
     def of(self, role: str) -> Slot:
-        """The first expert's slot for `role`. A layer's scales lie as `[linear, role]`; each expert is a linear."""
+        """The first expert's slot for `role`. A layer's scales lie as `[expert, stage, role]`."""
         roles = FORWARD_ROLES if role in FORWARD_ROLES else BACKWARD_ROLES
-        return Slot(*self.scales, position=self.stage_index * len(roles) + roles.index(role), stride=len(roles))
+        position = self.stage_index * len(roles) + roles.index(role)
+        return Slot(*self.scales, position=position, stride=self.stage_count * len(roles))
 
 
 class Wgrad(NamedTuple):

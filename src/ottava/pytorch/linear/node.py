@@ -55,7 +55,9 @@ class Call(NamedTuple):
     def slots(self, scales: Sequence[Scales | None]) -> list[Slots | None]:
         """Each stage's slots, from each layer's scales."""
         return [
-            layer and Slots(layer, index) for layer, count in zip(scales, self.stage_counts) for index in range(count)
+            layer and Slots(layer, index, count)
+            for layer, count in zip(scales, self.stage_counts)
+            for index in range(count)
         ]
 
 
@@ -102,7 +104,9 @@ class _Node(torch.autograd.Function):
             precision = torch.backends.cuda.matmul.fp32_precision  # only our grouped GEMM reads it
         settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
         extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
-        output, norm, saved, run_backward = taped.run_forward(settings, x, inputs.sizes, inputs.routes, inputs.out, extras, *rest)
+        output, norm, saved, run_backward = taped.run_forward(
+            settings, x, inputs.sizes, inputs.routes, inputs.out, extras, *rest
+        )
         ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved)
         ctx.save_for_backward(*saved, *(() if joined is inputs else _aliased_weights(saved, joined, inputs)))
         return output if norm is None else (output, norm)
@@ -155,7 +159,9 @@ def _forward_extras(call: Call, inputs: Inputs) -> tuple[Extras, ...]:
     if not call.hooks:
         return tuple([Extras(stage_slots) for stage_slots in slots])
     experts, extras = None if inputs.sizes is None else len(inputs.sizes), []
-    for stage_slots, hooks, plan, stage, tensors in zip(slots, call.hooks, call.plans, call.chain.stages, inputs.stages):
+    for stage_slots, hooks, plan, stage, tensors in zip(
+        slots, call.hooks, call.plans, call.chain.stages, inputs.stages
+    ):
         cached = None
         if hooks.cache is not None:
             weight_cast = WeightCast(plan.weight, inputs.x.dtype, experts, both=True, transposed=stage.transposed)

@@ -1,6 +1,5 @@
 """What the GEMM layers share: their parameters, and the state that they hold for the engine."""
 
-import operator
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -14,11 +13,11 @@ from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module import storage
+from ottava.pytorch.module.holder import Holder
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placement, sharded
 from ottava.pytorch.module.settings import Configured, Names, retag
 from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_ranks
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # all GEMM layers, by id
@@ -36,7 +35,7 @@ def without_biases(stage: StageInputs) -> StageInputs:
     return StageInputs(stage.weights, (), stage.gamma, stage.beta, stage.factors)
 
 
-class TransformerEngineBaseModule(Configured, Initialized):
+class TransformerEngineBaseModule(Configured, Holder, Initialized):
     """A layer of one or two linears. Subclasses name their parameters and describe their `Chain`."""
 
     _built_from: ClassVar[Names] = (
@@ -188,29 +187,8 @@ class TransformerEngineBaseModule(Configured, Initialized):
     def _device(self) -> torch.device:
         return getattr(self, self._names[0].weights[0]).device
 
-    def _follow_parameters(self) -> None:
-        """Move the layer's state to the device of its parameters, after anything that may have replaced them."""
-        self._ottava.move_to(self._device())
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._follow_parameters()
-        return self
-
     def reset_parameters(self, defer_init: bool = False) -> None:
         super().reset_parameters(defer_init)
-        self._follow_parameters()
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (scaling := self._ottava.delayed.scaling) is not None:
-            destination.update({prefix + key: tensor.detach() for key, tensor in scaling.tensors().items()})
-
-    def _checked_scaling(self, stored: dict[str, Any]) -> dict[str, Any]:
-        return self._ottava.delayed.checked(stored)
-
-    def _load_scaling(self, stored: dict[str, Any], weights_arrived: bool) -> None:
-        self._ottava.delayed.load(stored, weights_arrived, self._device())
         self._follow_parameters()
 
     def need_backward_dw(self) -> bool:
@@ -224,15 +202,6 @@ class TransformerEngineBaseModule(Configured, Initialized):
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], object]) -> None:
         self._wgrad_hooks.append(hook)
-
-    def _scaling_tensor(self, key: str) -> Tensor | None:
-        scaling = self._ottava.delayed.scaling
-        return None if scaling is None else scaling.tensors()[key]
-
-    # Distributed checkpoints look each key of a state dict up as an attribute.
-    scale_fwd, amax_history_fwd, scale_bwd, amax_history_bwd = (
-        property(operator.methodcaller("_scaling_tensor", key)) for key in KEYS
-    )
 
     @property
     def fp8_meta(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ottava.common.formats import E4M3, TENSOR, Casts, ceil_div
 from ottava.common.plan import FORWARD_ROLES, Delay, LinearPlan
 from ottava.pytorch.functional.copies import Needs, Slot, copies, joined
+from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
 from ottava.pytorch.module.grouped import ExpertLinears
@@ -48,10 +49,17 @@ def save_fp8(model: nn.Module, path: str | os.PathLike[str]) -> dict[str, Any]:
     """
     layers = {name: layer.module for name, layer in gemm_layers(model).items()}
     _check_whole(model)
-    coded = {layer: weights for name, layer in layers.items() if (weights := _coded_weights(layer, name))}
+    foreign = {layer for layer in layers.values() if _is_foreign_experts(layer)}
+    own = {name: layer for name, layer in layers.items() if layer not in foreign}
+    coded = {layer: weights for name, layer in own.items() if (weights := _coded_weights(layer, name))}
+    if not coded and foreign:
+        raise ValueError(
+            "no weight of model is quantized but for its experts', which have no codes; save its state dict"
+        )
     if not coded:
         raise ValueError("no weight of model is quantized; call ottava.prepare first, or save inside an autocast")
     kept = dict.fromkeys(never_called(coded), "it has never been called, though other layers have")
+    kept |= dict.fromkeys(foreign, "save_fp8 writes no codes for the experts of another library")
     if (inner := pretrained.unwrapped(model)) is None:
         tensors, left = _own_layout(model, {layer: coded[layer] for layer in coded.keys() - kept.keys()})
     else:
@@ -64,6 +72,11 @@ def save_fp8(model: nn.Module, path: str | os.PathLike[str]) -> dict[str, Any]:
         warnings.warn("\n".join(["save_fp8 keeps these layers in high precision:", *reasons]), stacklevel=3)
     _write(tensors, Path(path))
     return _LAYOUT | {"weight_block_size": [BLOCK, BLOCK], "modules_to_not_convert": left}
+
+
+def _is_foreign_experts(layer: nn.Module) -> bool:
+    state = state_of(layer)
+    return not isinstance(layer, TransformerEngineBaseModule) and state is not None and state.experts is not None
 
 
 def _check_whole(model: nn.Module) -> None:
@@ -117,7 +130,7 @@ def _own_layout(model: nn.Module, coded: dict[nn.Module, dict[str, Coded]]) -> t
         for attribute, weight in coded.get(module, {}).items():
             key = f"{name}.{attribute}".removeprefix(".")
             tensors[key], tensors[key + SCALES] = weight
-        if module not in coded and survey.is_matrix_layer(module):
+        if module not in coded and (survey.is_matrix_layer(module) or _is_foreign_experts(module)):
             left.append(name)
     firsts: dict[int, str] = {}
     for key, tensor in _values(model).items():
