@@ -40,13 +40,6 @@ KINDS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _registered(monkeypatch):
-    from transformers.integrations.moe import ExpertsInterface
-
-    monkeypatch.setitem(ExpertsInterface._global_mapping, "ottava", experts.forward)
-
-
 def build(kind, device, implementation="eager"):
     family, name, settings, _ = KINDS[kind]
     if not importlib.util.find_spec(f"transformers.models.{family}"):
