@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.hints import HINTS
 
 import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import DelayedScaling
-from ottava.pytorch.runtime.checks import HINTS
 
 SOURCE = Path(ottava.__file__).parent
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.common import assert_identical, error
+from support.hints import HINTS
 from support.ranks import DEVICE, on_ranks
 from torch import nn
 
 import ottava.pytorch as te
 from ottava.pytorch import ops
-from ottava.pytorch.runtime.checks import HINTS
 
 SIZES = {
     **dict.fromkeys(("in_features", "out_features", "hidden_size", "ffn_hidden_size", "size", "dim"), 16),

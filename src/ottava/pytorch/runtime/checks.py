@@ -10,41 +10,6 @@ from ottava.kernels.runtime.device import default_device
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
-# Arguments that only tune Transformer Engine's speed. They are accepted and change nothing. No others go unread.
-HINTS = frozenset(
-    {
-        "_graph",
-        "chunk_size",
-        "cp_global_ranks",
-        "cp_stream",
-        "double_buffering",
-        "fast_zero_fill",
-        "fused",
-        "in_place",
-        "is_cg_capturable",
-        "materialize_master_grads",
-        "max_token_num",
-        "micro_batch_size",
-        "num_splits",
-        "pad_between_seqs",
-        "reduce_in_backward",
-        "retain_pinned_cpu_buffers",
-        "seq_length",
-        "sm_margin",
-        "symmetric_ar_type",
-        "thd_attention_policy_dispatch",
-        "ub_bulk_dgrad",
-        "ub_bulk_wgrad",
-        "ub_name",
-        "ub_overlap_ag",
-        "ub_overlap_rs",
-        "ub_overlap_rs_dgrad",
-        "ub_tp_comm_overlap",
-        "use_grouped_tensor",
-        "userbuffers_options",
-    }
-)
-
 Device = torch.device | str | int | None
 
 
