@@ -75,8 +75,7 @@ class MoE(Configured, Initialized):
             for op, init in ((up, up_init), (down, down_init)):
                 basics(op)[0]._set_initializer("weight", init)
                 if isinstance(op, GroupedLinear) and ranks.size > 1:
-                    op._shard(init, ranks.rank, ranks.size)
-                    op._hold_experts_of(ranks)
+                    op._shard(init, ranks)
                 _materialize(op, place.device)
             return Sequential(up, middle, down)
 

@@ -20,6 +20,7 @@ from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
+Shapes = Mapping[str, tuple[int, ...]]  # of parameters, by name
 living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # all GEMM layers, by id
 
 
@@ -113,26 +114,34 @@ class TransformerEngineBaseModule(Configured, Holder, Initialized):
             column = mode == "column" or self._split is not None
             self._split = Split(self._ranks, column, mode == "row", self.sequence_parallel)
         tags, replicated = sharded(int(mode == "row")), {"sequence_parallel": self.sequence_parallel}
-        delay_tags = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
         bias_tags: dict[str, Any] = tags if mode == "column" else replicated if mode == "row" else {}
-        for prefix, rows in parts.items():
-            self._add_weight(f"{prefix}weight", (rows, columns), place, init or NORMAL, **tags, **delay_tags)
-        for prefix, rows in parts.items():
-            if bias:
-                self._add_parameter(f"{prefix}bias", (rows,), place, nn.init.zeros_, **bias_tags, **delay_tags)
-            else:
-                setattr(self, f"{prefix}bias", torch.empty(0, device=place.device, dtype=place.dtype))
-        self._names.append(ParameterNames(*(tuple(prefix + stem for prefix in parts) for stem in ("weight", "bias"))))
+        weights = {f"{prefix}weight": (rows, columns) for prefix, rows in parts.items()}
+        biases = {f"{prefix}bias": (rows,) for prefix, rows in parts.items()}
+        self._add_weights(weights, place, init or NORMAL, tags)
+        self._add_biases(biases, bias, place, bias_tags | self._delay_tags())
+        self._names.append(ParameterNames(tuple(weights), tuple(biases)))
 
-    def _add_weight(self, name: str, shape: tuple[int, ...], place: Placement, init: Init, **tags: Any) -> None:
-        """Register a GEMM's weight. Under `quantized_model_init` it is stored quantized."""
-        state = self._ottava
-        linear = state.linear_names(self.name)[len(self._names)]  # the one that is being added
+    def _delay_tags(self) -> dict[str, Any]:
+        return {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
+
+    def _add_weights(self, shapes: Shapes, place: Placement, init: Init, tags: dict[str, Any]) -> None:
+        """Register the next linear's weights. Under `quantized_model_init` they are stored quantized."""
+        state, tags = self._ottava, tags | self._delay_tags()
+        linear = state.linear_names(self.name)[len(self._names)]
         method = self._storage and self._storage.method(state.module_type, linear)
-        if method is None:
-            self._add_parameter(name, shape, place, init, **tags)
-        else:
-            self._register(name, storage.empty_weight(method, shape, *place), init, tags)
+        for name, shape in shapes.items():
+            if method is None:
+                self._add_parameter(name, shape, place, init, **tags)
+            else:
+                self._register(name, storage.empty_weight(method, shape, *place), init, tags)
+
+    def _add_biases(self, shapes: Shapes, wanted: bool, place: Placement, tags: dict[str, Any]) -> None:
+        """Register the next linear's biases or, if they are not `wanted`, empty tensors in their place."""
+        for name, shape in shapes.items():
+            if wanted:
+                self._add_parameter(name, shape, place, nn.init.zeros_, **tags)
+            else:
+                setattr(self, name, torch.empty(0, device=place.device, dtype=place.dtype))
 
     @torch.no_grad()
     def _initialize(self, name: str) -> None:

@@ -14,8 +14,10 @@ from ottava.pytorch.linear.calls import Sizes
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule, without_biases
-from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement
+from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement, sharded
 from ottava.pytorch.module.settings import Names
+from ottava.pytorch.parallel import shards
+from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes, compute_dtype
 
 
@@ -26,40 +28,23 @@ class ExpertLinears(TransformerEngineBaseModule):
     """
 
     _built_from: ClassVar[Names] = ("single_grouped_weight", "single_grouped_bias")
+    single_grouped_weight: bool
+    single_grouped_bias: bool
 
-    def _add_experts(
-        self,
-        shape: tuple[int, int, int],
-        bias: bool,
-        place: Placement,
-        init: Init,
-        *,
-        single_weight: bool,
-        single_bias: bool,
-        **tags: Any,
-    ) -> None:
+    def _add_experts(self, shape: tuple[int, int, int], bias: bool, place: Placement, init: Init, **tags: Any) -> None:
         """Register weights of `shape`, `[experts, out, in]`, and biases. A single one is stacked over the experts."""
-        self.num_gemms, self.out_features, self.in_features = shape
-        self.use_bias, self.single_grouped_weight, self.single_grouped_bias = bias, single_weight, single_bias
-        delay_tags = {"skip_backward_post_hook": True} if self.delay_wgrad_compute else {}
-        weights = self._add_parts("weight", shape, single_weight, place, init, tags | delay_tags)
-        biases = self._add_parts("bias", shape[:2], single_bias, place, nn.init.zeros_, {}) if bias else ()
-        for name in () if bias else self._part_names("bias", single_bias):
-            setattr(self, name, torch.empty(0, device=place.device, dtype=place.dtype))
-        self._names.append(ParameterNames(weights, biases))
+        (self.num_gemms, self.out_features, self.in_features), self.use_bias = shape, bias
+        weights = (
+            {"weight": shape} if self.single_grouped_weight else dict.fromkeys(self._numbered("weight"), shape[1:])
+        )
+        biases = {"bias": shape[:2]} if self.single_grouped_bias else dict.fromkeys(self._numbered("bias"), shape[1:2])
+        self._add_weights(weights, place, init, tags)
+        self._add_biases(biases, bias, place, {})
+        self._names.append(ParameterNames(tuple(weights), tuple(biases) if bias else ()))
         self._follow_parameters()
 
-    def _part_names(self, stem: str, single: bool) -> tuple[str, ...]:
-        return (stem,) if single else tuple(f"{stem}{index}" for index in range(self.num_gemms))
-
-    def _add_parts(
-        self, stem: str, shape: tuple[int, ...], single: bool, place: Placement, init: Init, tags: dict[str, Any]
-    ) -> tuple[str, ...]:
-        """Register the weights or the biases, as `stem` says, and return their names."""
-        names, add = self._part_names(stem, single), self._add_weight if stem == "weight" else self._add_parameter
-        for name in names:
-            add(name, shape if single else shape[1:], place, _EachExpert(init) if single else init, **tags)
-        return names
+    def _numbered(self, stem: str) -> list[str]:
+        return [f"{stem}{index}" for index in range(self.num_gemms)]
 
     def _follow_parameters(self) -> None:
         super()._follow_parameters()
@@ -82,11 +67,13 @@ class ExpertLinears(TransformerEngineBaseModule):
     def _set_initializer(self, name: str, init: Init) -> None:
         super()._set_initializer(name, _EachExpert(init) if name in ("weight", "bias") else init)
 
-    def _shard(self, init: Init, rank: int, ranks: int) -> None:
-        """Mark these experts as one expert-parallel rank's share. `allreduce=False` is Megatron's tag for that."""
-        super()._set_initializer("weight", _EachExpert(init, rank, ranks))
-        for parameter in self.parameters():
-            parameter.allreduce = False  # type: ignore[attr-defined]
+    def _shard(self, init: Init, ranks: Ranks) -> None:
+        """Mark these experts as this rank's share of those of `ranks`. `allreduce=False` is Megatron's tag for that."""
+        super()._set_initializer("weight", _EachExpert(init, ranks.rank, ranks.size))
+        self._expert_ranks, self._cut_dims = ranks, dict.fromkeys(self._initializers, 0)
+        for name in self._parameters:
+            self._set_tag(name, "allreduce", False)
+        shards.watch(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -95,7 +82,7 @@ class ExpertLinears(TransformerEngineBaseModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Separate parameters load from stacked ones, and stacked ones from separate ones."""
         for stem, single in (("weight", self.single_grouped_weight), ("bias", self.single_grouped_bias)):
-            whole, parts = prefix + stem, [prefix + name for name in self._part_names(stem, False)]
+            whole, parts = prefix + stem, [prefix + name for name in self._numbered(stem)]
             if single and whole not in state_dict and all(key in state_dict for key in parts):
                 state_dict[whole] = torch.stack([state_dict.pop(key) for key in parts])
             elif not single and whole in state_dict and len(state_dict[whole]) == len(parts):
@@ -166,17 +153,9 @@ class GroupedLinear(ExpertLinears):
         self._set_parallelism(tp_group, tp_size, sequence_parallel)
         self.return_bias, self.save_original_input, self.parallel_mode = return_bias, save_original_input, parallel_mode
         in_features, out_features = self._local_features(in_features, out_features, parallel_mode)
-        self._add_experts(
-            (num_gemms, out_features, in_features),
-            bias,
-            placement(device, params_dtype),
-            init_method or NORMAL,
-            single_weight=single_grouped_weight,
-            single_bias=single_grouped_bias,
-            tensor_model_parallel=True,
-            partition_dim=int(parallel_mode == "row") + single_grouped_weight,
-            partition_stride=1,
-        )
+        self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
+        place, tags = placement(device, params_dtype), sharded(int(parallel_mode == "row") + single_grouped_weight)
+        self._add_experts((num_gemms, out_features, in_features), bias, place, init_method or NORMAL, **tags)
 
     def forward(
         self,

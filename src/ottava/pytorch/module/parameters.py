@@ -4,6 +4,7 @@ A *part* is one rank's share of a tensor- or expert-parallel parameter. A *tag* 
 a parameter, such as `partition_dim`.
 """
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -68,16 +69,16 @@ class Initialized(Loadable):
         self._guesses: dict[str, _Guess] = {}
 
     def _add_parameter(self, name: str, shape: Sequence[int], place: Placement, init: Init, **tags: Any) -> None:
-        self._register(
-            name, nn.Parameter(torch.empty(tuple(shape), device=place.device, dtype=place.dtype)), init, tags
-        )
+        values = torch.empty(tuple(shape), device=place.device, dtype=place.dtype)
+        self._register(name, nn.Parameter(values), init, tags)
 
     def _register(self, name: str, parameter: nn.Parameter, init: Init, tags: dict[str, Any]) -> None:
         if not callable(init):
             raise TypeError(f"the init method of {name} is {init!r}; pass a function that fills a tensor")
         vars(parameter).update(tags)
         self.register_parameter(name, parameter)
-        self._initializers[name], self._tags[name] = init, dict(tags)
+        self._set_initializer(name, init)
+        self._tags[name] = dict(tags)
         mode = getattr(self, "parallel_mode", "implied")
         splits = "partition_dim" in tags or (mode == "column" and name.startswith("bias"))
         if self._ranks.size > 1 and mode is not None and splits:
@@ -85,12 +86,6 @@ class Initialized(Loadable):
             shards.watch(self)
         if not parameter.is_meta:
             self._start(name)
-
-    def _hold_experts_of(self, ranks: Ranks) -> None:
-        """Mark every parameter as this rank's part of the experts that `ranks` share out."""
-        self._expert_ranks, self._cut_dims = ranks, dict.fromkeys(self._initializers, 0)
-        self._tags = {name: tags | {"allreduce": False} for name, tags in self._tags.items()}
-        shards.watch(self)
 
     def _set_tag(self, name: str, tag: str, value: bool) -> None:
         setattr(getattr(self, name), tag, value)
@@ -189,13 +184,9 @@ class Initialized(Loadable):
     @torch.no_grad()
     def _fill(self, name: str, parameter: Tensor) -> None:
         """Run the initializer of `name` on `parameter`, under the user's RNG tracker if there is one."""
-        if self.get_rng_state_tracker is not None:
-            with self.get_rng_state_tracker().fork(*filter(None, [self.rng_tracker_name])):
-                return self._draw(name, parameter)
-        self._draw(name, parameter)
-
-    def _draw(self, name: str, parameter: Tensor) -> None:
-        result = self._initializers[name](parameter)
+        tracker, stream = self.get_rng_state_tracker, filter(None, [self.rng_tracker_name])
+        with contextlib.nullcontext() if tracker is None else tracker().fork(*stream):
+            result = self._initializers[name](parameter)
         if isinstance(result, Tensor) and result is not parameter:  # it made a tensor in place of filling ours
             parameter.copy_(result)
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava.common.formats import Casts, Scheme, changed
+from ottava.common.formats import Casts
+from ottava.common.plan import from_the_data
 from ottava.common.recipe import Recipe
 from ottava.kernels.runtime.device import default_device, hardware_of
 from ottava.pytorch.scaling.autocast import check_switch, checked_recipe, get_default_recipe
@@ -27,20 +28,17 @@ class Storage(NamedTuple):
     def method(self, module_type: str, name: str) -> Method | None:
         """How to store the weight of the linear of this name, or None if the recipe leaves it in high precision."""
         recipe: Any = self.recipe
-        casts = (recipe.plan(module_type, name) if recipe.custom() else recipe.plan()).weight
+        plan = recipe.plan(module_type, name) if recipe.custom() else recipe.plan()
+        # A stored weight is cast when it changes, from all its values, and so has no use for a delayed scale.
+        casts = from_the_data(plan, forward=True, backward=False).weight
         if not isinstance(casts, Casts):
             raise NotImplementedError("quantized_model_init needs a built-in quantizer for the weight; use one")
-        if casts.rowwise is None:
+        rowwise, columnwise, chained = casts
+        if rowwise is None:
             return None
-        rowwise, columnwise = _undelayed(casts.rowwise), _undelayed(casts.columnwise)
         trains = columnwise is not None and torch.is_grad_enabled()
         swizzled = hardware_of(default_device()).has_microscaling
-        return Method(Casts(rowwise, columnwise or rowwise, casts.chained), columnwise=trains, swizzled=swizzled)
-
-
-def _undelayed(scheme: Scheme | None) -> Scheme | None:
-    """A stored weight is cast when it changes, from all its values, and so has no use for a delayed scale."""
-    return changed(scheme, rule="fp32") if scheme is not None and scheme.rule == "delayed" else scheme
+        return Method(Casts(rowwise, columnwise or rowwise, chained), columnwise=trains, swizzled=swizzled)
 
 
 def current() -> Storage | None:

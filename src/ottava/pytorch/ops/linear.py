@@ -133,10 +133,8 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         if scale_bias and not bias:
             raise ValueError("scale_bias=True has no bias to scale; pass bias=True")
         self.num_groups, self.scale_bias, self.num_extra_inputs = num_groups, scale_bias, 1 + scale_bias
-        shape, place = (num_groups, out_features, in_features), placement(device, dtype)
-        self._add_experts(
-            shape, bias, place, KAIMING, single_weight=single_grouped_weight, single_bias=single_grouped_bias
-        )
+        self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
+        self._add_experts((num_groups, out_features, in_features), bias, placement(device, dtype), KAIMING)
 
     def forward(self, input: Tensor, split_sizes: Sizes, *scales: Tensor) -> Tensor:
         check_extra_inputs(self, 1 + len(scales))
