@@ -25,7 +25,6 @@ from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import as_matrix
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)  # for `cache_quantized_input`
-_CLAMPS, _CAPS = ("limit", "alpha", "glu_linear_offset"), ("beta1", "beta2")
 
 
 @Taped
@@ -96,14 +95,6 @@ class ActivationOperation(BasicOperation):
             check_sizes(glu_interleave_size=size)
         self.glu_interleave_size, self.activation = size, self.activation._replace(interleave=size or 0)
 
-    def _clamp(self, limit: float, alpha: float, offset: float) -> None:
-        self.limit, self.alpha, self.glu_linear_offset = limit, alpha, offset
-        self.activation = self.activation._replace(limit=float(limit), alpha=float(alpha), offset=float(offset))
-
-    def _cap(self, beta1: float, beta2: float) -> None:
-        self.beta1, self.beta2 = _positive("beta1", beta1), _positive("beta2", beta2)
-        self.activation = self.activation._replace(function="situ", cap=self.beta1, up_cap=self.beta2)
-
     def _width_after(self, width: int) -> int | None:
         """The output's width, or None if an input cannot have this one."""
         if not self.activation.gated:
@@ -171,24 +162,37 @@ class SwiGLU(ActivationOperation):
         self._interleave(glu_interleave_size)
 
 
-class ClampedSwiGLU(SwiGLU):
-    _built_from = _CLAMPS
+class _Clamped(ActivationOperation):
+    """Adds the settings of a clamp to the gated activation that follows it among a class's bases."""
+
+    _built_from = ("limit", "alpha", "glu_linear_offset")
 
     def __init__(
-        self, *, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
+        self, *args: Any, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
     ) -> None:
-        super().__init__(**options)
-        self._clamp(limit, alpha, glu_linear_offset)
+        super().__init__(*args, **options)
+        self.limit, self.alpha, self.glu_linear_offset = limit, alpha, glu_linear_offset
+        offset = float(glu_linear_offset)
+        self.activation = self.activation._replace(limit=float(limit), alpha=float(alpha), offset=offset)
 
 
-class SiTUGLU(SwiGLU):
+class _Capped(ActivationOperation):
+    """Likewise, the two caps of SiTU."""
+
+    _built_from = ("beta1", "beta2")
+
+    def __init__(self, *args: Any, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.beta1, self.beta2 = _positive("beta1", beta1), _positive("beta2", beta2)
+        self.activation = self.activation._replace(function="situ", cap=self.beta1, up_cap=self.beta2)
+
+
+class ClampedSwiGLU(_Clamped, SwiGLU):
+    """`a * sigmoid(alpha * a) * (u + glu_linear_offset)`, with `a` at most `limit`, and `u` within it either way."""
+
+
+class SiTUGLU(_Capped, SwiGLU):
     """`beta1 * tanh(a / beta1) * sigmoid(a) * beta2 * tanh(u / beta2)`."""
-
-    _built_from = _CAPS
-
-    def __init__(self, *, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
-        super().__init__(**options)
-        self._cap(beta1, beta2)
 
 
 class ScaledActivation(ActivationOperation):
@@ -212,22 +216,12 @@ class ScaledSwiGLU(ScaledActivation):
         self._interleave(glu_interleave_size)
 
 
-class ScaledClampedQGeGLU(ScaledSwiGLU):
-    _built_from = _CLAMPS
-
-    def __init__(
-        self, *args: Any, limit: float = 7.0, alpha: float = 1.702, glu_linear_offset: float = 1.0, **options: Any
-    ) -> None:
-        super().__init__(*args, **options)
-        self._clamp(limit, alpha, glu_linear_offset)
+class ScaledClampedQGeGLU(_Clamped, ScaledSwiGLU):
+    """`ClampedSwiGLU`, scaled."""
 
 
-class ScaledSiTUGLU(ScaledSwiGLU):
-    _built_from = _CAPS
-
-    def __init__(self, *args: Any, beta1: float = 4.0, beta2: float = 25.0, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self._cap(beta1, beta2)
+class ScaledSiTUGLU(_Capped, ScaledSwiGLU):
+    """`SiTUGLU`, scaled."""
 
 
 class ScaledSReLU(ScaledActivation):

@@ -114,33 +114,19 @@ class _Dense(NamedTuple):
         return StageInputs((self.linear.op.weight,), () if self.bias is None else (self.bias.op.bias,), gamma, beta)
 
 
-def _dense(x: Tensor, *stages: _Dense) -> Any:
+def _dense(x: Tensor, norm: Any, linear: Step, bias: Any, activation: Step | None = None, *second: Any) -> Any:
+    """One linear; or with an `activation` an MLP, whose `second` linear and bias follow that."""
+    stages = [_Dense(norm, linear, bias, activation)] + ([_Dense(None, *second)] if second else [])
     first, last = stages[0].linear.op._split, stages[-1].linear.op._split
     split = first and Split(first.ranks, first.column, last.row, first.sequence)
     chain, inputs = Chain(tuple([each.stage() for each in stages]), split), tuple([each.inputs() for each in stages])
     return calls.run(tuple([each.linear.op._layer() for each in stages]), chain, Inputs(x, inputs))
 
 
-def _linear(x: Tensor, norm: Step | None, linear: Step, bias: Step | None) -> Tensor:
-    return _dense(x, _Dense(norm, linear, bias))
-
-
-def _mlp(
-    x: Tensor,
-    norm: Step | None,
-    first: Step,
-    first_bias: Step | None,
-    activation: Step,
-    second: Step,
-    second_bias: Step | None,
-) -> Tensor:
-    return _dense(x, _Dense(norm, first, first_bias, activation), _Dense(None, second, second_bias))
-
-
 _NORM, _BIAS = Part((LayerNorm, RMSNorm), optional=True), Part(Bias, optional=True)
 _LINEAR, _GROUPED, _ACTIVATION = Part(BasicLinear), Part(GroupedLinear), Part(ActivationOperation)
 RULES = (
     Rule("expert MLP", (_GROUPED, _ACTIVATION, _GROUPED), _expert_mlp_declines, _expert_mlp),
-    Rule("MLP", (_NORM, _LINEAR, _BIAS, _ACTIVATION, _LINEAR, _BIAS), _mlp_declines, _mlp),
-    Rule("linear", (_NORM, _LINEAR, _BIAS), _linear_declines, _linear),
+    Rule("MLP", (_NORM, _LINEAR, _BIAS, _ACTIVATION, _LINEAR, _BIAS), _mlp_declines, _dense),
+    Rule("linear", (_NORM, _LINEAR, _BIAS), _linear_declines, _dense),
 )
