@@ -185,6 +185,7 @@ def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, noise: Noise) 
 def sample(problem: Problem, noise: Noise) -> Product:
     """A small product of the kind that `problem` describes."""
     tokens = slabs.groups_of(torch.tensor([150, 0, 44], device=noise(dtype=problem.dtype).device), 200)
+    assert problem.gemm is not None
     wgrad = problem.gemm == "wgrad"
     a = _sample_operand(problem.a, tokens, wgrad, noise)
     b = _sample_operand(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", noise)

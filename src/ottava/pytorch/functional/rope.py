@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, triton_or_reference
 
 
 class Part(NamedTuple):
@@ -94,10 +94,7 @@ def _pack(
 
 
 def _backends(run: Callable[..., object]) -> list[Backend]:
-    return [
-        Backend("triton", partial(run, _rotate_triton), needs_triton),
-        Backend("reference", partial(run, _rotate_reference)),
-    ]
+    return triton_or_reference(partial(run, _rotate_triton), partial(run, _rotate_reference))
 
 
 def _label(parts: tuple[Part, ...], rotation: Rotation) -> str:

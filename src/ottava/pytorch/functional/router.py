@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
 from ottava.common.functions import Routing
 from ottava.pytorch.runtime import internals, tree
-from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
 
 
 class Choice(NamedTuple):
@@ -49,11 +48,6 @@ def _empty(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
     return Choice(weights, torch.empty_like(weights, dtype=torch.bool), indices)
 
 
-def _triton(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
-    kernels.router.forward(logits, bias, routing, choice := _empty(logits, bias, routing))
-    return choice
-
-
 def _reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
     choice, key = _empty(logits, bias, routing), logits.float()
     if routing.function != "softmax" or (routing.groups and routing.normalized_over == "all"):
@@ -77,9 +71,8 @@ def _problem(logits: Tensor, *rest: Any) -> tuple[str, torch.device]:
     return f"{routing.function}, {routing.topk} of {logits.shape[1]}", logits.device
 
 
-def _grad_triton(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing) -> Tensor:
-    kernels.router.backward(logits, mask, grad, routing, out := logits.new_empty(logits.shape))
-    return out
+def _empty_grad(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(logits.shape)
 
 
 def _grad_reference(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing) -> Tensor:
@@ -87,16 +80,13 @@ def _grad_reference(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing
     grad = (grad if routing.dense else grad.masked_fill(~mask, 0)).float() * routing.factor
     if routing.normalized_over != "none":
         grad = grad - (grad * weights).sum(1, keepdim=True)
-    return logits.new_empty(logits.shape).copy_(grad * slope)
+    return _empty_grad(logits).copy_(grad * slope)
 
 
-_route = Op("router", _problem, _empty, [Backend("triton", _triton, needs_triton), Backend("reference", _reference)])
-_route_grad = Op(
-    "router_grad",
-    _problem,
-    lambda logits, *_: logits.new_empty(logits.shape),
-    [Backend("triton", _grad_triton, needs_triton), Backend("reference", _grad_reference)],
-)
+_triton = filling(_empty, lambda *args: kernels.router.forward(*args))
+_grad_triton = filling(_empty_grad, lambda *args: kernels.router.backward(*args))
+_route = Op("router", _problem, _empty, triton_or_reference(_triton, _reference))
+_route_grad = Op("router_grad", _problem, _empty_grad, triton_or_reference(_grad_triton, _grad_reference))
 
 
 class _Route(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """When delayed scales update: forward ones as a thread's step closes, backward ones as a backward pass ends."""
 
+import functools
 import threading
 import weakref
 from typing import NamedTuple
@@ -9,13 +10,7 @@ from ottava.pytorch.functional.delayed import Advance, Scales, Update
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Direction, GraphScales, LayerUpdate, Member, Roster
 
-_rosters: dict[str, Roster] = {}  # by the name of the process group
-
-
-def roster_of(process_group: str) -> Roster:
-    if process_group not in _rosters:
-        _rosters[process_group] = Roster(process_group)
-    return _rosters[process_group]
+roster_of = functools.cache(Roster)  # one for each name of a process group
 
 
 class _Postponed(NamedTuple):
@@ -126,7 +121,7 @@ class GraphStep:
 
 def reset() -> None:
     """Forget every process group, and the layers that this thread has run."""
-    _rosters.clear()
+    roster_of.cache_clear()
     _thread.step.postpone()
     _thread.step.evaluated.clear()
 
