@@ -34,6 +34,9 @@ MILLISECONDS = {
     "layer/llama8b/delayed": (27.8, 25.0),
     "layer/llama8b/current": (28.6, 25.5),
     "layer/llama8b/block": (31.7, 28.0),
+    "loss/llama8b/bf16": (76, 70),
+    "loss/llama8b/current": (47, 42),
+    "loss/llama8b/block": (54, 46),
     "attention/d64/bf16": (4.7, 4.0),
     "attention/d128/bf16": (7.1, 6.3),
     "attention/d256/bf16": (6.9, 6.0),
@@ -70,7 +73,12 @@ TIMES_EAGER = {
 }
 # Group sizes that are no multiples of 128, against the same run's packed case.
 TIMES_ALIGNED = {case.replace("-packed", "-ragged"): (1.1, 1.05) for case in MILLISECONDS if "-packed" in case}
-PEAK_GIB = {"mlp/llama8b/current": (3.4, 2.8), "layer/llama8b/current": (4.0, 3.3)}
+PEAK_GIB = {
+    "mlp/llama8b/current": (3.4, 2.8),
+    "layer/llama8b/current": (4.0, 3.3),
+    "loss/llama8b/bf16": (3.3, 2.7),
+    "loss/llama8b/current": (4.3, 3.3),
+}
 
 
 def recorded(library):

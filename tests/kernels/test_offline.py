@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from support.attention import Case, draw, ours
-from support.common import RECIPES, step
+from support.common import RECIPES, step, under
 from support.experts import expert_mlp, expert_step
 from support.hardware import GPUS
 from support.programs import python
@@ -117,10 +117,20 @@ def routing(sm, function):
     return {"route", "route_grad", "compact", "spread", "combine"}
 
 
+def loss(sm, name):
+    for softcap in (None, 30.0):
+        hidden, weight = empty(300, 256).requires_grad_(), empty(50257, 256).requires_grad_()
+        with under(name), ottava.force(gemm="torch" if name == "none" else "triton"):  # meta tensors take no `out`
+            te.linear_cross_entropy(hidden, weight, empty(300, dtype=torch.int64), softcap=softcap).backward()
+    return {"summary", "rescale", "cast_hopper" if (sm, name) == (90, "block") else "cast"}
+
+
 QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "hopper"), (queries, "fenced")]
 # Between them these take every branch that depends on the GPU: casts in software, swizzled scales, and tile sizes.
 EVERYWHERE = [*QUICK[:3], (dense, "block"), (dense, "nvfp4"), (attention, "wide"), (routing, "softmax")]
 HOPPER = [(dense, "delayed"), (dense, "rowwise"), (dense, "mxfp4"), (experts, "none"), (experts, "nvfp4")]
+EVERYWHERE += [(loss, "current")]
+HOPPER += [(loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]

@@ -116,7 +116,35 @@ class ActivationGrad(NamedTuple):
     activation: Activation
 
 
-DenseSource = Tensor | Gathered | Normalized | Activated | ActivationGrad
+class Scoring(NamedTuple):
+    """How a cross entropy scores logits `x`.
+
+    Its softmax takes `z = cap * tanh(scale * x / cap)`, or without a cap `scale * x`, and is held against the
+    distribution `uniform + target * one_hot`.
+    """
+
+    scale: float = 1.0
+    cap: float | None = None
+    target: float = 1.0
+    uniform: float = 0.0
+
+
+class LogitGrad(NamedTuple):
+    """The gradient of a cross entropy by its logits `x`, `[rows, columns]`. The other tensors are `[rows]`.
+
+    That by `z` is `softmax_grad * softmax(z) - grad * (uniform + target * one_hot)`. A row whose `grad` is 0 is zero,
+    even if it holds NaN.
+    """
+
+    x: Tensor
+    columns: Tensor  # of the targets; one that lies outside `x` is another rank's
+    lse: Tensor  # the log-sum-exp of `z`, over the whole vocabulary
+    grad: Tensor  # of each row's loss
+    softmax_grad: Tensor  # of each row's log-sum-exp: `grad`, unless there is a z-loss
+    scoring: Scoring
+
+
+DenseSource = Tensor | Gathered | Normalized | Activated | ActivationGrad | LogitGrad
 
 
 class Grouped(NamedTuple):
@@ -344,6 +372,7 @@ class Product(NamedTuple):
     promote: bool = True  # whether FP8 partial sums move to true FP32 as they grow
     groups: Groups | None = None
     gemm: Gemm = "fprop"
+    rounds_twice: bool = False  # if it is added to a 16-bit matrix, it may be rounded to 16 bits before that too
 
     @property
     def forms(self) -> tuple[Form, Form]:

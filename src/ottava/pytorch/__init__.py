@@ -27,7 +27,7 @@ from ottava.pytorch.attention import DotProductAttention, InferenceParams, Multi
 from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.constants import DType
 from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
-from ottava.pytorch.cross_entropy import parallel_cross_entropy
+from ottava.pytorch.cross_entropy import linear_cross_entropy, parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
 from ottava.pytorch.layers.moe import MoE
@@ -132,6 +132,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "linear_cross_entropy",
     "make_graphed_callables",
     "mark_not_offload",
     "moe_permute",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ottava.cli.bench import shapes
-from ottava.cli.bench.shapes import BF16, Attention, Cases, Experts, Layer, Linear, Step, leaf, training_step
+from ottava.cli.bench.shapes import BF16, Attention, Cases, Experts, Layer, Linear, Loss, Step, leaf, training_step
 
 RECIPES = {
     "bf16": None,
@@ -47,6 +47,9 @@ class Engine:
                 yield f"moe/{label}-packed/{recipe}", packed
                 yield f"moe/{label}-ragged/{recipe}", partial(packed, unit=1)
                 yield f"moe/{label}-modules/{recipe}", partial(self.expert_modules, recipe, experts)
+        for label, loss in shapes.LOSS.items():
+            for recipe in ("bf16", "current", "block"):
+                yield f"loss/{label}/{recipe}", partial(self.loss, recipe, loss)
         for label, attention in shapes.ATTENTION.items():
             yield f"attention/{label}/bf16", partial(self.attention, attention)
             yield f"attention/{label}-forward/bf16", partial(self.attention, attention, "forward")
@@ -110,6 +113,11 @@ class Engine:
         x, probs = leaf(shape.tokens, shape.hidden), torch.rand(shape.tokens, **BF16, requires_grad=True)
         leaves = [x, probs, *up.parameters(), *down.parameters()]
         return training_step(lambda: down(activation(up(x, sizes), probs), sizes), leaves, self._scope(recipe))
+
+    def loss(self, recipe: str, shape: Loss) -> Step:
+        """Ottava only: an output head with its cross entropy."""
+        x, weight, target = shape.tensors()
+        return training_step(partial(self.te.linear_cross_entropy, x, weight, target), [x, weight], self._scope(recipe))
 
     def attention(self, shape: Attention, variant: str = "") -> Step:
         heads, layout, mask = shape.leaves(), "bshd", "causal"

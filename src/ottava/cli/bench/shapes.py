@@ -53,6 +53,17 @@ class Attention(NamedTuple):
         return [leaf(self.batch, self.length, count, self.dim) for count in (self.heads, self.kv_heads, self.kv_heads)]
 
 
+class Loss(NamedTuple):
+    tokens: int
+    hidden: int
+    vocabulary: int
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The hidden states, the head's weight and the targets."""
+        weight = (0.02 * torch.randn(self.vocabulary, self.hidden, **BF16)).requires_grad_()
+        return leaf(self.tokens, self.hidden), weight, torch.randint(self.vocabulary, (self.tokens,))
+
+
 LINEAR = {
     "16384x4096x14336": Linear(16384, 4096, 14336),
     "4096x2048x2048": Linear(4096, 2048, 2048),
@@ -82,6 +93,11 @@ ATTENTION = {
     "d256": Attention(2, 8192, 16, 4, 256),
     "d128-window1024": Attention(2, 8192, 32, 8, 128, 1024),
     "d256-window1024": Attention(2, 8192, 16, 4, 256, 1024),
+}
+LOSS = {
+    "llama8b": Loss(16384, 4096, 128256),
+    # No kernel was tuned on this:
+    "gpt2": Loss(12345, 768, 50257),
 }
 BF16: dict[str, Any] = {"dtype": torch.bfloat16}
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ottava.cli.bench import shapes
-from ottava.cli.bench.shapes import BF16, Attention, Cases, Experts, Layer, Linear, Step, leaf, training_step
+from ottava.cli.bench.shapes import BF16, Attention, Cases, Experts, Layer, Linear, Loss, Step, leaf, training_step
 
 
 class MLP(nn.Module):
@@ -59,6 +59,8 @@ def cases(mode: str) -> Cases:
         yield f"layer/{label}/{mode}", partial(_layer, mode, layer)
     for label, experts in shapes.EXPERTS.items() if mode != "torchao" else ():
         yield f"moe/{label}/{mode}", partial(_experts, mode, experts)
+    for label, loss in shapes.LOSS.items() if mode != "torchao" else ():
+        yield f"loss/{label}/{mode}", partial(_loss, mode, loss)
     for label, attention in shapes.ATTENTION.items() if mode == "bf16" else ():
         if attention.window < 0:
             yield f"attention/{label}/{mode}", partial(_attention, attention)
@@ -95,6 +97,15 @@ def _experts(mode: str, shape: Experts) -> Step:
         return F.grouped_mm(F.silu(gate) * up * probs, second.mT, offs=ends)
 
     return training_step(partial(_prepared(mode, forward), *leaves), leaves)
+
+
+def _loss(mode: str, shape: Loss) -> Step:
+    x, weight, target = shape.tensors()
+
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, weight).float(), target)
+
+    return training_step(partial(_prepared(mode, forward), x, weight), [x, weight])
 
 
 def _attention(shape: Attention) -> Step:

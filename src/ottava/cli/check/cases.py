@@ -106,6 +106,13 @@ def _loss() -> Workload:
     return Workload(te.parallel_cross_entropy, (logits, target), {"label_smoothing": 0.1})
 
 
+def _head() -> Workload:
+    target = torch.randint(1003, (300,))
+    target[::5] = -100
+    options = {"label_smoothing": 0.1, "softcap": 30.0, "z_loss": 1e-3, "chunk_tokens": 256}
+    return Workload(te.linear_cross_entropy, (noise(300, 128), noise(1003, 128) / 8, target, noise(1003)), options)
+
+
 def _updates(kind: Any, dtype: torch.dtype, recipe: Recipe | None, **options: Any) -> list[Tensor]:
     """The parameters after two steps that are as large as they are, and the state but for any remainders."""
     params = [nn.Parameter(torch.randn(size, dtype=dtype, device=default_device())) for size in (7, 20000, 4096)]
@@ -152,6 +159,8 @@ def all_cases() -> Iterator[Case]:
     yield Case("odd linear, current", _passes(_odd_linear), recipe_named("current"))
     yield Case("routing", _passes(_moe))
     yield Case("cross entropy", _passes(_loss))
+    for name in ("bf16", "current", "block"):
+        yield Case(f"head with its loss, {name}", _passes(_head), recipe_named(name))
     yield Case("merging attention", _merged)
     mixed = partial(_updates, FusedAdam, torch.bfloat16, master_weights=True)
     yield Case("Adam", partial(_updates, FusedAdam, torch.float32))

@@ -123,6 +123,11 @@ def _loss() -> Workload:
     return Workload(lambda logits, target: te.parallel_cross_entropy(logits.clone(), target), (logits, target), {})
 
 
+def _head() -> Workload:
+    inputs = noise(5001, 256), noise(10007, 256) / 8, torch.randint(10007, (5001,))
+    return Workload(te.linear_cross_entropy, inputs, {"softcap": 30.0})
+
+
 def _merging() -> Step:
     total, *parts = ((noise(3001, 2, 12, 96), torch.randn(3001, 2, 12)) for _ in range(3))
 
@@ -173,5 +178,7 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
     yield Rerun("cross entropy", partial(_passes, _loss), {"cross_entropy": "triton"})
+    for name, backend in ("bf16", "triton"), ("current", "triton"), ("block", "gluon"):
+        yield Rerun(f"head with its loss, {name}", partial(_passes, _head, recipe_named(name)), {"cast": backend})
     yield Rerun("merging attention", _merging, {"attention_merge": "triton"})
     yield Rerun("Adam", _adam, {"adam": "triton"})

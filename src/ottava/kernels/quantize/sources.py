@@ -1,4 +1,4 @@
-"""Device functions that produce a tile of a `DenseSource` in FP32: a load, a norm, an activation or its gradient.
+"""Device functions that produce a tile of a `DenseSource` in FP32: a load, a norm, an activation or a gradient.
 
 The casts and the amax kernels start with these, so a norm or an activation that feeds a GEMM is never stored. On the
 host, `split` takes a source apart; in a kernel, `named` and `produce` compute its tiles. A gated activation is `f(a) *
@@ -12,16 +12,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
-from ottava.kernels.operands import Activated, DenseSource, Gathered, Normalized
+from ottava.kernels.operands import Activated, DenseSource, Gathered, LogitGrad, Normalized
 
 
 class Producer(NamedTuple):
     """The compile-time half of a source: what is computed, without the tensors."""
 
-    kind: Literal["load", "norm", "activation", "activation_grad"]
+    kind: Literal["load", "norm", "activation", "activation_grad", "logit_grad"]
     function: Norm | Activation | None = None
     paired: bool = False  # a gated gradient whose program gives a tile in each half: that of `a`, and that of `u`
     gathers: bool = False  # a load whose rows are listed
+    cap: float | None = None  # of logits
 
     @property
     def scattered(self) -> bool:
@@ -41,6 +42,18 @@ class Pitched(NamedTuple):
     pitch: tl.tensor
 
 
+class Loss(NamedTuple):
+    """What a `LogitGrad` holds beside the logits, as device code sees it: four vectors `[rows]`, and three scalars."""
+
+    columns: tl.tensor
+    lse: tl.tensor
+    grad: tl.tensor
+    softmax_grad: tl.tensor
+    scale: tl.tensor
+    target: tl.tensor
+    uniform: tl.tensor
+
+
 class Inputs(NamedTuple):
     """The tensors of a source, as device code sees them. Those that its kind lacks are 0."""
 
@@ -51,6 +64,7 @@ class Inputs(NamedTuple):
     beta: tl.tensor  # `[columns]`
     mean: tl.tensor  # `[rows]`
     picks: tl.tensor  # `[rows]`: which row of `x` each is
+    loss: tl.tuple  # the members of a `Loss`
 
 
 class Produced(NamedTuple):
@@ -85,6 +99,10 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
     if isinstance(source, Normalized):
         shifts = (source.beta, source.mean) if source.norm.centered else ()
         return Producer("norm", source.norm), (x, source.gamma, source.rstd, *shifts)
+    if isinstance(source, LogitGrad):
+        scale, cap, target, uniform = source.scoring
+        loss = source.columns, source.lse, source.grad, source.softmax_grad, scale, target, uniform
+        return Producer("logit_grad", cap=cap), (x, loss)
     if isinstance(source, Activated):
         return Producer("activation", source.activation), (x,)
     paired = source.activation.gated and not source.activation.interleave
@@ -94,18 +112,20 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
 @triton.jit
 def named(source: tl.tuple, PRODUCER: tl.constexpr) -> Inputs:
     """The tuple that `split` made on the host, with its members named."""
-    grad, gamma, rstd, beta, mean, picks = (0, 0), 0, 0, 0, 0, 0
+    grad, gamma, rstd, beta, mean, picks, loss = (0, 0), 0, 0, 0, 0, 0, 0
     if PRODUCER.kind == "norm" and PRODUCER.function.centered:
         x, gamma, rstd, beta, mean = source
     elif PRODUCER.kind == "norm":
         x, gamma, rstd = source
     elif PRODUCER.kind == "activation_grad":
         x, grad = source
+    elif PRODUCER.kind == "logit_grad":
+        x, loss = source
     elif PRODUCER.gathers:
         x, picks = source
     else:
         (x,) = source
-    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean, picks)
+    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean, picks, loss)
 
 
 @triton.jit
@@ -253,6 +273,31 @@ def _normalize(
 
 
 @triton.jit
+def scored(x: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What a softmax takes in place of the FP32 logits `x`, as `Scoring` describes it, and its derivative."""
+    z, slope = x * scale, scale
+    if CAP is not None:
+        z, slope = _capped(z, CAP)
+        slope *= scale
+    return z, slope
+
+
+@triton.jit
+def _logit_grad(
+    inputs: Inputs, row: tl.tensor, column: tl.tensor, rows: tl.tensor, mask: tl.tensor, CAP: tl.constexpr
+) -> tl.tensor:
+    """The FP32 tile `[len(row), len(column)]` of a `LogitGrad`, zero past the edges."""
+    loss, inside = Loss(*inputs.loss), row < rows
+    z, slope = scored(_load(inputs.x, row, column, mask), loss.scale, CAP)
+    softmax = tl.exp(z - tl.load(loss.lse + row, inside, other=0.0)[:, None])
+    is_target = column[None, :] == tl.load(loss.columns + row, inside, other=0).to(tl.int32)[:, None]
+    grad = tl.load(loss.grad + row, inside, other=0.0)[:, None]
+    wanted = tl.where(is_target, grad * (loss.uniform + loss.target), grad * loss.uniform)
+    z_grad = tl.load(loss.softmax_grad + row, inside, other=0.0)[:, None] * softmax - wanted
+    return tl.where(mask & (grad != 0), z_grad * slope, 0.0)
+
+
+@triton.jit
 def produce(
     inputs: Inputs, row: tl.tensor, column: tl.tensor, rows: tl.tensor, columns: tl.tensor, PRODUCER: tl.constexpr
 ) -> Produced:
@@ -269,6 +314,10 @@ def produce(
         produced = Produced((x, x), x)
     elif PRODUCER.kind == "norm":
         x = _normalize(inputs, row, column, rows, columns, mask, FUNCTION)
+        produced = Produced((x, x), x)
+    elif PRODUCER.kind == "logit_grad":
+        CAP: tl.constexpr = PRODUCER.cap
+        x = _logit_grad(inputs, row, column, rows, mask, CAP)
         produced = Produced((x, x), x)
     else:
         produced = _activate(inputs, row, column, columns, mask, PRODUCER)

@@ -47,6 +47,7 @@ def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[P
         swizzled=isinstance(a, Quantized) and isinstance(b, Quantized) and a.swizzled and b.swizzled,
         n=n,
         work=cublaslt.Work.of(m * n, k, hardware_of(device)),
+        rounds_twice=product.rounds_twice,
     ), device
 
 
@@ -93,7 +94,8 @@ def _aligned_copy(copy: Quantized) -> Quantized:
 
 def _cublaslt(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     if into is not None and accumulate:  # torch cannot ask for beta = 1, yet a separate addition beats our own kernel
-        return into.add_(_cublaslt(product._replace(dtype=torch.float32), None, False))
+        addend = product if product.rounds_twice else product._replace(dtype=torch.float32)
+        return into.add_(_cublaslt(addend, None, False))
     if into is not None and into.data_ptr() % cublaslt.ALIGNMENT:
         return into.copy_(_cublaslt(product, None, False))
     (a, b), dtype = map(_aligned_copy, _copies(product)), product.dtype
@@ -162,7 +164,7 @@ def _direct_declines(problem: Problem, hardware: Hardware) -> str | None:
         return "needs SM90, and torch's cuBLASLt as a shared library of CUDA 12.9 or newer"
     if any(scheme.block not in cublaslt.SCALINGS for scheme in problem.schemes):
         return "takes one scale for a tensor, or 128-blocks"
-    if problem.accumulate and problem.dtype != torch.float32:
+    if problem.accumulate and problem.dtype != torch.float32 and not problem.rounds_twice:
         return "would round the product before it adds that to 16 bits"
     also = "those of 128-blocks in fours" if problem.schemes else "no gaps between them"
     return None if problem.aligned else f"needs plain tensors, with rows aligned to 16 bytes and {also}"
@@ -185,7 +187,7 @@ def _cublaslt_declines(problem: Problem, hardware: Hardware) -> str | None:
     a, b = problem.schemes
     if not hardware.has_fp8:
         return f"has no FP8 on SM{hardware.capability}"
-    if problem.accumulate:
+    if problem.accumulate and not problem.rounds_twice:
         problem = problem._replace(dtype=torch.float32)
     if problem.n % 16:
         return "needs a multiple of 16 output columns"

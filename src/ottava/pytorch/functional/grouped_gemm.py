@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     swizzled: bool = False
     n: int = 0  # output columns: always a feature count
     work: cublaslt.Work | None = None
+    rounds_twice: bool = False
 
     @property
     def schemes(self) -> list[Scheme]:

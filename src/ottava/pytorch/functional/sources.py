@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from ottava.common.functions import ACTIVATIONS, Activation, Norm
-from ottava.kernels.operands import Activated, ActivationGrad, DenseSource, Gathered, Grouped, Normalized, Source
+from ottava.kernels.operands import (
+    Activated,
+    ActivationGrad,
+    DenseSource,
+    Gathered,
+    Grouped,
+    LogitGrad,
+    Normalized,
+    Scoring,
+    Source,
+)
 
 
 def compute(source: Source) -> Tensor:
@@ -21,6 +31,8 @@ def compute(source: Source) -> Tensor:
     if isinstance(source, Normalized):
         y = standardized(source) * multiplier(source.gamma, source.norm)
         return y if source.beta is None else y + source.beta
+    if isinstance(source, LogitGrad):
+        return _logit_grad(source)
     activation = source.activation
     if not activation.gated:
         value, slope = _function(source.x.float(), activation)
@@ -60,6 +72,8 @@ def label(source: Source) -> str:
         return "gathered rows"
     if isinstance(source, Normalized):
         return "norm"
+    if isinstance(source, LogitGrad):
+        return "logits' gradient"
     return "activation" if isinstance(source, Activated) else "activation gradient"
 
 
@@ -68,7 +82,9 @@ def sample(kind: str, noise: Callable[..., Tensor]) -> DenseSource:
     x, swiglu = noise(200, 512), ACTIVATIONS["swiglu"]
     normalized = with_statistics(x, noise(512), noise(512), Norm(True, 1e-5, False))
     gathered = Gathered(x, noise(200).argsort())
-    options = x, gathered, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu)
+    grad = noise(200).float()
+    logit_grad = LogitGrad(x, torch.arange(200, device=x.device), x.float().logsumexp(1), grad, grad, Scoring())
+    options = x, gathered, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu), logit_grad
     return next(source for source in options if label(source) == kind)
 
 
@@ -87,6 +103,27 @@ def standardized(normalized: Normalized) -> Tensor:
 
 def multiplier(gamma: Tensor, norm: Norm) -> Tensor:
     return gamma.float() + 1 if norm.zero_centered_gamma else gamma.float()
+
+
+def scored(logits: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor | float]:
+    """What the softmax takes in place of `logits`, in FP32, and its derivative."""
+    z = logits.float() * scoring.scale
+    if scoring.cap is None:
+        return z, scoring.scale
+    z, slope = _capped(z, scoring.cap)
+    return z, slope * scoring.scale
+
+
+def one_hot(logits: Tensor, columns: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+
+
+def _logit_grad(source: LogitGrad) -> Tensor:
+    scoring, grad = source.scoring, source.grad[:, None]
+    z, slope = scored(source.x, scoring)
+    wanted = scoring.uniform + scoring.target * one_hot(z, source.columns)
+    z_grad = source.softmax_grad[:, None] * (z - source.lse[:, None]).exp() - grad * wanted
+    return (z_grad * slope).where(grad != 0, 0)
 
 
 def _capped(x: Tensor, cap: float) -> tuple[Tensor, Tensor]:
