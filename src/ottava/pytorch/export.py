@@ -18,6 +18,7 @@ from ottava.kernels.operands import CODE_DTYPES, CastResult, Grouped, Product, Q
 from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.cast import Cast
 from ottava.pytorch.functional.delayed import Scales
+from ottava.pytorch.functional.merge import add_sinks_reference
 from ottava.pytorch.functional.norm import NormResult
 from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime import op
@@ -158,6 +159,7 @@ def _attention(call: Call) -> Result:
 _STAND_INS: dict[str, Callable[..., Any]] = {
     "amax": lambda *args: ScaleInputs(),  # `_rounded` takes its own
     "attention": _attention,
+    "attention_sinks": add_sinks_reference,
     "cast": _cast,
     "commit_forward_amaxes": lambda *args: None,
     "gemm": _gemm,

@@ -14,6 +14,7 @@ from ottava.common.attention import AttentionPlan
 from ottava.kernels.attention.records import Call, Result
 from ottava.pytorch.attention import fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
+from ottava.pytorch.functional.merge import add_sinks, sink_shares
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
 
@@ -106,23 +107,19 @@ def largest_scores(result: Result) -> Tensor:
 
 
 def with_sinks(call: Call, result: Result, sinks: Tensor | None) -> Result:
-    """`result` with one more key, whose score is the sink and whose value is 0. It scales `result.out` in place.
+    """`result` with one more key, whose score is the sink and whose value is 0. It changes `result` in place.
 
     Once the sink is in the log-sum-exp, the backends' backward accounts for it too.
     """
     if sinks is None:
         return result
-    margin = result.lse - sinks.float()[:, None]
-    out = result.out.mul_(call.in_layout(margin.sigmoid())[..., None])
-    lse = torch.where(result.lse == -torch.inf, result.lse, torch.logaddexp(result.lse, sinks.float()[:, None]))
-    return Result(out, lse, result.peaks)
+    add_sinks((result.out, call.in_layout(result.lse)), sinks)
+    return result
 
 
 def sink_grad(call: Call, result: Result, grad: Tensor, sinks: Tensor) -> Tensor:
     """`[heads]`: the gradient of the sinks, from a `result` that has them and the gradient of its output."""
-    lse = call.in_layout(result.lse)
-    shares = (sinks - lse).exp() * (result.out.float() * grad).sum(-1)
-    return -shares.masked_fill(lse == -torch.inf, 0).flatten(0, -2).sum(0)
+    return sink_shares((result.out, call.in_layout(result.lse)), grad, sinks).flatten(0, -2).sum(0)
 
 
 def logged(plan: AttentionPlan) -> contextlib.AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""Merges the results of attention over several sets of keys into the result over all of them."""
+"""Merges the results of attention over several sets of keys into the result over all of them. A sink is such a set."""
 
 import torch
 from torch import Tensor
@@ -37,3 +37,53 @@ merge = Op(
 def accumulate(total: Tensor, part: Tensor) -> None:
     """`total += part`. Torch's own `add_` is not vectorized where the two dtypes differ."""
     merge((total,), ((total,), (part,)))
+
+
+def _sinks_problem(total: Partial, *_: Tensor) -> tuple[str, torch.device]:
+    return short(total[0].dtype), total[0].device
+
+
+def add_sinks_reference(total: Partial, sinks: Tensor) -> None:
+    out, lse = total
+    blind = lse == -torch.inf
+    out.mul_((lse - sinks.float()).sigmoid().masked_fill(blind, 0)[..., None])
+    lse.copy_(torch.where(blind, lse, torch.logaddexp(lse, sinks.float())))
+
+
+# add_sinks((out, lse), sinks) gives each row one more key in place, with its head's score in `sinks` and a value of 0.
+# A row that sees no key keeps its log-sum-exp of -inf.
+add_sinks = Op(
+    "attention_sinks",
+    _sinks_problem,
+    lambda *_: None,
+    [
+        Backend("triton", lambda *args: kernels.attention.merge.add_sinks(*args), needs_triton),
+        Backend("reference", add_sinks_reference),
+    ],
+    mutates=("total",),
+)
+
+
+def _empty_shares(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
+    return grad.new_empty(grad.shape[:-1], dtype=torch.float32)
+
+
+def _sink_shares_triton(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
+    shares = _empty_shares(total, grad, sinks)
+    kernels.attention.merge.sink_shares(total, grad, sinks, shares)
+    return shares
+
+
+def _sink_shares_reference(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
+    out, lse = total
+    shares = -(sinks.float() - lse).exp() * (out.float() * grad).sum(-1)
+    return shares.masked_fill(lse == -torch.inf, 0).contiguous()
+
+
+# sink_shares((out, lse), grad, sinks): each row's share of its sink's gradient, FP32 `[..., heads]`, after `add_sinks`.
+sink_shares = Op(
+    "attention_sinks_grad",
+    _sinks_problem,
+    _empty_shares,
+    [Backend("triton", _sink_shares_triton, needs_triton), Backend("reference", _sink_shares_reference)],
+)
