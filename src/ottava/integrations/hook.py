@@ -54,16 +54,16 @@ class _Loader:
     """Stands in for a module's loader until the module runs, and registers its entry afterwards."""
 
     def __init__(self, spec: ModuleSpec) -> None:
-        self._spec, self._loader = spec, spec.loader
+        self._found, self._loader = spec, spec.loader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
         assert self._loader is not None
-        module.__loader__ = self._spec.loader = self._loader
+        module.__loader__ = self._found.loader = self._loader
         self._loader.exec_module(module)
-        _register(self._spec.name, module)
+        _register(self._found.name, module)
 
 
 class _Finder:

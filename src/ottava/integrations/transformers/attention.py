@@ -1,24 +1,38 @@
 """Our attention core behind transformers' `AttentionInterface`, and `adopt`, which switches a model to it."""
 
+import ast
 import copy
+import functools
+import inspect
+import re
+import textwrap
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ottava.common.attention import FAR, AttentionPlan, Band
+from ottava.common.attention import FAR, AttentionPlan, Band, fp8_of
+from ottava.common.recipe import Recipe
 from ottava.integrations.hook import NAME
 from ottava.integrations.transformers import masks
 from ottava.integrations.transformers.masks import Documents, Mask
 from ottava.kernels.attention.records import Call, Terms
 from ottava.pytorch.attention import core
 from ottava.pytorch.attention.arguments import broadcastable
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.tools.adoption import original_class, written_in
 
 # Arguments by which some models change what attention computes. Models also pass on whatever their callers gave them,
 # so a name that is merely unknown cannot be refused.
 _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache")
+# Beside the parameters of `forward`. The core takes its determinism from torch, and masks bring the positions.
+_UNDERSTOOD = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids", "deterministic")
+_REPLACEABLE = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
+_FP8 = "_ottava_fp8"  # an attention module's attribute, for its `AttentionPlan.fp8`
 
 
 def forward(
@@ -54,6 +68,11 @@ def forward(
     mask, bias = _mask_and_bias(attention_mask, q, keys, causal, sliding_window)
     documents = Documents.given(kwargs)
     if documents is not None and not _has(mask, documents):
+        if not causal:  # a model may hand the bounds of its text to its image encoder too
+            whole = documents.keys.offsets[-1] == batch * keys
+            internals.assert_on_device(
+                whole, "cu_seq_lens_k does not end at the number of keys; is it another layer's?"
+            )
         mask = mask.in_documents(documents)
     if position_bias is not None:
         position_bias = broadcastable("position_bias", position_bias, (batch, heads, queries, keys), q)
@@ -63,7 +82,7 @@ def forward(
 
     layout = "bshd" if mask.documents is None else "thd"
     scale = dim**-0.5 if scaling is None else float(scaling)
-    plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout))
+    plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout), fp8=getattr(module, _FP8, None))
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout else None
     sinks = None if s_aux is None else broadcastable("s_aux", s_aux.flatten(), (heads,), q)
     weights = _weights(q, k, plan, mask, bias, sinks) if output_attentions else None
@@ -76,7 +95,7 @@ def forward(
 def _heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Views `[batch, tokens, heads, dim]`. Under `torch.autocast` they are cast as torch's own attention would."""
     kind = query.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     if query.dtype not in FLOATS or not query.dtype == key.dtype == value.dtype:
         raise TypeError(
@@ -135,13 +154,95 @@ def _weights(
     return scores.softmax(3)[..., : k.shape[1]].masked_fill(hidden, 0).to(q.dtype)
 
 
-def adopt(model: PreTrainedModel) -> str | None:
-    """Switch `model` to our attention. Returns None, or a sentence that says which part was left, and why."""
-    if not model._can_set_attn_implementation():
-        return f"{type(model).__name__} does not use transformers' attention interface"
+def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collection[nn.Module] = ()) -> str | None:
+    """Switch `model` to our attention. Returns None, or a sentence that says which parts were left, and why.
+
+    Attention stays in 16 bits unless `recipe` has `fp8_dpa`, and in `skipped` modules even then.
+    """
     own_configs(model)
-    model.set_attn_implementation(NAME)
-    masks.watch(model.base_model)
+    layers = list(_attention_layers(model, model))
+    # A config chooses for all the layers that read it, so one that must be left holds the others back.
+    obstacles = {id(layer.config): why for layer, owner in layers if (why := _obstacle(layer, owner))}
+    fp8 = fp8_of(recipe, bf16_backward=False)
+    for layer, owner in layers:
+        if id(layer.config) not in obstacles:
+            for config in (layer.config, owner.config):
+                if id(config) not in obstacles:
+                    _choose_ours(config)
+            vars(layer)[_FP8] = None if layer in skipped else fp8
+            masks.watch(owner)
+    if layers and not obstacles and model._can_set_attn_implementation():
+        _choose_ours(model.config)
+    apart = [f"{name} does not use transformers' attention interface" for name in _attention_apart(model)]
+    return "; ".join(dict.fromkeys([*obstacles.values(), *apart])) or None
+
+
+def _choose_ours(config: PreTrainedConfig) -> None:
+    config._attn_implementation_internal = NAME  # the property would set the sub-configs too
+
+
+def _attention_layers(module: nn.Module, owner: PreTrainedModel) -> Iterator[tuple[Any, PreTrainedModel]]:
+    """Each module that calls the attention interface, and the innermost model around it, which makes its masks."""
+    owner = module if isinstance(module, PreTrainedModel) else owner
+    if _uses_interface(module):
+        yield module, owner
+    for child in module.children():
+        yield from _attention_layers(child, owner)
+
+
+def _uses_interface(module: nn.Module) -> bool:
+    if isinstance(module, PreTrainedModel):  # it looks functions up only to check their names
+        return False
+    return isinstance(getattr(module, "config", None), PreTrainedConfig) and bool(_callers(original_class(module)))
+
+
+def _attention_apart(module: nn.Module) -> list[str]:
+    """The outermost classes in `module` that are named for attention, but compute it themselves."""
+    name = type(module).__name__
+    if name.endswith("Attention") and not any(map(_uses_interface, module.modules())):
+        return [name]
+    return [name for child in module.children() for name in _attention_apart(child)]
+
+
+@functools.cache
+def _callers(kind: type) -> list[Any]:
+    """The methods of a class that look an attention function up."""
+    methods = [inspect.unwrap(value) for _, value in inspect.getmembers_static(kind, inspect.isfunction)]
+    return [method for method in methods if "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names]
+
+
+def _obstacle(layer: Any, owner: PreTrainedModel) -> str | None:
+    """Why this attention layer must keep its implementation, or None."""
+    chosen, name = layer.config._attn_implementation or "eager", type(layer).__name__
+    if chosen == NAME:
+        return None
+    if not _REPLACEABLE.fullmatch(chosen):
+        return f"{name} keeps the attn_implementation={chosen!r} that it was given"
+    if chosen != "eager" and not written_in(ALL_ATTENTION_FUNCTIONS[chosen], "transformers"):
+        return f"{name} keeps {chosen!r}, for which another package has registered its own function"
+    if not (owner._supports_sdpa or owner._supports_flash_attn):
+        return f"{type(owner).__name__} is written for eager attention alone"
+    if layer.config.output_attentions:
+        return f"{name} stays eager, since transformers cannot save output_attentions=True with anything else"
+    if any(parameter.dtype == torch.float64 for parameter in layer.parameters()):
+        return f"{name} is in float64"
+    return _foreign_use(original_class(layer))
+
+
+@functools.cache
+def _foreign_use(kind: type) -> str | None:
+    """What the source of an attention layer does that we would get wrong, or None."""
+    try:
+        source = "".join(textwrap.dedent(inspect.getsource(method)) for method in _callers(kind))
+        nodes = list(ast.walk(ast.parse(source)))
+    except (OSError, SyntaxError):
+        return f"the source of {kind.__name__} cannot be read, so its arguments to attention are unknown"
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    passed = {word.arg for call in calls if ast.unparse(call.func) == "attention_interface" for word in call.keywords}
+    if unknown := passed - {None, *_UNDERSTOOD, *inspect.signature(forward).parameters}:
+        return f"{kind.__name__} passes `{min(map(str, unknown))}` to attention, which ours does not implement"
+    if any(re.match(r"isinstance\(\w*mask\w*, torch.Tensor", ast.unparse(call)) for call in calls):
+        return f"{kind.__name__} works on its mask only if that is a tensor"
     return None
 
 

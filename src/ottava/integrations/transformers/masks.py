@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -96,7 +97,8 @@ class Mask:
         return replace(self, dtype=like.dtype, device=like.device, **parts)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.__dataclass_fields__ or not hasattr(Tensor, name):
+        private_or_in_place = name.startswith("_") or name.endswith("_")  # a write to a copy would be lost
+        if private_or_in_place or name in self.__dataclass_fields__ or not hasattr(Tensor, name):
             raise AttributeError(f"'Mask' object has no attribute {name!r}")
         return getattr(self.additive(), name)
 
@@ -253,7 +255,8 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
     span: Any = Span(0, queries, 0, keys, diagonal, pattern.behind, pattern.ahead)
     if real is not None:
         # A few queries run on kernels that take a mask anyway, so decoding never waits for the device.
-        padding = _padding(real) if queries > DECODE and not is_tracing(real) else "anywhere"
+        decoding = queries <= DECODE and queries < keys
+        padding = "anywhere" if decoding or is_tracing(real) else _padding(real)
         if padding == "anywhere":
             mask = replace(mask, hidden=~real[:, None, None])
         elif padding == "around":
@@ -266,14 +269,19 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
             column[:] = value
         mask = replace(mask, sequences=Sequences(table, queries, keys, own_bands=True))
 
-    whole_rows = level and queries == keys and mask.sequences is None
+    self_attention = level and queries == keys
     if pattern.labels is not None:
-        fits = whole_rows and pattern.labels.shape == (batch, queries)
+        fits = self_attention and pattern.labels.shape == (batch, queries)
         documents = (_call.documents or _labelled(pattern.labels)) if fits else None
-        return None if documents is None else mask.in_documents(documents)
-    if whole_rows and pattern.ahead == 0 and (documents := _callers_documents(mask, real)):
-        return mask.in_documents(documents)
-    return mask
+        if documents is None:
+            return None
+    elif self_attention and pattern.ahead == 0:
+        documents = _call.documents or _restarts(mask, real)
+    else:
+        return mask
+    if _call.positions is not None:  # a model with two masks reads them once
+        _call.positions, _call.documents = None, documents
+    return mask if documents is None else mask.in_documents(documents)
 
 
 def _padding(real: Tensor) -> str:
@@ -287,24 +295,22 @@ def _labelled(labels: Tensor) -> Documents | None:
     """The runs of equal labels in each row, or None if a label may come back later in its row. It waits once."""
     if is_tracing(labels):
         return None
-    steps = labels.cpu().long().diff()
+    rows = labels.cpu().long().numpy()
+    steps = np.diff(rows, prepend=rows[:, :1] - 1)  # each row starts a document
     if (steps < 0).any():
         return None
-    starts = F.pad(steps > 0, (1, 0), value=True).flatten()
-    bounds = F.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).int()
-    lengths = Lengths(bounds.to(labels.device, non_blocking=True), None, int(bounds.diff().max()))
+    bounds = np.append(np.flatnonzero(steps), steps.size).astype(np.int32)
+    lengths = Lengths(torch.from_numpy(bounds).to(labels.device, non_blocking=True), None, int(np.diff(bounds).max()))
     return Documents(lengths, lengths)
 
 
-def _callers_documents(mask: Mask, real: Tensor | None) -> Documents | None:
-    """The documents of the call that `watch` noted, if it has several in a row. Each starts at the lowest position."""
-    batch, _, tokens, _ = mask.shape
-    positions, _call.positions = _call.positions, None  # a model with two masks reads them once
-    if positions is not None and _call.documents is None and positions.shape in ((1, tokens), (batch, tokens)):
-        starts = (positions == positions.min()).to(mask.device).expand(batch, -1)
-        if mask.hidden is not None:
-            return None
-        documents = _labelled(starts.cumsum(1))
-        if documents is not None and len(documents.queries.offsets) > batch + 1:
-            _call.documents = documents
-    return _call.documents
+def _restarts(mask: Mask, real: Tensor | None) -> Documents | None:
+    """The noted call's documents, if a row has several. As for flash attention, each starts at the lowest position."""
+    (batch, _, tokens, _), positions = mask.shape, _call.positions
+    if positions is None or positions.shape not in ((1, tokens), (batch, tokens)):
+        return None
+    starts = (positions == positions.min()).to(mask.device).expand(batch, -1)
+    if real is not None:
+        starts = starts & real & (real.cumsum(1) > 1)
+    documents = _labelled(starts.cumsum(1))
+    return documents if documents is not None and len(documents.queries.offsets) > batch + 1 else None
