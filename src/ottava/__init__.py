@@ -9,7 +9,7 @@ from ottava.common.report import explain
 from ottava.integrations import hook as _hook
 
 if TYPE_CHECKING:
-    from ottava.pytorch.tools.conversion import convert
+    from ottava.integrations.convert import convert
     from ottava.pytorch.tools.monitor import Monitor
     from ottava.pytorch.tools.planners import LoadPlanner, SavePlanner
     from ottava.pytorch.tools.precision import keep_high_precision
@@ -31,13 +31,13 @@ __all__ = [
     "save_fp8",
 ]
 _TOOLS = {
-    "LoadPlanner": "planners",
-    "Monitor": "monitor",
-    "SavePlanner": "planners",
-    "convert": "conversion",
-    "keep_high_precision": "precision",
-    "prepare": "prepare",
-    "save_fp8": "serving",
+    "LoadPlanner": "pytorch.tools.planners",
+    "Monitor": "pytorch.tools.monitor",
+    "SavePlanner": "pytorch.tools.planners",
+    "convert": "integrations.convert",
+    "keep_high_precision": "pytorch.tools.precision",
+    "prepare": "pytorch.tools.prepare",
+    "save_fp8": "pytorch.tools.serving",
 }
 
 _hook.install()
@@ -48,5 +48,5 @@ def __getattr__(name: str) -> Any:
     if name in ("compat", "jax", "pytorch"):
         return importlib.import_module(f"ottava.{name}")
     if name in _TOOLS:
-        return getattr(importlib.import_module(f"ottava.pytorch.tools.{_TOOLS[name]}"), name)
+        return getattr(importlib.import_module(f"ottava.{_TOOLS[name]}"), name)
     raise AttributeError(f"module 'ottava' has no attribute {name!r}")

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,8 @@ from ottava.pytorch.scaling.snapshots import CallScales
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
 Sizes = Sequence[int] | Tensor
-Watcher = Callable[[int, LinearPlan, str, Source, Slot | None], None]  # (linear, plan, role, source, slot)
+# Takes (outputs, linear, plan, role, source, slot). `outputs` are the layer's own, of a GEMM that it may share.
+Watcher = Callable[[slice, int, LinearPlan, str, Source, Slot | None], None]
 watchers: dict[int, Watcher] = {}  # of the layers that a `Monitor` watches, by the id of their state
 
 
@@ -39,6 +40,7 @@ class Layer(NamedTuple):
     sharded: bool = False  # by FSDP
     stores_quantized: bool = False
     only: int | None = None  # the one linear that this call runs, if the layer's run apart
+    sharers: tuple[LayerState, ...] = ()  # of the other layers that have a weight each in its one stage
 
     def plans(self, scope: Scope | None) -> Plans:
         """A layer's delayed scales advance together, so linears that run apart take their scales from the data."""
@@ -110,7 +112,7 @@ class _Resolved(NamedTuple):
 
     plans: Plans
     delayed: CallScales | None
-    watcher: Watcher | None
+    watchers: tuple[Watcher | None, ...]  # of the layer, and of its sharers. Empty if no monitor is running
 
     def replayed(self) -> "_Resolved":
         return self if self.delayed is None else self._replace(delayed=self.delayed.replayed())
@@ -118,10 +120,12 @@ class _Resolved(NamedTuple):
 
 def _resolve(layer: Layer, device: torch.device) -> _Resolved:
     state, scope = layer.state, current_scope()
-    plans, watcher = layer.plans(scope), watchers.get(id(state))
+    plans = layer.plans(scope)
+    watching = tuple([watchers.get(id(each)) for each in (state, *layer.sharers)]) if watchers else ()
     if delay_of(plans) is None:
-        return _Resolved(plans, None, watcher)
-    return _Resolved(state.delayed.while_unfitted(plans), snapshots.begin(state.delayed, plans, scope, device), watcher)
+        return _Resolved(plans, None, watching)
+    delayed = snapshots.begin(state.delayed, plans, scope, device)
+    return _Resolved(state.delayed.while_unfitted(plans), delayed, watching)
 
 
 def _run_eager(
@@ -141,7 +145,7 @@ def _run_eager(
         found.append(resolved)
         plans, stage_counts = plans + resolved.plans, (*stage_counts, len(resolved.plans))
         delayed, sharded = delayed or resolved.delayed is not None, sharded or layer.sharded
-        hooked = hooked or resolved.watcher is not None or layer.fuses_wgrad or layer.delays_wgrad
+        hooked = hooked or any(resolved.watchers) or layer.fuses_wgrad or layer.delays_wgrad
     scales = tuple([resolved.delayed for resolved in found]) if delayed else ()
     hooks = _hooks(layers, found, inputs, is_first_microbatch) if hooked else ()
     call = Call(chain, plans, stage_counts, sharded, scales, hooks)
@@ -155,12 +159,12 @@ def _hooks(
     layers: tuple[Layer, ...], found: list[_Resolved], inputs: Inputs, is_first_microbatch: bool | None
 ) -> tuple[Hooks, ...]:
     linears = [
-        (layer, resolved.watcher, *linear)
+        (layer, resolved.watchers, *linear)
         for layer, resolved in zip(layers, found)
         for linear in enumerate(resolved.plans, layer.only or 0)
     ]
     hooks = []
-    for (layer, watcher, index, plan), stage in zip(linears, inputs.stages):
+    for (layer, watching, index, plan), stage in zip(linears, inputs.stages):
         state, cache = layer.state, None
         # No cache under FSDP2: it refills the parameter with no version bump, and a cached copy would defeat sharding.
         if is_first_microbatch is not None and plan.weight != Casts() and not layer.sharded:
@@ -170,8 +174,18 @@ def _hooks(
             weights.begin_step(stage.weights)
         queued = layer.delays_wgrad and (layer.fuses_wgrad or state.queue.can_wait(stage.weights, layer.sharded))
         sink = weights.sink(stage.weights, layer.fuses_wgrad, state.queue if queued else None, index)
-        hooks.append(Hooks(cache, sink, watcher and functools.partial(watcher, index, plan)))
+        watch = functools.partial(_show, watching, stage.weights, index, plan) if any(watching) else None
+        hooks.append(Hooks(cache, sink, watch))
     return tuple(hooks)
+
+
+def _show(watching: tuple[Watcher | None, ...], parts: tuple[Tensor, ...], *operand: Any) -> None:
+    """Show an operand to the monitor of each layer that has a part in the stage."""
+    start = 0
+    for watcher, part in zip(watching, parts):
+        outputs = slice(None) if len(watching) == 1 else slice(start, start := start + len(part))
+        if watcher is not None:
+            watcher(outputs, *operand)
 
 
 run_outside_graph = torch.compiler.disable(

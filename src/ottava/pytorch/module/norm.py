@@ -35,7 +35,8 @@ class _Normalize(torch.autograd.Function):
 
 
 @torch.compiler.allow_in_graph
-def _normalize(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
+def apply_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
+    """`x`, normalized over the dimensions of `gamma`. The result has its dtype, whatever that of the parameters."""
     return _Normalize.apply(x, gamma, beta, norm)
 
 
@@ -78,7 +79,7 @@ class _Norm(Configured, Initialized):
         gamma, beta = self.weight, getattr(self, "bias") if self.centered else None  # noqa: B009
         dtype = compute_dtype(inp, gamma.shape, (gamma, beta))
         norm = Norm(self.centered, self.eps, self.zero_centered_gamma)
-        return _normalize(dequantized(inp).to(dtype), gamma, beta, norm)
+        return apply_norm(dequantized(inp).to(dtype), gamma, beta, norm)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}, zero_centered_gamma={self.zero_centered_gamma}"

@@ -349,6 +349,17 @@ def hooks_around(module: torch.nn.Module) -> str | None:
     return "global" if torch.nn.modules.module._has_any_global_hook() else None
 
 
+def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]] | None:
+    """The forward hooks of `module`, or None if a call of it would run any other kind."""
+    others = module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return None if others or torch.nn.modules.module._has_any_global_hook() else list(module._forward_hooks.values())
+
+
+def is_compiled_apart(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return module._compiled_call_impl is not None
+
+
 def has_load_hooks(module: torch.nn.Module) -> bool:
     """Whether hooks may rewrite a state dict before `module` loads from it."""
     return bool(module._load_state_dict_pre_hooks)

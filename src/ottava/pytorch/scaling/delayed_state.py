@@ -131,6 +131,20 @@ class DelayedState(Member):
         for scales in self.scaling or ():
             scales.amax_history.zero_()
 
+    def absorb(self, other: "DelayedState") -> None:
+        """Widen these scales to cover the operands of `other` too, which starts afresh. Its GEMM has joined ours."""
+        if other.scaling is None or all(other.unfitted):
+            return
+        if self.scaling is not None:
+            theirs = other.allocate(self.scaling.history_len, self.scaling.forward.scale.device)
+            for own, joined, unfitted in zip(self.scaling, theirs, other.unfitted):
+                own.amax_history.clamp_min_(joined.amax_history)
+                if not unfitted:
+                    own.scale.clamp_max_(joined.scale)
+        other.unfit()
+        for scales in other.scaling:
+            scales.scale.fill_(1)  # so that a state dict shows it as blank
+
     def overwrite(self, stored: Mapping[str, Tensor], device: torch.device) -> Scaling:
         """Return the scales, set to `stored`: in place if it fits, since a CUDA graph may hold the addresses."""
         length, scaling = len(stored["amax_history_fwd"]), self.scaling

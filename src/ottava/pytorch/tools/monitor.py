@@ -17,6 +17,7 @@ from ottava.pytorch.tensor.quantized import as_matrix
 from ottava.pytorch.tools.precision import Selection, gemm_layers
 
 ROLES = ("input", "weight", "grad_output")
+_ALL = slice(None)
 
 
 class Statistics(NamedTuple):
@@ -65,9 +66,17 @@ class Monitor:
             del calls.watchers[id(layer)]
 
     def _watch(
-        self, names: list[str], index: int, plan: LinearPlan, role: str, source: Source, slot: Slot | None
+        self,
+        names: list[str],
+        outputs: slice,
+        index: int,
+        plan: LinearPlan,
+        role: str,
+        source: Source,
+        slot: Slot | None,
     ) -> None:
-        new, old = _measure(source, getattr(plan, role), slot), self._tallies.get((names[index], role))
+        part = {"weight": (outputs, _ALL), "grad_output": (_ALL, outputs)}.get(role, (_ALL, _ALL))
+        new, old = _measure(source, part, getattr(plan, role), slot), self._tallies.get((names[index], role))
         if old is not None:
             new = _Tally(new.format, torch.maximum(old.amax, new.amax), old.sums + new.sums)
         self._tallies[names[index], role] = new
@@ -97,21 +106,23 @@ class Monitor:
         return "\n".join("  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, "<<<>>>>", widths)) for row in rows)
 
 
-def _measure(source: Source, treatment: Treatment, slot: Slot | None) -> _Tally:
-    """Cast `source` again, and tally its rowwise copy, which the forward GEMM and the input's gradient read."""
+def _measure(source: Source, part: tuple[slice, slice], treatment: Treatment, slot: Slot | None) -> _Tally:
+    """Cast `source` again, and tally `part` of its rowwise copy, which fprop and dgrad read."""
     scheme = treatment.rowwise if isinstance(treatment, Casts) else None
     slot = slot and slot._replace(amax=torch.zeros_like(slot.amax[:1]))
     source = as_matrix(source) if isinstance(source, Tensor) else source
-    x, count = _values(source)
+    whole, live_rows = _values(source)
+    x = whole[part]
+    count = live_rows[part[0]].sum() * x.shape[1]
     if isinstance(treatment, Casts) and scheme is None:
         label, decoded, clipped = "unquantized", x, x.new_zeros(())
     else:
         with _same_randomness(x.device, scheme):
             copy = copies(source, treatment, Needs(True), torch.float32, slot).rowwise
         assert copy is not None
-        label, decoded, clipped = str(scheme or type(treatment).__name__), _decoded(copy, x), x.new_zeros(())
+        label, decoded, clipped = str(scheme or type(treatment).__name__), _decoded(copy, whole)[part], x.new_zeros(())
         if isinstance(copy, Quantized) and scheme is not None and scheme.rule == "delayed":  # others are made to fit
-            ceiling = _decoded(copy._replace(data=torch.full_like(copy.data, scheme.element.max)), x)
+            ceiling = _decoded(copy._replace(data=torch.full_like(copy.data, scheme.element.max)), whole)[part]
             clipped = (x.abs() > ceiling * (1 + 2**-20)).sum()
     counts = count, (x != 0).sum(), ((x != 0) & (decoded == 0)).sum(), clipped
     squares = [torch.linalg.vector_norm(each, dtype=torch.float64).square() for each in (decoded - x, x)]
@@ -120,12 +131,12 @@ def _measure(source: Source, treatment: Treatment, slot: Slot | None) -> _Tally:
 
 
 def _values(source: Source) -> tuple[Tensor, Tensor]:
-    """The matrix in FP32, and how many values it has. Rows that belong to no expert count for nothing."""
+    """The matrix in FP32, and which of its rows count. Those that belong to no expert do not."""
     x = sources.compute(source)
     if not isinstance(source, Grouped) or source.groups.table is None:
-        return x, x.new_full((), x.numel(), dtype=torch.int64)
+        return x, x.new_ones(len(x), dtype=torch.bool)
     live = torch.arange(len(x), device=x.device) < source.groups.table[source.groups.experts, 1]  # the tail's start
-    return x.where(live[:, None], 0), live.sum() * x.shape[1]
+    return x.where(live[:, None], 0), live
 
 
 def _decoded(copy: Operand, like: Tensor) -> Tensor:

@@ -20,6 +20,11 @@ _HEADS = {"lm_head", "head", "output", "output_layer", "classifier", "score", "e
 CHECKPOINT_WRAPPER, COMPILE_WRAPPER = "_checkpoint_wrapped_module", "_orig_mod"
 _PEFT_WRAPPERS = "base_layer", "original_module", "modules_to_save"
 _WRAPPED = re.compile(rf"\.({'|'.join((CHECKPOINT_WRAPPER, COMPILE_WRAPPER, *_PEFT_WRAPPERS))})\b.*")
+_CONDITIONING_NAME = re.compile(
+    r"\w*modulation|\w+_mod|[ty]_embedder|time_(emb\w*|mlp)|(time|vector|guidance)_in|pooler", re.IGNORECASE
+)
+_CONDITIONING_CLASS = re.compile(r"Ada(Layer|Group|RMS)Norm|AdaLN(?!\w*Block)|Modulation$|Timestep\w*Embed")
+_TOP_K = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "topk"
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}  # to read these uses no value
 
 
@@ -54,13 +59,14 @@ def is_matrix_layer(module: nn.Module) -> bool:
     return is_linear(module) or (holds_matrices(module) and next(module.children(), None) is None)
 
 
-def ruled_out(model: nn.Module) -> dict[nn.Module, str]:
+def ruled_out(model: nn.Module, keeps_head: bool = True) -> dict[nn.Module, str]:
     """The linears that their part in the model rules out, each with the reason."""
     roles = {
         "its parent uses the weight without calling it": _bypassed(model),
         "an adapter, whose small updates quantization would drown": _adapters(model),
+        "it sees one row a sample, too few to gain": _conditioning(model),
         "a router, whose errors change which experts a token gets": _routers(model),
-        "the output head, whose errors go straight into the loss": _heads(model),
+        "the output head, whose errors go straight into the loss": _heads(model) if keeps_head else iter(()),
     }
     return {
         inner: reason
@@ -69,6 +75,28 @@ def ruled_out(model: nn.Module) -> dict[nn.Module, str]:
         for inner in module.modules()
         if _is_any_linear(inner)
     }
+
+
+def work_per_token(model: nn.Module) -> dict[nn.Module, float]:
+    """For each module that holds matrices, how many of their elements a token is multiplied by.
+
+    A token meets only its own experts. Their number is what the nearest module around them, or its config, says.
+    """
+    work: dict[nn.Module, float] = {}
+
+    def visit(module: nn.Module, top_k: int | None, used: float) -> None:
+        holders = module, getattr(module, "config", None)
+        said = [getattr(holder, name, None) for holder in holders for name in _TOP_K]
+        top_k = next((count for count in said if isinstance(count, int)), top_k)
+        if holds_matrices(module):
+            own = (p for p in module.parameters(recurse=False) if not nn.parameter.is_lazy(p))
+            work[module] = used * sum(shape.numel() for shape in map(whole_shape, own) if len(shape) > 1)
+        for name, child in module.named_children():
+            counts = _expert_counts(child) if "experts" in _words(name) else set()
+            visit(child, top_k, used * min(1, top_k / max(counts)) if top_k and any(counts) else used)
+
+    visit(model, None, 1.0)
+    return work
 
 
 def _is_any_linear(module: nn.Module) -> bool:
@@ -111,6 +139,14 @@ def _routers(model: nn.Module) -> Iterator[nn.Module]:
             gate = bool(_words(name) & {"gate", "gating", "wg"}) and "proj" not in words[name]
             scores_each = _is_any_linear(child) and getattr(child, "out_features", None) in counts
             if named or (experts and (gate or scores_each)):
+                yield child
+
+
+def _conditioning(model: nn.Module) -> Iterator[nn.Module]:
+    """What turns a diffusion model's timestep into modulation, and what pools a sequence, by their usual names."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if _CONDITIONING_NAME.fullmatch(name) or _CONDITIONING_CLASS.search(type(child).__name__):
                 yield child
 
 

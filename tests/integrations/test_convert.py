@@ -130,7 +130,9 @@ def test_kept_gemms_are_exact_and_the_others_are_not(device, recipe, kept):
     ("call", "kind", "message"),
     [
         (lambda m: ottava.convert(m, skip=["blocks.0", "blokcs.*"]), ValueError, r"skip='blokcs.\*' matches no module"),
-        (lambda m: ottava.convert(m, "fp8"), TypeError, "recipe='fp8' is not a recipe"),
+        (lambda m: ottava.convert(m, "fp8"), ValueError, "recipe='fp8' is unknown; choose from 'bf16'"),
+        (lambda m: ottava.convert(m, DelayedScaling), TypeError, "is not a recipe"),
+        (lambda m: ottava.convert(m, depth=4), ValueError, "depth=4 is unknown"),
         (lambda m: ottava.convert(m, min_features=512), ValueError, "under min_features=512"),
         (lambda m: ottava.convert(m.state_dict()), TypeError, "pass a torch.nn.Module"),
         (lambda m: ottava.keep_high_precision(m), ValueError, "call ottava.convert first"),

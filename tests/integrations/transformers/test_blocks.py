@@ -1,0 +1,239 @@
+"""Whole converted models of the families that we know, against the same models unconverted."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.common import QUANTIZED, RECIPES, assert_identical, error, scaling_of
+
+import ottava
+import ottava.pytorch as te
+
+transformers = pytest.importorskip("transformers")
+
+from support.models import FUSED, assert_close, build, pair, tokens, trained  # noqa: E402
+
+QKV, GATE_UP = "q_proj, k_proj, v_proj", "gate_proj, up_proj"
+VARIANTS = [(kind, {}) for kind in FUSED] + [
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+    ("llama", {"hidden_act": "relu2", "tie_word_embeddings": True, "use_cache": True}),
+]
+
+
+def fusions(report):
+    return {(decision.problem, decision.backend) for decision in report if decision.op == "fusion"}
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize(("kind", "changes"), VARIANTS, ids=str)
+def test_a_family_matches_its_own_code(device, kind, changes, padding):
+    (ours, theirs), ids, inputs = pair(kind, device, **changes), tokens(device), {}
+    if padding:
+        mask = torch.arange(19, device=device) < torch.tensor([[19], [12], [3]], device=device)
+        mask = mask if padding == "right" else mask.flip(1)
+        predicted = mask & mask.roll(1, 1)  # from a token that is no padding
+        inputs = {"attention_mask": mask.long(), "labels": ids.where(predicted, -100)}
+    with ottava.explain() as report:
+        got = trained(ours, ids, **inputs)
+    assert_close(got, trained(theirs, ids, **inputs))
+    assert {backend for _, backend in fusions(report)} == {"shared"}
+    assert all(report.backends(op) for op in ("attention", "attention_grad", "heads", "heads_grad", "norm"))
+    has_experts = any("experts" in name for name, _ in ours.named_modules())
+    assert any(decision.op.startswith("grouped") for decision in report) == has_experts
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_a_packed_batch_is_its_documents_one_by_one(device, kind):
+    (ours, theirs), documents = pair(kind, device), tokens(device, 1, 23).split([9, 2, 12], 1)
+    positions = torch.cat([torch.arange(document.shape[1], device=device) for document in documents])[None]
+    ids = torch.cat(documents, 1)
+    got = trained(ours, ids, ids.where(positions > 0, -100), position_ids=positions)
+    each = [trained(theirs, document, num_items_in_batch=20) for document in documents]
+    want = {name: sum(results.get(name, 0) for results in each) for name in got if name != "logits"}
+    got["logits"] = ours(ids, position_ids=positions).logits[0]
+    assert_close(got, want | {"logits": torch.cat([results["logits"] for results in each])})
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_generation_gives_the_same_tokens(device, kind):
+    mask = torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]], device=device)
+    options = {"attention_mask": mask, "max_new_tokens": 4, "do_sample": False, "use_cache": True}
+    assert_identical(*(model.eval().generate(tokens(device, 2, 6), **options) for model in pair(kind, device)))
+
+
+@pytest.mark.parametrize("recipe", QUANTIZED)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3_text"])
+def test_a_recipe_is_as_accurate_fused_as_apart(device, kind, recipe):
+    ours, theirs = pair(kind, device, RECIPES[recipe](), initializer_range=0.05)
+    apart, ids = copy.deepcopy(ours), tokens(device)
+    want, fused = trained(theirs, ids), trained(ours, ids)
+    with ottava.force(fusion="apart"):
+        alone = trained(apart, ids)
+    for name in "logits", "model.layers.0.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight":
+        assert 1e-3 < error(fused[name], want[name]) < 1.5 * error(alone[name], want[name])
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "gpt_oss", "deepseek_v3"])
+def test_under_torchs_autocast(device, kind):
+    ours, theirs = pair(kind, device, initializer_range=0.05, num_experts_per_tok=4)  # no routing to flip
+    exact = trained(theirs, ids := tokens(device))
+    with torch.autocast(device.type, torch.bfloat16):
+        outs = [model(ids, labels=ids, output_hidden_states=True) for model in (ours, theirs)]
+    assert [h.dtype for h in outs[0].hidden_states] == [h.dtype for h in outs[1].hidden_states]
+    outs[0].loss.backward()
+    assert all(error(p.grad, exact[name]) < 0.05 for name, p in ours.named_parameters())
+
+
+def test_hidden_states_router_logits_and_attention_weights(device):
+    (ours, theirs), ids = pair("mixtral", device), tokens(device)
+    asked = {"output_hidden_states": True, "output_router_logits": True, "output_attentions": True}
+    with ottava.explain() as report:
+        got, want = (model(ids, labels=ids, **asked) for model in (ours, theirs))
+    for field in "loss", "aux_loss", "hidden_states", "router_logits", "attentions":
+        torch.testing.assert_close(got[field], want[field], rtol=1e-4, atol=1e-4)
+    assert fusions(report) == {(QKV, "shared")}
+
+
+PARTS = ["input_layernorm", "self_attn", "self_attn.k_proj", "self_attn.q_norm", "self_attn.o_proj"]
+PARTS += ["post_attention_layernorm", "mlp", "mlp.up_proj", "mlp.act_fn", "mlp.down_proj"]
+
+
+@pytest.mark.parametrize("how", ["hook", "pre-hook", "forward"])
+@pytest.mark.parametrize("part", PARTS)
+def test_whoever_meddles_with_a_part_is_heard(device, part, how):
+    def shifted(value):
+        return (value[0] + 1, *value[1:]) if isinstance(value, tuple) else value + 1
+
+    def before(module, args, kwargs):
+        return (shifted(args), kwargs) if args else (args, kwargs | {"hidden_states": kwargs["hidden_states"] + 1})
+
+    models, ids = pair("qwen3", device), tokens(device)
+    untouched = trained(models[0], ids)
+    for model in models:
+        module = model.model.layers[0].get_submodule(part)
+        if how == "hook":
+            module.register_forward_hook(lambda module, args, output: shifted(output))
+        elif how == "pre-hook":
+            module.register_forward_pre_hook(before, with_kwargs=True)
+        else:
+            module.forward = lambda *args, _forward=module.forward, **kwargs: shifted(_forward(*args, **kwargs))
+    got, want = (trained(model, ids) for model in models)
+    assert_close(got, want)
+    assert error(got["logits"], untouched["logits"]) > 1e-2
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", ["LlamaMLP", "LlamaRMSNorm", "LlamaDecoderLayer", "rotate_half"])
+def test_a_patch_of_transformers_is_followed(device, monkeypatch, name, when):
+    modeling, theirs = transformers.models.llama.modeling_llama, build("llama", device)
+    owner, attribute = (modeling, name) if name.islower() else (getattr(modeling, name), "forward")
+    ours, original = copy.deepcopy(theirs), getattr(owner, attribute)
+    if when == "after":
+        ottava.convert(ours, "bf16")
+    monkeypatch.setattr(owner, attribute, lambda *args, **kwargs: 0.5 * original(*args, **kwargs))
+    if when == "before":
+        reasons = set(ottava.convert(ours, "bf16").unfused.values())
+        assert reasons == {f"{name} has been patched" if name.islower() else "it has a forward of its own"}
+    assert_close(*(trained(model, tokens(device)) for model in (ours, theirs)))
+
+
+def test_the_report(device):
+    model = build("qwen3_moe", device)
+    report = ottava.convert(model, "block", skip="model.layers.0.self_attn.k_proj", min_features=16)
+    assert list(report.left) == ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.gate", "lm_head"]
+    assert report.unfused == {"model.layers.0.self_attn": "k_proj is not converted, or is wrapped by an adapter"}
+    assert {"attention", "model.layers.1.mlp.experts", "model.layers.1.self_attn"} <= report.fused.keys()
+    attention, key, dense, experts, router, head = 3072, 512, 3 * 32 * 48, 2 * 3 * 32 * 16, 4 * 32, 60 * 32
+    reached = 2 * attention - key + dense + experts
+    assert report.share == pytest.approx(reached / (reached + key + router + head))
+    assert f"use Float8BlockScaling, and do {report.share:.0%} of the GEMM work" in str(report)
+
+
+def test_another_release_runs_a_depth_lower(device, monkeypatch):
+    monkeypatch.setattr("ottava.integrations.transformers.releases._installed", lambda: (6, 0))
+    report = ottava.convert(build("llama", device), "bf16")
+    assert list(report.fused) == ["attention"] and "newer than" in report.unfused["decoder layers"]
+    monkeypatch.setattr("ottava.integrations.transformers.releases._installed", lambda: (4, 57))
+    report = ottava.convert(build("llama", device), "bf16")
+    assert not report.fused and "only linears" in report.unfused[""] and len(report.converted) == 14
+
+
+def test_skip_and_keep_high_precision_reach_inside(device):
+    kept, skipped = pair("llama", device, "nvfp4")
+    names = "*.layers.0.self_attn.v_proj", "*.layers.1.mlp.down_proj", "*.layers.1.mlp.gate_proj"
+    ottava.keep_high_precision(kept, names)
+    ottava.convert(skipped, "nvfp4", skip=names, min_features=1)
+    with ottava.explain() as report, torch.no_grad():
+        assert error(kept(tokens(device)).logits, skipped(tokens(device)).logits) < 1e-6
+    assert fusions(report) == {(names, way) for names in (QKV, GATE_UP) for way in ("shared", "apart")}
+
+
+def test_the_monitor_sees_each_linear_and_changes_nothing(device):
+    (model, _), ids = pair("llama", device, "mxfp8", head_dim=16, intermediate_size=64), tokens(device)
+    unwatched, fused, apart = trained(model, ids), ottava.Monitor(model), ottava.Monitor(model, "*.k_proj")
+    with fused:
+        assert_identical(trained(model, ids), unwatched)
+    with apart, ottava.force(fusion="apart"):
+        trained(model, ids)
+    assert len(fused.read()) == 14 * 3 and len(apart.read()) == 2 * 3
+    for key, statistics in apart.read().items():  # blocks of 32 never hold rows or columns of two linears here
+        assert fused.read()[key][1:] == pytest.approx(statistics[1:], rel=0.1, abs=1e-3)
+
+
+def test_delayed_scales_that_were_fitted_apart_carry_over(device):
+    (model, _), ids = pair("llama", device, RECIPES["delayed"]()), tokens(device)
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight.data *= 50
+    with ottava.force(fusion="apart"):
+        trained(model, ids)
+    with ottava.Monitor(attention) as monitor:
+        trained(model, ids)
+    assert monitor.read()["v_proj", "weight"].saturation == 0
+    assert (scaling_of(attention.v_proj).forward.scale == 1).all()
+    resumed, _ = pair("llama", device, RECIPES["delayed"]())
+    resumed.load_state_dict(model.state_dict())
+    assert_identical(trained(resumed, ids), trained(model, ids))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_checkpointing_replays_what_an_autocast_decided(device, kind, reentrant):
+    (model, _), ids, results = pair(kind, device), tokens(device), []
+    ottava.keep_high_precision(model, "*.layers.0.mlp.up_proj")
+    for _ in range(2):
+        model.zero_grad()
+        with te.autocast(recipe=RECIPES["current"]()):
+            loss = model(ids, labels=ids).loss
+        loss.backward()
+        results.append({name: p.grad for name, p in model.named_parameters()})
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_close(*results, bound=1e-5)
+
+
+def test_copies_and_pickles_stay_fused(device):
+    (model, theirs), ids, file = pair("gpt_oss", device, "current"), tokens(device), io.BytesIO()
+    assert list(model.state_dict()) == list(theirs.state_dict())
+    torch.save(model, file)
+    for twin in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert_identical(twin(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "backend"),
+    [
+        *((kind, "current", "aot_eager") for kind in ("llama", "gemma3_text", "gpt_oss", "deepseek_v3")),
+        ("qwen3_moe", "delayed", "aot_eager"),
+        pytest.param("qwen3_moe", "bf16", "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_each_layer_compiles_whole(device, kind, recipe, backend):
+    (eager, _), ids = pair(kind, device, recipe), tokens(device)
+    compiled = copy.deepcopy(eager)
+    torch.compiler.reset()
+    for layer in compiled.model.layers:
+        layer.compile(fullgraph=True, backend=backend)
+    with ottava.explain() as report:
+        got = trained(compiled, ids)
+    assert_close(got, trained(eager, ids))
+    assert {backend for _, backend in fusions(report)} == {"shared"}
