@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
+import ottava
 from ottava import cli
+from ottava.cli.bench import models
 
 pytest.importorskip("triton")
 
@@ -33,3 +35,15 @@ def test_bench_replays_graphs_on_a_gpu_and_refuses_them_elsewhere(capsys):
 )
 def test_bench_refuses_bad_flags(flags, message, capsys):
     assert cli.main(["bench", *flags]) == 2 and message in capsys.readouterr().err
+
+
+def test_bench_trains_a_converted_model_beside_the_plain_one(capsys, monkeypatch):
+    pytest.importorskip("transformers")
+    small = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 64}
+    llama = models.MODELS["llama-1b"]
+    monkeypatch.setitem(models.MODELS, "llama-1b", llama._replace(length=8, config=llama.config | small))
+    with ottava.explain() as report:
+        assert cli.main(["bench", "--only", "model/llama-1b/block", "--lib", "ottava,torch", "--json"]) == 0
+    results = json.loads(capsys.readouterr().out)
+    assert results["ottava"]["model/llama-1b/block"]["ms"] > 0 and results["torch"]["model/llama-1b/bf16"]["ms"] > 0
+    assert report.backends("fusion") == {"shared"}

@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ottava.cli.bench import stock
+from ottava.cli.bench import models, stock
 from ottava.cli.bench.engine import Engine
 from ottava.cli.bench.shapes import Cases, Step
 from ottava.cli.options import UsageError
@@ -40,12 +41,16 @@ def _shape_of(name: str) -> str:
     return name.rpartition("/")[0].removesuffix("-packed").removesuffix("-ragged").removesuffix("-modules")
 
 
+def _stock(package: str, mode: str) -> Library:
+    return Library(package, lambda: chain(stock.cases(mode), models.stock_cases(mode)), _shape_of)
+
+
 LIBRARIES = {
-    "ottava": Library("ottava", lambda: Engine("ottava").cases()),
+    "ottava": Library("ottava", lambda: chain(Engine("ottava").cases(), models.converted_cases())),
     "transformer_engine": Library("transformer_engine", lambda: Engine("transformer_engine").cases()),
-    "torch": Library("torch", lambda: stock.cases("bf16"), _shape_of),
-    "compiled": Library("torch", lambda: stock.cases("compiled"), _shape_of),
-    "torchao": Library("torchao", lambda: stock.cases("torchao"), _shape_of),
+    "torch": _stock("torch", "bf16"),
+    "compiled": _stock("torch", "compiled"),
+    "torchao": _stock("torchao", "torchao"),
 }
 
 
@@ -55,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
         raise UsageError("without a GPU the whole benchmark would take hours; pick small cases, as in --only host-128")
     if device.type != "cuda" and arguments.graph:
         raise UsageError("--graph needs a GPU; leave it out")
-    libraries, wanted = _libraries(arguments.lib), _wanted(arguments.only)
+    libraries, wanted = _libraries(arguments.lib), _wanted(arguments.only, arguments.graph)
     results: dict[str, dict[str, Figures]] = {library: {} for library in libraries}
     for library in libraries:
         _, cases, key = LIBRARIES[library]
@@ -81,11 +86,12 @@ def _libraries(asked: Sequence[str] | None) -> list[str]:
     return list(asked or installed)
 
 
-def _wanted(parts: Sequence[str] | None) -> list[str]:
-    names = [name for name, _ in LIBRARIES["ottava"].cases()]
+def _wanted(parts: Sequence[str] | None, graph: bool) -> list[str]:
+    names = [name for name, _ in LIBRARIES["ottava"].cases() if not (graph and name.startswith("model/"))]
     for part in parts or ():
         if not any(part in name for name in names):
-            raise UsageError(f"--only {part!r} is in no case's name; those are like {names[-1]!r}")
+            hint = "; models need transformers, and run without --graph" if "model" in part else ""
+            raise UsageError(f"--only {part!r} is in no case's name; those are like {names[-1]!r}{hint}")
     return [name for name in names if not parts or any(part in name for part in parts)]
 
 
