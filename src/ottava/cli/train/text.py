@@ -33,7 +33,7 @@ class Corpus(NamedTuple):
 
 
 def load(path: Path | None, context: int, batch: int, device: torch.device) -> Corpus:
-    text, name = (_standard_library(), "the standard library") if path is None else (_read(path), f"--text {path}")
+    text, name = (standard_library(), "the standard library") if path is None else (_read(path), f"--text {path}")
     count = len(text) // (context + 1)
     if count < 2:
         size = f"has {len(text)} bytes" if text else "is empty"
@@ -56,7 +56,7 @@ def _read(path: Path) -> bytes:
     return text.encode()
 
 
-def _standard_library() -> bytes:
+def standard_library() -> bytes:
     sources = []
     for folder, children, names in os.walk(sysconfig.get_path("stdlib")):
         children[:] = sorted(set(children) - _NOT_THE_LIBRARY)
