@@ -252,6 +252,15 @@ def under_fsdp(module: torch.nn.Module) -> bool:
     return vars(module).get("_is_fsdp_managed_module", False)
 
 
+def reopen_fsdp_backward(module: Any, grad: Tensor) -> None:
+    """Have FSDP2 reduce this module's gradients at the end of the running backward pass, even if it has done so before.
+
+    It does nothing for a module that was not itself passed to `fully_shard`.
+    """
+    if hasattr(module, "_get_fsdp_state"):
+        module._get_fsdp_state()._pre_backward(grad)
+
+
 def in_ddp_forward() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
@@ -358,6 +367,14 @@ def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]] | None:
 def is_compiled_apart(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` has been called."""
     return module._compiled_call_impl is not None
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """All hooks that a call of `module` would run, forward and backward: its own and the global ones."""
+    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    tables = [getattr(module, f"_{kind}") for kind in kinds]
+    tables += [getattr(torch.nn.modules.module, f"_global_{kind}") for kind in kinds]
+    return [hook for table in tables for hook in table.values()]
 
 
 def has_load_hooks(module: torch.nn.Module) -> bool:
