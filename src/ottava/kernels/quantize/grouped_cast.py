@@ -18,11 +18,12 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.formats import Scheme, ceil_div
+from ottava.common.functions import Activation
 from ottava.kernels import spans
 from ottava.kernels.operands import CastResult, Grouped, Quantized, Request, ScaleInputs, describe, straddles
 from ottava.kernels.quantize import cast, codec, sources, tile_cast
 from ottava.kernels.quantize.amax import by_row, measure_copy, measure_tiling, tile_amax
-from ottava.kernels.quantize.sources import Inputs, Produced
+from ottava.kernels.quantize.sources import Inputs, Produced, Producer
 from ottava.kernels.quantize.tile_cast import Copy
 from ottava.kernels.quantize.tiling import Place, in_order, launches, shuffled_rows, transposed
 from ottava.kernels.runtime.launch import coded, strided
@@ -44,13 +45,17 @@ def _produce(
     inputs: Inputs,
     factors: tl.tensor,
     row: tl.tensor,
-    column: tl.tensor,
+    left: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     PRODUCER: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> Produced:
     """`sources.produce`, with each row times its factor if there are `factors`, and rounded as if it were stored."""
-    produced = sources.produce(inputs, row, column, rows, columns, PRODUCER)
+    if PRODUCER.unzips:
+        produced = sources.produce_unzipped(inputs, row, left, rows, columns, PRODUCER, TILING.columns)
+    else:
+        produced = sources.produce(inputs, row, left + tl.arange(0, TILING.columns), rows, columns, PRODUCER)
     first, second = produced.halves
     if factors is not None:
         factor = tl.load(factors + row, row < rows, other=0.0).to(tl.float32)[:, None]
@@ -93,8 +98,8 @@ def grouped_measure_kernel(
     row_peak, column_peak = 0.0, 0.0
     for tile in range(part, tl.cdiv(rows, TILING.rows) * across, parts):
         top, left = tile // across * TILING.rows, tile % across * TILING.columns
-        row, column = start + shuffled_rows(top, TILING), left + tl.arange(0, TILING.columns)
-        produced = _produce(inputs, factors, row, column, start + rows, columns, PRODUCER)
+        row = start + shuffled_rows(top, TILING)
+        produced = _produce(inputs, factors, row, left, start + rows, columns, PRODUCER, TILING)
         for half in tl.static_range(1 + PRODUCER.paired):
             x = in_order(produced.halves[half], TILING)
             if by_row(ROWWISE):
@@ -210,7 +215,7 @@ def grouped_cast_kernel(
     row = start + (slab - first_slab) * SLAB + shuffled_rows(top, TILING)
     inside, live = row < start + size, tl.where(group < experts, start + size, 0)  # the tail reads as zeros
     group, height = tl.minimum(group, experts - 1), tl.full((), SLAB, tl.int32)
-    produced = _produce(inputs, factors, row, left + tl.arange(0, TILING.columns), live, columns, PRODUCER)
+    produced = _produce(inputs, factors, row, left, live, columns, PRODUCER, TILING)
     row_scale_input = _slab_scale_input(row_scale_inputs, group, slab * SLAB, ROWWISE, PARTS)
     column_scale_input = _slab_scale_input(column_scale_inputs, group, group * width, COLUMNWISE, PARTS)
     if row_slab_amax is not None:
@@ -241,10 +246,17 @@ _measure_launch = launches(grouped_measure_kernel, measure_tiling)
 _cast_launch = launches(grouped_cast_kernel, lambda producer, request, parts: cast.cast_tiling(producer, request))
 
 
+def _split(source: Grouped) -> tuple[Producer, tuple[Any, ...]]:
+    producer, arguments = sources.split(source.source)
+    function = producer.function
+    zipped = isinstance(function, Activation) and function.gated and function.interleave == 1
+    return producer._replace(unzips=zipped), arguments
+
+
 def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
     """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows."""
     (_, columns, _, device), groups = describe(source), source.groups
-    producer, arguments = sources.split(source.source)
+    producer, arguments = _split(source)
     shape = groups.table, groups.rows // groups.experts, columns // (1 + producer.paired)
     launch, _ = _measure_launch(PRODUCER=producer, ROWWISE=rowwise, COLUMNWISE=columnwise)
     launch(
@@ -262,7 +274,7 @@ def quantize(
 ) -> None:
     """Fill `into` with what `request` asks for. If `amax` is given, each group raises it at its own slot."""
     (rows, columns, _, device), groups = describe(source), source.groups
-    producer, arguments = sources.split(source.source)
+    producer, arguments = _split(source)
     if straddles(source.source, request):
         producer = producer._replace(paired=False)
     launch, tiling = _cast_launch(PRODUCER=producer, REQUEST=request, PARTS=groups.amax_parts)

@@ -23,12 +23,13 @@ class Producer(NamedTuple):
     paired: bool = False  # a gated gradient whose program gives a tile in each half: that of `a`, and that of `u`
     gathers: bool = False  # a load whose rows are listed
     cap: float | None = None  # of logits
+    unzips: bool = False  # each gate lies beside its value, and the kernel calls `produce_unzipped`
 
     @property
     def scattered(self) -> bool:
         """Whether a tile's neighbouring columns may lie far apart, which rules out shuffled rows: see `_pitched`."""
         function = self.function
-        if not isinstance(function, Activation) or not function.gated:
+        if not isinstance(function, Activation) or not function.gated or self.unzips:
             return False
         return (
             function.interleave % 8 != 0 if function.interleave else self.kind == "activation_grad" and not self.paired
@@ -246,6 +247,38 @@ def _activate(
         if PICKS:  # two columns share each value, and the factors' gradient must count it once
             slope, value = tl.where(is_up, u_slope, slope), tl.where(is_up, 0.0, value)
         produced = Produced((grad * slope, grad * u_slope), grad * value)
+    else:
+        produced = Produced((value, value), value)
+    return produced
+
+
+@triton.jit
+def produce_unzipped(
+    inputs: Inputs,
+    row: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    PRODUCER: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> Produced:
+    """`produce` for `WIDTH` columns from `left` on, where `a` and `u` alternate column by column.
+
+    It loads whole rows and parts them in registers. `produce` would load every other element, one at a time.
+    """
+    FUNCTION: tl.constexpr = PRODUCER.function
+    GRADIENT: tl.constexpr = PRODUCER.kind == "activation_grad"
+    PAIRS: tl.constexpr = WIDTH // 2 if GRADIENT else WIDTH
+    first, pairs = left // (1 + GRADIENT), columns // (1 + GRADIENT)
+    column, live = 2 * first + tl.arange(0, 2 * PAIRS), (row < rows)[:, None]
+    x = _load(inputs.x, row, column, live & (column < 2 * pairs)[None, :])
+    a, u = tl.split(x.reshape(row.shape[0], PAIRS, 2))
+    value, slope, u_slope = gated(a, u, FUNCTION)
+    if GRADIENT:
+        pair = first + tl.arange(0, PAIRS)
+        grad = _load(inputs.grad, row, pair, live & (pair < pairs)[None, :])
+        zipped = tl.join(grad * slope, grad * u_slope).reshape(row.shape[0], WIDTH)
+        produced = Produced((zipped, zipped), grad * value)
     else:
         produced = Produced((value, value), value)
     return produced
