@@ -9,9 +9,9 @@ from support.common import RECIPES, assert_identical, kernel_error
 import ottava
 from ottava.common.formats import E4M3, E5M2, ROW, TENSOR, Scheme
 from ottava.common.functions import ACTIVATIONS, Activation
-from ottava.kernels.operands import Activated, ActivationGrad, Grouped, Groups, Product, Request, ScaleInputs
+from ottava.kernels.operands import Activated, ActivationGrad, Gathered, Grouped, Groups, Product, Request, ScaleInputs
 from ottava.pytorch.functional import reference, slabs
-from ottava.pytorch.functional.cast import cast, measure
+from ottava.pytorch.functional.cast import cast, measure, values_of
 from ottava.pytorch.functional.gemm import gemm as multiply
 
 REFERENCE = dict.fromkeys(["groups", "grouped_cast", "grouped_amax", "cast", "amax"], "reference")
@@ -125,6 +125,16 @@ def test_delayed_slots(kernel_device):
         assert_identical(group_values(copy, rows.groups.spans()[2], columnwise), want)
 
 
+@pytest.mark.parametrize("scheme", [TENSOR_4, BLOCK_1D], ids=str)
+def test_gathered_rows_are_cast_as_stored_ones(kernel_device, scheme):
+    x, picks = uneven(20, 144, kernel_device), torch.randint(20, (150,), device=kernel_device, dtype=torch.int32)
+    groups, results = layout([131, 0, 14], 150, kernel_device), []
+    for source in Grouped(Gathered(x, picks), groups), Grouped(x[picks], groups):
+        with ottava.force(grouped_cast="triton", grouped_amax="triton"):
+            results.append(values_of(cast(source, Request(scheme, scheme, True), measure(source, scheme, scheme))))
+    assert_identical(*results)
+
+
 SWIGLU = ACTIVATIONS["swiglu"]
 FUNCTIONS = [SWIGLU, SWIGLU._replace(interleave=8), ACTIVATIONS["clamped_swiglu"]._replace(interleave=1, limit=0.5)]
 FUNCTIONS += [Activation("situ", True, cap=0.7, up_cap=2.0), Activation("tanh_srelu", cap=0.5), ACTIVATIONS["srelu"]]
@@ -139,6 +149,8 @@ FUNCTIONS += [Activation("situ", True, cap=0.7, up_cap=2.0), Activation("tanh_sr
         (SWIGLU, 32, MXFP8),
         (SWIGLU, 24, MXFP8),
         (FUNCTIONS[2], 24, BLOCK_1D),
+        (FUNCTIONS[2], 144, BLOCK_1D),
+        (FUNCTIONS[2], 144, ROWS),
     ],
     ids=label,
 )

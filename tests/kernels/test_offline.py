@@ -12,10 +12,15 @@ from support.programs import python
 
 import ottava
 import ottava.pytorch as te
-from ottava.common.functions import Heads, Norm
+from ottava.common.functions import ACTIVATIONS, Heads, Norm
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
+from ottava.pytorch.functional.permute import sort_routes
+from ottava.pytorch.layers.routed import routed_mlp
+from ottava.pytorch.linear import calls
+from ottava.pytorch.linear.chain import StageInputs
+from ottava.pytorch.linear.state import LayerState
 
 pytest.importorskip("triton")
 
@@ -114,7 +119,21 @@ def heads(sm, name):
 def routing(sm, function):
     layer = te.MoE(64, 64, 8, 2, score_function=function, device="meta", params_dtype=torch.bfloat16)
     sum(result.sum() for result in layer(empty(100, 64).requires_grad_())).backward()
-    return {"route", "route_grad", "compact", "spread", "combine"}
+    te.moe_permute(empty(100, 64), empty(100, 8, dtype=torch.bool), 200)
+    return {"route", "route_grad", "count_routes", "place_routes", "compact", "spread", "combine"}
+
+
+def transposed(sm, name):
+    """Routed experts as gpt-oss has them: at a width that takes Hopper's epilogues, and at one that does not."""
+    activation, routes = ACTIVATIONS["clamped_swiglu"]._replace(interleave=1), sort_routes(empty(300, 2).long(), 4)
+    for width in (256, 320):
+        shapes = (width, 2 * width), (width, width)
+        linears = [StageInputs((empty(4, *shape).requires_grad_(),), (empty(4, shape[1]),)) for shape in shapes]
+        layer, x = calls.Layer(LayerState(None, ("up", "down"), 4)), empty(300, width).requires_grad_()
+        with under(name), ottava.explain() as report:
+            routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
+        assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
+    return {"grouped_cast", "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
 
 
 def loss(sm, name):
@@ -134,6 +153,7 @@ HOPPER += [(loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
+JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 
 

@@ -48,6 +48,18 @@ def test_against_dense_experts(device):
         assert error(got[name], want) < 1e-5, name
 
 
+@pytest.mark.parametrize("chosen", [None, "block"])
+def test_tokens_are_gathered_in_the_cast_unless_a_hook_wants_the_rows(device, chosen):
+    layer, x, seen = randomized(te.MoE(16, 24, 6, 2, device=device)), torch.randn(33, 16, device=device), []
+    with ottava.explain() as gathering:
+        got = step(layer, x, chosen)
+    layer.experts.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape))
+    with ottava.explain() as permuting:
+        want = step(layer, x, chosen)
+    assert not gathering.backends("route_spread") and permuting.backends("route_spread") and seen == [(66, 16)]
+    assert max(error(got[name], want[name]) for name in want) < 1e-6
+
+
 def test_initializers_and_no_tokens(device):
     inits = {"init_method": lambda w: w.fill_(w.ndim), "output_layer_init_method": torch.nn.init.zeros_}
     layer = te.MoE(16, 24, 4, 2, shared_ffn_hidden_size=8, device="meta", **inits)

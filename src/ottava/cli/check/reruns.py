@@ -109,6 +109,14 @@ def _experts() -> Workload:
     return Workload(experts, (noise(rows, 640), on_device, noise(rows), on_device), {})
 
 
+def _alternating_experts() -> Workload:
+    """Gates and values alternate, at a width that no epilogue takes."""
+    up, down = (te.ops.GroupedLinear(8, 320, width, bias=False, dtype=torch.bfloat16) for width in (640, 320))
+    sizes = _lengths(8, 1, 9000)
+    experts, on_device = te.ops.Sequential(up, te.ops.ScaledSwiGLU(1), down), torch.tensor(sizes)
+    return Workload(experts, (noise(sum(sizes), 320), on_device, noise(sum(sizes)), on_device), {})
+
+
 def _routing() -> Workload:
     return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
 
@@ -170,11 +178,14 @@ def all_reruns() -> Iterator[Rerun]:
     for name, backend in ("bf16", "gluon"), ("current", "gluon"), ("block", "gluon"), ("mxfp8", "gluon-decoded"):
         yield Rerun(f"experts, {name}", partial(_passes, _experts, recipe_named(name)), {"grouped_epilogue": backend})
     yield Rerun("experts, portable", partial(_passes, _experts, recipe_named("block")), {"grouped_gemm": "triton"})
+    alternating = partial(_passes, _alternating_experts, recipe_named("block"))
+    yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
     yield Rerun("cross entropy", partial(_passes, _loss), {"cross_entropy": "triton"})

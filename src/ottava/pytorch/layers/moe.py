@@ -8,14 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import activation_named
-from ottava.pytorch import permutation, router
-from ottava.pytorch.functional.permute import combine
+from ottava.kernels.operands import Routes
+from ottava.pytorch import router
+from ottava.pytorch.functional.permute import by_row, combine, sort_routes, spread
 from ottava.pytorch.functional.reference import without_autocast
 from ottava.pytorch.layers import expert_parallel
+from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
 from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.ops import GroupedLinear, Linear, Sequential
 from ottava.pytorch.ops.activation import ActivationOperation, ScaledActivation
+from ottava.pytorch.ops.fuser import fuses_whole
 from ottava.pytorch.ops.op import basics
 from ottava.pytorch.parallel.collectives import ranks_of
 from ottava.pytorch.parallel.tensor import local_size
@@ -106,16 +109,31 @@ class MoE(Configured, Initialized):
         x = inp.reshape(-1, inp.shape[-1])
         with without_autocast(x):
             logits = F.linear(x.float(), self.router_weight.float())
-        probs, mask, _ = router.choose(logits, self.routing, expert_bias)
-        x, sizes = x.to(dtype), mask.sum(0)
-        rows, probs, routes = permutation.moe_permute_with_probs(x, probs, mask, x.shape[0] * self.routing.topk)
-        if self._ranks.size == 1:
-            rows = self._run_experts(rows, sizes, probs)
-        else:
-            rows = expert_parallel.across_ranks(self._run_experts, rows, sizes, probs, self._ranks)
-        y = combine(rows, routes, None)
+        probs, _, chosen = router.choose(logits, self.routing, expert_bias)
+        x, routes = x.to(dtype), sort_routes(chosen, self.num_experts)
+        y = self._mix(x, routes, probs.gather(1, chosen.long()))
         y = y if self.shared_expert is None else y + self.shared_expert(x)
-        return y.view(inp.shape), self._aux_loss(logits, sizes)
+        return y.view(inp.shape), self._aux_loss(logits, routes.sizes)
+
+    def _mix(self, x: Tensor, routes: Routes, weights: Tensor) -> Tensor:
+        """For each token, the sum of its experts' outputs times `weights`, `[tokens, topk]`."""
+        if self._ranks.size == 1 and self._is_plain_mlp() and fuses_whole("routed experts", self.experts):
+            up, middle, down = self.experts
+            layers, linears = (up._layer(), down._layer()), (up._stage_inputs(), down._stage_inputs())
+            return routed_mlp(layers, x, routes, weights, linears, middle.activation)
+        rows, probs = spread(x, routes.by_token, None, weights.numel()), by_row(weights, routes)
+        if self._ranks.size == 1:
+            rows = self._run_experts(rows, routes.sizes, probs)
+        else:
+            rows = expert_parallel.across_ranks(self._run_experts, rows, routes.sizes, probs, self._ranks)
+        return combine(rows, routes.by_token, None)
+
+    def _is_plain_mlp(self) -> bool:
+        """Whether the experts are the three operations that they were built as, with no bias and no option."""
+        if [type(op) for op in self.experts] != [GroupedLinear, ScaledActivation, GroupedLinear]:
+            return False
+        _, middle, down = self.experts
+        return not (down.use_bias or middle.cache_quantized_input or middle.activation_recompute_in_mlp)
 
     def _run_experts(self, rows: Tensor, sizes: Tensor, probs: Tensor) -> Tensor:
         """This rank's experts on `rows`, which are sorted by expert, counted by `sizes` and weighted by `probs`."""

@@ -145,6 +145,13 @@ def _must_be_called(op: nn.Module) -> str | None:
     return None if own else f"would skip the forward that {type(op).__name__} defines"
 
 
+def fuses_whole(rule: str, ops: Sequential) -> bool:
+    """Whether the caller's own `rule` may do the work of `ops`, without calling it or anything in it."""
+    reasons = [reason for reason in [_must_be_called(op) for op in (ops, *ops)] if reason]
+    reasons += ["would skip the registered fusions"] if any(_fusions.values()) else []
+    return _fuses(rule, ", ".join([type(op).__name__ for op in ops]), reasons[0] if reasons else None)
+
+
 class _Match(NamedTuple):
     rule: str
     ops: str
