@@ -143,7 +143,7 @@ def test_the_report(device):
     report = ottava.convert(model, "block", skip="model.layers.0.self_attn.k_proj", min_features=16)
     assert list(report.left) == ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.gate", "lm_head"]
     assert report.unfused == {"model.layers.0.self_attn": "k_proj is not converted, or is wrapped by an adapter"}
-    assert {"attention", "model.layers.1.mlp.experts", "model.layers.1.self_attn"} <= report.fused.keys()
+    assert {"attention", "loss", "model.layers.1.mlp.experts", "model.layers.1.self_attn"} <= report.fused.keys()
     attention, key, dense, experts, router, head = 3072, 512, 3 * 32 * 48, 2 * 3 * 32 * 16, 4 * 32, 60 * 32
     reached = 2 * attention - key + dense + experts
     assert report.share == pytest.approx(reached / (reached + key + router + head))
@@ -153,7 +153,7 @@ def test_the_report(device):
 def test_another_release_runs_a_depth_lower(device, monkeypatch):
     monkeypatch.setattr("ottava.integrations.transformers.releases._installed", lambda: (6, 0))
     report = ottava.convert(build("llama", device), "bf16")
-    assert list(report.fused) == ["attention"] and "newer than" in report.unfused["decoder layers"]
+    assert list(report.fused) == ["attention", "loss"] and "newer than" in report.unfused["decoder layers"]
     monkeypatch.setattr("ottava.integrations.transformers.releases._installed", lambda: (4, 57))
     report = ottava.convert(build("llama", device), "bf16")
     assert not report.fused and "only linears" in report.unfused[""] and len(report.converted) == 14
@@ -237,3 +237,19 @@ def test_each_layer_compiles_whole(device, kind, recipe, backend):
         got = trained(compiled, ids)
     assert_close(got, trained(eager, ids))
     assert {backend for _, backend in fusions(report)} == {"shared"}
+
+
+@pytest.mark.parametrize("how", ["quantize_head", "with plain logits", "afterwards"])
+def test_the_head_is_quantized_when_asked(device, how):
+    (model, theirs), ids = pair("llama", device), tokens(device)
+    if how == "afterwards":
+        ottava.convert(model.lm_head, "current", min_features=1)
+    else:
+        ottava.convert(model, "current", min_features=1, quantize_head=True, plain_logits=how != "quantize_head")
+        ottava.keep_high_precision(model, "model")
+    with ottava.Monitor(model, "lm_head") as monitor, ottava.explain() as report:
+        got, want = trained(model, ids), trained(theirs, ids)
+    assert bool(report.backends("linear_cross_entropy")) == (how == "quantize_head")
+    assert 0.01 < error(got["lm_head.weight"], want["lm_head.weight"]) < 0.2
+    assert 0.01 < monitor.read()["lm_head", "weight"].error < 0.05
+    assert_close(trained(ottava.keep_high_precision(model), ids), want)

@@ -18,8 +18,10 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
 from ottava.common.recipe import Recipe
 from ottava.integrations.transformers.logits import LazyLogits, lazy_logits
+from ottava.pytorch.linear import calls
 from ottava.pytorch.linear import node as linear
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
+from ottava.pytorch.linear.state import ATTRIBUTE, LayerState, state_of
 from ottava.pytorch.linear.weights import stamp
 from ottava.pytorch.loss import node as loss
 from ottava.pytorch.loss.chunks import Head, Settings
@@ -27,6 +29,7 @@ from ottava.pytorch.loss.objective import Objective
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.tools import adoption
+from ottava.pytorch.tools.prepare import bind
 from ottava.pytorch.tools.survey import whole_shape
 
 _SHARDERS = ("torch.distributed.fsdp", "deepspeed")  # whose hooks gather a module's weights around its call
@@ -43,7 +46,8 @@ def adopt(model: nn.Module, *, recipe: Recipe | None) -> str | None:
         reasons.append(_loss_obstacle(owner) or _head_obstacle(head))
         if reasons[-1] is None:
             adoption.adopt(head, _Head)
-            vars(head)["_ottava_plan"] = None if recipe is None else loss.plan_of(recipe)
+            vars(head)[ATTRIBUTE] = None if recipe is None else state_of(head) or LayerState()
+            bind(head, recipe)
             owner.loss_function = causal_lm_loss
     if None in reasons:
         return None
@@ -55,7 +59,7 @@ def release(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, _Head):
             adoption.release(module)
-            del module._ottava_plan
+            del module._ottava
         elif vars(module).get("_loss_function") is causal_lm_loss:
             module.loss_function = ForCausalLMLoss
 
@@ -111,7 +115,7 @@ class _Head(adoption.Adopted):
 
     weight: Tensor
     bias: Tensor | None
-    _ottava_plan: LinearPlan | None  # None is high precision, whatever `autocast` says
+    _ottava: LayerState | None  # None is high precision, whatever `autocast` says
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Lazy logits skip the hooks: FSDP2 expects one call of each module, and that is the loss's."""
@@ -122,14 +126,24 @@ class _Head(adoption.Adopted):
 
     def forward(self, input: Tensor, use: _Use | None = None) -> Tensor:
         """The logits; or `use(input, weight, bias)`, which then runs where the weights are gathered."""
+        if self._ottava is not None and calls.watchers:
+            self._show(input)
         if use is not None:
             return use(input, self.weight, self.bias)
-        if self._ottava_plan is None:
+        if self._ottava is None:
             return super().forward(input)
         return _multiply(self._plan(), _compute_dtype(input), input, self.weight, self.bias)
 
     def _plan(self) -> LinearPlan:
-        return HIGH_PRECISION if self._ottava_plan is None else loss.ambient_plan(self._ottava_plan)
+        return HIGH_PRECISION if self._ottava is None else loss.ambient_plan(self._ottava)
+
+    @torch.compiler.disable(reason="monitors are eager")  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _show(self, hidden: Tensor) -> None:
+        """Show two operands to the head's monitor, if it has one. The logits' gradient never exists as a whole."""
+        if (watcher := calls.watchers.get(id(self._ottava))) is not None:
+            for role, operand in ("input", hidden), ("weight", self.weight):
+                watcher(slice(None), 0, self._plan(), role, operand.detach(), None)
 
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:

@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ottava.integrations.records import Conversion, Request, Verdict
-from ottava.integrations.transformers import attention, blocks, experts, releases
+from ottava.integrations.transformers import attention, blocks, experts, head, releases
 from ottava.integrations.transformers.experts import is_experts
 from ottava.pytorch.tools.conversion import size_obstacle
 
@@ -27,7 +27,17 @@ def adopt_parts(model: nn.Module, request: Request, quantized: set[nn.Module], r
             report.fused[name] = "both GEMMs of all experts as one chain"
     for name, inner in _outermost_models(model):
         prefix = f"{name}: " if name else ""
-        _note(report, f"{prefix}attention", "Ottava's kernels", attention.adopt(inner))
+        _note(report, f"{prefix}attention", "Ottava's kernels", attention.adopt(inner, request.recipe, request.skipped))
+        if (output := inner.get_output_embeddings()) is not None:
+            obstacle = _adopt_head(inner, output, request, output in quantized)
+            _note(report, f"{prefix}loss", "with the head, never holding all logits", obstacle)
+
+
+def _adopt_head(model: PreTrainedModel, output: nn.Module, request: Request, quantized: bool) -> str | None:
+    if request.plain_logits or output in request.skipped:
+        head.release(model)
+        return "plain_logits=True" if request.plain_logits else "the head is in skip"
+    return head.adopt(model, recipe=request.recipe if quantized else None)
 
 
 def adopt_blocks(model: nn.Module, request: Request, report: Conversion) -> None:

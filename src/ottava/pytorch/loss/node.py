@@ -12,48 +12,34 @@ from torch import Tensor
 
 from ottava.common.formats import Casts
 from ottava.common.plan import HIGH_PRECISION, LinearPlan, from_the_data
-from ottava.common.recipe import CustomRecipe, Recipe
 from ottava.pytorch.functional.cross_entropy import rescale
+from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.loss.chunks import Grads, Head, Settings, Sweep, Wanted, sweep
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.checks import compute_dtype
 from ottava.pytorch.scaling.autocast import current_scope
-from ottava.pytorch.scaling.replay import ReplayLog
 from ottava.pytorch.tensor.quantized import dequantized
 
 _STAND_IN = 1024.0  # see `_shares`. In FP16, probabilities down to 6e-8 then keep all their bits
-_log: ReplayLog[LinearPlan] = ReplayLog()
+_STATELESS = LayerState()  # for `linear_cross_entropy`, which is no layer
 
 
-def plan_of(recipe: Recipe | None) -> LinearPlan:
-    """How the loss runs its GEMMs under `recipe`. It keeps no state, so delayed scales come from the data."""
-    if recipe is None:
-        return HIGH_PRECISION
-    return _stateless(recipe.plan("linear", "") if isinstance(recipe, CustomRecipe) else recipe.plan())
+def ambient_plan(state: LayerState = _STATELESS) -> LinearPlan:
+    """How the loss runs its GEMMs in this call, or in the original one that a checkpoint replays.
 
-
-def _stateless(plan: LinearPlan) -> LinearPlan:
-    plan = from_the_data(plan, forward=True, backward=True)
-    return LinearPlan(plan.input, plan.weight, grad_output=plan.grad_output, promote=plan.promote)
-
-
-def ambient_plan(bound: LinearPlan | None = None) -> LinearPlan:
-    """The plan of the `autocast` around this call, or in a checkpoint's replay around the original one.
-
-    As for a layer, an `autocast`'s recipe outranks a `bound` plan, which outranks the default.
+    That is as a layer with this `state` would, except that delayed scales come from the data.
     """
     if torch.compiler.is_compiling():
-        return _scope_plan(bound)
-    return _log.resolve(lambda: _scope_plan(bound), lambda plan: plan)
+        return _plan(state)
+    return state.log.resolve(lambda: _plan(state), lambda plan: plan)
 
 
-def _scope_plan(bound: LinearPlan | None) -> LinearPlan:
+def _plan(state: LayerState) -> LinearPlan:
     scope = current_scope()
-    if bound is not None and (scope is None or (scope.enabled and not scope.explicit and not scope.calibrating)):
-        return bound
-    if scope is None or scope.calibrating:
+    if scope is not None and scope.calibrating:
         return HIGH_PRECISION
-    return plan_of(scope.recipe) if scope.plan is None else _stateless(scope.plan)
+    plan = from_the_data(state.plans(scope)[0], forward=True, backward=True)
+    return LinearPlan(plan.input, plan.weight, grad_output=plan.grad_output, promote=plan.promote)
 
 
 def run(

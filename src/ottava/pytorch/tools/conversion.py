@@ -143,6 +143,7 @@ def adopt_linear(module: Any, name: str) -> None:
     """Turn a foreign linear into one of ours in place: it gains the attributes that it lacks, and a new class."""
     template = Linear(*features(module), bias=module.bias is not None, device="meta", name=name)
     vars(module).update({key: value for key, value in vars(template).items() if not hasattr(module, key)})
+    module._ottava = template._ottava
     adopt(module, _Transposed if is_transposed(type(module)) else ConvertedLinear)
     living[id(module)], module._shared_calls = module, ReplayLog()
     module._ottava.delayed.unfit()  # its weights may be trained ones
