@@ -378,6 +378,16 @@ def test_a_model_compiled_whole(device):
             assert_same(compiled(**arguments, use_cache=use_cache).logits, ours(**arguments).logits)
 
 
+@pytest.mark.slow
+def test_decoding_with_a_static_cache_compiles_whole(device):
+    torch.compiler.reset()
+    (ours, eager), ids = pair("llama", device, num_hidden_layers=1), tokens(device)
+    options = {"attention_mask": padding("left", device), "max_new_tokens": 4, "use_cache": True}
+    ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
+    got = ours.eval().generate(ids, cache_implementation="static", disable_compile=True, **options)
+    assert torch.equal(got, eager.eval().generate(ids, **options))
+
+
 def test_a_mask_survives_accelerate_fsdp_and_copies(device):
     send_to_device = pytest.importorskip("accelerate.utils").send_to_device
     from torch.distributed.utils import _apply_to_tensors

@@ -88,8 +88,8 @@ class Mask:
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.masked_fill_(self.hidden_scores(), torch.finfo(self.dtype).min)
 
-    def to(self, *args: Any, **kwargs: Any) -> "Mask | Tensor":
-        """As `Tensor.to`. Accelerate's hooks move a mask to each layer's device."""
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """As `Tensor.to`, for accelerate's hooks. It stays a `Mask` as long as its dtype is floating-point."""
         like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
         if not like.is_floating_point():
             return self.additive().to(like)
@@ -252,7 +252,7 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
     """
     batch, _, queries, keys = blank.shape
     mask = replace(blank, band=Band(pattern.behind, pattern.ahead, bottom_right=True))
-    span: Any = Span(0, queries, 0, keys, diagonal, pattern.behind, pattern.ahead)
+    span: Any = Span(0, queries, 0, keys, diagonal, pattern.behind, pattern.ahead)  # type: ignore[arg-type]
     if real is not None:
         # A few queries run on kernels that take a mask anyway, so decoding never waits for the device.
         decoding = queries <= DECODE and queries < keys
