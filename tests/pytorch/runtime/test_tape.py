@@ -204,6 +204,14 @@ def test_experts(device, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["none", "block"])
+def test_routed_experts(device, name):
+    layer = te.MoE(128, 128, 4, 2, params_dtype=torch.bfloat16, device=device)
+    assert_repeats(layer, (201, 128), name, lambda layer, x: layer(x)[0])
+    assert recorded() == [True]
+
+
+@pytest.mark.gpu
 def test_a_large_layer_in_bf16(device):
     layer = te.LayerNormMLP(1024, 4096, params_dtype=torch.bfloat16, device=device)
     assert_repeats(layer, (2048, 1024), "none")

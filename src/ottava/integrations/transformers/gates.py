@@ -86,7 +86,7 @@ def _agrees(gate: Callable[..., Any] | None, maker: Any, alpha: float | None, ac
 
 
 def _is_known(maker: Any) -> bool:
-    code = maker.forward if isinstance(maker, type) else maker
+    code = getattr(maker, "forward", maker)
     return getattr(maker, "__name__", "") in _FUNCTIONS and any(
         written_in(code, name) for name in ("torch", "transformers")
     )

@@ -118,7 +118,8 @@ class MoE(Configured, Initialized):
     def _mix(self, x: Tensor, routes: Routes, weights: Tensor) -> Tensor:
         """For each token, the sum of its experts' outputs times `weights`, `[tokens, topk]`."""
         if self._ranks.size == 1 and self._is_plain_mlp() and fuses_whole("routed experts", self.experts):
-            up, middle, down = self.experts
+            ops: Any = self.experts
+            up, middle, down = ops
             layers, linears = (up._layer(), down._layer()), (up._stage_inputs(), down._stage_inputs())
             return routed_mlp(layers, x, routes, weights, linears, middle.activation)
         rows, probs = spread(x, routes.by_token, None, weights.numel()), by_row(weights, routes)
