@@ -1,4 +1,4 @@
-"""Recognising the function between the two linears of transformers' experts as one of our activations.
+"""Recognising the function between the linears of transformers' MLPs and experts as one of our activations.
 
 Names and attributes only suggest a candidate. It is taken if the library's own code gives the same values.
 """
@@ -43,6 +43,15 @@ def activation_of(experts: Any) -> Activation | None:
         if _agrees_in_graph(gate, maker, own_alpha, *candidate):
             return candidate
     return None
+
+
+def gated_by(act_fn: object) -> Activation | None:
+    """Our activation that equals `act_fn(gate) * up`, if one does."""
+    if not isinstance(act_fn, nn.Module) or _is_altered(act_fn):
+        return None
+    function, alpha = _FUNCTIONS.get(type(act_fn).__name__, ("swish", 1.0))
+    agrees = _agrees_in_graph(None, type(act_fn), None, function, False, alpha)
+    return Activation(function, True, alpha) if agrees else None
 
 
 def _is_altered(act_fn: nn.Module) -> bool:

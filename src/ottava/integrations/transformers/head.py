@@ -137,7 +137,7 @@ class _Head(adoption.Adopted):
     def _plan(self) -> LinearPlan:
         return HIGH_PRECISION if self._ottava is None else loss.ambient_plan(self._ottava)
 
-    @torch.compiler.disable(reason="monitors are eager")  # type: ignore[untyped-decorator]
+    @torch.compiler.disable(reason="monitors are eager")
     @torch.no_grad()
     def _show(self, hidden: Tensor) -> None:
         """Show two operands to the head's monitor, if it has one. The logits' gradient never exists as a whole."""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from ottava.common.functions import Activation, Norm
-from ottava.integrations.transformers import activations
+from ottava.common.functions import Norm
 from ottava.integrations.transformers.families import Branch, Family, family_of
+from ottava.integrations.transformers.gates import gated_by
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.tools import fusion
 from ottava.pytorch.tools.adoption import StandIn, is_exactly
@@ -54,17 +54,13 @@ class MLP(AfterNorm):
     act_fn: nn.Module
     _SHARING = "gate_proj", "up_proj"
 
-    def _activation(self) -> Activation | None:
-        activation = activations.gated(self.act_fn)
-        return activation if activation is not None and fusion.call_obstacle(self.act_fn) is None else None
-
     def obstacle(self) -> str | None:
-        if self._activation() is None:
+        if gated_by(self.act_fn) is None:
             return f"its activation, a {type(self.act_fn).__name__}, has hooks or is not one of ours"
         return fusion.sharing_obstacle(self, self._SHARING)
 
     def forward(self, x: Tensor, leading_norm: ConvertedNorm | None = None) -> Tensor:
-        activation = self._activation() if self.is_current() else None
+        activation = gated_by(self.act_fn) if self.is_current() else None
         if activation is None or not fusion.shares(self, self._SHARING, x):
             return super().forward(x if leading_norm is None else leading_norm(x))
         gated = Step((self.gate_proj, self.up_proj), activation)

@@ -51,20 +51,15 @@ class ConvertedNorm(StandIn):
         return apply_norm(x.to(dtype), self.weight, None, self.settings())
 
 
-def call_obstacle(module: nn.Module) -> str | None:
-    """What a call of `module` does beyond its class's `forward`, if anything."""
-    if "forward" in vars(module):
-        return "has a forward of its own"
-    if internals.hooks_around(module) is not None:
-        return "has hooks"
-    return "is compiled on its own" if internals.is_compiled_apart(module) else None
-
-
 def _bypass_obstacle(module: nn.Module, mixin: type) -> str | None:
     """Why a parent must call this module, which should be adopted by `mixin`. None if it may compute in its place."""
     if not isinstance(module, mixin):
         return "is not converted, or is wrapped by an adapter"
-    return call_obstacle(module) if is_exactly(module) else "has a class of its own"
+    if not is_exactly(module) or "forward" in vars(module):
+        return "has a forward of its own"
+    if internals.hooks_around(module) is not None:
+        return "has hooks"
+    return "is compiled on its own" if internals.is_compiled_apart(module) else None
 
 
 def can_bypass_norm(norm: Any) -> bool:
