@@ -190,6 +190,15 @@ def test_routers_are_left_and_the_gates_of_mlps_are_not(name, stacked):
     assert {"shared.gate", "gate_proj"} <= report.converted.keys()
 
 
+def test_stored_scales_of_a_layer_that_is_now_left_do_not_stop_a_load():
+    old, new = (nn.ModuleDict({name: nn.Linear(128, 128) for name in ("router", "dense")}) for _ in "ab")
+    for linear in old.values():  # as commit b1f7d90 converted them
+        ottava.convert(linear, DelayedScaling())
+    assert list(ottava.convert(new, DelayedScaling()).left) == ["router"] and "router.scale_fwd" in old.state_dict()
+    new.load_state_dict(old.state_dict())
+    assert_identical(dict(new.state_dict()), {key: old.state_dict()[key] for key in new.state_dict()})
+
+
 def test_adapters_are_left_and_their_base_is_not():
     layer = nn.ModuleDict({name: nn.Linear(128, 128) for name in ("base", "lora_a", "lora_b", "floral")})
     model = nn.ModuleDict({"lora_layer": layer, "adapter": nn.Sequential(nn.Linear(128, 128))})

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from torch import nn
 
-from ottava.common.recipe import RECIPES, Recipe
+from ottava.common.recipe import RECIPES, DelayedScaling, Recipe
 from ottava.integrations.records import Conversion, Request, Verdict
 from ottava.pytorch.runtime.checks import check_choice, check_sizes
 from ottava.pytorch.scaling.autocast import checked_recipe, get_default_recipe
@@ -73,6 +73,8 @@ def convert(
     for name in report.left:
         if takes_recipe(module := model.get_submodule(name)):
             bind(module, None)
+        elif is_linear(module) and module in ruled_out and isinstance(recipe, DelayedScaling):
+            conversion.accept_stored_scales(module)
     conversion.close_fast_paths(model)
     if integration is not None:
         integration.adopt_blocks(model, request, report)

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from ottava.pytorch.linear.chain import StageInputs
+from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.module.base import living
 from ottava.pytorch.module.linear import Linear
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.scaling.replay import ReplayLog
 from ottava.pytorch.tools import survey
 from ottava.pytorch.tools.adoption import Adopted, adopt, has_plain_forward, original_class
@@ -67,6 +70,17 @@ def size_obstacle(inputs: int, outputs: int, min_features: int) -> str | None:
 def _has_plain_forward(module: nn.Module) -> bool:
     base, kind = survey.linear_class(type(module)), original_class(module)
     return base is not None and getattr(kind, "forward", None) is base.forward and has_plain_forward(module)
+
+
+def accept_stored_scales(linear: nn.Module) -> None:
+    """Let a linear that is left in high precision load a state dict of format 1, in which it was quantized."""
+    if not internals.has_load_hooks(linear):
+        linear.register_load_state_dict_pre_hook(_drop_scales)
+
+
+def _drop_scales(linear: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for key in () if state_of(linear) else KEYS:
+        state.pop(prefix + key, None)
 
 
 def close_fast_paths(model: nn.Module) -> None:
