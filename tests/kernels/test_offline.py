@@ -60,7 +60,7 @@ def gemm_backend(layer, x, recipe):
 def dense(sm, name):
     place = {"device": "meta", "params_dtype": torch.bfloat16}
     mlp = te.LayerNormMLP(256, 512, normalization="RMSNorm", activation="swiglu", bias=name == "block", **place)
-    odd = te.LayerNormLinear(72, 72, **place)
+    odd = te.LayerNormLinear(72, 72, parameters_split=("q", "k", "v"), **place)
     backends = gemm_backend(mlp, empty(1024, 256), name), gemm_backend(odd, empty(33, 72), name)
     assert backends == (("torch", "torch") if name == "none" else EXPECTED[sm][name])
     wide = te.Linear(264, 264, fuse_wgrad_accumulation=True, device="meta")  # FP32 results need most shared memory

@@ -17,7 +17,7 @@ from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
 
 _FLOOR = tl.constexpr(-1e30)  # the running maximum starts finite, so that logits of -inf give no NaN
-_TILE, _WARPS = 4096, 8
+_TILE, _WARPS = 4096, 4
 _RESCALERS = 2048  # programs: enough to fill a GPU, and few enough to cost nothing where they all return at once
 
 

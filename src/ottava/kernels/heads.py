@@ -21,7 +21,7 @@ from ottava.kernels.quantize.sources import affine
 from ottava.kernels.rope import Rotation, load_pair, padded, store_pair
 from ottava.kernels.runtime.launch import Launch, strided
 
-TOKENS = 4  # for each program
+TOKENS = 8  # for each program
 TILE = 2048  # elements
 
 

@@ -90,6 +90,13 @@ class Gathered(NamedTuple):
     picks: Tensor  # `[rows]`, contiguous
 
 
+class Stacked(NamedTuple):
+    """The rows of `x`, and then those of each of `others`. All are contiguous, with one dtype and one width."""
+
+    x: Tensor
+    others: tuple[Tensor, ...]
+
+
 class Normalized(NamedTuple):
     """The norm of `x`, `[rows, columns]`, given each row's mean and reciprocal standard deviation."""
 
@@ -144,7 +151,7 @@ class LogitGrad(NamedTuple):
     scoring: Scoring
 
 
-DenseSource = Tensor | Gathered | Normalized | Activated | ActivationGrad | LogitGrad
+DenseSource = Tensor | Gathered | Stacked | Normalized | Activated | ActivationGrad | LogitGrad
 
 
 class Grouped(NamedTuple):
@@ -171,6 +178,7 @@ def describe(source: Source) -> Description:
         source = source.source
     x = source if isinstance(source, Tensor) else source.x
     rows, columns = source.picks.shape[0] if isinstance(source, Gathered) else x.shape[0], x.shape[1]
+    rows += sum([other.shape[0] for other in source.others]) if isinstance(source, Stacked) else 0
     halved = isinstance(source, Activated) and source.activation.gated
     return Description(rows, columns // 2 if halved else columns, x.dtype, x.device)
 

@@ -11,7 +11,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common.formats import E2M1, E4M3, E5M2, HADAMARD_SIGNS, ROW, TENSOR, Scheme, both_ways
 from ottava.common.functions import ACTIVATIONS, Norm
-from ottava.kernels.operands import Activated, ActivationGrad, Request, ScaleInputs, describe, rows_per_scale
+from ottava.kernels.operands import Activated, ActivationGrad, Request, ScaleInputs, Stacked, describe, rows_per_scale
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
@@ -178,6 +178,15 @@ def test_fused_producers(kernel_device, name, producer):
             assert agree.float().mean() > 0.998
         assert kernel_error(got.plain, want.plain) < 3e-4
         assert kernel_error(got.sums, want.sums) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["current", "row", "block-2d", "nvfp4"])
+def test_stacked_tensors_are_cast_as_their_concatenation(kernel_device, name):
+    whole = spread(150, 72, kernel_device)
+    first, *others = (part.clone() for part in whole.split([1, 140, 9]))
+    want, _ = run(whole, SCHEMES[name], "reference")
+    for got, _ in run_kernels(Stacked(first, tuple(others)), SCHEMES[name]):
+        assert_identical([stored(copy) for copy in got[:2]], [stored(copy) for copy in want[:2]])
 
 
 def test_the_unfused_backend_can_be_forced(kernel_device):

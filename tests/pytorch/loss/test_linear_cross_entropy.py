@@ -110,7 +110,7 @@ def test_block_scales_do_not_bias_the_gradient(device):
     hidden, weight, target, _ = draw((360,), 1024, device)
     arguments = (hidden.detach() / 64).requires_grad_(), weight, target, None
     got, want = results(te.linear_cross_entropy, arguments, "block")[1], expected(arguments)[1]
-    assert (got * want).sum() / want.square().sum() == pytest.approx(1, abs=0.01)
+    assert ((got * want).sum() / want.square().sum()).item() == pytest.approx(1, abs=0.01)
 
 
 def test_other_recipes(device):

@@ -5,6 +5,7 @@ host, `split` takes a source apart; in a kernel, `named` and `produce` compute i
 u`, where `a` and `u` are the two halves of its input, or alternate in runs of columns.
 """
 
+import itertools
 from typing import Any, Literal, NamedTuple
 
 import triton
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
-from ottava.kernels.operands import Activated, DenseSource, Gathered, LogitGrad, Normalized
+from ottava.kernels.operands import Activated, DenseSource, Gathered, LogitGrad, Normalized, Stacked
 
 
 class Producer(NamedTuple):
@@ -24,6 +25,7 @@ class Producer(NamedTuple):
     gathers: bool = False  # a load whose rows are listed
     cap: float | None = None  # of logits
     unzips: bool = False  # each gate lies beside its value, and the kernel calls `produce_unzipped`
+    others: int = 0  # of a load: how many more tensors continue its rows
 
     @property
     def scattered(self) -> bool:
@@ -66,6 +68,7 @@ class Inputs(NamedTuple):
     mean: tl.tensor  # `[rows]`
     picks: tl.tensor  # `[rows]`: which row of `x` each is
     loss: tl.tuple  # the members of a `Loss`
+    others: tl.tuple  # for each tensor that continues `x`: its pointer, and the number of its first row
 
 
 class Produced(NamedTuple):
@@ -97,6 +100,9 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
     x = _pitched(source.x)
     if isinstance(source, Gathered):
         return Producer("load", gathers=True), (x, source.picks)
+    if isinstance(source, Stacked):
+        tops = itertools.accumulate(part.shape[0] for part in (source.x, *source.others))
+        return Producer("load", others=len(source.others)), (x, tuple(zip(source.others, tops)))
     if isinstance(source, Normalized):
         shifts = (source.beta, source.mean) if source.norm.centered else ()
         return Producer("norm", source.norm), (x, source.gamma, source.rstd, *shifts)
@@ -113,7 +119,7 @@ def split(source: DenseSource) -> tuple[Producer, tuple[Any, ...]]:
 @triton.jit
 def named(source: tl.tuple, PRODUCER: tl.constexpr) -> Inputs:
     """The tuple that `split` made on the host, with its members named."""
-    grad, gamma, rstd, beta, mean, picks, loss = (0, 0), 0, 0, 0, 0, 0, 0
+    grad, gamma, rstd, beta, mean, picks, loss, others = (0, 0), 0, 0, 0, 0, 0, 0, 0
     if PRODUCER.kind == "norm" and PRODUCER.function.centered:
         x, gamma, rstd, beta, mean = source
     elif PRODUCER.kind == "norm":
@@ -124,9 +130,11 @@ def named(source: tl.tuple, PRODUCER: tl.constexpr) -> Inputs:
         x, loss = source
     elif PRODUCER.gathers:
         x, picks = source
+    elif PRODUCER.others:
+        x, others = source
     else:
         (x,) = source
-    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean, picks, loss)
+    return Inputs(Pitched(*x), Pitched(*grad), gamma, rstd, beta, mean, picks, loss, others)
 
 
 @triton.jit
@@ -142,6 +150,19 @@ def _load(matrix: Pitched, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -
     """The FP32 tile `[len(row), len(column)]`, zero where `mask` is false."""
     pointers = matrix.base + row.to(tl.int64)[:, None] * matrix.pitch + column[None, :]
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_stacked(
+    inputs: Inputs, row: tl.tensor, column: tl.tensor, mask: tl.tensor, OTHERS: tl.constexpr
+) -> tl.tensor:
+    """`_load`, with each row from the tensor that holds it."""
+    row = row.to(tl.int64)[:, None]
+    starts = inputs.x.base + row * inputs.x.pitch
+    for index in tl.static_range(OTHERS):
+        base, top = inputs.others[index]
+        starts = tl.where(row >= top, base + (row - top) * inputs.x.pitch, starts)
+    return tl.load(starts + column[None, :], mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -343,7 +364,8 @@ def produce(
     if PRODUCER.kind == "load":
         if PRODUCER.gathers:
             row = tl.load(inputs.picks + row, row < rows, other=0)
-        x = _load(inputs.x, row, column, mask)
+        OTHERS: tl.constexpr = PRODUCER.others
+        x = _load_stacked(inputs, row, column, mask, OTHERS) if OTHERS else _load(inputs.x, row, column, mask)
         produced = Produced((x, x), x)
     elif PRODUCER.kind == "norm":
         x = _normalize(inputs, row, column, rows, columns, mask, FUNCTION)

@@ -27,6 +27,7 @@ from ottava.kernels.operands import (
     Request,
     ScaleInputs,
     Source,
+    Stacked,
     describe,
 )
 from ottava.kernels.runtime.device import hardware_of
@@ -38,6 +39,7 @@ from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op
 
 SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
+_MOST_OTHERS = 3  # parts that a cast reads beside the first. Each costs every row a comparison
 
 
 class Slot(NamedTuple):
@@ -70,6 +72,15 @@ class Parts(NamedTuple):
         if self.groups is None:
             return joined(self.tensors)
         return Grouped(stacked(self.tensors), self.groups)
+
+    def source_for(self, treatment: Treatment) -> Source:
+        """The same, but where only a cast reads it, a few dense parts stay where they are."""
+        first, *others = self.tensors
+        only_cast = isinstance(treatment, Casts) and treatment.rowwise is not None and treatment.columnwise is not None
+        alike = all(part.dtype == first.dtype and part.stride() == (first.shape[1], 1) for part in self.tensors)
+        if only_cast and alike and self.groups is None and 0 < len(others) <= _MOST_OTHERS:
+            return Stacked(first, tuple(others))
+        return self.joined()
 
 
 # Three kinds of columnwise copy that are still to be made. `ready` makes them.
@@ -148,7 +159,7 @@ def copies(
         return Copies(
             None if turned.columnwise is None else ready(turned.columnwise), turned.rowwise, turned.scale_inputs
         )
-    source = source.joined() if isinstance(source, Parts) else source
+    source = source.source_for(treatment) if isinstance(source, Parts) else source
     if not isinstance(treatment, Casts):
         return _custom_copies(source, treatment, needs, dtype)
     groups, device, columns, stored = _outline(source)

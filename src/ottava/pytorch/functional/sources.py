@@ -16,6 +16,7 @@ from ottava.kernels.operands import (
     Normalized,
     Scoring,
     Source,
+    Stacked,
 )
 
 
@@ -28,6 +29,8 @@ def compute(source: Source) -> Tensor:
         return source.float()
     if isinstance(source, Gathered):
         return source.x[source.picks].float()
+    if isinstance(source, Stacked):
+        return torch.cat([part.float() for part in (source.x, *source.others)])
     if isinstance(source, Normalized):
         y = standardized(source) * multiplier(source.gamma, source.norm)
         return y if source.beta is None else y + source.beta
@@ -70,6 +73,8 @@ def label(source: Source) -> str:
         return "tensor"
     if isinstance(source, Gathered):
         return "gathered rows"
+    if isinstance(source, Stacked):
+        return "stacked tensors"
     if isinstance(source, Normalized):
         return "norm"
     if isinstance(source, LogitGrad):
@@ -84,7 +89,8 @@ def sample(kind: str, noise: Callable[..., Tensor]) -> DenseSource:
     gathered = Gathered(x, noise(200).argsort())
     grad = noise(200).float()
     logit_grad = LogitGrad(x, torch.arange(200, device=x.device), x.float().logsumexp(1), grad, grad, Scoring())
-    options = x, gathered, normalized, Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu), logit_grad
+    activations = Activated(x, swiglu), ActivationGrad(x, noise(200, 256), swiglu)
+    options = x, gathered, Stacked(x[:150], (x[150:],)), normalized, *activations, logit_grad
     return next(source for source in options if label(source) == kind)
 
 
