@@ -243,3 +243,29 @@ def test_layers_of_several_shapes_compile_with_dynamic_sizes(device):
     x = torch.randn(8, 128, device=device)
     for layer in layers:
         assert_identical(compiled(layer, x), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "one_row"),
+    [  # as diffusers has them
+        ("norm1", "AdaLayerNormZero", True),  # Flux, SD3
+        ("norm1", "SD35AdaLayerNormZeroX", True),
+        ("norm_out", "AdaLayerNormContinuous", True),
+        ("time_text_embed", "CombinedTimestepGuidanceTextProjEmbeddings", True),
+        ("adaln_single", "AdaLayerNormSingle", True),  # PixArt
+        ("time_proj", "Sequential", True),  # Wan
+        ("img_mod", "Sequential", True),  # Qwen-Image
+        ("time_emb_proj", "Sequential", True),  # a UNet
+        ("add_embedding", "TimestepEmbedding", True),
+        ("norm2", "CogVideoXLayerNormZero", True),
+        ("condition_embedder", "WanTimeTextImageEmbedding", False),  # it also projects the text's tokens
+        ("caption_projection", "PixArtAlphaTextProjection", False),
+        ("context_embedder", "Sequential", False),
+        ("img_mlp", "FeedForward", False),
+        ("block", "AdaLNTransformerBlock", False),
+    ],
+)
+def test_conditioning_is_left_and_what_sees_tokens_is_not(name, kind, one_row):
+    part = type(kind, (nn.Sequential,), {})(nn.SiLU(), nn.Linear(128, 128))
+    report = ottava.convert(nn.ModuleDict({name: part, "to_q": nn.Linear(128, 128)}), "block")
+    assert report.left == ({f"{name}.1": "it sees one row a sample, too few to gain"} if one_row else {})

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from ottava.pytorch.module.linear import Linear
 
-_TORCH_LINEAR = nn.modules.linear.Linear  # Lightning rebinds `nn.Linear`
+# The classes whose `forward` is a plain linear, by module and name: these need no import, and Lightning rebinds
+# `nn.Linear`. Each says whether its weight is stored `[in, out]`.
+_LINEARS = {
+    ("torch.nn.modules.linear", "Linear"): False,
+    ("transformers.pytorch_utils", "Conv1D"): True,
+    ("transformers.models.falcon.modeling_falcon", "FalconLinear"): False,
+}
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _HEADS = {"lm_head", "head", "output", "output_layer", "classifier", "score", "embed_out"}
 # The names under which wrappers hold the module that they stand for.
@@ -21,17 +27,16 @@ CHECKPOINT_WRAPPER, COMPILE_WRAPPER = "_checkpoint_wrapped_module", "_orig_mod"
 _PEFT_WRAPPERS = "base_layer", "original_module", "modules_to_save"
 _WRAPPED = re.compile(rf"\.({'|'.join((CHECKPOINT_WRAPPER, COMPILE_WRAPPER, *_PEFT_WRAPPERS))})\b.*")
 _CONDITIONING_NAME = re.compile(
-    r"\w*modulation|\w+_mod|[ty]_embedder|time_(emb\w*|mlp)|(time|vector|guidance)_in|pooler", re.IGNORECASE
+    r"\w*modulation|\w+_mod|[ty]_embedder|time_(emb\w*|mlp|proj)|(time|vector|guidance)_in|pooler", re.IGNORECASE
 )
-_CONDITIONING_CLASS = re.compile(r"Ada(Layer|Group|RMS)Norm|AdaLN(?!\w*Block)|Modulation$|Timestep\w*Embed")
+_CONDITIONING_CLASS = re.compile(r"Ada(Layer|Group|RMS)Norm|AdaLN(?!\w*Block)|NormZero|Modulation$|Timestep\w*Embed")
 _TOP_K = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "topk"
 _METADATA = {"dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad"}  # to read these uses no value
 
 
 def linear_class(kind: type) -> type[nn.Module] | None:
-    """Torch's `Linear` or the `Conv1D` of transformers, if this derives from one. Names need no import."""
-    known = ("torch.nn.modules.linear", "Linear"), ("transformers.pytorch_utils", "Conv1D")
-    return next((base for base in kind.__mro__ if (base.__module__, base.__name__) in known), None)
+    """The nearest of the linears that we know, if this class derives from one."""
+    return next((base for base in kind.__mro__ if (base.__module__, base.__name__) in _LINEARS), None)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -40,7 +45,8 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_transposed(kind: type) -> bool:
     """Whether its weight is stored `[in, out]`."""
-    return linear_class(kind) not in (None, _TORCH_LINEAR)
+    base = linear_class(kind)
+    return base is not None and _LINEARS[base.__module__, base.__name__]
 
 
 def whole_shape(parameter: Tensor) -> torch.Size:
