@@ -85,7 +85,8 @@ def forward(
     plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout), fp8=getattr(module, _FP8, None))
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout else None
     sinks = None if s_aux is None else broadcastable("s_aux", s_aux.flatten(), (heads,), q)
-    weights = _weights(q, k, plan, mask, bias, sinks) if output_attentions else None
+    wants_weights = output_attentions or (isinstance(attention_mask, Mask) and attention_mask.wants_weights)
+    weights = _weights(q, k, plan, mask, bias, sinks) if wants_weights else None
     if layout == "thd":
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     out: Any = core.run(Call(q, k, v, plan, mask.sequences, Terms(bias, mask.hidden, None, seed)), sinks)
@@ -174,6 +175,8 @@ def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collect
     if layers and not obstacles and model._can_set_attn_implementation():
         _choose_ours(model.config)
     apart = [f"{name} does not use transformers' attention interface" for name in _attention_apart(model)]
+    if not layers and not apart:
+        return f"no layer of {type(model).__name__} uses transformers' attention interface"
     return "; ".join(dict.fromkeys([*obstacles.values(), *apart])) or None
 
 

@@ -55,6 +55,7 @@ class Mask:
     sequences: Sequences | None = None  # one for each of `documents`, or else for each row of the batch
     documents: Documents | None = None
     hidden: Tensor | None = None  # broadcasts to `shape`. Beside it, `sequences` are whole rows
+    wants_weights: bool = False  # the model got `output_attentions`, which some keep from their attention function
 
     ndim = 4
 
@@ -175,10 +176,11 @@ def _intersection(functions: tuple[Any, ...]) -> _Pattern | None:
 
 
 class _Call(threading.local):
-    """What the caller of the running model said of packing. See `watch`."""
+    """What the caller of the running model said of packing, and of attention's weights. See `watch`."""
 
     positions: Tensor | None = None
     documents: Documents | None = None
+    wants_weights = False
 
 
 _call = _Call()
@@ -198,10 +200,11 @@ def watch(model: nn.Module) -> None:
 
 def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     _call.positions, _call.documents = kwargs.get("position_ids"), Documents.given(kwargs)
+    _call.wants_weights = bool(kwargs.get("output_attentions"))
 
 
 def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
-    _call.positions = _call.documents = None
+    _call.positions, _call.documents, _call.wants_weights = None, None, False
 
 
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
@@ -240,7 +243,9 @@ def _create(
             mask_function=mask_function, attention_mask=attention_mask, allow_is_causal_skip=False,
             use_vmap=use_vmap, device=device,
         )  # fmt: skip
-        return replace(blank, hidden=~seen)
+        return replace(blank, hidden=~seen, wants_weights=_call.wants_weights)
+    if _call.wants_weights:
+        return replace(mask, wants_weights=True)
     hides_nothing = not mask.band.bounded and mask.sequences is None and mask.hidden is None
     return None if hides_nothing and allow_is_bidirectional_skip else mask
 
