@@ -34,16 +34,21 @@ FUSED = {  # the families whose decoder layers are fused
 
 
 def build(kind, device, **changes):
-    """With eager attention and experts. No norm's weight is 1 and no bias 0, so that a missing one shows."""
+    """With eager attention and experts."""
     config = transformers.AutoConfig.for_model(kind, **SIZES | FUSED.get(kind, {}) | changes)
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
+    return perturbed(model).to(device).train()
+
+
+def perturbed(model):
+    """No norm's weight is 1 and no bias 0, so that a missing one shows."""
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1 or not parameter.any():
                 parameter.add_(0.2 * torch.randn_like(parameter))
-    return model.to(device).train()
+    return model
 
 
 def pair(kind, device, recipe="bf16", **changes):
@@ -56,6 +61,15 @@ def pair(kind, device, recipe="bf16", **changes):
 
 def tokens(device, batch=3, length=19):
     return torch.randint(2, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(2)).to(device)
+
+
+def padded(ids, side):
+    """The mask and the labels that pad three rows of tokens on this side."""
+    length = ids.shape[1]
+    mask = torch.arange(length, device=ids.device) < torch.tensor([[length], [12], [3]], device=ids.device)
+    mask = mask if side == "right" else mask.flip(1)
+    predicted = mask & mask.roll(1, 1)  # from a token that is no padding
+    return {"attention_mask": mask.long(), "labels": ids.where(predicted, -100)}
 
 
 def trained(model, input_ids, labels=None, **inputs):

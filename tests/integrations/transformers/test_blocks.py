@@ -12,7 +12,7 @@ import ottava.pytorch as te
 
 transformers = pytest.importorskip("transformers")
 
-from support.models import FUSED, assert_close, build, pair, tokens, trained  # noqa: E402
+from support.models import FUSED, assert_close, build, padded, pair, tokens, trained  # noqa: E402
 
 QKV, GATE_UP = "q_proj, k_proj, v_proj", "gate_proj, up_proj"
 VARIANTS = [(kind, {}) for kind in FUSED] + [
@@ -28,12 +28,8 @@ def fusions(report):
 @pytest.mark.parametrize("padding", [None, "left", "right"])
 @pytest.mark.parametrize(("kind", "changes"), VARIANTS, ids=str)
 def test_a_family_matches_its_own_code(device, kind, changes, padding):
-    (ours, theirs), ids, inputs = pair(kind, device, **changes), tokens(device), {}
-    if padding:
-        mask = torch.arange(19, device=device) < torch.tensor([[19], [12], [3]], device=device)
-        mask = mask if padding == "right" else mask.flip(1)
-        predicted = mask & mask.roll(1, 1)  # from a token that is no padding
-        inputs = {"attention_mask": mask.long(), "labels": ids.where(predicted, -100)}
+    (ours, theirs), ids = pair(kind, device, **changes), tokens(device)
+    inputs = padded(ids, padding) if padding else {}
     with ottava.explain() as report:
         got = trained(ours, ids, **inputs)
     assert_close(got, trained(theirs, ids, **inputs))
