@@ -11,6 +11,7 @@ from ottava.integrations.transformers.layers import AfterNorm
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.tools import fusion
 from ottava.pytorch.tools.fusion import ConvertedNorm, Step
+from ottava.pytorch.tools.survey import whole_shape
 
 _ROTARY_FUNCTIONS = "rotate_half", "apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave", "_apply_rotary_emb"
 
@@ -100,7 +101,7 @@ class Attention(AfterNorm):
 
     def _has_plain_head_norms(self) -> bool:
         norms = [norm for norm in self._head_norms() if norm is not None]
-        return all(fusion.can_bypass_norm(norm) and norm.weight.shape == (self.head_dim,) for norm in norms)
+        return all(fusion.can_bypass_norm(norm) and whole_shape(norm.weight) == (self.head_dim,) for norm in norms)
 
     def _projections(self) -> tuple[Projected, ...]:
         """The number of heads is left open: it follows from each output's width, as it does in transformers."""
