@@ -1,6 +1,6 @@
 """Every code block of the README and the manual runs, those of one page together."""
 
-import importlib
+import importlib.util
 import os
 import re
 import subprocess
@@ -9,10 +9,12 @@ import venv
 from pathlib import Path
 
 import pytest
+from support.programs import python
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 USERS_PROGRAM = "import sys, transformer_engine.pytorch\nassert sys.argv[1:] == ['--lr', '3e-4']"
+WITHOUT_A_COMPILER = "import deepspeed\ndeepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
 # The benchmark takes minutes of a GPU, so here its cases only pretend to run.
 UNTIMED = """
 import sys, torch
@@ -63,7 +65,7 @@ def test_the_tables_hold_the_recorded_figures(monkeypatch):
     assert tables.rewritten(text) == text and all(table in text for table in tables.TABLES.values())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "finetuning.md"])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
@@ -71,6 +73,16 @@ def test_examples(page, tmp_path, monkeypatch):
         if "onnx.export" in block:
             pytest.importorskip("onnxscript", reason="`make test-full` installs it")
         exec(block, namespace)
+
+
+@pytest.mark.slow
+def test_finetuning(tmp_path, monkeypatch):
+    """Under torchrun, as the page says."""
+    if not all(map(importlib.util.find_spec, ("deepspeed", "peft", "trl"))):
+        pytest.skip("`make test-full` installs the trainers")
+    monkeypatch.setenv("CI", "1")  # or TRL reports its use to the hub
+    (tmp_path / "tune.py").write_text("".join([WITHOUT_A_COMPILER, *blocks("finetuning.md", "python")]))
+    python("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "tune.py", cwd=tmp_path)
 
 
 @pytest.mark.slow
