@@ -304,24 +304,6 @@ def test_an_h100_would_run_its_fastest_kernels_on_the_heads_in_place(device, mon
             assert op.dispatcher.choose(problem._replace(backward=backward), GPUS[90]).name == want
 
 
-@pytest.mark.parametrize(("form", "extra"), [("plain", 0), ("padded", 0), ("packed", 1), ("bounded", 0)])
-def test_masks_read_from_the_device_once_at_most(device, monkeypatch, form, extra):
-    """Only packed positions cost a read that `sdpa` does not make, right after transformers' own."""
-    reads = []
-    for name in ("tolist", "cpu", "__bool__"):
-        method = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda x, method=method: reads.append(x) or method(x))
-    monkeypatch.setattr(core, "run", lambda call, sinks: call.q)  # the reference backend reads its table
-    ours, theirs = pair("gemma3_text", device, **MIXED)
-    theirs.set_attn_implementation("sdpa")
-    counts = []
-    for model in (ours, theirs):
-        reads.clear()
-        model(**batches(device)[form])
-        counts.append(len(reads))
-    assert counts[0] == counts[1] + extra
-
-
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(device, reentrant):
     ours, _ = pair("gpt_oss", device)
@@ -486,3 +468,9 @@ with ottava.explain() as report:
 assert report.backends("attention") and "ottava" in transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS
 """
     python("-c", program)
+
+
+def test_positions_that_a_model_ignores_pack_nothing(device):
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 4, "decoder_ffn_dim": 32, "dropout": 0.0}
+    inputs = {"input_ids": tokens(device, 1), "position_ids": positions([[9, 15]], device)}
+    assert_same(*(model.eval()(**inputs).logits for model in pair("bart", device, **sizes)))

@@ -17,7 +17,7 @@ pytest.importorskip("transformers")
 
 from support.models import assert_close, build, pair, tokens, trained
 
-FORMS = "plain", "padded", "packed", "packed with bounds"
+FORMS = "plain", "padded", "padded with positions", "packed", "packed with bounds"
 aten = torch.ops.aten
 
 
@@ -26,7 +26,9 @@ def batch(form, device, rows=3, length=19):
     ids = tokens(device, rows, length)
     inputs, places = {"input_ids": ids, "labels": ids}, torch.arange(length, device=device)
     cuts = torch.randint(2, length - 1, (rows, 1), device=device)
-    if form == "padded":
+    if form == "padded with positions":
+        inputs["position_ids"] = places.expand(rows, -1)
+    if form.startswith("padded"):
         inputs |= {"attention_mask": (places < cuts).long(), "labels": ids.where(places < cuts, -100)}
     if form.startswith("packed"):
         inputs["position_ids"] = positions = places.where(places < cuts, places - cuts)
@@ -88,7 +90,6 @@ def waits_for_cuda():
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("kind", "recipe"), [("llama", "delayed"), ("gemma3_text", "bf16"), ("qwen3_moe", "block")])
 def test_a_step_reads_no_more_than_with_sdpa(device, kind, recipe, form, counter):
-    """But for one read: where positions alone tell of packing, we fetch the bounds that `sdpa` spells out in a mask."""
     theirs = build(kind, device).bfloat16()
     theirs.set_attn_implementation("sdpa")
     theirs.set_experts_implementation("batched_mm")  # which reads nothing on any device
@@ -99,7 +100,7 @@ def test_a_step_reads_no_more_than_with_sdpa(device, kind, recipe, form, counter
             with counter() as reads:
                 model(**inputs).loss.backward()
         counts.append(reads)
-    assert counts[1] and len(counts[0]) <= len(counts[1]) + (form == "packed"), counts
+    assert counts[1] and len(counts[0]) <= len(counts[1]), counts
 
 
 def shapes(seed, longest):
@@ -149,7 +150,7 @@ def test_a_hundred_shapes_compile_few_kernels(device, monkeypatch, kind, recipe)
     totals = []
     for seed in 0, 1:
         for step, shape in enumerate(shapes(seed, 600)):
-            model(**batch(FORMS[step % 3], device, *shape)).loss.backward()
+            model(**batch(("plain", "padded", "packed")[step % 3], device, *shape)).loss.backward()
         totals.append(sum(map(len, forms.values())))
     by_kernel = {name: len(hashes) for name, hashes in forms.items()}
     assert totals[0] and totals[1] - totals[0] <= 10, (totals, by_kernel)  # a hundred further shapes add next to none

@@ -18,7 +18,8 @@ from ottava.common.attention import FAR, AttentionPlan, Band, fp8_of
 from ottava.common.recipe import Recipe
 from ottava.integrations.hook import NAME
 from ottava.integrations.transformers import masks
-from ottava.integrations.transformers.masks import Documents, Mask
+from ottava.integrations.transformers.masks import Mask
+from ottava.integrations.transformers.packing import Documents
 from ottava.kernels.attention.records import Call, Terms
 from ottava.pytorch.attention import core
 from ottava.pytorch.attention.arguments import broadcastable

@@ -4,37 +4,24 @@ transformers describes a mask by a function of indices, which it composes from a
 no `[queries, keys]` tensor is made. Anything else is evaluated as transformers would, and hides single scores.
 """
 
+import functools
+import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ottava.common.attention import FAR, Band, Span
+from ottava.integrations.transformers.packing import Documents, Positions
 from ottava.kernels.attention.records import DECODE, Sequences
 from ottava.pytorch.attention.sequences import Lengths, packed
-
-
-class Documents(NamedTuple):
-    """The sequences of a packed batch. They count tokens through all its rows."""
-
-    queries: Lengths
-    keys: Lengths
-
-    @staticmethod
-    def given(arguments: Mapping[str, Any]) -> "Documents | None":
-        """From the keyword arguments that transformers' collators add to a flattened batch, if they are there."""
-        queries = Lengths(arguments.get("cu_seq_lens_q"), None, arguments.get("max_length_q"))
-        keys = Lengths(arguments.get("cu_seq_lens_k"), None, arguments.get("max_length_k"))
-        if queries.bounds is None and keys.bounds is None:
-            return None
-        return Documents(keys if queries.bounds is None else queries, queries if keys.bounds is None else keys)
+from ottava.pytorch.runtime import internals
 
 
 def _as_tensor(operator: str) -> Callable[..., Any]:
@@ -178,7 +165,7 @@ def _intersection(functions: tuple[Any, ...]) -> _Pattern | None:
 class _Call(threading.local):
     """What the caller of the running model said of packing, and of attention's weights. See `watch`."""
 
-    positions: Tensor | None = None
+    positions: Positions | None = None
     documents: Documents | None = None
     wants_weights = False
 
@@ -199,8 +186,22 @@ def watch(model: nn.Module) -> None:
 
 
 def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    _call.positions, _call.documents = kwargs.get("position_ids"), Documents.given(kwargs)
+    positions, _call.documents = kwargs.get("position_ids"), Documents.given(kwargs)
+    may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and _call.documents is None
+    _call.positions = _fetch(model, positions) if may_pack else None
     _call.wants_weights = bool(kwargs.get("output_attentions"))
+
+
+@torch.compiler.disable
+def _fetch(model: nn.Module, positions: Tensor) -> Positions | None:
+    readable = not (is_tracing(positions) or positions.is_meta)
+    return Positions(positions) if readable and _takes_positions(type(model)) else None
+
+
+@functools.cache
+def _takes_positions(kind: Any) -> bool:
+    """Some decoders, such as BART's, count positions themselves, and ignore any that they are given."""
+    return "position_ids" in inspect.signature(kind.forward).parameters
 
 
 def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
@@ -258,10 +259,12 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
     batch, _, queries, keys = blank.shape
     mask = replace(blank, band=Band(pattern.behind, pattern.ahead, bottom_right=True))
     span: Any = Span(0, queries, 0, keys, diagonal, pattern.behind, pattern.ahead)  # type: ignore[arg-type]
+    on_host = None
     if real is not None:
         # A few queries run on kernels that take a mask anyway, so decoding never waits for the device.
         decoding = queries <= DECODE and queries < keys
-        padding = "anywhere" if decoding or is_tracing(real) else _padding(real)
+        on_host = None if decoding or is_tracing(real) else real.cpu().numpy()
+        padding = "anywhere" if on_host is None else _padding(on_host)
         if padding == "anywhere":
             mask = replace(mask, hidden=~real[:, None, None])
         elif padding == "around":
@@ -280,8 +283,8 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
         documents = (_call.documents or _labelled(pattern.labels)) if fits else None
         if documents is None:
             return None
-    elif self_attention and pattern.ahead == 0:
-        documents = _call.documents or _restarts(mask, real)
+    elif self_attention and pattern.ahead == 0 and (real is None or on_host is not None or _call.documents):
+        documents = _call.documents or _restarts(mask, on_host)
     else:
         return mask
     if _call.positions is not None:  # a model with two masks reads them once
@@ -289,33 +292,28 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
     return mask if documents is None else mask.in_documents(documents)
 
 
-def _padding(real: Tensor) -> str:
-    """Where the rows of `real` have padding: "nowhere", "around" one run of keys, or "anywhere". It waits once."""
-    runs = (real & ~F.pad(real, (1, 0))[:, :-1]).sum(1)
-    whole, broken = torch.stack((real.all(), (runs > 1).any())).tolist()
-    return "nowhere" if whole else "anywhere" if broken else "around"
+def _padding(real: np.ndarray) -> str:
+    """Where the rows of `real` have padding: "nowhere", "around" one run of keys, or "anywhere"."""
+    runs = (np.diff(real.astype(np.int8), prepend=0) > 0).sum(1)
+    return "nowhere" if real.all() else "anywhere" if (runs > 1).any() else "around"
 
 
 def _labelled(labels: Tensor) -> Documents | None:
-    """The runs of equal labels in each row, or None if a label may come back later in its row. It waits once."""
+    """The documents that transformers has found, from its labels or from the positions that it read them off."""
     if is_tracing(labels):
         return None
-    rows = labels.cpu().long().numpy()
-    steps = np.diff(rows, prepend=rows[:, :1] - 1)  # each row starts a document
-    if (steps < 0).any():
-        return None
-    bounds = np.append(np.flatnonzero(steps), steps.size).astype(np.int32)
-    lengths = Lengths(torch.from_numpy(bounds).to(labels.device, non_blocking=True), None, int(np.diff(bounds).max()))
-    return Documents(lengths, lengths)
+    if _call.positions is None or not _call.positions.fit(*labels.shape):
+        return Documents.of_runs(labels.cpu().long().numpy(), labels.device)
+    on_host = _call.positions.jumps(len(labels))
+    agree = (torch.from_numpy(on_host).to(labels.device, non_blocking=True) == labels).all()
+    internals.assert_on_device(agree, "this model packs by other positions than it is given; pass cu_seq_lens_q")
+    return Documents.of_runs(on_host, labels.device)
 
 
-def _restarts(mask: Mask, real: Tensor | None) -> Documents | None:
-    """The noted call's documents, if a row has several. As for flash attention, each starts at the lowest position."""
-    (batch, _, tokens, _), positions = mask.shape, _call.positions
-    if positions is None or positions.shape not in ((1, tokens), (batch, tokens)):
+def _restarts(mask: Mask, real: np.ndarray | None) -> Documents | None:
+    """The noted call's documents, if a row has several."""
+    batch, _, tokens, _ = mask.shape
+    if _call.positions is None or not _call.positions.fit(batch, tokens):
         return None
-    starts = (positions == positions.min()).to(mask.device).expand(batch, -1)
-    if real is not None:
-        starts = starts & real & (real.cumsum(1) > 1)
-    documents = _labelled(starts.cumsum(1))
-    return documents if documents is not None and len(documents.queries.offsets) > batch + 1 else None
+    labels = _call.positions.restarts(batch, real)
+    return Documents.of_runs(labels, mask.device) if (labels[:, 0] != labels[:, -1]).any() else None
