@@ -420,7 +420,8 @@ def test_arguments_that_we_lack_are_refused(device):
         attention.forward(model, x, x, x, None, indices=x)
 
 
-def test_each_part_of_a_composite_model(device):
+def composite(device):
+    """An adopted Gemma 3 with its vision tower, and its eager twin. Token 1 stands for an image."""
     vision = {"model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4, "vision_use_head": False}
     vision |= {name: SIZES[name] for name in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
     config = transformers.Gemma3Config(
@@ -428,8 +429,25 @@ def test_each_part_of_a_composite_model(device):
     )
     eager = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager").to(device)
     torch.nn.init.normal_(eager.model.multi_modal_projector.mm_input_projection_weight)
-    ours, ids = copy.deepcopy(eager), tokens(device, 1)
+    ours = copy.deepcopy(eager)
     assert attention.adopt(ours) is None
+    return ours, eager
+
+
+@pytest.mark.parametrize("image", [False, True])
+def test_a_composite_model_keeps_packed_documents_apart(device, image):
+    (ours, eager), ids, extra = composite(device), tokens(device, 1).clamp(min=2), {}
+    if image:
+        ids[:, 3:7] = 1
+        extra = {"token_type_ids": (ids == 1).long(), "pixel_values": torch.randn(1, 3, 8, 8, device=device)}
+    packed = positions([(9, TOKENS - 9)], device)
+    got = ours(ids, attention_mask=torch.ones_like(ids), position_ids=packed, **extra).logits
+    first = eager(ids, **extra).logits[:, :9]
+    assert error(got, torch.cat((first, eager(ids[:, 9:]).logits), 1)) < 1e-4
+
+
+def test_each_part_of_a_composite_model(device):
+    (ours, eager), ids = composite(device), tokens(device, 1)
     ids[:, 3:7] = 1
     arguments = {"token_type_ids": (ids == 1).long(), "pixel_values": torch.randn(1, 3, 8, 8, device=device)}
     with ottava.explain() as report:

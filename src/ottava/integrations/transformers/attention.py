@@ -172,7 +172,9 @@ def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collect
                 if id(config) not in obstacles:
                     _choose_ours(config)
             vars(layer)[_FP8] = None if layer in skipped else fp8
-            masks.watch(owner)
+    for module in model.modules():  # a multimodal model makes the masks for the language model inside it
+        if isinstance(module, PreTrainedModel) and any(_FP8 in vars(inner) for inner in module.modules()):
+            masks.watch(module)
     if layers and not obstacles and model._can_set_attn_implementation():
         _choose_ours(model.config)
     apart = [f"{name} does not use transformers' attention interface" for name in _attention_apart(model)]
@@ -186,7 +188,7 @@ def _choose_ours(config: PreTrainedConfig) -> None:
 
 
 def _attention_layers(module: nn.Module, owner: PreTrainedModel) -> Iterator[tuple[Any, PreTrainedModel]]:
-    """Each module that calls the attention interface, and the innermost model around it, which makes its masks."""
+    """Each module that calls the attention interface, and the innermost model around it."""
     owner = module if isinstance(module, PreTrainedModel) else owner
     if _uses_interface(module):
         yield module, owner

@@ -134,8 +134,7 @@ def _pattern(function: Any, within_labels: bool = False) -> _Pattern | None:
     """What a mask function means, read from the closures that transformers made it of; or None if we cannot tell."""
     if getattr(function, "__module__", None) != masking_utils.__name__ or hasattr(function, "__wrapped__"):
         return None
-    captured = dict(zip(function.__code__.co_freevars, (cell.cell_contents for cell in function.__closure__ or ())))
-    match function.__qualname__.partition(".")[0], captured:
+    match function.__qualname__.partition(".")[0], _captured(function):
         case "causal_mask_function", _:
             return _Pattern(ahead=0)
         case "bidirectional_mask_function", _:
@@ -154,6 +153,18 @@ def _pattern(function: Any, within_labels: bool = False) -> _Pattern | None:
     return None
 
 
+def _captured(function: Any) -> dict[str, Any]:
+    """The variables of a closure."""
+    cells = getattr(function, "__closure__", None)
+    return dict(zip(function.__code__.co_freevars, (cell.cell_contents for cell in cells))) if cells else {}
+
+
+def _builds_on_causal(function: Any) -> bool:
+    """Whether a mask function is the causal one with others laid over it, such as an image's tokens or chunks."""
+    parts = _captured(function).get("mask_functions", ())
+    return function is masking_utils.causal_mask_function or any(map(_builds_on_causal, parts))
+
+
 def _intersection(functions: tuple[Any, ...]) -> _Pattern | None:
     labels = [part.labels for part in map(_pattern, functions) if part is not None and part.labels is not None]
     parts = [part for function in functions if (part := _pattern(function, within_labels=bool(labels))) is not None]
@@ -162,15 +173,23 @@ def _intersection(functions: tuple[Any, ...]) -> _Pattern | None:
     return _Pattern(min(part.behind for part in parts), min(part.ahead for part in parts), *labels)
 
 
-class _Call(threading.local):
-    """What the caller of the running model said of packing, and of attention's weights. See `watch`."""
+@dataclass
+class _Call:
+    """What the caller of a running model said of packing, and of attention's weights. See `watch`."""
 
+    model: nn.Module | None = None
+    outer: "_Call | None" = None  # that of the model around this one
     positions: Positions | None = None
     documents: Documents | None = None
-    wants_weights = False
+    wants_weights: bool = False
 
 
-_call = _Call()
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.call = _Call()
+
+
+_running = _Running()
 
 
 def watch(model: nn.Module) -> None:
@@ -186,10 +205,10 @@ def watch(model: nn.Module) -> None:
 
 
 def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    positions, _call.documents = kwargs.get("position_ids"), Documents.given(kwargs)
-    may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and _call.documents is None
-    _call.positions = _fetch(model, positions) if may_pack else None
-    _call.wants_weights = bool(kwargs.get("output_attentions"))
+    positions, documents = kwargs.get("position_ids"), Documents.given(kwargs)
+    may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and documents is None
+    said = _fetch(model, positions) if may_pack else None, documents, bool(kwargs.get("output_attentions"))
+    _running.call = _Call(model, _running.call, *said)
 
 
 @torch.compiler.disable
@@ -205,7 +224,9 @@ def _takes_positions(kind: Any) -> bool:
 
 
 def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
-    _call.positions, _call.documents, _call.wants_weights = None, None, False
+    call = _running.call
+    if call.model is model and call.outer is not None:  # an earlier hook may have raised before `_note_call` ran
+        _running.call = call.outer
 
 
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
@@ -232,11 +253,11 @@ def _create(
     **hints: Any,  # for other implementations: the mask follows from the arguments above
 ) -> Mask | None:
     blank = Mask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), Band())
-    mask, pattern = None, _pattern(mask_function)
-    if pattern is not None and (attention_mask is None or attention_mask.ndim == 2):
+    mask, real, pattern, call = None, None, _pattern(mask_function), _running.call
+    if attention_mask is not None and attention_mask.ndim == 2:
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        if real is not None:
-            real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        real = real[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+    if pattern is not None and (attention_mask is None or real is not None):
         mask = _from_pattern(blank, pattern, real, q_offset - kv_offset)
     if mask is None:
         seen = masking_utils.sdpa_mask(
@@ -244,8 +265,10 @@ def _create(
             mask_function=mask_function, attention_mask=attention_mask, allow_is_causal_skip=False,
             use_vmap=use_vmap, device=device,
         )  # fmt: skip
-        return replace(blank, hidden=~seen, wants_weights=_call.wants_weights)
-    if _call.wants_weights:
+        mask = replace(blank, hidden=~seen)
+        if (call.positions or call.documents) and q_length == kv_length and _builds_on_causal(mask_function):
+            mask = _in_noted_documents(mask, None if real is None or call.documents else real.cpu().numpy())
+    if call.wants_weights:
         return replace(mask, wants_weights=True)
     hides_nothing = not mask.band.bounded and mask.sequences is None and mask.hidden is None
     return None if hides_nothing and allow_is_bidirectional_skip else mask
@@ -278,17 +301,22 @@ def _from_pattern(blank: Mask, pattern: _Pattern, real: Tensor | None, diagonal:
         mask = replace(mask, sequences=Sequences(table, queries, keys, own_bands=True))
 
     self_attention = level and queries == keys
-    if pattern.labels is not None:
-        fits = self_attention and pattern.labels.shape == (batch, queries)
-        documents = (_call.documents or _labelled(pattern.labels)) if fits else None
-        if documents is None:
-            return None
-    elif self_attention and pattern.ahead == 0 and (real is None or on_host is not None or _call.documents):
-        documents = _call.documents or _restarts(mask, on_host)
-    else:
-        return mask
-    if _call.positions is not None:  # a model with two masks reads them once
-        _call.positions, _call.documents = None, documents
+    if pattern.labels is None:
+        return _in_noted_documents(mask, on_host) if self_attention and pattern.ahead == 0 else mask
+    fits = self_attention and pattern.labels.shape == (batch, queries)
+    documents = (_running.call.documents or _labelled(pattern.labels)) if fits else None
+    return None if documents is None else _kept_to(documents, mask)
+
+
+def _in_noted_documents(mask: Mask, real: np.ndarray | None) -> Mask:
+    """A mask of causal self-attention, kept to any documents that the model's caller has packed."""
+    return _kept_to(_running.call.documents or _restarts(mask, real), mask)
+
+
+def _kept_to(documents: Documents | None, mask: Mask) -> Mask:
+    call = _running.call
+    if call.positions is not None:  # a model with two masks reads them once
+        call.positions, call.documents = None, documents
     return mask if documents is None else mask.in_documents(documents)
 
 
@@ -302,9 +330,10 @@ def _labelled(labels: Tensor) -> Documents | None:
     """The documents that transformers has found, from its labels or from the positions that it read them off."""
     if is_tracing(labels):
         return None
-    if _call.positions is None or not _call.positions.fit(*labels.shape):
+    positions = _running.call.positions
+    if positions is None or not positions.fit(*labels.shape):
         return Documents.of_runs(labels.cpu().long().numpy(), labels.device)
-    on_host = _call.positions.jumps(len(labels))
+    on_host = positions.jumps(len(labels))
     agree = (torch.from_numpy(on_host).to(labels.device, non_blocking=True) == labels).all()
     internals.assert_on_device(agree, "this model packs by other positions than it is given; pass cu_seq_lens_q")
     return Documents.of_runs(on_host, labels.device)
@@ -312,8 +341,8 @@ def _labelled(labels: Tensor) -> Documents | None:
 
 def _restarts(mask: Mask, real: np.ndarray | None) -> Documents | None:
     """The noted call's documents, if a row has several."""
-    batch, _, tokens, _ = mask.shape
-    if _call.positions is None or not _call.positions.fit(batch, tokens):
+    (batch, _, tokens, _), positions = mask.shape, _running.call.positions
+    if positions is None or not positions.fit(batch, tokens):
         return None
-    labels = _call.positions.restarts(batch, real)
+    labels = positions.restarts(batch, real)
     return Documents.of_runs(labels, mask.device) if (labels[:, 0] != labels[:, -1]).any() else None
