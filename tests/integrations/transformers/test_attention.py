@@ -1,5 +1,6 @@
 """Our attention inside transformers' models, against their own eager attention in FP32."""
 
+import contextlib
 import copy
 import inspect
 import pickle
@@ -11,6 +12,7 @@ from support.hardware import GPUS
 from support.programs import python
 
 import ottava
+import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
 from ottava.pytorch.attention import backends, core
 
@@ -263,6 +265,23 @@ def test_fp8_follows_the_recipe(device):
             model(tokens(device), attention_mask=padding("both", device)).logits.sum().backward()
         assert sum(n for d, n in report.calls.items() if d.op == "attention" and "FP8" in d.problem) == count
         assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_fp8_follows_prepare_and_autocast_also_in_a_checkpoint(device):
+    model, fp8 = build("llama", device, head_dim=64).bfloat16(), Float8CurrentScaling(fp8_dpa=True)
+    attention.adopt(model, fp8)
+    model.gradient_checkpointing_enable()
+
+    def in_fp8(context):
+        with ottava.explain() as report:
+            with context:
+                logits = model(tokens(device)).logits
+            logits.sum().backward()
+        return {"FP8" in decision.problem for decision in report if decision.op == "attention"}
+
+    assert in_fp8(contextlib.nullcontext()) == {True} and in_fp8(te.autocast(enabled=False)) == {False}
+    ottava.prepare(model, None)
+    assert in_fp8(contextlib.nullcontext()) == {False} and in_fp8(te.autocast(recipe=fp8)) == {True}
 
 
 def batches(device, batch=3, length=TOKENS):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ottava.common.attention import FAR, AttentionPlan, Band, fp8_of
+from ottava.common.attention import FAR, AttentionPlan, Band
 from ottava.common.recipe import Recipe
 from ottava.integrations.hook import NAME
 from ottava.integrations.transformers import masks
@@ -23,6 +23,7 @@ from ottava.integrations.transformers.packing import Documents
 from ottava.kernels.attention.records import Call, Terms
 from ottava.pytorch.attention import core
 from ottava.pytorch.attention.arguments import broadcastable
+from ottava.pytorch.attention.precision import ATTRIBUTE, Precision, precision_of
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.tools.adoption import original_class, written_in
@@ -33,7 +34,6 @@ _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache")
 # Beside the parameters of `forward`. The core takes its determinism from torch, and masks bring the positions.
 _UNDERSTOOD = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids", "deterministic")
 _REPLACEABLE = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
-_FP8 = "_ottava_fp8"  # an attention module's attribute, for its `AttentionPlan.fp8`
 
 
 def forward(
@@ -83,7 +83,9 @@ def forward(
 
     layout = "bshd" if mask.documents is None else "thd"
     scale = dim**-0.5 if scaling is None else float(scaling)
-    plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout), fp8=getattr(module, _FP8, None))
+    precision = precision_of(module)
+    fp8 = None if precision is None else precision.resolve()
+    plan = AttentionPlan(layout, mask.band, scale, float(softcap or 0), float(dropout), fp8=fp8)
     seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=q.device) if dropout else None
     sinks = None if s_aux is None else broadcastable("s_aux", s_aux.flatten(), (heads,), q)
     wants_weights = output_attentions or (isinstance(attention_mask, Mask) and attention_mask.wants_weights)
@@ -159,21 +161,20 @@ def _weights(
 def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collection[nn.Module] = ()) -> str | None:
     """Switch `model` to our attention. Returns None, or a sentence that says which parts were left, and why.
 
-    Attention stays in 16 bits unless `recipe` has `fp8_dpa`, and in `skipped` modules even then.
+    It follows `recipe`, `prepare` and `autocast` as `DotProductAttention` does. In `skipped` modules it is never FP8.
     """
     own_configs(model)
     layers = list(_attention_layers(model, model))
     # A config chooses for all the layers that read it, so one that must be left holds the others back.
     obstacles = {id(layer.config): why for layer, owner in layers if (why := _obstacle(layer, owner))}
-    fp8 = fp8_of(recipe, bf16_backward=False)
     for layer, owner in layers:
         if id(layer.config) not in obstacles:
             for config in (layer.config, owner.config):
                 if id(config) not in obstacles:
                     _choose_ours(config)
-            vars(layer)[_FP8] = None if layer in skipped else fp8
+            vars(layer)[ATTRIBUTE] = None if layer in skipped else Precision(recipe)
     for module in model.modules():  # a multimodal model makes the masks for the language model inside it
-        if isinstance(module, PreTrainedModel) and any(_FP8 in vars(inner) for inner in module.modules()):
+        if isinstance(module, PreTrainedModel) and any(ATTRIBUTE in vars(inner) for inner in module.modules()):
             masks.watch(module)
     if layers and not obstacles and model._can_set_attn_implementation():
         _choose_ours(model.config)

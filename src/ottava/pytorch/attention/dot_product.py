@@ -1,7 +1,6 @@
 """`DotProductAttention`: Transformer Engine's arguments, resolved into one call of the core."""
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ottava.common.attention import LAYOUTS, AttentionPlan, Band, Fp8, MaskType, band_of, fp8_of, mask_type
-from ottava.common.recipe import Recipe
+from ottava.common.attention import LAYOUTS, AttentionPlan, Band, Fp8, MaskType, band_of, mask_type
 from ottava.kernels.attention.records import Call, Sequences, Terms
 from ottava.pytorch.attention import arguments, core, flex, masks
 from ottava.pytorch.attention.context_parallel import context
@@ -18,13 +16,12 @@ from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStr
 from ottava.pytorch.attention.context_parallel.shard import Offsets
 from ottava.pytorch.attention.inference import Cached, InferenceParams
 from ottava.pytorch.attention.masks import Bounds, Mask, Masked, Masks
+from ottava.pytorch.attention.precision import Precision
 from ottava.pytorch.attention.sequences import Lengths, Policies, Side, check_whole, completed, packed, tabulate
 from ottava.pytorch.module.parameters import Initialized, placement, sharded
 from ottava.pytorch.module.settings import Configured
 from ottava.pytorch.parallel.tensor import local_size, regrouped, tensor_ranks
 from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
-from ottava.pytorch.scaling.autocast import current_scope
-from ottava.pytorch.scaling.replay import ReplayLog
 
 Window = tuple[int, int] | None
 
@@ -96,8 +93,7 @@ class DotProductAttention(Configured, Initialized):
         self.attention_dropout, self.return_max_logit = float(attention_dropout), return_max_logit
         self.layer_number, self.name, self.tp_group, self.tp_size = layer_number, name, tp_group, ranks.size
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
-        self._bound: Recipe | None = None
-        self._log: ReplayLog[Fp8 | None] = ReplayLog()
+        self._ottava_precision = Precision()
         if softmax_type == "learnable":
             self._add_parameter(
                 "softmax_offset", (self._heads.queries,), placement(device, None), nn.init.zeros_, **sharded(0)
@@ -340,26 +336,12 @@ class DotProductAttention(Configured, Initialized):
             raise NotImplementedError("score_mod combines with causal masks and windows only; put the rest inside it")
         return flex.run(call, score_mod)
 
-    def _bind(self, recipe: Recipe | None) -> None:
-        self._bound = copy.copy(recipe)
-
     def _resolve_fp8(self, bf16_backward: bool, fp8_output: bool, cached: bool) -> Fp8 | None:
-        """This call's FP8 plan. As for the linear layers, a checkpoint's replay takes what the original call found."""
-        if torch.compiler.is_compiling():
-            fp8 = self._current_fp8(bf16_backward)
-        else:
-            fp8 = self._log.resolve(lambda: self._current_fp8(bf16_backward), lambda original: original)
+        fp8 = self._ottava_precision.resolve(bf16_backward)
         if fp8 is not None and (fp8_output or cached):
             other = "fp8_output=True" if fp8_output else "inference_params"
             raise NotImplementedError(f"FP8 attention with {other} is not implemented; set fp8_dpa=False for this call")
         return fp8
-
-    def _current_fp8(self, bf16_backward: bool) -> Fp8 | None:
-        scope = current_scope()
-        if scope is None:
-            return fp8_of(self._bound, bf16_backward)
-        recipe = scope.recipe if scope.explicit or self._bound is None else self._bound
-        return fp8_of(recipe, bf16_backward) if scope.enabled and not scope.calibrating else None
 
 
 def _aligned_to_cache(mask: MaskType, band: Band) -> Band:

@@ -7,6 +7,7 @@ from torch import nn
 from ottava.common.recipe import Recipe
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.attention.dot_product import DotProductAttention
+from ottava.pytorch.attention.precision import precision_of
 from ottava.pytorch.linear.state import state_of
 from ottava.pytorch.runtime.checks import check_model
 from ottava.pytorch.scaling.autocast import checked_recipe
@@ -20,9 +21,9 @@ def takes_recipe(module: nn.Module) -> bool:
 
 
 def bind(module: nn.Module, recipe: Recipe | None) -> None:
-    """Bind `recipe` to a module that `takes_recipe`."""
-    if isinstance(module, DotProductAttention):
-        module._bind(recipe)
+    """Bind `recipe` to a module that `takes_recipe`, or to someone else's attention that runs as ours."""
+    if (precision := precision_of(module)) is not None:
+        precision.bind(recipe)
     elif (state := state_of(module)) is not None:
         state.bind(recipe, next((p.device for p in module.parameters()), default_device()))
 
@@ -33,7 +34,7 @@ def prepare(model: Model, recipe: Recipe | None) -> Model:
     The layers then use it with no `autocast` around them. `recipe=None` unbinds. Returns `model`.
     """
     check_model(model)
-    layers = list(filter(takes_recipe, model.modules()))
+    layers = [module for module in model.modules() if takes_recipe(module) or precision_of(module)]
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, has no Ottava layers; build it from ottava.pytorch's")
     for layer in layers:
