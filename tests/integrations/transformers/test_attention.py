@@ -485,6 +485,13 @@ def test_a_shared_config_and_a_saved_one_stay_plain(device, tmp_path):
     assert "ottava" not in (tmp_path / "config.json").read_text()
 
 
+def test_a_model_still_shares_its_config_with_the_converted_one_inside_it(device):
+    model = build("llama", device)
+    ottava.convert(model.model, "bf16")
+    model.config.output_hidden_states = True
+    assert len(model(tokens(device)).hidden_states) == 3
+
+
 @pytest.mark.slow
 def test_a_pickle_runs_in_a_new_process(tmp_path):
     torch.save(pair("llama", torch.device("cpu"))[0], tmp_path / "model.pt")

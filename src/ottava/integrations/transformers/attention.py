@@ -163,7 +163,8 @@ def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collect
 
     It follows `recipe`, `prepare` and `autocast` as `DotProductAttention` does. In `skipped` modules it is never FP8.
     """
-    own_configs(model)
+    if model.base_model is not model:  # a bare one may lie inside a model with a head, which must share its config
+        own_configs(model)
     layers = list(_attention_layers(model, model))
     # A config chooses for all the layers that read it, so one that must be left holds the others back.
     obstacles = {id(layer.config): why for layer, owner in layers if (why := _obstacle(layer, owner))}
