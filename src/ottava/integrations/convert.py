@@ -65,7 +65,7 @@ def convert(
         raise ValueError("\n".join(["model has no linear layer that can be converted", *report_lines(report.left)]))
 
     if integration is not None:
-        integration.adopt_parts(model, request, set(chosen.values()), report)
+        integration.adopt_parts(model, request, {module: name for name, module in chosen.items()}, report)
     for name, module in chosen.items():
         if not takes_recipe(module):
             conversion.adopt_linear(module, name)

@@ -9,6 +9,7 @@ from support.common import QUANTIZED, RECIPES, assert_identical, error, scaling_
 
 import ottava
 import ottava.pytorch as te
+from ottava.pytorch.linear.state import state_of
 
 transformers = pytest.importorskip("transformers")
 
@@ -249,3 +250,13 @@ def test_the_head_is_quantized_when_asked(device, how):
     assert 0.01 < error(got["lm_head.weight"], want["lm_head.weight"]) < 0.2
     assert 0.01 < monitor.read()["lm_head", "weight"].error < 0.05
     assert_close(trained(ottava.keep_high_precision(model), ids), want)
+
+
+def test_a_head_that_awaits_its_recipe_stays_fused(device):
+    (model, theirs), ids = pair("llama", device), tokens(device)
+    assert "loss" in ottava.convert(model, "bf16", quantize_head=True).fused
+    with ottava.explain() as report:
+        assert_close(trained(model, ids), want := trained(theirs, ids))
+    assert report.backends("linear_cross_entropy") and state_of(model.lm_head).name == "lm_head"
+    ottava.prepare(model.lm_head, RECIPES["current"]())
+    assert 0.01 < error(trained(model, ids)["lm_head.weight"], want["lm_head.weight"]) < 0.2

@@ -41,8 +41,15 @@ def pair(device, family="llama", recipe=None, **options):
     config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES.get(family, {}), **options)
     stock = transformers.AutoModelForCausalLM.from_config(config).to(device)
     ours = copy.deepcopy(stock)
-    assert head.adopt(ours, recipe=recipe) is None
+    quantize(ours, recipe)
     return ours, stock
+
+
+def quantize(model, recipe):
+    """Adopt the head, in high precision if `recipe` is None."""
+    assert head.adopt(model, recipe and {model.lm_head: "lm_head"}) is None
+    if recipe:
+        ottava.prepare(model, recipe)
 
 
 def batch(device):
@@ -92,7 +99,7 @@ def test_a_multimodal_model_inside_another_module(device, no_logits):
     config = transformers.LlavaConfig(text_config=dict(SIZES), vision_config=vision | {"image_size": 28})
     stock = transformers.LlavaForConditionalGeneration(config).to(device)
     ours = copy.deepcopy(stock)
-    assert head.adopt(torch.nn.ModuleDict({"policy": ours}), recipe=None) is None
+    assert head.adopt(torch.nn.ModuleDict({"policy": ours})) is None
     assert_same_step(ours, stock)
 
 
@@ -190,7 +197,7 @@ def test_the_recipe_is_the_one_adopted_with(device):
     ours, stock = pair(device)
     with under("current"):
         assert_same_step(ours, stock)
-    assert head.adopt(ours, recipe=Float8CurrentScaling()) is None
+    quantize(ours, Float8CurrentScaling())
     inputs = batch(device)
     assert 0.005 < error(step(ours, distilled)[1], step(stock, distilled)[1]) < 0.15
     plain = ours(inputs["input_ids"]).logits
@@ -218,10 +225,10 @@ def test_what_cannot_be_fused_gets_plain_logits(device):
     for model in ours, stock:
         model.lm_head.register_forward_hook(lambda module, args, logits: logits.flip(-1))
     assert_same_step(ours, stock, fused=False)
-    assert "hooks" in head.adopt(stock, recipe=None)
+    assert "hooks" in head.adopt(stock)
     stock.loss_function = lambda logits, **_: logits.sum()
-    assert "not that of a causal" in head.adopt(stock, recipe=None)
-    assert "no transformers model" in head.adopt(stock.model, recipe=None)
+    assert "not that of a causal" in head.adopt(stock)
+    assert "no transformers model" in head.adopt(stock.model)
 
 
 def test_threads_do_not_share_their_labels(device):
@@ -252,7 +259,7 @@ def test_lora_after_adoption(device, targets):
 
     ours, stock = map(wrapped, pair(device))
     assert_same_step(ours, stock, fused="lm_head" not in targets)
-    assert (head.adopt(ours, recipe=None) is None) == ("lm_head" not in targets)
+    assert (head.adopt(ours) is None) == ("lm_head" not in targets)
 
 
 @pytest.mark.slow

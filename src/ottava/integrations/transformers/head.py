@@ -6,7 +6,7 @@ ends. Where there are labels, the head returns `LazyLogits`, and the loss functi
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
-from ottava.common.recipe import Recipe
 from ottava.integrations.transformers.logits import LazyLogits, lazy_logits
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear import node as linear
@@ -29,25 +28,24 @@ from ottava.pytorch.loss.objective import Objective
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.tools import adoption
-from ottava.pytorch.tools.prepare import bind
 from ottava.pytorch.tools.survey import whole_shape
 
 _SHARDERS = ("torch.distributed.fsdp", "deepspeed")  # whose hooks gather a module's weights around its call
 _Use = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (hidden, weight, bias)
 
 
-def adopt(model: nn.Module, *, recipe: Recipe | None) -> str | None:
+def adopt(model: nn.Module, quantized: Mapping[nn.Module, str] | None = None) -> str | None:
     """Fuse the head of each causal language model in `model` with its loss. Returns why none was, or else None.
 
-    The head multiplies under `recipe`, with or without labels. None keeps it in high precision, even in an `autocast`.
+    A head that `quantized` names takes recipes. Any other stays in high precision, even in an `autocast`.
     """
     reasons = []
     for owner, head in _heads(model):
         reasons.append(_loss_obstacle(owner) or _head_obstacle(head))
         if reasons[-1] is None:
             adoption.adopt(head, _Head)
-            vars(head)[ATTRIBUTE] = None if recipe is None else state_of(head) or LayerState()
-            bind(head, recipe)
+            name = (quantized or {}).get(head)
+            vars(head)[ATTRIBUTE] = None if name is None else state_of(head) or LayerState(name)
             owner.loss_function = causal_lm_loss
     if None in reasons:
         return None

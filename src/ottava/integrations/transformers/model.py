@@ -19,8 +19,8 @@ def judge_experts(module: nn.Module, min_features: int) -> Verdict:
     return Verdict(description, size_obstacle(sizes.hidden, sizes.ffn, min_features))
 
 
-def adopt_parts(model: nn.Module, request: Request, quantized: set[nn.Module], report: Conversion) -> None:
-    """Depth 2: experts, attention and the loss. `quantized` has the modules that are to take the recipe."""
+def adopt_parts(model: nn.Module, request: Request, quantized: dict[nn.Module, str], report: Conversion) -> None:
+    """Depth 2: experts, attention and the loss. `quantized` names the modules that are to take the recipe."""
     for name, module in model.named_modules():
         if is_experts(module) and module not in request.skipped and experts.obstacle(module) is None:
             experts.adopt(module, name)  # those that are too small to quantize still gain from the grouped GEMMs
@@ -29,15 +29,17 @@ def adopt_parts(model: nn.Module, request: Request, quantized: set[nn.Module], r
         prefix = f"{name}: " if name else ""
         _note(report, f"{prefix}attention", "Ottava's kernels", attention.adopt(inner, request.recipe, request.skipped))
         if (output := inner.get_output_embeddings()) is not None:
-            obstacle = _adopt_head(inner, output, request, output in quantized)
+            obstacle = _adopt_head(inner, output, request, quantized)
             _note(report, f"{prefix}loss", "with the head, never holding all logits", obstacle)
 
 
-def _adopt_head(model: PreTrainedModel, output: nn.Module, request: Request, quantized: bool) -> str | None:
+def _adopt_head(
+    model: PreTrainedModel, output: nn.Module, request: Request, quantized: dict[nn.Module, str]
+) -> str | None:
     if request.plain_logits or output in request.skipped:
         head.release(model)
         return "plain_logits=True" if request.plain_logits else "the head is in skip"
-    return head.adopt(model, recipe=request.recipe if quantized else None)
+    return head.adopt(model, quantized)
 
 
 def adopt_blocks(model: nn.Module, request: Request, report: Conversion) -> None:
