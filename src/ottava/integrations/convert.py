@@ -7,9 +7,11 @@ from torch import nn
 
 from ottava.common.recipe import RECIPES, DelayedScaling, Recipe
 from ottava.integrations.records import Conversion, Request, Verdict
+from ottava.pytorch.attention.precision import precision_of
 from ottava.pytorch.runtime.checks import check_choice, check_sizes
 from ottava.pytorch.scaling.autocast import checked_recipe, get_default_recipe
 from ottava.pytorch.tools import conversion, survey
+from ottava.pytorch.tools.adoption import Adopted
 from ottava.pytorch.tools.conversion import report_lines
 from ottava.pytorch.tools.precision import Selection, selected
 from ottava.pytorch.tools.prepare import bind, takes_recipe
@@ -17,6 +19,7 @@ from ottava.pytorch.tools.survey import is_linear
 
 MIN_FEATURES = 128  # a narrower GEMM gains less from quantization than its casts cost
 _MODELS = "transformers.models.", "transformers.modeling_utils"
+_INTEGRATION = "ottava.integrations.transformers.model"
 
 
 def convert(
@@ -66,6 +69,8 @@ def convert(
 
     if integration is not None:
         integration.adopt_parts(model, request, {module: name for name, module in chosen.items()}, report)
+    elif depth == 1 and any(map(_is_taken_deeper, model.modules())):
+        importlib.import_module(_INTEGRATION).release(model)
     for name, module in chosen.items():
         if not takes_recipe(module):
             conversion.adopt_linear(module, name)
@@ -110,7 +115,14 @@ def _transformers_integration(model: nn.Module, depth: int, report: Conversion) 
     if reason := releases.too_old():
         report.unfused[""] = reason
         return None
-    return importlib.import_module("ottava.integrations.transformers.model")
+    return importlib.import_module(_INTEGRATION)
+
+
+def _is_taken_deeper(module: nn.Module) -> bool:
+    """Whether an earlier `convert` has taken this module over at depth 2 or 3."""
+    if isinstance(module, Adopted):
+        return not isinstance(module, conversion.ConvertedLinear)
+    return precision_of(module) is not None and not takes_recipe(module)
 
 
 def _share_of_work(model: nn.Module, converted: set[nn.Module]) -> float:

@@ -260,3 +260,12 @@ def test_a_head_that_awaits_its_recipe_stays_fused(device):
     assert report.backends("linear_cross_entropy") and state_of(model.lm_head).name == "lm_head"
     ottava.prepare(model.lm_head, RECIPES["current"]())
     assert 0.01 < error(trained(model, ids)["lm_head.weight"], want["lm_head.weight"]) < 0.2
+
+
+def test_converting_again_at_depth_1_gives_back_all_but_the_gemms(device):
+    (model, theirs), ids = pair("mixtral", device), tokens(device)
+    ottava.convert(model, "bf16", depth=1)
+    with ottava.explain() as report:
+        assert_close(trained(model, ids), trained(theirs, ids))
+    assert not any(report.backends(op) for op in ("attention", "fusion", "norm", "linear_cross_entropy"))
+    assert model.config._attn_implementation == "eager"

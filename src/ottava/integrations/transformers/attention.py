@@ -34,6 +34,7 @@ _REFUSED = ("indices", "block_indices", "sinks", "head_mask", "cache")
 # Beside the parameters of `forward`. The core takes its determinism from torch, and masks bring the positions.
 _UNDERSTOOD = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "position_ids", "deterministic")
 _REPLACEABLE = re.compile(r"eager|sdpa|flex_attention|flash_attention_\d")
+_REPLACED = "_ottava_replaced"  # a module's attribute, for the implementation that `adopt` took out of its config
 
 
 def forward(
@@ -170,23 +171,36 @@ def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collect
     obstacles = {id(layer.config): why for layer, owner in layers if (why := _obstacle(layer, owner))}
     for layer, owner in layers:
         if id(layer.config) not in obstacles:
-            for config in (layer.config, owner.config):
-                if id(config) not in obstacles:
-                    _choose_ours(config)
+            for module in (owner, layer):
+                if id(module.config) not in obstacles:
+                    _choose_ours(module)
             vars(layer)[ATTRIBUTE] = None if layer in skipped else Precision(recipe)
     for module in model.modules():  # a multimodal model makes the masks for the language model inside it
         if isinstance(module, PreTrainedModel) and any(ATTRIBUTE in vars(inner) for inner in module.modules()):
             masks.watch(module)
     if layers and not obstacles and model._can_set_attn_implementation():
-        _choose_ours(model.config)
+        _choose_ours(model)
     apart = [f"{name} does not use transformers' attention interface" for name in _attention_apart(model)]
     if not layers and not apart:
         return f"no layer of {type(model).__name__} uses transformers' attention interface"
     return "; ".join(dict.fromkeys([*obstacles.values(), *apart])) or None
 
 
-def _choose_ours(config: PreTrainedConfig) -> None:
-    config._attn_implementation_internal = NAME  # the property would set the sub-configs too
+def _choose_ours(module: Any) -> None:
+    if module.config._attn_implementation != NAME:
+        vars(module)[_REPLACED] = module.config._attn_implementation
+        module.config._attn_implementation_internal = NAME  # the property would set the sub-configs too
+
+
+def release(model: Any) -> None:
+    """Undo `adopt`."""
+    for module in model.modules():
+        if _uses_interface(module):
+            vars(module).pop(ATTRIBUTE, None)
+        if _REPLACED in vars(module):
+            replaced = vars(module).pop(_REPLACED)
+            if module.config._attn_implementation == NAME:
+                module.config._attn_implementation_internal = replaced
 
 
 def _attention_layers(module: nn.Module, owner: PreTrainedModel) -> Iterator[tuple[Any, PreTrainedModel]]:

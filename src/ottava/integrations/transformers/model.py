@@ -58,6 +58,14 @@ def adopt_blocks(model: nn.Module, request: Request, report: Conversion) -> None
         _note(report, name, known[name][1].fused, reason)
 
 
+def release(model: nn.Module) -> None:
+    """Back to depth 1. Experts stay ours, as linears do."""
+    attention.release(model)
+    head.release(model)
+    for module in model.modules():
+        blocks.release(module)
+
+
 def _note(report: Conversion, part: str, fused: str | None, obstacle: str | None) -> None:
     if obstacle is not None:
         report.unfused[part] = obstacle
