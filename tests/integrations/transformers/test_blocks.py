@@ -269,3 +269,14 @@ def test_converting_again_at_depth_1_gives_back_all_but_the_gemms(device):
         assert_close(trained(model, ids), trained(theirs, ids))
     assert not any(report.backends(op) for op in ("attention", "fusion", "norm", "linear_cross_entropy"))
     assert model.config._attn_implementation == "eager"
+
+
+def test_pruned_experts_can_be_converted_again(device):
+    models = pair("mixtral", device)
+    for block in (layer.mlp for model in models for layer in model.model.layers):
+        for module in block.gate, block.experts:
+            module.num_experts = 3
+            for name, weight in list(module.named_parameters()):
+                setattr(module, name, torch.nn.Parameter(weight[:3].clone()))
+    ottava.convert(models[0], "bf16")
+    assert_close(*(trained(model, tokens(device)) for model in models))

@@ -93,7 +93,7 @@ def test_against_eager_experts(device, kind):
     assert_close(got, step(module, inputs))
     assert report.backends("grouped_gemm") and bool(report.backends("grouped_epilogue")) == KINDS[kind][3]
     assert not report.backends("gather_experts")
-    assert experts.features(ours) == (EXPERTS, HIDDEN, FFN, TOP_K)
+    assert experts.features(ours) == (EXPERTS, HIDDEN, FFN)
     assert list(ours.state_dict()) == list(module.state_dict())
     assert all(p.grad.stride() == p.stride() for p in ours.parameters())
 
@@ -293,7 +293,7 @@ def test_parameters_may_be_emptied_between_passes(device, name):
         return out
 
     fill(True), fill(False)
-    assert experts.obstacle(module) is None and experts.features(module)[:3] == (EXPERTS, HIDDEN, FFN)
+    assert experts.obstacle(module) is None and experts.features(module) == (EXPERTS, HIDDEN, FFN)
     experts.adopt(module, "experts")
     assert_identical(step(module, inputs, name, gathered), want)
 

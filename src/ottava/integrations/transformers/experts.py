@@ -26,14 +26,12 @@ from ottava.pytorch.tools import adoption, survey
 
 _REGISTRY = "transformers.integrations.moe"
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"  # which the registry's decorator sets
-_TOP_K = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"  # as configs call it
 
 
 class Features(NamedTuple):
     experts: int
     hidden: int
     ffn: int  # the inputs of the second linear
-    top_k: int | None  # None if the config does not say
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -45,8 +43,7 @@ def features(module: Any) -> Features:
     """The sizes of experts that have no `obstacle`."""
     experts, rows, columns = survey.whole_shape(module.down_proj)
     hidden, ffn = (columns, rows) if module.is_transposed else (rows, columns)
-    said = (getattr(module.config, name, None) for name in _TOP_K)
-    return Features(experts, hidden, ffn, next((count for count in said if isinstance(count, int)), None))
+    return Features(experts, hidden, ffn)
 
 
 def obstacle(module: Any) -> str | None:
@@ -73,10 +70,13 @@ def _weights_obstacle(weights: list[Tensor]) -> str | None:
 
 def adopt(module: Any, name: str) -> None:
     """Make experts that have no `obstacle` run as ours, in place, whichever implementation their config names."""
-    if not isinstance(module, _Converted):
-        state = state_of(module) or _attach_state(module)
-        state.rename(name, module.down_proj.device)
-        adoption.adopt(module, _Converted)
+    state = state_of(module)
+    if state is None or state.experts != features(module).experts:  # some may have been pruned since
+        state = _attach_state(module)
+    elif isinstance(module, _Converted):
+        return
+    state.rename(name, module.down_proj.device)
+    adoption.adopt(module, _Converted)
 
 
 class _Converted(adoption.Adopted, Holder):
@@ -121,7 +121,7 @@ def _state_for(module: nn.Module, experts: int) -> LayerState:
         module.register_load_state_dict_post_hook(_unfit_after_loading)
     if state.experts != experts:
         raise ValueError(
-            f"{_label(module)} had {state.experts} experts, and now has {experts}; convert after splitting them"
+            f"{_label(module)} had {state.experts} experts, and now has {experts}; convert after splitting or pruning them"
         )
     return state
 
