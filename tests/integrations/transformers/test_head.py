@@ -185,6 +185,33 @@ def test_stale_logits_raise(device):
             out.logits.sum()
 
 
+def test_a_step_by_hand_makes_logits_stale_too():
+    ours, _ = pair(cpu := torch.device("cpu"))  # on a GPU the check is an assertion, which ends the process
+    out = ours(**batch(cpu))
+    out.loss.backward()
+    ours.lm_head.weight.data -= ours.lm_head.weight.grad
+    with pytest.raises(RuntimeError, match="plain_logits=True"):
+        out.logits.sum()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_copy_of_the_logits_and_those_of_a_frozen_head_outlive_a_step(device, frozen):
+    ours, stock = pair(device)
+    ours.lm_head.requires_grad_(not frozen)
+    out = ours(**batch(device))
+    kept = out.logits if frozen else out.logits.detach().clone()
+    out.loss.backward()
+    torch.optim.SGD(ours.parameters(), lr=1).step()
+    assert error(kept, stock(**batch(device)).logits) < TOLERANCE
+
+
+def test_lazy_logits_refuse_to_change_shape_in_place(device):
+    logits = pair(device)[0](**batch(device)).logits
+    with pytest.raises(RuntimeError, match="without the underscore"):
+        logits.transpose_(1, 2)
+    assert not logits.detach_().requires_grad
+
+
 def test_torch_autocast_with_fp32_parameters(device):
     ours, stock = pair(device)
     for model in ours, stock:

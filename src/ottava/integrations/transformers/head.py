@@ -31,6 +31,10 @@ from ottava.pytorch.tools import adoption
 from ottava.pytorch.tools.survey import whole_shape
 
 _SHARDERS = ("torch.distributed.fsdp", "deepspeed")  # whose hooks gather a module's weights around its call
+_STALE = (
+    "these logits are computed on demand, and the head's weights or input have changed since the model was called; "
+    "read them before the optimizer steps, or convert with plain_logits=True"
+)
 _Use = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (hidden, weight, bias)
 
 
@@ -178,7 +182,10 @@ class _HeadCall:
         if self.under_zero3 or internals.under_fsdp(head):
             with torch.inference_mode(False):
                 self.sentinel = torch.empty(0)
+        self.stepped = self.sentinel is not None or any(tensor.requires_grad for tensor in _parameters(head))
         self.stamp, self.hooks_have_run = self._stamp(), False
+        # A write through `.data` changes no stamp, so one column of the weight is kept to compare.
+        self.column = weight.detach()[:, 0].clone() if self.is_whole and self.sentinel is None else None
 
     @property
     def can_wait(self) -> bool:
@@ -187,15 +194,15 @@ class _HeadCall:
 
     def _stamp(self) -> object | None:
         """A value that changes with the weights or the hidden states. None if that cannot be detected."""
-        weights = stamp(_parameters(self.head) if self.sentinel is None else (self.sentinel,))
-        return None if weights is None else (weights, stamp((self.hidden,)))
+        weights = stamp(_parameters(self.head) if self.sentinel is None else (self.sentinel,), self.stepped)
+        return None if weights is None else (weights, stamp((self.hidden,), stepped=False))
 
     def _check_unchanged(self) -> None:
         if self._stamp() != self.stamp:
-            raise RuntimeError(
-                "these logits are computed on demand, and the head's weights or input have changed since the model was "
-                "called; read them before the optimizer steps, or convert with plain_logits=True"
-            )
+            raise RuntimeError(_STALE)
+        if self.column is not None:
+            same = self.head.weight.detach()[:, 0].isclose(self.column, rtol=0, atol=0, equal_nan=True)
+            internals.assert_on_device(same.all(), _STALE)
 
     def run(self, hidden: Tensor, use: _Use) -> Tensor:
         """`use(hidden, weight, bias)`, between the head's hooks."""

@@ -85,6 +85,11 @@ class LazyLogits(Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and (lazy := first._after(_Step(op, tuple(args[1:]), kwargs))) is not None:
             return lazy
+        if isinstance(first, cls) and torch.Tag.inplace_view in op.tags and op is not aten.detach_.default:
+            raise RuntimeError(
+                f"{op} would change the shape of logits that are made on demand; use its form without the underscore, "
+                "or convert with plain_logits=True"
+            )
         args, kwargs = internals.map_nested(cls, cls._read, (args, kwargs))
         return op(*args, **kwargs)
 
@@ -109,8 +114,10 @@ class LazyLogits(Tensor):
             recorded = dtype.is_floating_point and kwargs.get("device", self.device) == self.device
         elif op in (aten.mul.Tensor, aten.div.Tensor):
             recorded = isinstance(args[0], (int, float)) and 0 < args[0] < math.inf
+        elif op is aten.clone.default:  # `contiguous` and DDP clone too, but `detach().clone()` is meant to be kept
+            recorded = self.requires_grad or kwargs.get("memory_format") == torch.contiguous_format
         else:
-            recorded = op in (aten.clone.default, aten.tanh.default)
+            recorded = op is aten.tanh.default
         return torch.empty(self.shape, dtype=dtype, device="meta") if recorded else None
 
     def _read(self) -> Tensor:

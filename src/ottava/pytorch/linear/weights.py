@@ -73,15 +73,19 @@ class _OptimizerSteps:
 _optimizer_steps = _OptimizerSteps()
 
 
-def stamp(parts: Weights) -> object | None:
-    """A cache key that changes with these weights. None if their changes cannot be detected."""
+def stamp(parts: Weights, stepped: bool = True) -> object | None:
+    """A cache key that changes with these weights. None if their changes cannot be detected.
+
+    If they may be `stepped` by an optimizer, any optimizer's step counts as a change.
+    """
     capturing = is_capturing()
     stored = parts if all_ordinary(parts) else [tensor for part in parts for tensor in storage_of(part)]
     if (hasattr(parts[0], _STEPPED_BY_GRAPH) and not capturing) or any(map(Tensor.is_inference, stored)):
         return None
     versions = internals.versions(stored)
     # What a graph computes exists only in its replays, and it must not read what eager calls may free.
-    return _optimizer_steps.count, capturing, tuple(map(id, parts)), tuple(map(Tensor.data_ptr, stored)), versions
+    steps = _optimizer_steps.count if stepped else None
+    return steps, capturing, tuple(map(id, parts)), tuple(map(Tensor.data_ptr, stored)), versions
 
 
 class _Cached(NamedTuple):
