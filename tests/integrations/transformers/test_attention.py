@@ -462,7 +462,21 @@ def test_a_composite_model_keeps_packed_documents_apart(device, image):
     packed = positions([(9, TOKENS - 9)], device)
     got = ours(ids, attention_mask=torch.ones_like(ids), position_ids=packed, **extra).logits
     first = eager(ids, **extra).logits[:, :9]
-    assert error(got, torch.cat((first, eager(ids[:, 9:]).logits), 1)) < 1e-4
+    torch.testing.assert_close(got, torch.cat((first, eager(ids[:, 9:]).logits), 1), rtol=1e-4, atol=1e-4)
+
+
+def test_an_interrupted_call_is_forgotten_after_the_next(device):
+    (ours, eager), ids = pair("llama", device), tokens(device, 1)
+    plain = copy.deepcopy(eager)
+    plain.set_attn_implementation("ottava")
+
+    def interrupt(module, args):
+        raise KeyboardInterrupt
+
+    with ours.model.norm.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        ours(ids, position_ids=positions([(9, TOKENS - 9)], device))
+    for model in ours, plain:
+        torch.testing.assert_close(model(ids).logits, eager(ids).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_each_part_of_a_composite_model(device):

@@ -121,7 +121,7 @@ def _state_for(module: nn.Module, experts: int) -> LayerState:
         module.register_load_state_dict_post_hook(_unfit_after_loading)
     if state.experts != experts:
         raise ValueError(
-            f"{_label(module)} had {state.experts} experts, and now has {experts}; convert after splitting or pruning them"
+            f"{_label(module)} had {state.experts} experts, and now has {experts}; convert after splitting or pruning"
         )
     return state
 

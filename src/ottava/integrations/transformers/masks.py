@@ -208,6 +208,7 @@ def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     positions, documents = kwargs.get("position_ids"), Documents.given(kwargs)
     may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and documents is None
     said = _fetch(model, positions) if may_pack else None, documents, bool(kwargs.get("output_attentions"))
+    _forget_call(model, args, None)  # no hook runs after a `KeyboardInterrupt`
     _running.call = _Call(model, _running.call, *said)
 
 
@@ -224,9 +225,12 @@ def _takes_positions(kind: Any) -> bool:
 
 
 def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
+    """Drop this model's call, if one is noted, and those inside it."""
     call = _running.call
-    if call.model is model and call.outer is not None:  # an earlier hook may have raised before `_note_call` ran
-        _running.call = call.outer
+    while call.outer is not None:
+        if call.model is model:
+            _running.call = call.outer
+        call = call.outer
 
 
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
