@@ -175,8 +175,10 @@ def adopt(model: PreTrainedModel, recipe: Recipe | None = None, skipped: Collect
                 if id(module.config) not in obstacles:
                     _choose_ours(module)
             vars(layer)[ATTRIBUTE] = None if layer in skipped else Precision(recipe)
-    for module in model.modules():  # a multimodal model makes the masks for the language model inside it
-        if isinstance(module, PreTrainedModel) and any(ATTRIBUTE in vars(inner) for inner in module.modules()):
+            masks.watch(owner)
+    for module in model.modules():  # the trunk of a multimodal model makes the masks for the language model inside it
+        is_trunk = isinstance(module, PreTrainedModel) and module.base_model is module
+        if is_trunk and any(ATTRIBUTE in vars(inner) for inner in module.modules()):
             masks.watch(module)
     if layers and not obstacles and model._can_set_attn_implementation():
         _choose_ours(model)
