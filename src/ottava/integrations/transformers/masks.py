@@ -215,13 +215,13 @@ def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 @torch.compiler.disable
 def _fetch(model: nn.Module, positions: Tensor) -> Positions | None:
     readable = not (is_tracing(positions) or positions.is_meta)
-    return Positions(positions) if readable and _takes_positions(type(model)) else None
+    return Positions(positions) if readable and _takes_positions(type(model).forward) else None
 
 
 @functools.cache
-def _takes_positions(kind: Any) -> bool:
+def _takes_positions(forward: Callable[..., Any]) -> bool:
     """Some decoders, such as BART's, count positions themselves, and ignore any that they are given."""
-    return "position_ids" in inspect.signature(kind.forward).parameters
+    return "position_ids" in inspect.signature(forward).parameters
 
 
 def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> None:
