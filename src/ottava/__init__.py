@@ -10,11 +10,11 @@ from ottava.integrations import hook as _hook
 
 if TYPE_CHECKING:
     from ottava.integrations.convert import convert
+    from ottava.integrations.serving.save import save_fp8, save_pretrained
     from ottava.pytorch.tools.monitor import Monitor
     from ottava.pytorch.tools.planners import LoadPlanner, SavePlanner
     from ottava.pytorch.tools.precision import keep_high_precision
     from ottava.pytorch.tools.prepare import prepare
-    from ottava.pytorch.tools.serving import save_fp8
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "keep_high_precision",
     "prepare",
     "save_fp8",
+    "save_pretrained",
 ]
 _TOOLS = {
     "LoadPlanner": "pytorch.tools.planners",
@@ -37,7 +38,8 @@ _TOOLS = {
     "convert": "integrations.convert",
     "keep_high_precision": "pytorch.tools.precision",
     "prepare": "pytorch.tools.prepare",
-    "save_fp8": "pytorch.tools.serving",
+    "save_fp8": "integrations.serving.save",
+    "save_pretrained": "integrations.serving.save",
 }
 
 _hook.install()

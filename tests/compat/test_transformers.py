@@ -71,8 +71,8 @@ EXPORTS = {
     "dense": (lambda: built("Llama", tie_word_embeddings=True), 7),
     "odd width": (lambda: built("Llama", intermediate_size=192), 4),
     "Conv1D": (lambda: built("GPT2"), 0),
-    "experts": (lambda: built("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128), 4),
-    "renamed experts": (lambda: built("Mixtral"), 4),
+    "experts": (lambda: built("Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64), 4),
+    "renamed experts": (lambda: built("Mixtral", intermediate_size=64), 4),
     "renamed towers": (llava, 15),
     "kept in FP32": (t5, 14),
     "read by the parent": (lambda: built("Mamba", time_step_rank=128), 1),
@@ -194,15 +194,14 @@ def test_a_head_that_peft_has_copied_is_left():
     assert [reason[:15] for name, reason in report.left.items() if "score" in name] == ["the output head"] * 2
 
 
-def test_adapters_must_be_merged_for_export(tmp_path):
+def test_adapters_are_merged_for_export(tmp_path):
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(built("Llama"), peft.LoraConfig(init_lora_weights=False))
     ottava.convert(model, DelayedScaling())
-    for holder in model, model.get_base_model():
-        with pytest.raises(ValueError, match="merge_and_unload"):
-            export(holder, tmp_path)
+    files = [export(holder, tmp_path)[0] for holder in (model, model.get_base_model())]
     merged, key = model.merge_and_unload(), "model.layers.0.self_attn.q_proj.weight"
-    assert error(decoded(export(merged, tmp_path)[0], key), merged.get_parameter(key)) < 0.04
+    for file in *files, export(merged, tmp_path)[0]:
+        assert error(decoded(file, key), merged.get_parameter(key)) < 0.04
 
 
 @pytest.mark.parametrize("hook", ["kept", "removed before", "removed after", "offloading"])

@@ -346,21 +346,3 @@ def test_lora_on_the_experts_parameters(device, converted):
         results.append({name: p.grad for name, p in model.named_parameters() if p.requires_grad})
     assert len(results[0]) == 8 and report.backends("grouped_gemm")
     assert_close(results[1], results[0], 1e-4)
-
-
-def test_save_fp8_keeps_the_experts_values(device, tmp_path):
-    from safetensors.torch import load_file
-
-    model = small_model(device, "eager", hidden_size=128)
-    for name, module in model.named_modules():
-        if experts.is_experts(module):
-            experts.adopt(module, name)
-    ottava.convert(model, recipe.DelayedScaling(), min_features=16)
-    with pytest.warns(UserWarning, match="no codes for the experts"):
-        config = ottava.save_fp8(model, tmp_path / "model.safetensors")
-    stored = {key: value for key, value in load_file(tmp_path / "model.safetensors").items() if "experts" in key}
-    assert "model.layers.0.mlp.experts" in config["modules_to_not_convert"]
-    assert len(stored) == 2 * 3 * EXPERTS and {value.dtype for value in stored.values()} == {torch.float32}
-    assert torch.equal(
-        stored["model.layers.1.mlp.experts.2.down_proj.weight"], model.model.layers[1].mlp.experts.down_proj[2].cpu()
-    )

@@ -41,7 +41,7 @@ class RMSNorm(Known, ConvertedNorm):
         return self._family.norms_promote
 
 
-class AfterNorm(Known):
+class AfterNorm(Known, fusion.Sharer):
     """A module whose `forward` takes `leading_norm`, a norm to apply to its input first."""
 
 
@@ -62,6 +62,9 @@ class MLP(AfterNorm):
         if self._activation() is None:
             return f"its activation, a {type(self.act_fn).__name__}, has hooks or is not one of ours"
         return fusion.sharing_obstacle(self, self._SHARING)
+
+    def sharing(self) -> tuple[str, ...]:
+        return self._SHARING if self.obstacle() is None else ()
 
     def forward(self, x: Tensor, leading_norm: ConvertedNorm | None = None) -> Tensor:
         activation = self._activation() if self.is_current() else None

@@ -63,6 +63,9 @@ class Attention(AfterNorm):
             return "q_norm or k_norm has hooks, or is not converted"
         return fusion.sharing_obstacle(self, tuple([linear.name for linear in self._projections()]))
 
+    def sharing(self) -> tuple[str, ...]:
+        return tuple([linear.name for linear in self._projections()]) if self.obstacle() is None else ()
+
     def forward(
         self, hidden_states: Tensor, *args: Any, leading_norm: ConvertedNorm | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None]:

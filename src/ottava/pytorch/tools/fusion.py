@@ -98,6 +98,14 @@ def sharing_obstacle(parent: nn.Module, names: tuple[str, ...]) -> str | None:
     return None
 
 
+class Sharer(nn.Module):
+    """A module some of whose children, linears with one input, may share a cast and a GEMM."""
+
+    def sharing(self) -> tuple[str, ...]:
+        """The names of those that do, as things stand."""
+        raise NotImplementedError
+
+
 class _Problem(NamedTuple):
     names: str
     obstacle: str | None
