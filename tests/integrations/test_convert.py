@@ -86,14 +86,6 @@ def test_the_report_says_why(device):
     assert "  blocks.*.0 (2)  Linear, 128 to 160\n" in str(report)
 
 
-def test_a_dtensor_is_refused(device):
-    model, x = language_model(device), torch.ones(128, device=device)
-    ottava.convert(model)
-    x.placements = ()
-    with pytest.raises(TypeError, match=r"blocks\.0\.0 got a DTensor"):
-        model.blocks(x)
-
-
 def test_converting_again_rebinds(device):
     model, tokens = language_model(device), torch.arange(9, device=device)
     exact = model.blocks[0](model.embed(tokens))

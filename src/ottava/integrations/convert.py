@@ -28,6 +28,7 @@ def convert(
     depth: int = 3,
     quantize_head: bool = False,
     plain_logits: bool = False,
+    gather_fp8: bool = False,
 ) -> Conversion:
     """Make `model` run on Ottava's kernels under `recipe`, in place and with no `autocast`. Returns a report.
 
@@ -39,11 +40,14 @@ def convert(
 
     In high precision stay whatever `skip` selects, routers, adapters, layers with under `min_features` inputs or
     outputs, and the output head, unless `quantize_head`.
+
+    The model may be sharded before or after. With `gather_fp8`, FSDP2 gathers the linears' codes where it can.
     """
     recipe = _recipe(recipe)
     min_features = (1 if recipe is None else MIN_FEATURES) if min_features is None else min_features
     check_sizes(min_features=min_features)
     check_choice("depth", depth, (1, 2, 3))
+    conversion.check_gathering(model, gather_fp8)
     skipped = selected(model, "skip", skip)
     ruled_out = survey.ruled_out(model, keeps_head=not quantize_head) | dict.fromkeys(skipped, "in skip")
     request, report = Request(recipe, depth, skipped, plain_logits), Conversion(recipe)
@@ -74,6 +78,7 @@ def convert(
         if takes_recipe(module := model.get_submodule(name)):
             bind(module, None)
     conversion.close_fast_paths(model)
+    conversion.set_gathering(model, recipe if gather_fp8 else None)
     if integration is not None:
         integration.adopt_blocks(model, request, report)
     report.share = _share_of_work(model, set(chosen.values()))

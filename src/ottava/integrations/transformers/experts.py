@@ -4,6 +4,7 @@ The registry's modules share one layout. `gate_up_proj` (without a gate, `up_pro
 `[experts, out, in]`, or `[experts, in, out]` if `is_transposed`, and a bias has its weight's name plus `_bias`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +19,13 @@ from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.linear.state import ATTRIBUTE, LayerState, state_of
 from ottava.pytorch.module.holder import Holder
+from ottava.pytorch.parallel.placements import peers_by_dim, spread_of
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.scaling.autocast import current_scope
-from ottava.pytorch.scaling.delayed_state import delay_of
+from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
 from ottava.pytorch.tools import adoption, survey
+from ottava.pytorch.tools.conversion import is_plain_parameter
 
 _REGISTRY = "transformers.integrations.moe"
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"  # which the registry's decorator sets
@@ -55,11 +58,11 @@ def obstacle(module: Any) -> str | None:
     if written != _REGISTRY or not adoption.has_plain_forward(module):
         return "it has a forward of its own"
     weights = [getattr(module, name, None) for name in _linear_names(module)]
-    if parametrize.is_parametrized(module) or any(type(weight) is not nn.Parameter for weight in weights):
-        return "its weights are no plain Parameters; convert before sharding or wrapping them"
+    if parametrize.is_parametrized(module) or not all(map(is_plain_parameter, weights)):
+        return "its weights are no plain Parameters; convert before wrapping them"
     if any(len(survey.whole_shape(weight)) != 3 for weight in weights):  # type: ignore[arg-type]
         return "its weights have been flattened; convert before sharding them"
-    return _weights_obstacle(weights)  # type: ignore[arg-type]
+    return _weights_obstacle(list(map(internals.local_part, weights)))  # type: ignore[arg-type]
 
 
 def _weights_obstacle(weights: list[Tensor]) -> str | None:
@@ -84,6 +87,16 @@ class _Converted(adoption.Adopted, Holder):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return forward(self, hidden_states, top_k_index, top_k_weights)
+
+    def note_placements(self) -> None:
+        """Ranks may each have a part of every expert, or some of the experts."""
+        state, weights = self._ottava, [getattr(self, name) for name in _linear_names(self)]
+        sharing = math.prod(ranks.size for ranks in peers_by_dim(self, weights[0])[0])
+        if (experts := survey.whole_shape(weights[0])[0] // sharing) != state.experts:
+            state.experts, state.delayed = experts, DelayedState(len(weights) * experts)
+            state.delayed.unfit()
+            state.bind(state.bound and state.bound.recipe, weights[0].device)
+        state.spread_over(*[spread_of(self, weight, bool(self.is_transposed)) for weight in weights])
 
     def extra_repr(self) -> str:
         return f"recipe={self._ottava.bound and type(self._ottava.bound.recipe).__name__}"

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
 from ottava.common.recipe import Recipe
 from ottava.integrations.transformers.logits import LazyLogits, lazy_logits
-from ottava.pytorch.linear import calls
+from ottava.pytorch.linear import calls, dtensor
 from ottava.pytorch.linear import node as linear
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.state import ATTRIBUTE, LayerState, state_of
@@ -26,6 +27,7 @@ from ottava.pytorch.linear.weights import stamp
 from ottava.pytorch.loss import node as loss
 from ottava.pytorch.loss.chunks import Head, Settings
 from ottava.pytorch.loss.objective import Objective
+from ottava.pytorch.parallel.placements import Spread, spread_of
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.tools import adoption
@@ -45,8 +47,8 @@ def adopt(model: nn.Module, *, recipe: Recipe | None) -> str | None:
     for owner, head in _heads(model):
         reasons.append(_loss_obstacle(owner) or _head_obstacle(head))
         if reasons[-1] is None:
-            adoption.adopt(head, _Head)
             vars(head)[ATTRIBUTE] = None if recipe is None else state_of(head) or LayerState()
+            adoption.adopt(head, _Head)
             bind(head, recipe)
             owner.loss_function = causal_lm_loss
     if None in reasons:
@@ -87,7 +89,7 @@ def _head_obstacle(head: Any) -> str | None:
     if isinstance(head, adoption.Adopted) and not isinstance(head, _Head):
         return "the head has been converted to a linear layer of Ottava's"
     if "forward" in vars(head) or not adoption.written_in(nn.Linear.forward, "torch"):
-        return "the head's forward has been replaced"
+        return "the head's forward has been replaced, as tensor parallelism does"
     if not all(str(getattr(hook, "__module__", "")).startswith(_SHARDERS) for hook in internals.hooks_of(head)):
         return "the head has hooks, which must see its logits"
     weight = head.weight
@@ -132,7 +134,11 @@ class _Head(adoption.Adopted):
             return use(input, self.weight, self.bias)
         if self._ottava is None:
             return super().forward(input)
-        return _multiply(self._plan(), _compute_dtype(input), input, self.weight, self.bias)
+        return _multiply(self._plan(), _compute_dtype(input), input, self.weight, self.bias, self._ottava.spreads)
+
+    def note_placements(self) -> None:
+        if self._ottava is not None:
+            self._ottava.spread_over(spread_of(self, self.weight))
 
     def _plan(self) -> LinearPlan:
         return HIGH_PRECISION if self._ottava is None else loss.ambient_plan(self._ottava)
@@ -151,10 +157,20 @@ def _compute_dtype(hidden: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else hidden.dtype
 
 
-def _multiply(plan: LinearPlan, dtype: torch.dtype, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    call = linear.Call(Chain(), (plan,))
+def _multiply(
+    plan: LinearPlan,
+    dtype: torch.dtype,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    spreads: tuple[Spread, ...] = (),
+) -> Tensor:
+    def run(chain: Chain, inputs: Inputs) -> linear.Outputs:
+        call = linear.Call(chain, (plan,))
+        return linear.run_compiled(call, inputs, ()) if torch.compiler.is_compiling() else linear.run(call, inputs)
+
     inputs = Inputs(hidden.to(dtype), (StageInputs((weight,), () if bias is None else (bias,)),))
-    logits = linear.run_compiled(call, inputs, ()) if torch.compiler.is_compiling() else linear.run(call, inputs)
+    logits = dtensor.run(Chain(), inputs, run) if isinstance(weight, DTensor) else run(Chain(spreads=spreads), inputs)
     assert isinstance(logits, Tensor)
     return logits
 

@@ -20,6 +20,7 @@ from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
 from ottava.pytorch.functional.norm import norm_grads
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.linear import overlap
+from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, Wgrad, contexts_of
 from ottava.pytorch.runtime import internals, tape
@@ -104,7 +105,8 @@ def _grad_copies(
     if split is not None and split.sequence:
         assert not isinstance(source, ActivatedProduct)
         return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks).start()
-    return copies(source, treatment, needs, linear.dtype, slot)
+    agree = agreement(treatment, linear.spread.tokens, linear.spread.outputs)
+    return copies(source, treatment, needs, linear.dtype, slot, agree=agree)
 
 
 def _dgrad(

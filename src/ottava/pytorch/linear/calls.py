@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ottava.common.formats import Casts
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, undelayed
 from ottava.kernels.operands import Source
 from ottava.pytorch.functional import slabs
 from ottava.pytorch.functional.copies import Slot
-from ottava.pytorch.linear import node, weights
+from ottava.pytorch.linear import dtensor, node, weights
 from ottava.pytorch.linear.chain import Chain, Inputs
 from ottava.pytorch.linear.node import Call, Hooks, Outputs
 from ottava.pytorch.linear.state import LayerState, Plans
@@ -62,10 +63,18 @@ def run(
     compiling = torch.compiler.is_compiling()
     if compiling and any(layer.stores_quantized for layer in layers):
         return _all_outside_graph(layers, chain, inputs, is_first_microbatch, sizes)
-    x, experts = inputs.x, layers[0].state.experts
+    x, state = inputs.x, layers[0].state
+    experts, distributed = state.experts, isinstance(x, DTensor)
     parameters: list[Tensor | None] = []
     for stage in inputs.stages:
         parameters += stage.gamma, stage.beta, *stage.biases, *stage.weights
+        distributed = distributed or isinstance(stage.weights[0], DTensor)
+    if distributed:
+        return _run_distributed(layers, chain, inputs)
+    if state.spreads and not chain.spreads:
+        only = layers[0].only
+        spreads = state.spreads if only is None else (state.spreads[only],)
+        return run(layers, chain.spread_over(spreads), inputs, None, sizes)
     shape = inputs.stages[0].weights[0].shape
     dtype = compute_dtype(x, shape[-2:-1] if chain.stages[0].transposed else shape[-1:], parameters)
     if experts is not None or x.dtype != dtype:
@@ -77,6 +86,17 @@ def run(
 
 
 _all_outside_graph = torch.compiler.disable(run, reason="weights that are stored quantized run in eager mode")
+
+
+def _run_distributed(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs) -> Outputs:
+    """`run` on DTensors. Their local parts are new tensors in each call, so no cast of a weight is cached."""
+    if layers[0].state.experts is not None:
+        raise TypeError("experts take no DTensor; pass local tensors, and split the experts with their own arguments")
+    if any(layer.fuses_wgrad or layer.delays_wgrad for layer in layers):
+        raise ValueError(
+            "fuse_wgrad_accumulation and delay_wgrad_compute need weights that are no DTensors; unset them"
+        )
+    return dtensor.run(chain, inputs, lambda local_chain, local_inputs: run(layers, local_chain, local_inputs))
 
 
 def device_sizes(sizes: Sizes | None, experts: int, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ottava.common.functions import Activation, Norm
 from ottava.kernels.operands import Routes
+from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -31,6 +32,11 @@ class Chain(NamedTuple):
     quantized_output: bool = False
     quantized_grad: bool = False  # return the input's gradient as a `QuantizedTensor`
     combines: bool = False  # with `Inputs.routes`, the output is the sum of each token's rows, and not the rows
+    spreads: tuple[Spread, ...] = ()  # for each stage, if its tensors are this rank's parts of DTensors
+
+    def spread_over(self, spreads: tuple[Spread, ...]) -> "Chain":
+        """`_replace(spreads=spreads)`, in a form whose result torch 2.11 can put in a compiled graph."""
+        return Chain(*self[:-1], spreads)  # type: ignore[call-arg]
 
 
 class StageInputs(NamedTuple):

@@ -41,9 +41,11 @@ from ottava.pytorch.functional.norm import normalize
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
+from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Inputs, StageInputs
 from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
+from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
@@ -146,7 +148,8 @@ def _input_copies(
         return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known, saved=True).start()
     deferred = for_wgrad and linear.stage.saves_input
     needs = Needs(rowwise=True, columnwise=for_wgrad and not deferred)
-    made = copies(source, treatment, needs, linear.dtype, slot, known)
+    agree = agreement(treatment, linear.spread.tokens, linear.spread.inputs)
+    made = copies(source, treatment, needs, linear.dtype, slot, known, agree)
     if not deferred:
         return made
     if isinstance(source, ActivatedProduct):
@@ -165,9 +168,8 @@ def _weight_copies(linear: StageContext, weights: tuple[Tensor, ...], sharded: b
         linear.show("weight", _parts_of(weights, experts, linear.stage.transposed, swapped=False).joined())
     scheme = treatment.columnwise if isinstance(treatment, Casts) else None
     both = experts is not None and linear.wanted.input and scheme is not None and not scheme.microscaled and not sharded
-    return linear.extras.cached or cast_weight(
-        WeightCast(treatment, linear.dtype, experts, both, linear.stage.transposed), weights, linear.slot("weight")
-    )
+    how = WeightCast(treatment, linear.dtype, experts, both, linear.stage.transposed, linear.spread)
+    return linear.extras.cached or cast_weight(how, weights, linear.slot("weight"))
 
 
 class WeightCast(NamedTuple):
@@ -178,6 +180,7 @@ class WeightCast(NamedTuple):
     experts: int | None
     both: bool  # make the columnwise copy now, too
     transposed: bool = False  # it is stored `[in, out]`
+    spread: Spread = Spread()
 
 
 def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None) -> Copies:
@@ -187,7 +190,8 @@ def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None)
     if whole and isinstance(weight, QuantizedTensor) and (stored := weight.as_weight(how.treatment, how.dtype)):
         return stored
     parts = _parts_of(weights, how.experts, how.transposed, how.transposed and can_swap(how.treatment))
-    made = copies(parts, how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot)
+    agree = agreement(how.treatment, how.spread.outputs, how.spread.inputs, parts.swapped)
+    made = copies(parts, how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot, agree=agree)
     return made if how.both else made._replace(columnwise=Deferred(parts, how.treatment, how.dtype, made.scale_inputs))
 
 

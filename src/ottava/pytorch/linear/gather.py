@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ottava.common.dispatch import Backend, Dispatcher
-from ottava.common.formats import ROW, Casts, Scheme
+from ottava.common.formats import Casts, Scheme
 from ottava.common.hardware import Hardware
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import Operand, Quantized, ScaleInputs, Source, data_of, describe
@@ -16,6 +16,7 @@ from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.cast import materialize
 from ottava.pytorch.functional.copies import ColumnwiseCopy, Deferred, Needs, Slot, copies
 from ottava.pytorch.linear import codes
+from ottava.pytorch.linear.agreement import agreed
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
 
@@ -108,7 +109,8 @@ def _codes_decline(problem: _Problem, hardware: Hardware) -> str | None:
 
 def _cast_then_gather(args: GatherArgs) -> GatheredCopies:
     assert isinstance(args.treatment, Casts)
-    agree = functools.partial(_agreed, args.treatment, args.ranks)
+    # Delayed scales must agree too: one scale decodes all ranks' codes, and the ranks may not share their amaxes.
+    agree = functools.partial(agreed, args.treatment, (args.ranks,), ())
     local = copies(args.source, args.treatment, args.needs, args.dtype, args.slot, args.known, agree)
     rowwise = _in_flight(local.rowwise, args.ranks) if args.needs.rowwise else None
     columnwise = LocalShard(local.columnwise, args.ranks) if args.needs.columnwise else None
@@ -150,19 +152,3 @@ _gather = Dispatcher(
         Backend("cast after", _gather_then_cast),
     ],
 )
-
-
-def _agreed(casts: Casts, ranks: Ranks, local: ScaleInputs) -> ScaleInputs:
-    """All-reduce so that ranks share each scale that spans tokens: the largest amax, or the smallest delayed scale.
-
-    Delayed scales need this too, since the ranks may not share their amaxes.
-    """
-    scheme = casts.rowwise or casts.columnwise
-    how: Literal["min", "max"] = "min" if scheme is not None and scheme.rule == "delayed" else "max"
-    rowwise, columnwise = local.rowwise, local.columnwise
-    if rowwise is not None and casts.rowwise is not None and casts.rowwise.block != ROW:
-        rowwise = collectives.all_reduce(rowwise, ranks, how)()
-    if columnwise is not None:
-        shared = columnwise is local.rowwise and rowwise is not local.rowwise
-        columnwise = rowwise if shared else collectives.all_reduce(columnwise, ranks, how)()
-    return ScaleInputs(rowwise, columnwise, local.slot)

@@ -21,6 +21,7 @@ from ottava.pytorch.functional.epilogue import ActivatedProduct
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.linear.chain import Chain, Stage
 from ottava.pytorch.linear.gather import LocalShard
+from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.parallel.tensor import Split
 from ottava.pytorch.runtime import tape
 
@@ -97,6 +98,7 @@ class StageContext(NamedTuple):
     groups: Groups | None  # of the tokens
     column_parallel: Split | None  # the split, if this linear is column-parallel
     row_parallel: Split | None  # the split, if it is row-parallel
+    spread: Spread
     has_epilogue: bool  # its activation may run in its fprop kernel, and the gradient in the next stage's dgrad
 
     @property
@@ -120,13 +122,13 @@ class StageContext(NamedTuple):
 
 
 def contexts_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups: Groups | None) -> list[StageContext]:
-    stages, split = job.chain.stages, job.chain.split
+    stages, split, spreads = job.chain.stages, job.chain.split, job.chain.spreads
     last, contexts = len(job.plans) - 1, []
     for index, stage in enumerate(stages):
         column_parallel = split if split is not None and split.column and index == 0 else None
         row_parallel = split if split is not None and split.row and index == last else None
         feeds_a_cast = stage.activation is not None and index < last and stages[index + 1].norm is None
-        has_epilogue = feeds_a_cast and split is None and epilogue.should_fuse(groups)
+        has_epilogue = feeds_a_cast and split is None and not spreads and epilogue.should_fuse(groups)
         context = StageContext(
             stage=stage,
             plan=job.plans[index],
@@ -136,6 +138,7 @@ def contexts_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups
             groups=groups,
             column_parallel=column_parallel,
             row_parallel=row_parallel,
+            spread=spreads[index] if spreads else Spread(),
             has_epilogue=has_epilogue,
         )
         contexts.append(context)

@@ -105,7 +105,7 @@ class _Node(torch.autograd.Function):
         settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
         extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
         output, norm, saved, run_backward = taped.run_forward(
-            settings, x, inputs.sizes, inputs.routes, inputs.out, extras, *rest
+            settings, internals.arrived(x), inputs.sizes, inputs.routes, inputs.out, extras, *rest
         )
         ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved)
         ctx.save_for_backward(*saved, *(() if joined is inputs else _aliased_weights(saved, joined, inputs)))

@@ -10,6 +10,7 @@ from torch import nn
 from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration, unquantized
 from ottava.common.recipe import CustomRecipe, Recipe
 from ottava.pytorch.linear.weights import WeightCache, WgradQueue
+from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
 from ottava.pytorch.scaling.replay import ReplayLog
 from ottava.pytorch.scaling.scopes import Scope
@@ -36,6 +37,9 @@ class LayerState:
     A module that holds one under `ATTRIBUTE` is found by `prepare`, `keep_high_precision` and `Monitor`, and runs its
     linears through `calls.run`.
     """
+
+    # For each linear, how ranks share it, where whoever has cut the weights hands the layer only the local parts.
+    spreads: tuple[Spread, ...] = ()
 
     def __init__(self, name: str | None = None, linears: tuple[str, ...] = ("",), experts: int | None = None) -> None:
         """`linears` has a name for each stage of the layer, such as "fc1". `experts` is None for a dense layer."""
@@ -74,6 +78,10 @@ class LayerState:
     def rename(self, name: str | None, device: torch.device) -> None:
         self.name, self._custom = name, None
         self.bind(self.bound and self.bound.recipe, device)
+
+    def spread_over(self, *spreads: Spread) -> None:
+        """Note how ranks share each linear, so that calls on local parts agree on their amaxes."""
+        self.spreads = spreads if any(spread != Spread() for spread in spreads) else ()
 
     def move_to(self, device: torch.device) -> None:
         """Follow the layer's parameters, which have moved or been replaced."""

@@ -18,7 +18,8 @@ from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, Placemen
 from ottava.pytorch.module.settings import Configured, Names, retag
 from ottava.pytorch.parallel.tensor import Split, local_size, regrouped, tensor_ranks
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.tensor.quantized import QuantizedTensor
+from ottava.pytorch.tensor.quantized import QuantizedTensor, class_for
+from ottava.pytorch.tensor.shard import gather_as_codes
 
 Shapes = Mapping[str, tuple[int, ...]]  # of parameters, by name
 living: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # all GEMM layers, by id
@@ -152,6 +153,15 @@ class TransformerEngineBaseModule(Configured, Holder, Initialized):
         weight.quantize_(initial)
         if self._storage is not None and self._storage.keeps_initial:
             storage.InitialValue(initial).attach(weight)
+
+    def _follow_fsdp(self) -> None:
+        """A layer that stores quantized weights has them gathered as codes, even if they came as DTensors."""
+        super()._follow_fsdp()
+        for names, linear in zip(self._names, self._ottava.linear_names(self.name)):
+            method = self._storage and self._storage.method(self._ottava.module_type, linear)
+            if method is not None:
+                for weight in self._tensors(names.weights):
+                    gather_as_codes(self, weight, class_for(method.casts), method)
 
     def _layer(self) -> calls.Layer:
         """What the engine needs to know of this module for one call."""

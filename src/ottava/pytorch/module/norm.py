@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ottava.common.functions import Norm
 from ottava.pytorch.functional.norm import norm_grads, normalize
+from ottava.pytorch.linear import dtensor
 from ottava.pytorch.module.parameters import Initialized, placement
 from ottava.pytorch.module.settings import Configured, retag
 from ottava.pytorch.runtime import internals, tree
@@ -19,7 +21,7 @@ from ottava.pytorch.tensor.quantized import dequantized
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
-        matrix = x.reshape(math.prod(x.shape[: -gamma.ndim]), gamma.numel())
+        matrix = internals.arrived(x).reshape(math.prod(x.shape[: -gamma.ndim]), gamma.numel())
         flat_gamma, flat_beta = (p if p is None else p.contiguous().view(-1) for p in (gamma, beta))
         normalized, out, _ = normalize(matrix, flat_gamma, flat_beta, norm, True, False)
         tree.save(ctx, normalized)
@@ -77,6 +79,11 @@ class _Norm(Configured, Initialized):
 
     def forward(self, inp: Tensor) -> Tensor:
         gamma, beta = self.weight, getattr(self, "bias") if self.centered else None  # noqa: B009
+        if isinstance(inp, DTensor) or isinstance(gamma, DTensor):
+            return dtensor.run_norm(inp, gamma, beta, self._run)
+        return self._run(inp, gamma, beta)
+
+    def _run(self, inp: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
         dtype = compute_dtype(inp, gamma.shape, (gamma, beta))
         norm = Norm(self.centered, self.eps, self.zero_centered_gamma)
         return apply_norm(dequantized(inp).to(dtype), gamma, beta, norm)

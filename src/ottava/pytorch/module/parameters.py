@@ -115,6 +115,10 @@ class Initialized(Loadable):
     @_fsdp_use_orig_params.setter
     def _fsdp_use_orig_params(self, value: bool) -> None:
         self._uses_orig_params = value
+        self._follow_fsdp()
+
+    def _follow_fsdp(self) -> None:
+        """`fully_shard` has replaced the parameters with shards."""
         shards.check_fully_sharded(self)
         self._restore_tags()
 

@@ -61,12 +61,15 @@ if not TYPE_CHECKING:  # mypy would accept any name of this module
 
 
 def materializing(backward: Backward) -> Backward:
-    """For a `backward` that launches kernels: autograd may hand it zeros that have no memory, as after `torch.sgn`."""
+    """For a `backward` that launches kernels, whose gradients must lie in memory.
+
+    Autograd may hand it zeros that have none, as after `torch.sgn`, or the result of a collective that is under way.
+    """
 
     def wrapper(ctx: Any, *grads: Any) -> Any:
         if torch.compiler.is_compiling():
             return backward(ctx, *grads)
-        return backward(ctx, *[g.clone() if g is not None and g._is_zerotensor() else g for g in grads])
+        return backward(ctx, *[g.clone() if g is not None and g._is_zerotensor() else arrived(g) for g in grads])
 
     return cast(Backward, wrapper)
 
@@ -246,6 +249,16 @@ def process_group(name: str) -> Any:
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a `DTensor`, unknown to autograd. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def arrived(tensor: Any) -> Any:
+    """The tensor, unknown to autograd if it stood for a collective's result, which DTensor leaves unwaited for."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
+def fsdp_has_run(module: Any) -> bool:
+    """Whether this module was passed to `fully_shard`, and has since fixed how it gathers its parameters."""
+    return hasattr(module, "_get_fsdp_state") and module._get_fsdp_state()._is_root is not None
 
 
 def under_fsdp(module: torch.nn.Module) -> bool:

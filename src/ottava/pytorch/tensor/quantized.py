@@ -19,7 +19,7 @@ from ottava.pytorch.runtime import internals, tape, tree
 from ottava.pytorch.runtime.checks import check_float
 from ottava.pytorch.tensor import accumulation, drafts, stored
 from ottava.pytorch.tensor.method import Method, matrix_shape
-from ottava.pytorch.tensor.shard import WeightShard, travels_as_codes
+from ottava.pytorch.tensor.shard import WeightShard, Whole, travels_as_codes
 from ottava.pytorch.tensor.views import aliasing, through_high_precision
 
 aten = torch.ops.aten
@@ -139,7 +139,7 @@ class QuantizedTensor(Tensor):
         """FSDP2 makes a parameter's shard with this, and gets a `WeightShard` if codes can be gathered."""
         zeros = super().new_zeros(*args, **kwargs)
         shards = isinstance(self, torch.nn.Parameter) and travels_as_codes(self.method, self.shape, zeros.shape)
-        return WeightShard(zeros, type(self), self.method) if shards else zeros
+        return WeightShard(zeros, Whole(type(self), self.method, self.shape)) if shards else zeros
 
     @property
     def data(self) -> Tensor:

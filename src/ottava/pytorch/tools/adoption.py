@@ -5,11 +5,14 @@ and its old class. So its parameters, hooks and keys stay, and so does every ref
 """
 
 import functools
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+_PARALLEL_STYLES = "transformers.distributed."  # whose wrappers of `forward` only move tensors between ranks
 
 
 class Adopted(nn.Module):
@@ -17,6 +20,14 @@ class Adopted(nn.Module):
 
     _mixin: ClassVar[Any]
     _original: ClassVar[Any]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "forward":
+            self.note_placements()
+
+    def note_placements(self) -> None:
+        """Look at how ranks share the weights now. A wrapper of `forward` may show it only their local parts."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not is_exactly(self):
@@ -74,6 +85,7 @@ def adopt(module: nn.Module, mixin: type) -> None:
     """Put `mixin` in front of the module's original class. The module must have a plain `forward`."""
     if not isinstance(module, mixin):
         _change_class(module, _adopted_class(mixin, original_class(module)))
+        module.note_placements()  # type: ignore[operator]
 
 
 def release(module: nn.Module) -> None:
@@ -82,24 +94,60 @@ def release(module: nn.Module) -> None:
 
 
 def _change_class(module: nn.Module, kind: type) -> None:
-    module.__class__ = kind
-    if (attribute := _forward_attribute(module)) in vars(module):  # it is bound to the old class's function
-        setattr(module, attribute, MethodType(type(module).forward, module))
+    places = _forward_places(module)
+    module.__class__ = kind if _unsharded_class(module) is type(module) else _sharded_class(type(module), kind)
+    for owner, name in places:  # each holds a method that is bound to the old class's function
+        setattr(owner, name, MethodType(type(module).forward, module))
+
+
+def _unsharded_class(module: nn.Module) -> type:
+    """`fully_shard` derives a class from the module's own, as we do."""
+    kind = type(module)
+    return kind.__bases__[1] if kind.__bases__[0] is FSDPModule else kind
+
+
+@functools.cache
+def _sharded_class(sharded: type, kind: type) -> type:
+    """What `fully_shard` would have derived from `kind`, given what it has derived from another class."""
+    return type(f"FSDP{kind.__name__}", (FSDPModule, kind), dict(vars(sharded)))
 
 
 def original_class(module: nn.Module) -> type:
-    return module._original if isinstance(module, Adopted) else type(module)
+    return module._original if isinstance(module, Adopted) else _unsharded_class(module)
 
 
-def _forward_attribute(module: nn.Module) -> str:
-    """The attribute that holds the module's real `forward`. A hook of accelerate's moves it to another name."""
-    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+def _forward_places(module: nn.Module) -> list[tuple[object, str]]:
+    """The owner and the name of each attribute that holds the module's real `forward`, if not only its class does.
+
+    A hook of accelerate's moves it to another name. The parallel styles of transformers keep it inside their wrapper.
+    """
+    name = "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+    if name not in vars(module):
+        return []
+    return list(_methods_held(vars(module)[name], module, set())) or [(module, name)]
+
+
+def _methods_held(holder: Any, module: nn.Module, seen: set[int]) -> Iterator[tuple[object, str]]:
+    """Where a function or an object of a parallel style, and any that it holds, keeps a method of `module`."""
+    if id(holder) in seen or not str(getattr(holder, "__module__", "")).startswith(_PARALLEL_STYLES):
+        return
+    seen.add(id(holder))
+    places: list[tuple[object, str]]
+    if isinstance(holder, FunctionType):
+        places = [(cell, "cell_contents") for cell in holder.__closure__ or ()]
+    else:
+        places = [(holder, name) for name in getattr(holder, "__dict__", ())]
+    for owner, name in places:
+        if isinstance(value := getattr(owner, name), MethodType) and value.__self__ is module:
+            yield owner, name
+        else:
+            yield from _methods_held(value, module, seen)
 
 
 def has_plain_forward(module: nn.Module) -> bool:
     """Whether the module's `forward` is as its class's authors wrote it: patched neither on it nor on its class."""
     owner = next(base for base in original_class(module).__mro__ if "forward" in vars(base))
-    own = getattr(module, _forward_attribute(module)) == MethodType(type(module).forward, module)
+    own = all(getattr(*place) == MethodType(type(module).forward, module) for place in _forward_places(module))
     return own and written_in(vars(owner)["forward"], owner.__module__.partition(".")[0])
 
 

@@ -1,18 +1,25 @@
 """Taking over a linear that is not ours."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import parametrize
 
+from ottava.common.recipe import Recipe
 from ottava.pytorch.linear.chain import StageInputs
 from ottava.pytorch.module.base import living
 from ottava.pytorch.module.linear import Linear
+from ottava.pytorch.module.storage import Storage
+from ottava.pytorch.parallel.placements import spread_of
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.scaling.replay import ReplayLog
+from ottava.pytorch.tensor.shard import WeightShard
 from ottava.pytorch.tools import survey
 from ottava.pytorch.tools.adoption import Adopted, adopt, has_plain_forward, original_class
 from ottava.pytorch.tools.survey import is_linear, is_transposed
@@ -49,13 +56,20 @@ def obstacle(module: Any, min_features: int) -> str | None:
         return f"the weights of a {type(module).__name__} belong to no linear layer"
     if not _has_plain_forward(module):
         return "it has a forward of its own"
-    if parametrize.is_parametrized(module) or type(module.weight) is not nn.Parameter:
-        return "its weight is no plain Parameter; convert before sharding or wrapping it"
+    if parametrize.is_parametrized(module) or not is_plain_parameter(module.weight):
+        return "its weight is no plain Parameter; convert before wrapping it"
     if len(survey.whole_shape(module.weight)) != 2:
         return "its weight has been flattened; convert before sharding it"
     if module.weight.dtype not in FLOATS:
         return f"its weight is {module.weight.dtype}"
     return size_obstacle(*features(module), min_features)
+
+
+def is_plain_parameter(weight: object) -> bool:
+    """Whether this is a `Parameter` of no subclass, or a DTensor of such parts."""
+    if isinstance(weight, DTensor):
+        return type(internals.local_part(weight)) in (Tensor, nn.Parameter)
+    return type(weight) is nn.Parameter
 
 
 def size_obstacle(inputs: int, outputs: int, min_features: int) -> str | None:
@@ -90,11 +104,10 @@ class ConvertedLinear(Adopted, Linear):
         if name not in ("in_features", "out_features"):
             super()._rebuild(name)
 
+    def note_placements(self) -> None:
+        self._ottava.spread_over(spread_of(self, self.weight, is_transposed(self._original)))
+
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
-        if hasattr(input, "placements"):
-            raise TypeError(
-                f"{self.name or 'the model'} got a DTensor, which it cannot run; skip this layer in convert"
-            )
         self._note_call()
         return super().forward(input)
 
@@ -143,7 +156,34 @@ def adopt_linear(module: Any, name: str) -> None:
     """Turn a foreign linear into one of ours in place: it gains the attributes that it lacks, and a new class."""
     template = Linear(*features(module), bias=module.bias is not None, device="meta", name=name)
     vars(module).update({key: value for key, value in vars(template).items() if not hasattr(module, key)})
-    module._ottava = template._ottava
+    module._ottava, module._uses_orig_params = template._ottava, vars(module).get("_fsdp_use_orig_params", False)
     adopt(module, _Transposed if is_transposed(type(module)) else ConvertedLinear)
     living[id(module)], module._shared_calls = module, ReplayLog()
     module._ottava.delayed.unfit()  # its weights may be trained ones
+
+
+def check_gathering(model: nn.Module, gather_fp8: bool) -> None:
+    """Refuse to change what FSDP2 gathers once that is settled."""
+    for name, module in model.named_modules():
+        if isinstance(module, ConvertedLinear) and isinstance(internals.local_part(module.weight), WeightShard):
+            raise ValueError(f"FSDP2 gathers {name} in the codes of its recipe; build the model again to change that")
+        if gather_fp8 and internals.fsdp_has_run(module):
+            raise ValueError("gather_fp8=True comes after the sharded model's first call; convert before that")
+
+
+def set_gathering(model: nn.Module, recipe: Recipe | None) -> None:
+    """Have FSDP2 gather the weights of converted linears in the codes of `recipe`, now or once it shards them.
+
+    None is in high precision. So are weights that anything but their own layer computes with.
+    """
+    owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
+    read = survey.weights_read(model) if recipe is not None else set()
+    for module in model.modules():
+        if not isinstance(module, ConvertedLinear) or not is_plain_parameter(module.weight):
+            continue
+        module._storage = None
+        private = owners[id(module.weight)] == 1 and module not in read and not isinstance(module, _Transposed)
+        if recipe is not None and private and module._ottava.bound is not None:
+            module._storage = Storage(recipe, keeps_initial=False)
+            if internals.under_fsdp(module):
+                module._follow_fsdp()

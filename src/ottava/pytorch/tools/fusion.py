@@ -15,6 +15,7 @@ from ottava.kernels.runtime.device import default_device, hardware_of
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.module.norm import apply_norm
+from ottava.pytorch.parallel.placements import only_fsdp_cuts
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.scaling.autocast import current_scope
@@ -25,6 +26,12 @@ from ottava.pytorch.tools.conversion import ConvertedLinear
 def is_plain(tensor: object) -> bool:
     """Whether this is a tensor that our kernels can read: of no subclass, such as `DTensor`, and in 16 or 32 bits."""
     return isinstance(tensor, Tensor) and type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS
+
+
+def _has_plain_weight(module: Any) -> bool:
+    """Whether the weight is plain, or will be once FSDP2 has gathered it."""
+    weight = module.weight
+    return is_plain(weight) or (only_fsdp_cuts(module, weight) and is_plain(internals.local_part(weight)))
 
 
 class ConvertedNorm(StandIn):
@@ -54,7 +61,7 @@ class ConvertedNorm(StandIn):
 def call_obstacle(module: nn.Module) -> str | None:
     """What a call of `module` does beyond its class's `forward`, if anything."""
     if "forward" in vars(module):
-        return "has a forward of its own"
+        return "has a forward of its own, such as tensor parallelism gives it"
     if internals.hooks_around(module) is not None:
         return "has hooks"
     return "is compiled on its own" if internals.is_compiled_apart(module) else None
@@ -68,7 +75,7 @@ def _bypass_obstacle(module: nn.Module, mixin: type) -> str | None:
 
 
 def can_bypass_norm(norm: Any) -> bool:
-    return _bypass_obstacle(norm, ConvertedNorm) is None and norm.is_current() and is_plain(norm.weight)
+    return _bypass_obstacle(norm, ConvertedNorm) is None and norm.is_current() and _has_plain_weight(norm)
 
 
 def linear_obstacle(linear: Any) -> str | None:
@@ -77,7 +84,7 @@ def linear_obstacle(linear: Any) -> str | None:
         return reason
     if linear.fuse_wgrad_accumulation or linear.delay_wgrad_compute or linear.return_bias or linear.save_original_input:
         return "has an option of `te.Linear` set"
-    return None if is_plain(linear.weight) else "has a weight of another type"
+    return None if _has_plain_weight(linear) else "has a weight of another type"
 
 
 def sharing_obstacle(parent: nn.Module, names: tuple[str, ...]) -> str | None:
