@@ -50,8 +50,11 @@ def op_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Gra
 
 
 def frontend_declines(problem: Problem, hardware: Hardware) -> str | None:
-    padded = "would read the padding of a batch" if problem.storage == "padded" else None
-    return cudnn.frontend_declines(problem, hardware) or problem.lacks() or padded
+    if reason := cudnn.frontend_declines(problem, hardware) or problem.lacks():
+        return reason
+    if problem.storage == "packed" and problem.backward and hardware.capability // 10 == 12:
+        return "reads no packed log-sum-exps on SM12x"
+    return "would read the padding of a batch" if problem.storage == "padded" else None
 
 
 class _Operand(NamedTuple):

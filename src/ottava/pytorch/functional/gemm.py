@@ -128,15 +128,16 @@ def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tenso
 def _cublaslt_microscaled(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    kinds, swizzle = F.ScalingType, [F.SwizzleType.SWIZZLE_32_4_4.value]
+    kinds, swizzled, plain = F.ScalingType, F.SwizzleType.SWIZZLE_32_4_4.value, F.SwizzleType.NO_SWIZZLE.value
 
     def scales(copy: Quantized) -> tuple[Any, Any, Any]:
+        """Three lists, with an entry for each level of scales: its tensor, its block and its order in memory."""
         if copy.amax is None:
-            return [copy.scale], [kinds.BlockWise1x32.value], swizzle
+            return [copy.scale], [kinds.BlockWise1x32.value], [swizzled]
         return (
             [copy.scale, copy.amax / reference.NVFP4_MAX],
             [kinds.BlockWise1x16.value, kinds.TensorWise.value],
-            swizzle,
+            [swizzled, plain],
         )
 
     return internals.scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
@@ -204,8 +205,8 @@ def _scales_decline(a: Scheme, b: Scheme, problem: Problem, hardware: Hardware) 
             return f"applies microscales from SM100 on, not on SM{hardware.capability}"
         if a.element == E2M1 and a.rule == "e8m0":
             return "has MXFP4 in some builds of torch only"
-        matched = problem.swizzled and a.rule == b.rule and a.element == b.element and problem.dtype == torch.bfloat16
-        return None if matched else "needs swizzled microscales of one format, and a bfloat16 output"
+        matched = problem.swizzled and a.rule == b.rule and a.element == b.element
+        return None if matched else "needs swizzled microscales of one format"
     if a.block == b.block == TENSOR:
         return None
     modern_hopper = hardware.capability == 90 and hardware.cuda >= (12, 9)
