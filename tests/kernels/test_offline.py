@@ -29,9 +29,9 @@ NATIVE, DECODED = ("cublaslt", "triton"), ("decoded", "decoded")
 EXPECTED = {
     80: dict.fromkeys(RECIPES, DECODED),
     90: dict.fromkeys(RECIPES, NATIVE) | dict.fromkeys(["mxfp8", "nvfp4", "mxfp4"], DECODED),
-    100: dict.fromkeys(RECIPES, NATIVE) | {"block": ("triton", "triton")},
+    100: dict.fromkeys(RECIPES, NATIVE) | dict.fromkeys(["block", "mxfp4"], ("scaled", "scaled")),
 }
-EXPECTED[100] |= dict.fromkeys(["mxfp8", "nvfp4"], ("cublaslt", "decoded")) | {"mxfp4": DECODED}
+EXPECTED[100] |= dict.fromkeys(["mxfp8", "nvfp4"], ("cublaslt", "scaled"))
 EXPECTED[89] = EXPECTED[90] | {"block": ("triton", "triton")}
 EXPECTED[120] = EXPECTED[100]
 
@@ -73,11 +73,16 @@ def dense(sm, name):
     return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
 
 
+def grouped_kernel(sm):
+    """On Blackwell, that of the recipes whose scales its tensor cores apply."""
+    return "scaled_gemm" if sm >= 100 else "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"
+
+
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
     casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
-    return {"table", *casts, "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
+    return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
 
 
 def attention(sm, name):
@@ -133,7 +138,7 @@ def transposed(sm, name):
         with under(name), ottava.explain() as report:
             routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
         assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
-    return {"grouped_cast", "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
+    return {"grouped_cast", grouped_kernel(sm)}
 
 
 def loss(sm, name):
@@ -155,6 +160,7 @@ JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dens
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
+JOBS += [(sm, experts, "current") for sm in (100, 120)]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support.hardware import scales_nvfp4
 
 from ottava.cli import check
 from ottava.cli.check import reruns
@@ -15,6 +16,8 @@ from ottava.kernels.runtime.device import hardware_of
 def test_200_runs_agree(rerun, device):
     if {"hopper", "gluon", "gluon-decoded"} & set(rerun.backends.values()) and hardware_of(device).capability != 90:
         pytest.skip("needs Hopper")
+    if rerun.name.endswith("nvfp4, scaled") and not scales_nvfp4(device):
+        pytest.skip("needs Blackwell, or Triton 3.9")
     assert reruns.changes(rerun, 200) == {}
 
 

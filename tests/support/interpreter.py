@@ -1,4 +1,7 @@
-"""Triton's interpreter, with its faults mended: FP8 and BF16 conversions, BF16 arithmetic, and NaN in min and max."""
+"""Triton's interpreter, with its faults mended: FP8 and BF16 conversions, BF16 arithmetic, and NaN in min and max.
+
+It also gets `tl.dot_scaled`, which it lacks in Triton 3.6.
+"""
 
 import numpy as np
 import torch
@@ -41,6 +44,25 @@ def _binary_op(self, lhs, rhs, op):
     return result
 
 
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def _scaled_lines(codes, scales):
+    """Float64 `[lines, terms]`. Codes that come as bytes are pairs of E2M1, and scales that do are exponents."""
+    values = _widened(codes).data
+    if values.dtype == np.uint8:
+        values = _E2M1[np.stack((values & 15, values >> 4), -1).reshape(len(values), -1)]
+    factors = _widened(scales).data
+    if factors.dtype == np.uint8:
+        factors = np.where(factors == 255, np.nan, 2.0 ** (factors - 127.0))
+    return values * factors.astype(np.float64).repeat(values.shape[1] // factors.shape[1], 1)
+
+
+def _dot_scaled(self, a, a_scales, _a_format, b, b_scales, _b_format, _fast_math, _a_packed, _b_packed, total):
+    product = _scaled_lines(a, a_scales) @ _scaled_lines(TensorHandle(b.data.T, b.dtype), b_scales).T
+    return TensorHandle((total.data + product).astype(np.float32), tl.float32)
+
+
 def _launch(self, _device, grid, *args):
     if 0 not in grid:
         self.kernel[grid](*args, **self.keywords)
@@ -56,5 +78,6 @@ def install(monkeypatch, capability=90):
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(InterpreterBuilder, "binary_op", _binary_op)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *r: _dot(s, _widened(a), _widened(b), *r))
+    monkeypatch.setattr(InterpreterBuilder, "create_dot_scaled", _dot_scaled, raising=False)
     monkeypatch.setattr(InterpreterBuilder, "create_maxnumf", lambda s, a, b: s.binary_op(a, b, np.fmax))
     monkeypatch.setattr(InterpreterBuilder, "create_minnumf", lambda s, a, b: s.binary_op(a, b, np.fmin))

@@ -77,6 +77,10 @@ def is_forced(*ops: str) -> bool:
     return any(op in _forced for op in ops)
 
 
+def forced_backend(op: str) -> str | None:
+    return _forced.get(op)
+
+
 def backends_by_op() -> dict[str, list[str]]:
     """The names of the backends of every op imported so far."""
     return {op: [backend.name for one in some for backend in one.backends] for op, some in _dispatchers.items()}

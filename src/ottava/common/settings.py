@@ -1,6 +1,7 @@
 """The only reader of the environment. Variables keep Transformer Engine's names."""
 
 import os
+from pathlib import Path
 
 
 def flag(name: str, default: bool = False) -> bool:
@@ -12,6 +13,11 @@ def flag(name: str, default: bool = False) -> bool:
 
 def text(name: str) -> str | None:
     return os.environ.get(f"NVTE_{name}") or None
+
+
+def cache_folder() -> Path:
+    """Where Ottava keeps what it can find out again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ottava")
 
 
 def launcher(name: str, default: int) -> int:

@@ -184,6 +184,11 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
+    for name in ("mxfp8", "mxfp4", "nvfp4", "block"):
+        yield Rerun(f"MLP, {name}, scaled", partial(_passes, _mlp, recipe_named(name)), {"gemm": "scaled"})
+        yield Rerun(
+            f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}
+        )
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})

@@ -18,7 +18,7 @@ from ottava.kernels.attention.records import DECODE, Call, Grads, Result, empty_
 from ottava.pytorch.attention import cudnn, fp8, reference
 from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime.op import Op, short
-from ottava.pytorch.runtime.trial import Noise, trial
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
 
@@ -120,34 +120,37 @@ def _kernel(module: str, function: str) -> Callable[..., Any]:
 
 
 def _sample(problem: Problem, noise: Noise) -> Call:
-    """A small call of this kind, on which the Hopper kernels check themselves against the reference."""
+    """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask, dropout or cache."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
     layout, tokens, groups = "bshd" if dense else "thd", (2, 300) if dense else (600,), 2 - problem.grouped
     q, k, v = (noise(*tokens, *head, dtype=dtype) for head in ((2, dim), (groups, dim), (groups, value_dim)))
-    plan = AttentionPlan(layout, problem.band, dim**-0.5, max_logit="max logit" in problem.features)
+    softcap, max_logit = 3.0 * ("softcap" in problem.features), "max logit" in problem.features
+    plan = AttentionPlan(layout, problem.band, dim**-0.5, softcap=softcap, max_logit=max_logit)
     lengths = Lengths(torch.tensor([0, 190, 600], device=q.device), None, 410)
     call = Call(q, k, v, plan, None if dense else packed(q, k, lengths, lengths, problem.band, None))
     return fp8.encoded(call) if "FP8" in problem.features else call
 
 
+def _attempt(run: Run, problem: Problem, noise: Noise) -> list[tuple[Tensor, Tensor]]:
+    call = _sample(problem, noise)
+    result = reference.forward(call)
+    if problem.backward:
+        args = call, result, noise(*result.out.shape, dtype=result.out.dtype), False
+        pairs = zip(run(*args), reference.backward(*args))
+    else:
+        pairs = zip(run(call), result)
+    return [(got, want) for got, want in pairs if want is not None]
+
+
 def _backends(direction: str) -> list[Backend]:
     """The backends of "forward" or "backward", in order of preference."""
-    hopper = _kernel(f"hopper_{direction}", direction)
-
-    def attempt(problem: Problem, noise: Noise) -> list[tuple[Tensor, Tensor]]:
-        call = _sample(problem, noise)
-        args: list[object] = [call]
-        if problem.backward:
-            result = reference.forward(call)
-            args += [result, noise(*result.out.shape, dtype=result.out.dtype), False]
-        pairs = zip(hopper(*args), getattr(reference, direction)(*args))
-        return [(got, want) for got, want in pairs if want is not None]
-
+    hopper = Backend("hopper", _kernel(f"hopper_{direction}", direction), _hopper_declines, yields=_hopper_yields)
+    torch_op = Backend("cudnn", getattr(cudnn, f"op_{direction}"), cudnn.op_declines)
+    frontend = Backend("cudnn-frontend", getattr(cudnn, f"frontend_{direction}"), cudnn.frontend_declines)
     return [
-        Backend("hopper", hopper, _hopper_declines, yields=_hopper_yields, fails=trial("attention kernel", attempt)),
-        Backend("cudnn", getattr(cudnn, f"op_{direction}"), cudnn.op_declines),
-        Backend("cudnn-frontend", getattr(cudnn, f"frontend_{direction}"), cudnn.frontend_declines),
-        Backend("triton", _kernel(direction, direction), _triton_declines),
+        *on_trial("attention", _attempt, hopper),
+        *on_trial("attention", _attempt, torch_op, frontend, triton=False),
+        *on_trial("attention", _attempt, Backend("triton", _kernel(direction, direction), _triton_declines)),
         Backend("reference", getattr(reference, direction), reference.declines),
     ]
 
@@ -161,7 +164,8 @@ def _empty_grads(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Gr
 
 
 _forward = _backends("forward")
-_forward.insert(-1, Backend("triton-decoded", _decoded_forward, _decoded_declines, emulated=True))
+_decoded = Backend("triton-decoded", _decoded_forward, _decoded_declines, emulated=True)
+_forward[-1:-1] = on_trial("attention", _attempt, _decoded)
 # attend(call) -> Result
 attend = Op("attention", lambda call: _problem(call, False), empty_result, _forward)
 # attend_grad(call, result, grad, for_bias) -> Grads. The result may be that of more keys than the call holds: the

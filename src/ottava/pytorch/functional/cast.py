@@ -29,8 +29,8 @@ from ottava.kernels.operands import (
     straddles,
 )
 from ottava.pytorch.functional import reference, slabs, sources
-from ottava.pytorch.runtime.op import Op, filling, needs_triton, triton_or_reference
-from ottava.pytorch.runtime.trial import Noise, trial
+from ottava.pytorch.runtime.op import Op, filling, needs_triton
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 
 class CastProblem(NamedTuple):
@@ -112,16 +112,36 @@ def _measure_reference(source: Source, rowwise: Scheme | None, columnwise: Schem
 def _amax_problem(
     source: Source, rowwise: Scheme | None, columnwise: Scheme | None
 ) -> tuple[CastProblem, torch.device]:
-    return CastProblem(sources.label(source), Request(rowwise, columnwise)), describe(source).device
+    _, _, dtype, device = describe(source)
+    return CastProblem(sources.label(source), Request(rowwise, columnwise), False, dtype), device
 
 
-def _amax_op(name: str, kernel: Callable[..., None]) -> Op:
-    backends = triton_or_reference(filling(_blank_amaxes, kernel), filling(_blank_amaxes, _measure_reference))
-    return Op(name, _amax_problem, _blank_amaxes, backends)
+def _sample(problem: CastProblem, grouped: bool, noise: Noise) -> Source:
+    """A small source of the kind that `problem` describes."""
+    kind, with_factors, _ = problem.source.partition(" x row factors")
+    source = sources.sample(kind, partial(noise, dtype=problem.dtype))
+    if not grouped:
+        return source
+    rows, _, _, device = describe(source)
+    return Grouped(source, slabs.sample_groups(device), noise(rows, dtype=torch.float32) if with_factors else None)
 
 
-_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args))
-_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args))
+def _amax_attempt(grouped: bool, run: Run, problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    args = _sample(problem, grouped, noise), problem.request.rowwise, problem.request.columnwise
+    for scheme, got, want in zip(args[1:], run(*args), _measure_in_torch(*args)):
+        if scheme is not None:
+            yield (got, want) if scheme.block == ROW else (got.amax(-1), want.amax(-1))  # of a group's parts
+
+
+def _amax_op(name: str, kernel: Callable[..., None], grouped: bool) -> Op:
+    triton = Backend("triton", filling(_blank_amaxes, kernel), needs_triton)
+    tried = on_trial(name.replace("_", " "), partial(_amax_attempt, grouped), triton)
+    return Op(name, _amax_problem, _blank_amaxes, [*tried, Backend("reference", _measure_in_torch)])
+
+
+_measure_in_torch = filling(_blank_amaxes, _measure_reference)
+_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args), grouped=False)
+_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args), grouped=True)
 
 
 # Casts
@@ -262,11 +282,32 @@ def _gluon_yields(problem: CastProblem, hardware: Hardware) -> str | None:
     return "would store these codes one by one" if problem.strided else None
 
 
-def _gluon_attempt(problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
-    source, request = sources.sample(problem.source, partial(noise, dtype=problem.dtype)), problem.request
-    seeds = noise(2, dtype=torch.int32) if request.stochastic else None
-    job = Cast(source, request, measure(source, request.rowwise, request.columnwise), seeds)
-    return zip(*(values_of(run(job, None, None)) for run in (_cast_gluon, _cast_reference)))
+def _sample_job(source: Source, request: Request, noise: Noise) -> Cast:
+    """A cast of `source` for a trial, with made-up delayed scales and seeds."""
+    scale_inputs = _needed(_measure_in_torch, source, request.rowwise, request.columnwise)
+    if any(scheme.rule == "delayed" for scheme in request.schemes):
+        scale, given = noise(1, dtype=torch.float32).fill_(8), scale_inputs[:2]
+        scale_inputs = ScaleInputs(*(scale if amax is None else amax for amax in given))  # type: ignore[arg-type]
+    return Cast(source, request, scale_inputs, noise(2, dtype=torch.int32) if request.stochastic else None)
+
+
+def sample_copy(source: Source, request: Request, noise: Noise) -> Quantized:
+    """For the trial of a GEMM, the one copy that `request` asks for. No kernel has a part in it."""
+    made = _cast_reference(_sample_job(source, request, noise), None, None)
+    copy = made.columnwise or made.rowwise
+    assert copy is not None
+    return copy
+
+
+def _cast_attempt(grouped: bool, run: Run, problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    job = _sample_job(_sample(problem, grouped, noise), problem.request, noise)
+    records = any(scheme.rule == "delayed" for scheme in job.request.schemes)
+
+    def results(backend: Run) -> list[Tensor]:
+        amax = noise(1, dtype=torch.float32).zero_() if records else None
+        return values_of(backend(job, amax, None)) + ([] if amax is None else [amax])
+
+    return zip(results(run), results(_cast_reference))
 
 
 def values_of(result: CastResult) -> list[Tensor]:
@@ -281,21 +322,20 @@ def values_of(result: CastResult) -> list[Tensor]:
     return [values(part, name == "columnwise") if isinstance(part, Quantized) else part for name, part in present]
 
 
-_gluon_trial = trial("cast", _gluon_attempt)
-_cast = Op(
+def _cast_op(name: str, *fast: Backend, grouped: bool) -> Op:
+    tried = on_trial(name.replace("_", " "), partial(_cast_attempt, grouped), *fast)
+    backends = [*tried, Backend("reference", _cast_reference)]
+    return Op(name, _cast_problem, _cast_empty, backends, mutates=("amax", "into"))
+
+
+_cast = _cast_op(
     "cast",
-    _cast_problem,
-    _cast_empty,
-    [
-        Backend("gluon", _cast_gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial),
-        Backend("triton", _cast_triton, _fusion_declines),
-        Backend("triton-unfused", _cast_unfused, needs_triton),
-        Backend("reference", _cast_reference),
-    ],
-    mutates=("amax", "into"),
+    Backend("gluon", _cast_gluon, _gluon_declines, yields=_gluon_yields),
+    Backend("triton", _cast_triton, _fusion_declines),
+    Backend("triton-unfused", _cast_unfused, needs_triton),
+    grouped=False,
 )
-_grouped_backends = triton_or_reference(_launching("grouped_cast"), _cast_reference)
-_cast_groups = Op("grouped_cast", _cast_problem, _cast_empty, _grouped_backends, mutates=("amax", "into"))
+_cast_groups = _cast_op("grouped_cast", Backend("triton", _launching("grouped_cast"), needs_triton), grouped=True)
 
 
 # Decoding

@@ -30,7 +30,7 @@ from ottava.kernels.operands import (
     describe,
 )
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.functional import epilogue
+from ottava.pytorch.functional import epilogue, grouped_gemm
 from ottava.pytorch.functional.cast import cast, dequantize, measure
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
 from ottava.pytorch.functional.gemm import gemm
@@ -159,14 +159,15 @@ def copies(
     columnwise = treatment.columnwise if wants_columnwise else None
     sums_in_cast, sums_by_gemm = needs.sums and groups is None, needs.sums and groups is not None
     wants_unquantized = (wants_rowwise and rowwise is None) or (wants_columnwise and columnwise is None) or sums_by_gemm
-    has_microscaling = hardware_of(device).has_microscaling
-    decoded = groups is not None and not has_microscaling  # which spares the grouped GEMM a pass
+    hardware = hardware_of(device)
+    swizzled = hardware.has_microscaling if groups is None else grouped_gemm.takes_codes(hardware)
+    decoded = groups is not None and not swizzled  # which spares the grouped GEMM a pass
     request = Request(
         rowwise,
         columnwise,
         plain=wants_unquantized and stored is None,
         sums=sums_in_cast,
-        swizzled=has_microscaling,
+        swizzled=swizzled,
         decoded=decoded,
         factor_grad=needs.factor_grad,
     )

@@ -32,7 +32,7 @@ from ottava.pytorch.functional import grouped_gemm, slabs
 from ottava.pytorch.functional.cast import CastProblem, cast, empty_amaxes, empty_result, measure, values_of
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.runtime.op import Op
-from ottava.pytorch.runtime.trial import Noise, trial
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 _INTERLEAVES = (0, 1, 32, 64, 128)  # the interleavings that keep a gate and its value in one thread's registers
 
@@ -247,7 +247,7 @@ def _gluon_yields(problem: _Problem, hardware: Hardware) -> str | None:
     return "would stand in for an op that is forced" if problem.steered else None
 
 
-def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+def _attempt(run: Run, problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     (activation, gradient, request), product = problem.epilogue, grouped_gemm.sample(problem.gemm, noise)
     rows, columns = product.shape
     x = noise(rows, columns * (1 + activation.gated), dtype=product.dtype) if gradient else None
@@ -256,14 +256,14 @@ def _gluon_attempt(problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor, Te
         scale = noise(1, dtype=torch.float32).fill_(1 / 64)
         scales = ScaleInputs(scale, scale)
     args = _Args(ActivatedProduct(product, activation, noise(rows, dtype=torch.float32), x), request, scales)
-    return zip(*(values_of(run(args, None, None).result) for run in (_gluon, _unfused)))
+    return zip(*(values_of(backend(args, None, None).result) for backend in (run, _unfused)))
 
 
 def _op(name: str, *fused: Backend) -> Op:
-    return Op(name, _problem, _empty, [*fused, Backend("apart", _unfused)], mutates=("amax", "into"))
+    backends = [*on_trial("GEMM with an epilogue", _attempt, *fused), Backend("apart", _unfused)]
+    return Op(name, _problem, _empty, backends, mutates=("amax", "into"))
 
 
-_gluon_trial = trial("grouped GEMM", _gluon_attempt)
-_fused = grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial)
+_fused = grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields)
 _grouped = _op("grouped_epilogue", *_fused)
-_dense = _op("epilogue", Backend("gluon", _gluon, _gluon_declines_dense, fails=_gluon_trial))
+_dense = _op("epilogue", Backend("gluon", _gluon, _gluon_declines_dense))

@@ -1,5 +1,6 @@
 """The GEMM, with or without groups, and the backends of the dense one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from ottava.common.dispatch import Backend
 from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
-from ottava.kernels.operands import Product, Quantized, data_of
+from ottava.kernels.operands import Operand, Product, Quantized, Request, data_of
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import grouped_gemm, reference
+from ottava.pytorch.functional.cast import sample_copy
 from ottava.pytorch.functional.grouped_gemm import (
     HALVES,
+    Kind,
     Problem,
     empty_product,
     emulation,
@@ -25,6 +28,7 @@ from ottava.pytorch.functional.grouped_gemm import (
 )
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op, short
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 
 def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
@@ -253,6 +257,26 @@ def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     return _portable(x, y, product, into, accumulate)
 
 
+def _triton_declines(problem: Problem, hardware: Hardware) -> str | None:
+    return _decoded_declines(problem, hardware) or emulation(problem, hardware)
+
+
+def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    """A product of several tiles, which ends inside a tile in every dimension."""
+
+    def operand(kind: Kind, rows: int) -> Operand:
+        assert isinstance(kind, Scheme)
+        return sample_copy(grouped_gemm.uneven(rows, 416, noise), Request(kind, swizzled=problem.swizzled), noise)
+
+    m, n = 200, 272 + problem.n % 16
+    bias = None if problem.bias is None else noise(n, dtype=problem.bias)
+    a, b = operand(problem.a, m), operand(problem.b, n)
+    product = Product(a, b, problem.dtype, bias, rounds_twice=problem.rounds_twice)
+    start = noise(m, n, dtype=problem.dtype)
+    got, want = (each(product, start.clone(), problem.accumulate) for each in (run, in_fp32))
+    yield got, want
+
+
 _dense = Op(
     "gemm",
     _problem,
@@ -260,9 +284,14 @@ _dense = Op(
     [
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         Backend("torch", _torch, _torch_declines),
-        Backend("cublaslt", _cublaslt, _cublaslt_declines),
-        Backend("triton", _triton, lambda p, hardware: _decoded_declines(p, hardware) or emulation(p, hardware)),
-        Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        *on_trial("GEMM", _attempt, Backend("cublaslt", _cublaslt, _cublaslt_declines), triton=False),
+        *on_trial(
+            "GEMM",
+            _attempt,
+            grouped_gemm.SCALED,
+            Backend("triton", _triton, _triton_declines),
+            Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        ),
         Backend("upcast", in_fp32, takes_no_codes),
         Backend("reference", in_fp32, emulated=True),
     ],

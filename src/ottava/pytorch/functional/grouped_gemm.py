@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend, Objection
-from ottava.common.formats import TENSOR, Scheme, changed
+from ottava.common.dispatch import Backend, BackendError, Objection, forced_backend
+from ottava.common.formats import TENSOR, Scheme
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Quantized, Request, Span, form_of
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import reference, slabs
-from ottava.pytorch.functional.cast import cast, measure
+from ottava.pytorch.functional.cast import sample_copy
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op, filling, needs_triton, short
-from ottava.pytorch.runtime.trial import Noise, trial
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 HALVES = (torch.bfloat16, torch.float16)
 Kind = Scheme | torch.dtype  # of an operand
@@ -119,6 +120,44 @@ def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
     return None if blocked or {a, b} <= {None, TENSOR} else f"has no kernel for {problem.a} x {problem.b}"
 
 
+def takes_codes(hardware: Hardware) -> bool:
+    """Whether the grouped GEMM wants microscaled copies as codes with swizzled scales, and not decoded."""
+    return hardware.has_microscaling or forced_backend("grouped_gemm") == "scaled"
+
+
+def _scaled(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    if any(isinstance(x, Quantized) and x.decoded for x in (product.a, product.b)):
+        raise BackendError("grouped_gemm: scaled takes codes, but these copies are decoded; force it in forward too")
+    kernels.gemm.scaled.gemm(product, out := empty_product(product, into, accumulate), accumulate)
+    return out
+
+
+def _scaled_declines(problem: Problem, hardware: Hardware) -> str | None:
+    if reason := hardware.without_triton():
+        return reason
+    if hardware.capability < 90:
+        return f"needs SM90 or newer, not SM{hardware.capability}"
+    if len(problem.schemes) < 2:
+        return "needs two quantized operands"
+    if problem.empty and problem.gemm is None:
+        return "takes no empty matrix"
+    if not all(scheme.microscaled or (scheme.rule, scheme.block[1]) == ("pow2", 128) for scheme in problem.schemes):
+        return "takes microscales, or 128-blocks whose scales are powers of two"
+    a, b = problem.schemes
+    if (a.element.bits, a.rule == "e4m3") != (b.element.bits, b.rule == "e4m3"):
+        return f"has no kernel for {a} x {b}"
+    if a.rule == "e4m3" and not hardware.has_microscaling and hardware.triton < (3, 9):
+        return f"needs Triton 3.9 for NVFP4 on SM{hardware.capability}"
+    return None
+
+
+def _scaled_yields(problem: Problem, hardware: Hardware) -> str | None:
+    return None if hardware.has_microscaling else f"would decode its tiles on SM{hardware.capability}"
+
+
+SCALED = Backend("scaled", _scaled, _scaled_declines, yields=_scaled_yields)  # serves the dense GEMM too
+
+
 def native_and_decoded(name: str, run: Callable[..., Any], declines: Objection, **options: Objection) -> list[Backend]:
     """One kernel as two backends, so that a report says when it emulates."""
 
@@ -174,18 +213,23 @@ def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, noise: Noise) 
     if not isinstance(kind, Scheme):
         x = noise(groups.rows, 512, dtype=kind)
         return x.T if columnwise else x
-    scheme = changed(kind, stochastic=False, rule="fp32" if kind.rule == "delayed" else kind.rule)
-    source = Grouped(noise(groups.rows, 512, dtype=torch.bfloat16), groups)
-    across, down = (None, scheme) if columnwise else (scheme, None)
-    made = cast(source, Request(across, down, decoded=True), measure(source, across, down))
-    copy = made.columnwise or made.rowwise
-    assert copy is not None
-    return copy
+    x = uneven(groups.rows, 512, noise)
+    codes = takes_codes(hardware_of(x.device))
+    request = Request(*((None, kind) if columnwise else (kind, None)), swizzled=codes, decoded=not codes)  # type: ignore[arg-type]
+    return sample_copy(Grouped(x, groups), request, noise)
+
+
+def uneven(rows: int, columns: int, noise: Noise) -> Tensor:
+    """A BF16 matrix whose blocks differ in size both ways, so that a scale in the wrong place shows."""
+    down, across = (
+        noise(size // 16 + 1, dtype=torch.float32).sigmoid().repeat_interleave(16) for size in (rows, columns)
+    )
+    return (noise(rows, columns, dtype=torch.float32) * down[:rows, None] * across[:columns]).bfloat16()
 
 
 def sample(problem: Problem, noise: Noise) -> Product:
     """A small product of the kind that `problem` describes."""
-    tokens = slabs.groups_of(torch.tensor([150, 0, 44], device=noise(dtype=problem.dtype).device), 200)
+    tokens = slabs.sample_groups(noise(dtype=problem.dtype).device)
     assert problem.gemm is not None
     wgrad = problem.gemm == "wgrad"
     a = _sample_operand(problem.a, tokens, wgrad, noise)
@@ -193,24 +237,29 @@ def sample(problem: Problem, noise: Noise) -> Product:
     return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm)
 
 
-def _gluon_attempt(problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    product = sample(problem, noise)
+    want = in_fp32(product, None, False)
     for promote in (True, False):
-        product = sample(problem, noise)._replace(promote=promote)
-        yield _gluon(product, None, False), in_fp32(product, None, False)
+        yield run(product._replace(promote=promote), None, False), want
 
 
 def takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:
     return "takes no quantized operands" if problem.schemes else None
 
 
-_gluon, _gluon_trial = _launching("grouped_hopper"), trial("grouped GEMM", _gluon_attempt)
 op = Op(
     "grouped_gemm",
     problem_of,
     empty_product,
     [
-        *native_and_decoded("gluon", _gluon, gluon_declines, fails=_gluon_trial),
-        *native_and_decoded("triton", _launching("grouped"), needs_triton),
+        *on_trial(
+            "grouped GEMM",
+            _attempt,
+            *native_and_decoded("gluon", _launching("grouped_hopper"), gluon_declines),
+            SCALED,
+            *native_and_decoded("triton", _launching("grouped"), needs_triton),
+        ),
         Backend("torch", in_fp32, takes_no_codes),
         Backend("reference", in_fp32, emulated=True),
     ],

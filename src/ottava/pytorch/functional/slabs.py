@@ -49,6 +49,11 @@ groups_of = Op(
 )
 
 
+def sample_groups(device: torch.device) -> Groups:
+    """For trials, 200 rows: a group of two slabs, an empty one, a short one, and a tail."""
+    return _groups_reference(torch.tensor([150, 0, 44], device=device), 200)
+
+
 class Piece(NamedTuple):
     """Rows that are quantized as a matrix of their own: a slab, or the whole of a matrix without groups."""
 
