@@ -55,6 +55,7 @@ def test_a_file_saved_on_windows_gives_the_same_run(capsys, tmp_path):
         (b"", ["--steps", "0"], "--steps: '0' must be a whole number from 1"),
         (b"", ["--plot", "loss.txt"], "must end in .png"),
         (b"", ["--plot", "nowhere/loss.png"], "does not exist"),
+        (b"", ["--lr", "1e-3"], "--lr is for a transformers model; add --model"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -10,7 +10,7 @@ from ottava.cli import options, run
 from ottava.cli.options import Parser, UsageError
 
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser], None]]] = {
-    "train": ("train a small byte-level language model in each recipe, and compare them", options.add_train_options),
+    "train": ("compare the recipes on a small model, or train a transformers model", options.add_train_options),
     "run": ("run a Python program with Ottava in place of Transformer Engine", run.add_options),
     "check": ("hold every backend that this machine can run to its reference", lambda parser: None),
     "bench": ("time Ottava beside whichever peers are installed", options.add_bench_options),

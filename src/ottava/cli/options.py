@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -29,6 +30,8 @@ PRESETS = {
 PRESETS["moe"] = PRESETS["tiny"]._replace(ffn=192, experts=8)  # as much arithmetic for each token
 
 AXES = ("dp", "ep", "cp", "tp")  # of the device mesh; the last has the nearest ranks
+CHECKPOINT_EVERY = 100
+_NEED_A_MODEL = "data", "held_out", "out", "export", "lr", "lora", "context", "batch", "accumulate", "recompute"
 
 
 class UsageError(Exception):
@@ -43,15 +46,10 @@ class Parser(argparse.ArgumentParser):
 def add_train_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: the sources of Python's standard library)")
-    add(
-        "--recipe",
-        type=_recipes,
-        default="bf16,current",
-        metavar="A,B",
-        help=f"of {', '.join(RECIPES)} (default: %(default)s)",
-    )
+    recipes = f"of {', '.join(RECIPES)} (default: bf16,current; with --model, the one that suits the device)"
+    add("--recipe", type=_recipes, metavar="A,B", help=recipes)
     add("--size", choices=PRESETS, help="the model (default: base on a GPU, else tiny)")
-    add("--steps", type=_integer(1, 10**7), help="optimizer steps for each recipe (default: the size's own)")
+    add("--steps", type=_integer(1, 10**7), help="optimizer steps for each recipe (default: the size's, or one pass)")
     add("--seed", type=_integer(0, 2**32 - 1), default=0, help="of the weights and the order of batches")
     add("--plot", type=_plot_path, metavar="FILE", help="draw the loss curves to a .png, .svg or .pdf file")
     add("--json", action="store_true", help="print the results as JSON, and the table to stderr")
@@ -61,6 +59,52 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
     add("--dp", type=ranks, metavar="N", help="data-parallel ranks, under torchrun (default: all that are left)")
     for axis, kind in (("tp", "tensor- and sequence"), ("cp", "context"), ("ep", "expert")):
         add(f"--{axis}", type=ranks, default=1, metavar="N", help=f"{kind}-parallel ranks")
+    _add_model_options(parser.add_argument_group("a transformers model, in place of the small one").add_argument)
+
+
+def _add_model_options(add: Callable[..., object]) -> None:
+    """None has a default here, so that `check_train_flags` can tell which were given."""
+    files, count = {"type": Path, "nargs": "+", "action": "extend", "metavar": "FILE"}, _integer(1, 2**24)
+    add("--model", metavar="NAME_OR_FOLDER", help="to fine-tune; a folder without weights starts from random ones")
+    add("--data", **files, help='UTF-8 text, or .jsonl with a "text" or "messages" on each line')
+    add("--held-out", **files, help="data to measure the loss on (default: a twentieth of --data)")
+    add("--out", type=Path, metavar="FOLDER", help="where the trained model and its tokenizer go")
+    formats = [name for name in RECIPES if name != "delayed"]  # whose weights are those of "current"
+    add("--export", choices=formats, help="the format of the weights in --out (default: bf16)")
+    add("--lr", type=_rate, metavar="X", help="peak learning rate (default: 2e-5; LoRA 2e-4; random weights 3e-4)")
+    add("--lora", type=count, nargs="?", const=16, metavar="RANK", help="train only adapters (default rank: 16)")
+    add("--context", type=_integer(2, 2**24), metavar="N", help="tokens in a row (default: 2048, or the model's limit)")
+    add("--batch", type=count, metavar="N", help="rows in a step, over all ranks and passes (default: 8)")
+    add("--accumulate", type=count, metavar="N", help="cut each step into N passes, to save memory")
+    add("--recompute", action="store_true", default=None, help="recompute layers in backward, to save memory")
+
+
+def check_train_flags(arguments: argparse.Namespace) -> None:
+    """Refuse each flag that this kind of run would ignore."""
+    if arguments.checkpoint_every and not arguments.checkpoint:
+        raise UsageError("--checkpoint-every has nowhere to save; add --checkpoint DIR")
+    if arguments.model is None:
+        for name in _NEED_A_MODEL:
+            if getattr(arguments, name) is not None:
+                raise UsageError(f"--{name.replace('_', '-')} is for a transformers model; add --model, or drop it")
+        return
+    refusals = [
+        (arguments.text, "--text is for the byte-level model; with --model, pass the file as --data"),
+        (arguments.size, "--size chooses a byte-level model; drop it, or drop --model"),
+        (len(arguments.recipe or ()) > 1, "--model trains in one recipe; pass --recipe one name"),
+        *(
+            (getattr(arguments, axis) > 1, f"--{axis} does not apply to --model, which is sharded along --dp; drop it")
+            for axis in AXES[1:]
+        ),
+        (not arguments.data, "--model needs something to learn; add --data FILE"),
+        (not arguments.out, "--model needs a place for the result; add --out FOLDER"),
+    ]
+    for applies, message in refusals:
+        if applies:
+            raise UsageError(message)
+    for package in ("transformers", "peft") if arguments.lora else ("transformers",):
+        if importlib.util.find_spec(package) is None:
+            raise UsageError(f"this run needs {package}; install Ottava with its [transformers] extra")
 
 
 def add_bench_options(parser: argparse.ArgumentParser) -> None:
@@ -91,6 +135,16 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def _rate(text: str) -> float:
+    try:
+        rate = float(text)
+    except ValueError:
+        rate = math.nan
+    if not 0 < rate <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a number above 0 and up to 1, such as 2e-5")
+    return rate
 
 
 def _plot_path(text: str) -> Path:

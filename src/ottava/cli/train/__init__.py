@@ -1,30 +1,29 @@
-"""`ottava train`: the same model, weights and batches under each recipe."""
+"""`ottava train`: the same model, weights and batches under each recipe. With `--model`, see `tune`."""
 
 import argparse
+import functools
 import gc
+import importlib
 import itertools
 import math
 import sys
-import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import ottava
-from ottava.cli.options import PRESETS, Preset, UsageError
+from ottava.cli.options import CHECKPOINT_EVERY, PRESETS, Preset, UsageError, check_train_flags
 from ottava.cli.train import results, text
-from ottava.cli.train.mesh import Mesh, joined
+from ottava.cli.train.loop import Loop, device_name, peak_gib
+from ottava.cli.train.mesh import Mesh, checked_sizes, joined
 from ottava.cli.train.model import ByteModel, build
 from ottava.cli.train.results import Result
 from ottava.common.recipe import RECIPES
 from ottava.kernels.runtime.device import default_device
-from ottava.pytorch.parallel.rng import default_generator
-
-UNTIMED_STEPS = 3  # these compile kernels
 
 
 class Job(NamedTuple):
@@ -43,20 +42,21 @@ class Job(NamedTuple):
 
 
 def main(arguments: argparse.Namespace) -> int:
+    check_train_flags(arguments)
+    if arguments.model is not None:
+        return importlib.import_module("ottava.cli.train.tune.command").main(arguments)
     size = arguments.size or ("base" if torch.cuda.is_available() else "tiny")
-    if arguments.checkpoint_every and not arguments.checkpoint:
-        raise UsageError("--checkpoint-every has nowhere to save; add --checkpoint DIR")
-    with joined(arguments, preset := PRESETS[size]) as mesh:
+    with joined(checked_sizes(arguments, preset := PRESETS[size])) as mesh:
         device = default_device()
         corpus = text.load(arguments.text, preset.context, preset.batch, device)
-        saving = arguments.checkpoint, arguments.checkpoint_every or 100
+        saving = arguments.checkpoint, arguments.checkpoint_every or CHECKPOINT_EVERY
         job = Job(size, corpus, arguments.steps or preset.steps, arguments.seed, device, mesh, *saving)
         return _compare(job, arguments)
 
 
 def _compare(job: Job, arguments: argparse.Namespace) -> int:
     """Only the first rank speaks."""
-    where = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else "the CPU"
+    where = device_name(job.device)
     speaks, passes = job.mesh.rank == 0, job.steps * job.preset.batch / len(job.corpus.train)
     if speaks:
         ranks = "".join(f", {axis}={job.mesh.sizes[axis]}" for axis in job.mesh.groups)
@@ -64,14 +64,14 @@ def _compare(job: Job, arguments: argparse.Namespace) -> int:
         print(f"{job.size} model on {where}{ranks}: {extent}", file=sys.stderr)
     finished: dict[str, Result] = {}
     try:
-        for name in arguments.recipe:
+        for name in arguments.recipe or ("bf16", "current"):
             with results.progress(name, job.steps, speaks) as show:
                 finished[name] = train(job, name, show)
     except torch.OutOfMemoryError as error:
         raise UsageError(f"--size {job.size} does not fit on {where}; choose a smaller one") from error
     finally:  # an interrupted run still reports the recipes that it finished
         if finished and speaks:
-            results.report(finished, arguments.json, arguments.plot)
+            results.report(finished, arguments.json, arguments.plot, unit="byte")
     return int(not all(math.isfinite(result.held_out_loss) for result in finished.values()))
 
 
@@ -83,45 +83,39 @@ def train(job: Job, recipe: str, show: Callable[[int, Tensor], None]) -> Result:
     model = ottava.prepare(build(job.preset, job.device, job.mesh), RECIPES[recipe]())
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     losses = torch.zeros(job.steps, device=job.device)
-    checkpoints = _checkpoints(job, recipe, model, optimizer, losses)
-    done = 0 if checkpoints is None else checkpoints.resume()
+    done, save = (
+        (0, None) if job.checkpoint is None else _resume(job, job.checkpoint / recipe, model, optimizer, losses)
+    )
     batches = itertools.islice(job.corpus.batches(job.preset.batch, job.seed), done, None)
 
-    def run(steps: range) -> float:
-        """Returns the steps in a second."""
-        start = time.perf_counter()
-        for step in steps:
-            losses[step] = _step(job, step, model, optimizer, next(batches))
-            show(step + 1, losses[step])
-            if checkpoints is not None and ((step + 1) % job.checkpoint_every == 0 or step + 1 == job.steps):
-                checkpoints.save(step + 1)
-        losses.cpu()  # waits for the device
-        return len(steps) / (time.perf_counter() - start) if steps else math.nan
+    def take_step(step: int, share: float) -> Tensor:
+        optimizer.param_groups[0]["lr"] = job.preset.learning_rate * share
+        return _step(job, model, optimizer, next(batches))
 
-    warm, timed = range(done, min(done + UNTIMED_STEPS, job.steps)), range(done + UNTIMED_STEPS, job.steps)
-    with ottava.explain() as report:
-        speed = run(warm)
-    tokens_per_second = (run(timed) if timed else speed) * job.preset.batch * job.preset.context
+    pace = Loop(take_step, show, save, job.checkpoint_every, job.seed, job.mesh.rank).run(losses, done)
+    tokens_per_second = pace.per_second(len(pace.steps) * job.preset.batch * job.preset.context)
     with ottava.explain() as late_report:  # a finished run that is resumed makes no step
         held_out_loss = _held_out_loss(model, job)
-    native = not (report.emulated or late_report.emulated)
-    return Result(losses.tolist(), held_out_loss, tokens_per_second, _peak_gib(job.device), native)
+    native = not (pace.emulated or late_report.emulated)
+    return Result(losses.tolist(), held_out_loss, tokens_per_second, peak_gib(job.device), native)
 
 
-def _checkpoints(job: Job, recipe: str, *state: Any) -> Any:
-    if job.checkpoint is None:
-        return None
-    from ottava.cli.train.checkpoints import Checkpoints  # slow to import
+def _resume(
+    job: Job, folder: Path, model: ByteModel, optimizer: torch.optim.Optimizer, losses: Tensor
+) -> tuple[int, Callable[[int], None]]:
+    """Load the latest checkpoint, if there is one. Returns the steps that are done, and what saves a later one."""
+    from ottava.cli.train.checkpoints import Checkpoints, placed_state  # slow to import
 
     digest = zlib.crc32(job.corpus.train.cpu().numpy().tobytes())
     run = f"--size {job.size} --steps {job.steps} --seed {job.seed}, on a text with CRC {digest:08x}"
-    return Checkpoints(job.checkpoint / recipe, run, job.mesh, *state)
+    checkpoints = Checkpoints(folder, run, job.mesh)
+    state = functools.partial(placed_state, job.mesh, model, optimizer, losses)
+    if done := checkpoints.latest():
+        checkpoints.load(done, state())
+    return done, lambda step: checkpoints.save(step, state())
 
 
-def _step(job: Job, step: int, model: ByteModel, optimizer: torch.optim.Optimizer, windows: Tensor) -> Tensor:
-    """The learning rate and stochastic rounding follow from the step's number, so a checkpoint needs neither."""
-    default_generator().manual_seed(hash((job.seed, step, job.mesh.rank)))
-    optimizer.param_groups[0]["lr"] = job.preset.learning_rate * _warmup_then_cosine(step, job.steps)
+def _step(job: Job, model: ByteModel, optimizer: torch.optim.Optimizer, windows: Tensor) -> Tensor:
     loss = _loss(model, windows)
     loss.backward()
     torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, job.mesh.reduce_gradients(model))
@@ -139,18 +133,3 @@ def _loss(model: ByteModel, windows: Tensor) -> Tensor:
 def _held_out_loss(model: ByteModel, job: Job) -> float:
     batches = job.corpus.held_out.long().split(job.preset.batch)
     return sum(job.mesh.total(_loss(model, batch)).item() * len(batch) for batch in batches) / len(job.corpus.held_out)
-
-
-def _warmup_then_cosine(step: int, steps: int) -> float:
-    return min(1.0, (step + 1) / max(1, steps // 10)) * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def _peak_gib(device: torch.device) -> float:
-    """On a GPU the peak of this recipe's tensors; on the CPU that of the whole process so far."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated() / 2**30
-    if sys.platform == "win32":
-        return math.nan
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

@@ -25,7 +25,7 @@ SUMS = "SHA256SUMS"  # of the other files, as `sha256sum` writes them
 _METADATA = {
     "pathlib": {"PosixPath", "WindowsPath"},
     "pathlib._local": {"PosixPath", "WindowsPath"},
-    "torch": {"Size", "float32"},
+    "torch": {"Size", "bfloat16", "float32", "float64", "int16"},
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
@@ -81,7 +81,7 @@ def _verify(folder: Path) -> None:
                 raise ValueError(f"{index.fqn} does not match its CRC")
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Whenever the process or the machine stops, the file is either complete or absent."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
@@ -94,14 +94,13 @@ def _write_whole(path: Path, content: bytes) -> None:
 class Checkpoints:
     """`folder/step-N`, of which the latest two are kept. `run` tells this run from others."""
 
-    def __init__(self, folder: Path, run: str, mesh: Mesh, model: nn.Module, optimizer: Any, losses: Tensor) -> None:
+    def __init__(self, folder: Path, run: str, mesh: Mesh) -> None:
         self.folder, self.run, self.mesh = folder, run, mesh
-        self.model, self.optimizer, self.losses = model, optimizer, losses
         warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no mistake here
         warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # a damaged or unfinished one
 
-    def resume(self) -> int:
-        """Loads the latest checkpoint that is intact. Returns the number of steps that are done."""
+    def latest(self) -> int:
+        """The step of the latest checkpoint that is intact, or 0 if none was saved."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             runs = self._finished()
@@ -110,24 +109,24 @@ class Checkpoints:
         if others := set(runs.values()) - {self.run}:
             found = min(others)
             raise UsageError(f"{self.folder} holds the run `{found}`, not `{self.run}`; pass another --checkpoint")
-        if not runs:
-            return 0
-        step = self._latest_intact(sorted(runs))
+        return self._latest_intact(sorted(runs)) if runs else 0
+
+    def load(self, step: int, state: dict[str, Tensor]) -> None:
+        """Fill the tensors of `state`."""
         try:
-            dcp.load(self._state(), storage_reader=_Reader(self._path(step)), no_dist=self.mesh.devices is None)
+            dcp.load(state, storage_reader=_Reader(self._path(step)), no_dist=self.mesh.devices is None)
         except (dcp.CheckpointException, pickle.UnpicklingError, OSError, EOFError) as error:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
             raise UsageError(f"{self._path(step)} does not load ({cause!r}); move it away") from error
-        return step
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, state: dict[str, Tensor]) -> None:
         folder = self._path(step)
         if self.mesh.rank == 0:  # no rank writes before all have met in `dcp.save`
             self._unmark(step)
-        dcp.save(self._state(), checkpoint_id=folder, no_dist=self.mesh.devices is None)
+        dcp.save(state, checkpoint_id=folder, no_dist=self.mesh.devices is None)
         if self.mesh.rank == 0:
-            _write_whole(folder / SUMS, _sums(folder))
-            _write_whole(folder / MARK, self.run.encode())
+            write_whole(folder / SUMS, _sums(folder))
+            write_whole(folder / MARK, self.run.encode())
             for old in sorted(done for done in self._finished() if done < step)[:-1]:
                 self._unmark(old)
                 shutil.rmtree(self._path(old))
@@ -160,23 +159,25 @@ class Checkpoints:
             return step
         raise UsageError(f"{faults[0]}, and no earlier step does; move {self.folder} away to start again")
 
-    @torch.no_grad()
-    def _state(self) -> dict[str, Any]:
-        """Views of the live tensors, so that loading fills those."""
-        get_optimizer_state_dict(self.model, self.optimizer)  # allocates the moments
-        state = {"losses": self.losses, **self.model.state_dict()}
-        parameters = dict(self.model.named_parameters())
-        for name in state.keys() - parameters.keys():
-            if self.mesh.sharding(name, None)[0] == "ep":  # delayed scales, with a run of slots for each expert
-                state[name] = self._placed(state[name], "ep", state[name].ndim - 1)
-        for name, parameter in parameters.items():
-            moments = {f"{name}.{key}": x for key, x in self.optimizer.state[parameter].items()}
-            sharding = self.mesh.sharding(name, parameter)
-            for key, x in {name: parameter.detach(), **moments}.items():
-                state[key] = self._placed(self.mesh.stacked(name, x), *sharding) if x.ndim else x
-        return state
 
-    def _placed(self, x: Tensor, sharded: str | None, dim: int) -> Tensor:
-        if self.mesh.devices is None:
-            return x
-        return DTensor.from_local(x, self.mesh.devices, [Shard(dim) if a == sharded else Replicate() for a in AXES])
+@torch.no_grad()
+def placed_state(mesh: Mesh, model: nn.Module, optimizer: Any, losses: Tensor) -> dict[str, Tensor]:
+    """Views of the live tensors of a byte model's run, so that loading fills those, each with its place on the mesh."""
+    get_optimizer_state_dict(model, optimizer)  # allocates the moments
+    state = {"losses": losses, **model.state_dict()}
+    parameters = dict(model.named_parameters())
+    for name in state.keys() - parameters.keys():
+        if mesh.sharding(name, None)[0] == "ep":  # delayed scales, with a run of slots for each expert
+            state[name] = _placed(mesh, state[name], "ep", state[name].ndim - 1)
+    for name, parameter in parameters.items():
+        moments = {f"{name}.{key}": x for key, x in optimizer.state[parameter].items()}
+        sharding = mesh.sharding(name, parameter)
+        for key, x in {name: parameter.detach(), **moments}.items():
+            state[key] = _placed(mesh, mesh.stacked(name, x), *sharding) if x.ndim else x
+    return state
+
+
+def _placed(mesh: Mesh, x: Tensor, sharded: str | None, dim: int) -> Tensor:
+    if mesh.devices is None:
+        return x
+    return DTensor.from_local(x, mesh.devices, [Shard(dim) if axis == sharded else Replicate() for axis in AXES])

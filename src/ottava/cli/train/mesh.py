@@ -91,10 +91,9 @@ class Mesh:
 
 
 @contextlib.contextmanager
-def joined(arguments: argparse.Namespace, preset: Preset) -> Iterator[Mesh]:
-    """The ranks that torchrun started. Each of them finds a bad flag on its own, before they meet."""
-    world = dist.get_world_size() if dist.is_initialized() else settings.launcher("WORLD_SIZE", 1)
-    sizes = _checked_sizes(arguments, preset, world)
+def joined(sizes: dict[str, int]) -> Iterator[Mesh]:
+    """The ranks that torchrun started. Each of them has found any bad flag on its own, before they meet."""
+    world = math.prod(sizes.values())
     with contextlib.ExitStack() as stack:
         if world > 1 and not dist.is_initialized():
             dist.init_process_group(_claim_device())
@@ -117,13 +116,24 @@ def _claim_device() -> str:
     return "nccl" if gpus >= settings.launcher("LOCAL_WORLD_SIZE", 1) else "gloo"
 
 
-def _checked_sizes(arguments: argparse.Namespace, preset: Preset, world: int) -> dict[str, int]:
+def axis_sizes(arguments: argparse.Namespace) -> dict[str, int]:
+    """The ranks along each axis, which together are all that were started."""
+    world = dist.get_world_size() if dist.is_initialized() else settings.launcher("WORLD_SIZE", 1)
     sizes = {axis: getattr(arguments, axis) for axis in AXES}
     sizes["dp"] = sizes["dp"] or max(1, world // (sizes["ep"] * sizes["cp"] * sizes["tp"]))
-    flags = " ".join(f"--{axis} {size}" for axis, size in sizes.items())
     if (needed := math.prod(sizes.values())) != world:
         cure = f"start it with `torchrun --nproc-per-node {needed} -m ottava train`"
-        raise UsageError(f"{flags} needs {needed} ranks, not {world}; {cure}")
+        raise UsageError(f"{_flags(sizes)} needs {needed} ranks, not {world}; {cure}")
+    return sizes
+
+
+def _flags(sizes: dict[str, int]) -> str:
+    return " ".join(f"--{axis} {size}" for axis, size in sizes.items())
+
+
+def checked_sizes(arguments: argparse.Namespace, preset: Preset) -> dict[str, int]:
+    """`axis_sizes`, if they fit this preset."""
+    sizes = axis_sizes(arguments)
     if sizes["ep"] > 1 and not preset.experts:
         raise UsageError(f"--ep {sizes['ep']} has no experts to share; use --size moe")
     for count, what, cut, name in (
@@ -133,5 +143,5 @@ def _checked_sizes(arguments: argparse.Namespace, preset: Preset, world: int) ->
         (preset.experts, "experts", sizes["ep"], "--ep"),
     ):
         if count % cut:
-            raise UsageError(f"{flags} does not fit this size; {name} must divide its {count} {what}")
+            raise UsageError(f"{_flags(sizes)} does not fit this size; {name} must divide its {count} {what}")
     return sizes

@@ -22,6 +22,7 @@ class Result(NamedTuple):
     tokens_per_second: float
     peak_memory_gib: float
     native: bool
+    initial_held_out_loss: float | None = None  # with `--model`
 
 
 @contextmanager
@@ -42,23 +43,26 @@ def progress(name: str, steps: int, shown: bool) -> Iterator[Callable[[int, Supp
         yield show
 
 
-def report(results: dict[str, Result], as_json: bool, plot: Path | None) -> None:
+def report(results: dict[str, Result], as_json: bool, plot: Path | None, unit: str) -> None:
+    """`unit` is what the model predicts."""
     Console(stderr=as_json).print(_table(results))
     if as_json:
-        print(
-            json.dumps({name: {k: _finite(v) for k, v in result._asdict().items()} for name, result in results.items()})
-        )
+        print(json.dumps({name: _fields(result) for name, result in results.items()}))
     if plot is not None:
-        _plot(results, plot)
+        _plot(results, plot, unit)
 
 
 def _table(results: dict[str, Result]) -> Table:
     table = Table("recipe", box=box.SIMPLE_HEAD)
     for header in ("held-out loss", "tokens/s", "peak memory", "GEMMs"):
         table.add_column(header, justify="right")
-    for name, (_, loss, speed, memory, native) in results.items():
+    for name, (_, loss, speed, memory, native, _) in results.items():
         table.add_row(name, f"{loss:.4f}", f"{speed:,.0f}", f"{memory:.2f} GiB", "native" if native else "emulated")
     return table
+
+
+def _fields(result: Result) -> dict[str, Any]:
+    return {key: _finite(value) for key, value in result._asdict().items() if value is not None}
 
 
 def _finite(value: Any) -> Any:
@@ -68,7 +72,7 @@ def _finite(value: Any) -> Any:
     return value if math.isfinite(value) else None
 
 
-def _plot(results: dict[str, Result], path: Path) -> None:
+def _plot(results: dict[str, Result], path: Path, unit: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -76,7 +80,7 @@ def _plot(results: dict[str, Result], path: Path) -> None:
     for name, result in results.items():
         label = f"{name} (held out: {result.held_out_loss:.3f})"
         axes.plot(range(1, len(result.loss) + 1), result.loss, linewidth=1, label=label)
-    axes.set(xlabel="step", ylabel="training loss (nats per byte)")
+    axes.set(xlabel="step", ylabel=f"training loss (nats per {unit})")
     axes.legend(frameon=False)
     try:
         figure.savefig(path, dpi=150)

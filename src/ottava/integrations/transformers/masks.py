@@ -20,6 +20,8 @@ from ottava.common.attention import FAR, Band, Span
 from ottava.kernels.attention.records import DECODE, Sequences
 from ottava.pytorch.attention.sequences import Lengths, packed
 
+_HIDES_NOTHING = "_ottava_hides_nothing"  # an attribute of the tensors from `without_padding`
+
 
 class Documents(NamedTuple):
     """The sequences of a packed batch. They count tokens through all its rows."""
@@ -204,6 +206,16 @@ def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> Non
     _call.positions = _call.documents = None
 
 
+def without_padding(tokens: Tensor) -> Tensor:
+    """An `attention_mask` for a batch with `cu_seq_lens_q`, which we know to hide nothing without reading it.
+
+    Given none at all, transformers would wait for the device to see whether the positions restart.
+    """
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    vars(mask)[_HIDES_NOTHING] = True
+    return mask
+
+
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
     """The entry of `AttentionMaskInterface`. It takes the arguments of transformers' `sdpa_mask`."""
     if isinstance(attention_mask, Mask):  # `generate` made it ahead of the model
@@ -228,6 +240,8 @@ def _create(
     **hints: Any,  # for other implementations: the mask follows from the arguments above
 ) -> Mask | None:
     blank = Mask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), Band())
+    if hasattr(attention_mask, _HIDES_NOTHING):
+        attention_mask = None
     mask, pattern = None, _pattern(mask_function)
     if pattern is not None and (attention_mask is None or attention_mask.ndim == 2):
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
