@@ -7,7 +7,7 @@ import pytest
 from flax import linen as nn
 from jax import P
 from support.common import RECIPES
-from support.for_jax import draw, error, with_grads
+from support.for_jax import draw, error, needs_pallas, with_grads
 
 import ottava
 from ottava.jax import MeshResource, sharding
@@ -15,6 +15,7 @@ from ottava.jax.activation import _NAMES
 from ottava.jax.layernorm_mlp import layernorm_mlp
 from ottava.jax.quantize import QuantizerSet
 
+pytestmark = needs_pallas
 SWIGLU, BF16, HALF = ("silu", "linear"), jnp.bfloat16, 1.5e-2  # the bound of tests/parity
 AXES = sharding.BATCH_AXES, sharding.SEQLEN_AXES, sharding.HIDDEN_TP_AXES
 

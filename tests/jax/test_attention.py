@@ -8,11 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support.for_jax import attention, draw, error, to_torch, torch_grads, visibility, with_grads
+from support.for_jax import (
+    AFTER_CUDNN,
+    HAS_PALLAS,
+    attention,
+    draw,
+    error,
+    needs_pallas,
+    to_torch,
+    torch_grads,
+    visibility,
+    with_grads,
+)
 
 import ottava
 import ottava.pytorch as te
 from ottava.common.attention import Band
+from ottava.common.dispatch import BackendError
 from ottava.common.hardware import Hardware
 from ottava.jax import MeshResource, sharding
 from ottava.jax.attention import (
@@ -20,21 +32,27 @@ from ottava.jax.attention import (
     AttnMaskType,
     AttnSoftmaxType,
     CPStrategy,
+    QKVFormat,
     QKVLayout,
     ReorderStrategy,
     SequenceDescriptor,
+    canonicalize_attn_mask_type,
     fused_attn,
     geometry,
     inverse_reorder_causal_load_balancing,
     is_fused_attn_kernel_available,
+    make_swa_mask,
     pallas,
     parallel,
     reorder_causal_load_balancing,
+    run_length_fill,
 )
 from ottava.jax.attention.kernels import Tiling
 from ottava.jax.attention.records import Call, Geometry, Tokens
 from ottava.jax.core import device
+from ottava.jax.flax import Softmax
 from ottava.jax.sharding import global_shard_guard
+from ottava.jax.softmax import SoftmaxFusionType
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LIMITS = {jnp.float32: 2e-6, jnp.bfloat16: 8e-3, jnp.float16: 1e-3}
@@ -99,9 +117,7 @@ class Case(NamedTuple):
     def seen(self):
         behind, ahead = (np.inf if reach < 0 else reach for reach in self.window or (-1, -1))
         causal = "causal" in self.mask
-        seen = visibility(
-            *self.sides(), self.lengths, behind, 0 if causal else ahead, not causal or "right" in self.mask
-        )
+        seen = visibility(*self.sides(), self.lengths, behind, 0 if causal else ahead, "right" in self.mask)
         return seen & ~self.arbitrary_mask() if self.hidden else seen
 
     def arrays(self, dtype):
@@ -190,6 +206,7 @@ def test_cudnn(as_h100, name):
 
 
 @pytest.mark.parametrize("name", [n if n in ("bias", "packed-bottom-right") else slow(n) for n in CASES])
+@needs_pallas
 def test_pallas(as_h100, monkeypatch, name):
     monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
     if not name.startswith("long"):  # so that short cases have tiles to skip
@@ -200,10 +217,11 @@ def test_pallas(as_h100, monkeypatch, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "bias"])
 def test_float16(as_h100, name):
-    check(CASES[name], jnp.float16, {"cudnn" if CASES[name].cudnn else "pallas"})
+    check(CASES[name], jnp.float16, {"cudnn" if CASES[name].cudnn else AFTER_CUDNN})
 
 
 @pytest.mark.slow
+@needs_pallas
 def test_pallas_drops_what_the_reference_drops(as_h100):
     case = CASES["packed"]
     step = functools.partial(case.ours, seed=np.uint32([0, 3]), dropout=0.3, return_max_logit=True)
@@ -232,18 +250,25 @@ def test_cudnn_declines_what_it_cannot_do(as_h100):
     for name, case in CASES.items():
         with ottava.explain() as report:
             jax.eval_shape(case.ours, *case.arrays(jnp.bfloat16))
-        assert report.backends("attention") == {"cudnn" if case.cudnn else "pallas"}, name
+        assert report.backends("attention") == {"cudnn" if case.cudnn else AFTER_CUDNN}, name
 
 
-@pytest.mark.parametrize(("name", "backend"), [("packed", "cudnn"), slow("bias", "pallas")])
+@pytest.mark.parametrize(("name", "backend"), [("packed", "cudnn"), slow("bias", AFTER_CUDNN)])
 def test_kernels_under_vmap(as_h100, name, backend):
     case = CASES[name]
     mapped = lambda q, *rest: jax.vmap(lambda q: case.ours(q, *rest))(jnp.stack((q * 0, q)))[1]
     check(case, jnp.bfloat16, {backend}, mapped)
 
 
-def test_it_lowers_to_cudnn_calls(as_h100):
-    case = CASES["d256-packed"]
+@pytest.mark.skipif(HAS_PALLAS, reason="this JAX has Pallas's Triton lowering")
+def test_pallas_says_why_it_declines(as_h100):
+    with pytest.raises(BackendError, match="needs Pallas's Triton lowering"), ottava.force(attention="pallas"):
+        jax.eval_shape(CASES["bias"].ours, *CASES["bias"].arrays(jnp.bfloat16))
+
+
+@pytest.mark.parametrize("window", [None, (6, 0)])
+def test_it_lowers_to_cudnn_calls(as_h100, window):
+    case = CASES["d256-packed"]._replace(window=window)
     traced = jax.jit(with_grads(case.ours)).trace(*case.arrays(jnp.bfloat16))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@__cudnn$fmhaSoftmax(") == text.count("@__cudnn$fmhaSoftmaxBackward(") == 1
@@ -330,8 +355,8 @@ def spread(case, ranks, strategy, balanced, stripe_size=None, **options):
         for move in (reorder_causal_load_balancing, inverse_reorder_causal_load_balancing)
     )
     options |= {"context_parallel_strategy": strategy, "context_parallel_causal_load_balanced": balanced}
-    options |= {"context_parallel_axis": "cp", "stripe_size": stripe_size}
-    return lambda *x: back(case.ours(*map(there, x[:3]), *x[3:], descriptor=case.descriptor(there), **options))
+    options = {"context_parallel_axis": "cp", "stripe_size": stripe_size} | options
+    return lambda *x: back(case.ours(*map(there, x[:3]), *x[3:], **{"descriptor": case.descriptor(there)} | options))
 
 
 RING, GATHER = CPStrategy.RING, CPStrategy.ALL_GATHER
@@ -357,6 +382,35 @@ RING, GATHER = CPStrategy.RING, CPStrategy.ALL_GATHER
 def test_context_parallelism(mesh_of, name, strategy, balanced, stripe_size):
     with jax.set_mesh(mesh_of(cp=4)):
         check(CASES[name], jnp.float32, {"reference"}, spread(CASES[name], 4, strategy, balanced, stripe_size))
+
+
+def test_the_cp_resource_is_the_default_axis_and_key_heads_may_be_fewer_than_tensor_ranks(mesh_of):
+    case = Case(heads=(4, 1), lengths=(16, 16))
+    with jax.set_mesh(mesh_of(tp=2, cp=2)), global_shard_guard(MeshResource(tp_resource="tp", cp_resource="cp")):
+        check(case, jnp.float32, {"reference"}, spread(case, 2, RING, True, context_parallel_axis=""))
+        odd = Case(lengths=(5, 5))  # in its own order, so it needs no split
+        assert jax.eval_shape(odd.ours, *odd.arrays(jnp.float32)).shape == (2, 5, 4, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heads", [(6, 3), (3, 1)], ids=str)
+def test_context_parallelism_with_heads_that_tensor_ranks_do_not_divide(mesh_of, heads):
+    case = Case(heads=heads, bias=("post_scale_bias", 1, heads[0]))
+    with jax.set_mesh(mesh_of(tp=2, cp=2)), global_shard_guard(MeshResource(tp_resource="tp")):
+        check(case, jnp.float32, {"reference"}, spread(case, 2, "AllGather", True))
+
+
+@pytest.mark.parametrize(("spans", "dealt"), [(PADDED, False), slow(PADDED, True), slow([[(3, 30)], [(0, 48)]], True)])
+def test_unpacked_ids_need_not_be_dealt(mesh_of, spans, dealt):
+    case = Case("padding_causal", spans, by_ids=True)
+    with jax.set_mesh(mesh_of(cp=2)):
+        options = {} if dealt else {"descriptor": case.descriptor()}
+        check(case, jnp.float32, {"reference"}, spread(case, 2, GATHER, True, **options))
+
+
+def test_a_mesh_may_be_entered_with_with(mesh_of, as_h100):
+    with mesh_of(data=2), global_shard_guard(MeshResource("data")):
+        check(CASES["padded"], jnp.bfloat16, {"cudnn"})
 
 
 @pytest.fixture
@@ -387,10 +441,10 @@ def four_ranks(request, monkeypatch):
         slow("packed", GATHER, True, "cudnn"),
         slow("packed", RING, False, "cudnn"),
         pytest.param("long-d256", GATHER, True, "cudnn", marks=pytest.mark.gpu),  # too large for the model of cuDNN
-        slow("window", RING, True, "pallas"),
-        slow("long", RING, True, "pallas"),
-        slow("bottom-right", GATHER, True, "pallas"),
-        slow("bias", GATHER, True, "pallas"),
+        slow("window", RING, True, AFTER_CUDNN),
+        slow("long", RING, True, AFTER_CUDNN),
+        slow("bottom-right", GATHER, True, AFTER_CUDNN),
+        slow("bias", GATHER, True, AFTER_CUDNN),
     ],
 )
 def test_context_parallelism_on_kernels(four_ranks, as_h100, name, strategy, balanced, backend):
@@ -409,7 +463,7 @@ def test_context_parallelism_with_another_axis_and_dropout(mesh_of, role):
 @pytest.mark.parametrize("name", ["packed", slow("bias"), slow("mask")])
 def test_kernels_on_a_mesh(mesh_of, as_h100, name):
     with jax.set_mesh(mesh_of(data=2, model=2)), global_shard_guard(MeshResource("data", "model")):
-        check(CASES[name], jnp.bfloat16, {"cudnn" if CASES[name].cudnn else "pallas"})
+        check(CASES[name], jnp.bfloat16, {"cudnn" if CASES[name].cudnn else AFTER_CUDNN})
 
 
 def test_cudnn_leaves_lengths_alone_on_a_mesh_that_it_does_not_know(mesh_of, as_h100):
@@ -425,3 +479,50 @@ def test_the_two_orders():
     assert dealt(ReorderStrategy.DualChunkSwap, 2, 0) == [0, 1, 6, 7, 2, 3, 4, 5]
     assert dealt(ReorderStrategy.Striped, 2, 0) == [0, 2, 4, 6, 1, 3, 5, 7]
     assert dealt(ReorderStrategy.Striped, 2, -1, 2) == [0, 1, 4, 5, 2, 3, 6, 7]
+
+
+def test_the_enums_answer_questions():
+    kind = canonicalize_attn_mask_type("bottom_right_causal_padding")
+    assert kind is AttnMaskType.PADDING_CAUSAL_BOTTOM_RIGHT_MASK
+    assert kind.is_causal() and kind.is_padding() and kind.is_bottom_right()
+    assert not (AttnMaskType.NO_MASK.is_bottom_right() or AttnMaskType.CAUSAL_MASK.is_padding())
+    assert AttnSoftmaxType.from_str("off-by-one") is AttnSoftmaxType.OFF_BY_ONE_SOFTMAX
+    for layout in QKVLayout:
+        forms = layout.to_qkvpacked(), layout.to_kvpacked(), layout.to_separate()
+        assert [(f.is_qkvpacked(), f.is_kvpacked(), f.is_separate()) for f in forms] == list(map(tuple, np.eye(3)))
+        assert {f.get_qkv_format() for f in forms} == {QKVFormat.THD if "T" in layout.name else QKVFormat.BSHD}
+
+
+def test_window_masks_and_run_lengths():
+    @jax.jit
+    def helpers():
+        queries, keys = jnp.arange(3)[None], jnp.arange(5)[None]
+        ids = {"segment_ids_q": jnp.ones_like(queries), "segment_ids_kv": jnp.ones_like(keys)}
+        masks = make_swa_mask(queries, keys, (1, 2)), make_swa_mask(queries, keys, (1, 0), **ids)
+        return *masks, run_length_fill(jnp.array([[1, 1, 2, 0, 0, 1, 1, 1]]))
+
+    window, at_the_end, lengths = helpers()
+    assert np.array_equal(window, visibility([[(0, 3)]], [[(0, 5)]], (3, 5), 1, 2))
+    assert np.array_equal(at_the_end, visibility([[(0, 3)]], [[(0, 5)]], (3, 5), 1, bottom_right=True))
+    assert lengths.tolist() == [[2, 2, 1, 0, 0, 3, 3, 3]]
+
+
+@pytest.mark.parametrize("kind", ["vanilla", "learnable"])
+def test_the_softmax_module(kind):
+    x, bias, offset, mask = (
+        draw("x", 2, 3, 5, 5),
+        draw("bias", 1, 3, 5, 5),
+        draw("offset", 1, 3, 1, 1),
+        draw("mask", 2, 1, 5, 5) > 0,
+    )
+    mask[0, 0, 2] = True
+    module, learns = Softmax(0.5, SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED, kind), kind == "learnable"
+
+    def definition(x, bias, *offset):
+        weights = ((x + bias) / 2).exp() * torch.from_numpy(~mask & np.tri(5, dtype=bool))
+        total = weights.sum(3, keepdim=True) + sum(each.exp() for each in offset)
+        return weights / torch.where(total == 0, 1, total)
+
+    arrays = x, bias, *[offset] * learns
+    got = jax.jit(with_grads(lambda x, *rest: module.apply({}, x, mask, *rest)))(*arrays)
+    assert error(got, torch_grads(definition, *arrays)) < 2e-6

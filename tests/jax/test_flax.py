@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 from flax.traverse_util import flatten_dict
 from jax.sharding import PartitionSpec as P
 from support.common import RECIPES
@@ -221,7 +220,13 @@ def test_the_rounding_stream_changes_only_gradients():
     assert 0.05 < error(first[1], second[1]) < 0.5
 
 
-def test_existing_linen_and_nnx_layers_are_quantized(fp32_gemms):
+@pytest.fixture
+def nnx():
+    """That of Flax 0.12.12 does not import under JAX 0.12."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+def test_existing_linen_and_nnx_layers_are_quantized(fp32_gemms, nnx):
     chosen, kernel = RECIPES["delayed"](), draw("kernel", 32, 8)
     plain = lambda x, quantizers: dense(x, kernel, None, ((2,), (0,)), quantizer_set=quantizers)
     out, _, state = jax.jit(with_grads(plain))(X, QuantizerSet.create(chosen))
@@ -235,6 +240,17 @@ def test_existing_linen_and_nnx_layers_are_quantized(fp32_gemms):
     layer = nnx.Linear(32, 8, use_bias=False, kernel_init=lambda *_: kernel, rngs=nnx.Rngs(0))
     graph, params, metas = nnx.split(te.flax.nnx.convert(layer, chosen), nnx.Param, te.flax.nnx.Fp8Meta)
     assert error(jax.jit(with_grads(lambda metas: nnx.merge(graph, params, metas)(X)))(metas), (out, state)) == 0
+
+
+def test_stacked_nnx_layers_get_stacked_state(nnx):
+    def run():
+        layers = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
+        te.flax.nnx.convert(layers, RECIPES["delayed"]())
+        out = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(X, layers)
+        return out, nnx.state(layers, te.flax.nnx.Fp8Meta)
+
+    out, state = jax.eval_shape(run)
+    assert out.shape == X.shape and {leaf.shape for leaf in jax.tree.leaves(state)} == {(3, 1), (3, 4)}
 
 
 def test_a_custom_recipe_has_state_only_where_it_asks():

@@ -16,8 +16,11 @@ from ottava.jax.activation import activation
 from ottava.jax.attention import SequenceDescriptor, fused_attn, reorder_causal_load_balancing
 from ottava.jax.dense import dense, grouped_dense
 from ottava.jax.layernorm import layernorm
+from ottava.jax.moe import moe
 from ottava.jax.permutation import token_dispatch
 from ottava.jax.quantize import QuantizerSet
+from ottava.jax.router import fused_topk_with_score_function
+from ottava.jax.softmax import softmax
 
 ROOT = Path(__file__).parents[2]
 ones = lambda *shape: np.ones(shape, np.float32)
@@ -68,6 +71,21 @@ def assert_refused(call, kind, message):
             ValueError,
             "create it with n_groups=2",
         ),
+        (
+            lambda: grouped_dense(ones(2, 8), ones(1, 8, 4), np.array([2]), group_offset=ones(1)),
+            NotImplementedError,
+            "group_offset",
+        ),
+        (lambda: token_dispatch(ones(3, 8), ones(3, 2), 4, shards=2), ValueError, "shards=2 must divide the 3 tokens"),
+        (lambda: fused_topk_with_score_function(ones(2, 4), 5), ValueError, "topk=5 is more than"),
+        (lambda: fused_topk_with_score_function(ones(2, 4), 1, expert_bias=ones(4)), ValueError, "does not apply"),
+        (lambda: softmax(Q, ones(3, 8)), ValueError, "must broadcast to"),
+        (
+            lambda: moe(ones(2, 8), ones(8, 2), ones(2, 8, 6), ones(2, 4, 8), num_experts=2, num_experts_per_tok=1),
+            ValueError,
+            r"wo has shape .* \(2, 3, 8\)",
+        ),
+        (lambda: te.quantize.get_quantization_recipe("FP8"), ValueError, "name='FP8' is unknown"),
         (lambda: layernorm(ones(2, 8), ones(8), None, "rms"), ValueError, "norm_type='rms' is unknown"),
         (lambda: layernorm(ones(2, 8), ones(8), ones(8), "rmsnorm"), ValueError, "has no bias"),
         (lambda: activation(ones(2, 8), ("swish",)), ValueError, "activation_type=.* is unknown"),

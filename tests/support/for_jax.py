@@ -6,9 +6,14 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from jax._src.pallas import pallas_call
 from jax.interpreters import mlir
+
+HAS_PALLAS = jax.__version_info__ < (0, 12)  # which dropped the Triton lowering
+needs_pallas = pytest.mark.skipif(not HAS_PALLAS, reason="needs Pallas's Triton lowering")
+AFTER_CUDNN = "pallas" if HAS_PALLAS else "reference"  # the backend that takes what cuDNN declines
 
 
 def draw(name, *shape, dtype=jnp.float32, scale=1.0):

@@ -1,7 +1,8 @@
 """The norms and activations that can feed a GEMM, as values."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from enum import Enum
+from typing import Any, Literal, NamedTuple
 
 
 class Norm(NamedTuple):
@@ -80,3 +81,40 @@ class Routing(NamedTuple):
     groups: int = 0  # if set, choose within the best `group_topk` of this many runs of experts
     group_topk: int = 0
     factor: float = 1.0
+
+
+class RoutingMapFormat(str, Enum):  # noqa: UP042
+    BYTEMAP = "bytemap"  # bool, one for each expert
+    BITMAP_U8 = "bitmap_u8"  # eight experts to a byte, the lowest bit first
+
+
+def routing_for(
+    experts: int,
+    topk: int,
+    score_function: Any,
+    use_pre_softmax: bool = False,
+    num_groups: int | None = None,
+    group_topk: int | None = None,
+    scaling_factor: float | None = None,
+) -> Routing:
+    """The `Routing` that Transformer Engine's arguments describe, once they are checked."""
+    if score_function not in ("softmax", "sigmoid", "sqrtsoftplus"):
+        raise ValueError(
+            f"score_function={score_function!r} is unknown; choose from 'softmax', 'sigmoid', 'sqrtsoftplus'"
+        )
+    if isinstance(topk, bool) or not hasattr(topk, "__index__") or topk < 1:
+        raise ValueError(f"topk={topk!r} must be a positive integer")
+    groups, best = (max(count or 0, 0) for count in (num_groups, group_topk))
+    if (best and not groups) or (groups > 1 and not best):
+        raise ValueError(f"num_groups={num_groups} and group_topk={group_topk} limit the choice together; pass both")
+    if best and not (best <= min(groups, topk) and experts % groups == 0):
+        raise ValueError(
+            f"num_groups={num_groups} must divide {experts} experts, and group_topk={best} not exceed it or topk"
+        )
+    if topk > (reachable := experts // groups * best if best else experts):
+        raise ValueError(f"topk={topk} is more than a token can choose from; pass at most {reachable}")
+    over: Literal["all", "chosen", "none"] = "chosen" if topk > 1 else "none"
+    if score_function == "softmax":
+        over = "all" if use_pre_softmax else "chosen"
+    factor = 1.0 if scaling_factor is None else float(scaling_factor)
+    return Routing(score_function, topk, over, groups=groups if best else 0, group_topk=best, factor=factor)

@@ -58,8 +58,12 @@ def _contents(name: str) -> dict[str, Any] | None:
     public = _public(path)
     if path == "common.recipe":
         return (public or {}) | {kind.__name__: kind for kind in _PICKLED}
-    if framework != "pytorch":
+    if framework == "common":
         return public
+    if framework == "jax":
+        from ottava.compat import jax
+
+        return jax.contents(path, public)
     from ottava.compat import pytorch
 
     return pytorch.contents(path, public)
@@ -72,4 +76,6 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: Any) -> None:
         name, contents = module.__name__, module.__spec__.loader_state
+        if name == f"{ROOT}.jax.cpp_extensions":  # imported later, this submodule would hide the function `gemm`
+            importlib.import_module(f"{name}.gemm")
         vars(module).update(contents, __all__=list(contents), __getattr__=functools.partial(_submodule, name))

@@ -1,20 +1,19 @@
 """Linear layers as functions."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from ottava.common.formats import ceil_div, round_up
-from ottava.jax.core import chain
-from ottava.jax.core.cast import run_length
+from ottava.jax.collectives import CollectiveOpSet, noop_collective_op_set
+from ottava.jax.core import chain, manual
 from ottava.jax.core.chain import Chain, Inputs
 from ottava.jax.core.checks import check_float, check_shape
+from ottava.jax.core.experts import run as run_experts
 from ottava.jax.core.linear import Linear
-from ottava.jax.core.matrix import Groups
 from ottava.jax.quantize import QuantizerSet, noop_quantizer_set
-from ottava.jax.sharding import Axes, with_sharding_constraint_by_logical_axes
+from ottava.jax.sharding import Axes, global_mesh_resource, with_sharding_constraint_by_logical_axes
 
 __all__ = ["dense", "grouped_dense"]
 
@@ -24,13 +23,17 @@ def dense(
     kernel: Array,
     bias: Array | None = None,
     contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (0,)),
-    *,
+    transpose_batch_sequence: bool = False,
     input_axes: Axes = None,
     kernel_axes: Axes = None,
     output_axes: Axes = None,
+    collective_op_set: CollectiveOpSet = noop_collective_op_set,
     quantizer_set: QuantizerSet = noop_quantizer_set,
 ) -> Array:
-    """`tensordot(x, kernel, contracting_dims) + bias`, in the dtype of `x`."""
+    """`tensordot(x, kernel, contracting_dims) + bias`, in the dtype of `x`.
+
+    `transpose_batch_sequence` and `collective_op_set` are hints, which change no value.
+    """
     x = with_sharding_constraint_by_logical_axes(check_float("x", x), input_axes)
     kernel = with_sharding_constraint_by_logical_axes(check_float("kernel", kernel), kernel_axes)
     count = _contracted(contracting_dims, x, kernel)
@@ -53,7 +56,7 @@ def checked_linear(features: tuple[int, ...], kernel: Array, bias: Array | None,
     kernel, count = check_float("kernel", kernel), len(features)
     if kernel.shape[:count] != features or kernel.ndim == count:
         raise ValueError(f"kernel has shape {kernel.shape}, but must be the input's {features} and then the outputs")
-    _check_quantizers(quantizers, None)
+    check_quantizers(quantizers, None)
     return Linear(kernel, None if bias is None else check_shape("bias", bias, kernel.shape[count:]), quantizers)
 
 
@@ -64,7 +67,7 @@ def run_on_tokens(layer: Chain, inputs: Inputs) -> Array:
     return chain.run(layer._replace(shardings=(None, None)), inputs._replace(x=inputs.x[None]))[0]
 
 
-def _check_quantizers(quantizers: QuantizerSet, experts: int | None) -> None:
+def check_quantizers(quantizers: QuantizerSet, experts: int | None) -> None:
     if not isinstance(quantizers, QuantizerSet):
         raise TypeError(f"quantizer_set={quantizers!r} must be a QuantizerSet; use QuantizerSet.create(recipe)")
     for state in (quantizer.state for quantizer in quantizers.quantizers):
@@ -79,13 +82,24 @@ def grouped_dense(
     group_sizes: Array,
     contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (1,)),
     bias: Array | None = None,
-    *,
+    precision: Any = lax.Precision.DEFAULT,
+    preferred_element_type: Any = None,
+    group_offset: Array | None = None,
     quantizer_set: QuantizerSet = noop_quantizer_set,
+    kernel_fsdp_info: tuple[str | None, int] = (None, -1),
 ) -> Array:
     """A separate `dense` for each expert: `x[tokens, k]`, sorted by expert, times `kernel[experts, k, n]`.
 
-    Tokens beyond the sum of `group_sizes` are not read, and give zeros.
+    Tokens beyond the sum of `group_sizes` are not read, and give zeros. On a mesh, the data and expert axes of the
+    `MeshResource` share the tokens out, and each device reads the whole kernel.
     """
+    unusual = {
+        f"precision={precision}": precision not in (None, "default", lax.Precision.DEFAULT),
+        "group_offset": group_offset is not None,
+        f"kernel_fsdp_info={kernel_fsdp_info}": kernel_fsdp_info[0] is not None,
+    }
+    if given := [name for name, present in unusual.items() if present]:
+        raise NotImplementedError(f"grouped_dense takes no {given[0]}; leave it at its default")
     x, kernel, group_sizes = check_float("x", x), check_float("kernel", kernel), jnp.asarray(group_sizes)
     dims = tuple(map(tuple, contracting_dims))
     if dims not in (((1,), (1,)), ((1,), (2,))):
@@ -96,20 +110,11 @@ def grouped_dense(
     experts, _, outputs = kernel.shape
     if group_sizes.shape != (experts,) or not jnp.issubdtype(group_sizes.dtype, jnp.integer):
         raise ValueError(f"group_sizes is {group_sizes.dtype}{list(group_sizes.shape)}; pass {experts} integers")
-    _check_quantizers(quantizer_set, experts)
+    check_quantizers(quantizer_set, experts)
     linear = Linear(kernel, None if bias is None else check_shape("bias", bias, (experts, outputs)), quantizer_set)
-    # So there are at most two tiles for each expert. XLA's ragged dot would multiply each token with every expert.
-    unit = round_up(max(ceil_div(len(x), experts), 1), math.lcm(16, *map(run_length, quantizer_set.schemes)))
-    groups, rows = _tiled(group_sizes.astype(jnp.int32), len(x), unit)
-    tiles = jnp.pad(x, ((0, 1), (0, 0))).at[rows].get(mode="clip")
-    y = chain.run(Chain(), Inputs(tiles, (linear,), groups=groups))
-    return jnp.zeros((len(x) + 1, outputs), y.dtype).at[rows].add(y, mode="drop")[:-1]
-
-
-def _tiled(sizes: Array, tokens: int, unit: int) -> tuple[Groups, Array]:
-    """Tiles of `unit` tokens, enough for any sizes, and the token in each place. An empty place names `tokens`."""
-    counts, tile = -(-sizes // unit), jnp.arange(tokens // unit + len(sizes))
-    owners = jnp.minimum(jnp.searchsorted(counts.cumsum(), tile, "right", method="compare_all"), len(sizes) - 1)
-    place = (tile - (counts.cumsum() - counts)[owners])[:, None] * unit + jnp.arange(unit)
-    rows = jnp.where(place < sizes[owners, None], (sizes.cumsum() - sizes)[owners, None] + place, tokens)
-    return Groups(owners, sizes), rows
+    mesh = manual.current_mesh()
+    axes = tuple(
+        axis for axis in global_mesh_resource().token_axes() if axis in mesh.auto_axes and mesh.shape[axis] > 1
+    )
+    x = x.astype(preferred_element_type or x.dtype)
+    return run_experts(x, linear, group_sizes, len(x), () if mesh.manual_axes else axes)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from jax import Array
 
 from ottava.jax.activation import checked_activation
+from ottava.jax.collectives import CollectiveOpSet, noop_collective_op_set
 from ottava.jax.core.chain import Chain, Inputs
 from ottava.jax.core.checks import check_float
 from ottava.jax.dense import checked_linear, run_on_tokens
@@ -26,6 +27,7 @@ def layernorm_mlp(
     zero_centered_gamma: bool = False,
     epsilon: float = 1e-6,
     *,
+    transpose_batch_sequence: bool = False,
     norm_input_axes: Axes = None,
     dot_1_input_axes: Axes = None,
     dot_2_input_axes: Axes = None,
@@ -35,9 +37,13 @@ def layernorm_mlp(
     ffn2_ckpt_name: str = "ffn2",
     activation_type: Sequence[str] = ("gelu",),
     activation_params: Mapping[str, float] | None = None,
+    collective_op_sets: Sequence[CollectiveOpSet] = (noop_collective_op_set, noop_collective_op_set),
     quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
 ) -> Array:
-    """The kernels are `[hidden, len(activation_type), features]` and `[features, outputs]`."""
+    """The kernels are `[hidden, len(activation_type), features]` and `[features, outputs]`.
+
+    `transpose_batch_sequence` and `collective_op_sets` are hints, which change no value.
+    """
     for name, pair in {"kernels": kernels, "biases": biases, "quantizer_sets": quantizer_sets}.items():
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise ValueError(f"{name} must be a pair: one for each of the two linears")

@@ -11,21 +11,44 @@ import jax
 from ottava.common.recipe import DelayedScaling, Recipe
 from ottava.jax.core.cast import Quantized
 from ottava.jax.core.quantizer import Quantizer, QuantizerSet
+from ottava.jax.scaling_modes import (
+    NVTE_FP8_COLLECTION_NAME,
+    ScalingMode,
+    TensorSource,
+    get_quantization_recipe,
+    get_quantize_config_with_recipe,
+    get_supported_quantization_recipes,
+    get_supported_scaling_modes,
+    is_fp8_available,
+    is_quantize_recipe_supported,
+    is_scaling_mode_supported,
+    recipe_of,
+)
 from ottava.jax.sharding import MeshResource, global_mesh_resource, global_shard_guard
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "Quantized",
     "Quantizer",
+    "QuantizerFactory",
     "QuantizerSet",
+    "ScalingMode",
+    "TensorSource",
     "autocast",
     "fp8_autocast",
+    "get_global_quantize_recipe",
+    "get_quantization_recipe",
+    "get_quantize_config_with_recipe",
     "get_quantize_recipe",
+    "get_supported_quantization_recipes",
+    "get_supported_scaling_modes",
+    "is_fp8_available",
+    "is_quantize_recipe_supported",
+    "is_scaling_mode_supported",
     "noop_quantizer_set",
     "update_collections",
 ]
 
-NVTE_FP8_COLLECTION_NAME = "fp8_metas"
 noop_quantizer_set = QuantizerSet()
 
 
@@ -65,6 +88,38 @@ def get_quantize_recipe() -> Recipe | None:
     """That of the enclosing `autocast`, if it is enabled."""
     choice = _choice.value
     return None if choice is None else choice.recipe
+
+
+get_global_quantize_recipe = get_quantize_recipe
+
+
+class QuantizerFactory:
+    @staticmethod
+    def create_set(
+        n_quantizer_sets: int = 1,
+        scaling_mode: ScalingMode | None = None,
+        fwd_dtype: Any = None,
+        bwd_dtype: Any = None,
+        is_2x2x: bool | None = None,
+        n_groups: int | None = None,
+        checkpoint_name: str | None = None,
+        fp8_recipe: Recipe | None = None,
+    ) -> QuantizerSet | tuple[QuantizerSet, ...]:
+        """`QuantizerSet.create`, for a recipe, a scaling mode with its dtypes, or else the recipe of `autocast`.
+
+        `is_2x2x` is a hint: XLA drops a copy that no GEMM reads.
+        """
+        if scaling_mode is not None and fp8_recipe is not None:
+            raise ValueError("scaling_mode and fp8_recipe are both given; pass one")
+        if scaling_mode is None and (fwd_dtype is not None or bwd_dtype is not None):
+            raise ValueError("fwd_dtype and bwd_dtype go with a scaling_mode; a recipe has its own fp8_format")
+        recipe = (
+            fp8_recipe or get_quantize_recipe()
+            if scaling_mode is None
+            else recipe_of(scaling_mode, fwd_dtype, bwd_dtype)
+        )
+        created = dataclasses.replace(QuantizerSet.create(recipe, n_groups), checkpoint_name=checkpoint_name)
+        return created if n_quantizer_sets == 1 else (created,) * n_quantizer_sets
 
 
 def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 from flax import linen as nn
 from jax import Array, lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from ottava.jax.core import manual
 
 __all__ = [
     "BATCH_AXES",
@@ -58,6 +60,10 @@ class MeshResource:
     cp_resource: str | None = None
     ep_resource: str | None = None
 
+    def token_axes(self) -> tuple[str, ...]:
+        """The mesh axes that split the tokens of experts."""
+        return tuple(dict.fromkeys(filter(None, (self.dp_resource, self.fsdp_resource, self.ep_resource))))
+
     def rules(self) -> Rules:
         """The mesh axes of each logical axis."""
         tensor = _joined(self.tp_resource, self.tpsp_resource)
@@ -91,9 +97,9 @@ def global_mesh_resource() -> MeshResource:
     return _resource.value
 
 
-def checked_mesh(**axes: str | None) -> AbstractMesh:
+def checked_mesh(**axes: str | None) -> AbstractMesh | Mesh:
     """The current mesh, which must have these axes and those of the `MeshResource`."""
-    mesh = jax.sharding.get_abstract_mesh()
+    mesh = manual.current_mesh()
     for name, axis in (dataclasses.asdict(global_mesh_resource()) | axes).items():
         if axis is not None and mesh.empty:
             raise ValueError(f"{name}={axis!r} needs a mesh; run this under jax.set_mesh(mesh)")

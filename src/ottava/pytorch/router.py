@@ -1,15 +1,12 @@
 """Routers: from logits to each token's experts, and the loss that balances them."""
 
-from enum import Enum
-from typing import Any, Literal
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ottava.common.functions import Routing
+from ottava.common.functions import Routing, RoutingMapFormat, routing_for
 from ottava.pytorch.functional.router import Choice, route
-from ottava.pytorch.runtime.checks import check_choice, check_float, check_sizes
+from ottava.pytorch.runtime.checks import check_choice, check_float
 
 __all__ = [
     "RoutingMapFormat",
@@ -17,39 +14,6 @@ __all__ = [
     "fused_moe_aux_loss",
     "fused_topk_with_score_function",
 ]
-
-
-class RoutingMapFormat(str, Enum):  # noqa: UP042
-    BYTEMAP = "bytemap"  # bool, one for each expert
-    BITMAP_U8 = "bitmap_u8"  # eight experts to a byte, the lowest bit first
-
-
-def routing_for(
-    experts: int,
-    topk: int,
-    score_function: Any,
-    use_pre_softmax: bool = False,
-    num_groups: int | None = None,
-    group_topk: int | None = None,
-    scaling_factor: float | None = None,
-) -> Routing:
-    """The `Routing` that Transformer Engine's arguments describe, once they are checked."""
-    check_choice("score_function", score_function, ("softmax", "sigmoid", "sqrtsoftplus"))
-    check_sizes(topk=topk)
-    groups, best = (max(count or 0, 0) for count in (num_groups, group_topk))
-    if (best and not groups) or (groups > 1 and not best):
-        raise ValueError(f"num_groups={num_groups} and group_topk={group_topk} limit the choice together; pass both")
-    if best and not (best <= min(groups, topk) and experts % groups == 0):
-        raise ValueError(
-            f"num_groups={num_groups} must divide {experts} experts, and group_topk={best} not exceed it or topk"
-        )
-    if topk > (reachable := experts // groups * best if best else experts):
-        raise ValueError(f"topk={topk} is more than a token can choose from; pass at most {reachable}")
-    over: Literal["all", "chosen", "none"] = "chosen" if topk > 1 else "none"
-    if score_function == "softmax":
-        over = "all" if use_pre_softmax else "chosen"
-    factor = 1.0 if scaling_factor is None else float(scaling_factor)
-    return Routing(score_function, topk, over, groups=groups if best else 0, group_topk=best, factor=factor)
 
 
 def choose(logits: Tensor, routing: Routing, expert_bias: Tensor | None = None) -> Choice:

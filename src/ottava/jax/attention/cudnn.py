@@ -125,6 +125,8 @@ def _arguments(plan: Plan, call: Call, queries: _Spans, keys: _Spans) -> tuple[l
         "layout": binding.AttentionLayout.BTNH.value,
         "sliding_window_length": pattern.behind + 1 if pattern.windowed else None,
     }
+    if device.RELEASE >= (0, 12):
+        params["score_mod"] = None
     return [q, k, v, *(jnp.zeros(0, q.dtype) if x is None else x for x in optional)], params
 
 

@@ -65,15 +65,16 @@ def fused_attn(
     scores = _scores(layout, kind, window_size, attn_bias_type, float(scaling_factor), rate, return_max_logit)
     balancing = layout.balancing if context_parallel_causal_load_balanced else None
     ring = option("context_parallel_strategy", context_parallel_strategy, CPStrategy) is CPStrategy.RING
-    split = placement.Split(context_parallel_axis or None, ring, balancing, stripe_size)
+    axis = context_parallel_axis or placement.default_axis(q, k, context_parallel_causal_load_balanced)
+    split = placement.Split(axis, ring, balancing, stripe_size)
     queries, keys, known = geometry.located(q, k, descriptor, scores.band, max_segments_per_seq, split)
-    mask = None if descriptor else _by_query("the mask", sequence_descriptor, q, k)
+    mask = None if descriptor else _by_query("the mask", _heads_merged(sequence_descriptor), q, k)
     plan = Plan(scores, known, checkpoint_name=context_checkpoint_name)
     call = Call(q, k, v, queries, keys, _bias(bias, attn_bias_type, q, k), None if mask is None else mask != 0)
     if mask is not None and kind.value.padding:
         plan, call = geometry.padded_by_mask(plan, call)
     plan, call = placement.placed(plan, _with_draws(call, seed) if rate else call, split)
-    out, largest = core.run(plan, call, _sinks(softmax_type, softmax_offset, q.shape[2]))
+    out, largest = core.run(plan, call, checked_sinks(softmax_type, softmax_offset, q.shape[2]))
     if known.storage == "packed":
         out *= geometry.poison(queries, keys, known).astype(out.dtype)
     return (out, largest) if return_max_logit else out
@@ -86,7 +87,7 @@ def _scores(
         raise ValueError(f"dropout_probability={dropout} must be at least 0 and less than 1")
     return AttentionPlan(
         layout="thd" if layout.is_thd() else "bshd",
-        band=attention.band_of(kind.value, window, None),
+        band=attention.band_of(kind.value, window, bottom_right_diagonal=False),
         scale=scale,
         dropout=dropout,
         bias_first=option("attn_bias_type", bias_type, AttnBiasType) is AttnBiasType.PRE_SCALE_BIAS,
@@ -119,6 +120,11 @@ def _bias(bias: Array | None, bias_type: AttnBiasType, q: Array, k: Array) -> Ar
     return None if bias is None else _by_query("bias", check_float("bias", bias), q, k)
 
 
+def _heads_merged(mask: Any) -> Any:
+    """MaxText's masks have two axes of heads: `[batch, 1, 1, queries, keys]`."""
+    return mask[:, 0] if getattr(mask, "ndim", 0) == 5 and mask.shape[1:3] == (1, 1) else mask
+
+
 def _by_query(name: str, x: Any, q: Array, k: Array) -> Array | None:
     """A term of the scores, in the layout of a `Call`."""
     if x is None:
@@ -129,7 +135,7 @@ def _by_query(name: str, x: Any, q: Array, k: Array) -> Array | None:
     return jnp.broadcast_to(x, shape[:2] + full[2:]).swapaxes(1, 2)
 
 
-def _sinks(softmax_type: AttnSoftmaxType, offset: Array | None, heads: int) -> Array | None:
+def checked_sinks(softmax_type: AttnSoftmaxType, offset: Array | None, heads: int) -> Array | None:
     kind = option("softmax_type", softmax_type, AttnSoftmaxType)
     if (offset is None) == (kind is AttnSoftmaxType.LEARNABLE_SOFTMAX):
         raise ValueError(f"softmax_type={kind} {'needs a' if offset is None else 'takes no'} softmax_offset")
@@ -179,7 +185,7 @@ def is_fused_attn_kernel_available(
     option("softmax_type", softmax_type, AttnSoftmaxType)  # every backend has each
     rate = dropout_probability if is_training else 0.0
     scores = _scores(layout, kind, window_size, attn_bias_type, 1.0, rate, return_max_logit)
-    band = attention.band_of(kind.value, window_size, bottom_right_diagonal)
+    band = attention.band_of(kind.value, window_size, bool(bottom_right_diagonal))
     storage = "packed" if layout.is_thd() else "padded" if kind.value.padding else "dense"
     plan = Plan(scores, Geometry(storage, geometry.relation(q_max_seqlen, kv_max_seqlen), max_segments_per_seq, band))
     array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=q_dtype)

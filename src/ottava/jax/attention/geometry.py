@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ottava.common.attention import Band
+from ottava.jax.attention.options import ReorderStrategy
 from ottava.jax.attention.placement import Split
 from ottava.jax.attention.records import Call, Geometry, Plan, Tokens
 from ottava.jax.attention.sequences import SequenceDescriptor, Side, aligned_at_the_end
@@ -21,7 +22,7 @@ def located(
     side, other = (Side(), None) if descriptor is None else (descriptor.queries, descriptor.keys)
     queries, keys = side.tokens(*q.shape[:2]), (other or side).tokens(*k.shape[:2])
     if side.segment_ids is not None:
-        queries, keys = split.collected((queries, keys))
+        queries, keys = (_collected(tokens, band, split) for tokens in (queries, keys))
     if descriptor is None:
         diagonal = (k.shape[1] - q.shape[1]) * band.bottom_right
         queries = queries._replace(position=queries.position + diagonal)
@@ -36,11 +37,24 @@ def located(
     return queries, keys, Geometry(storage, lengths, segments, None if scattered else band)
 
 
+def _collected(tokens: Tokens, band: Band, split: Split) -> Tokens:
+    """Ids and positions that were dealt out with the tokens, in the sequence's own order.
+
+    An unpacked row of one sequence need not have been dealt. If collecting it gives no run, its ids state a length.
+    """
+    collected = split.collected(tokens)
+    if split.order is not ReorderStrategy.DualChunkSwap or split.ranks == 1:
+        return collected
+    as_length = ~_in_runs(collected, band.bounded) & (tokens.segment.max(1) <= 1)
+    prefix = Side(seqlens=(tokens.segment > 0).sum(1)).tokens(*tokens.segment.shape)
+    return jax.tree.map(lambda a, b: jnp.where(as_length[:, None], a, b), prefix, collected)
+
+
 def poison(queries: Tokens, keys: Tokens, geometry: Geometry) -> Array:
     """A factor for the output. Traced segments cannot raise, so it is NaN if they are not as `geometry` says."""
     largest = jnp.maximum(queries.segment.max(initial=0), keys.segment.max(initial=0))
     counted = geometry.pattern is not None and geometry.pattern.bounded
-    ordered = _in_runs(queries, counted) & _in_runs(keys, counted)
+    ordered = (_in_runs(queries, counted) & _in_runs(keys, counted)).all()
     if not isinstance(largest, jax.core.Tracer) and largest > geometry.segments:
         raise ValueError(f"max_segments_per_seq={geometry.segments}, but segment_ids go up to {largest}; raise it")
     if not isinstance(ordered, jax.core.Tracer) and not ordered:
@@ -51,10 +65,10 @@ def poison(queries: Tokens, keys: Tokens, geometry: Geometry) -> Array:
 
 
 def _in_runs(tokens: Tokens, counted: bool) -> Array:
-    """Whether each token is padding, starts a segment with a higher id, or continues the one before it."""
+    """For each row, whether each token is padding, starts a segment with a higher id, or continues the one before."""
     segment, position = tokens[:2]
     continues = (jnp.diff(segment) == 0) & ((jnp.diff(position) == 1) | (not counted))
-    return ((segment[:, 1:] <= 0) | (segment[:, 1:] > lax.cummax(segment, 1)[:, :-1]) | continues).all()
+    return ((segment[:, 1:] <= 0) | (segment[:, 1:] > lax.cummax(segment, 1)[:, :-1]) | continues).all(1)
 
 
 def padded_by_mask(plan: Plan, call: Call) -> tuple[Plan, Call]:

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from ottava.common.attention import FAR, AttentionPlan, Band, Problem
 from ottava.common.formats import round_up
@@ -50,7 +49,9 @@ def declines(problem: Problem, hardware: Hardware) -> str | None:
         return f"needs 16-bit heads of at most {max(HOPPER)} channels"
     if problem.size != "large":
         return "is not used for decoding"
-    return f"cannot be split over {UNKNOWN_MESH}" if UNKNOWN_MESH in problem.features else device.unknown_release()
+    if UNKNOWN_MESH in problem.features:
+        return f"cannot be split over {UNKNOWN_MESH}"
+    return device.without_triton_lowering()
 
 
 def forward(plan: Plan, call: Call) -> Result:
@@ -103,6 +104,8 @@ def _backward(plan: AttentionPlan, tilings: Tilings, call: Call, result: Result,
 
 
 def _launch(kernel: Callable[..., None], plan: AttentionPlan, tiling: Tiling, grid: Any, shapes: Any) -> Any:
+    from jax.experimental.pallas import triton
+
     def body(*refs: Any) -> None:
         kernel(plan, tiling, *refs)
 

@@ -1,9 +1,11 @@
 """From the mesh, its resources and the caller's choices to the `Spread` of a call."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from ottava.common.attention import Band
@@ -40,6 +42,19 @@ class Split(NamedTuple):
         return jax.tree.map(lambda x: move(x, self.order, self.ranks, axis, self.stripe_size), arrays)
 
 
+def default_axis(q: Array, k: Array, balanced: bool) -> str | None:
+    """The context axis of a call that names none: the `cp_resource`.
+
+    Tokens in their own order give the same result unsplit, so such a call takes the axis only where it can.
+    """
+    axis = sharding.global_mesh_resource().cp_resource
+    if axis is None or balanced:
+        return axis
+    mesh = sharding.checked_mesh()
+    even = q.shape[1] % mesh.shape[axis] == 0 and k.shape[1] % mesh.shape[axis] == 0
+    return axis if even and not mesh.manual_axes else None
+
+
 def placed(plan: Plan, call: Call, split: Split) -> tuple[Plan, Call]:
     """Until here, only the queries, keys and values of the call are in the order of the ranks."""
     mesh, rules = sharding.checked_mesh(), dict(sharding.global_mesh_resource().rules())
@@ -73,12 +88,26 @@ def _context_parallel(plan: Plan, call: Call, split: Split, spread: Spread) -> t
         raise ValueError(f"context_parallel_axis={split.axis!r} makes its own shard_map; call it outside of one")
     if split.order is None and split.stripe_size is not None:
         raise ValueError(f"stripe_size={split.stripe_size} needs context_parallel_causal_load_balanced=True")
+    spread, call = _fitted(spread, call)
     if reason := _uneven(spread, call):
         raise ValueError(reason)
     queries, keys, bias, mask = split.dealt((call.queries, call.keys, *split.dealt((call.bias, call.mask), 3)))
     call = call._replace(queries=queries, keys=keys, bias=bias, mask=mask)
     own, remote = _steps(plan.geometry, plan.scores.band, split, call.q.shape[1] == call.k.shape[1])
     return plan._replace(geometry=own, spread=spread._replace(context=Context(split.axis, split.ring, remote))), call
+
+
+def _fitted(spread: Spread, call: Call) -> tuple[Spread, Call]:
+    """Key heads are repeated until each tensor rank has its own. Rows or heads that cannot be split stay whole."""
+    (batch, tokens, heads), (rows, _, query_heads, _) = spread.axes, call.q.shape
+    if rows % manual.ranks(spread.mesh, batch):
+        batch = None
+    if query_heads % manual.ranks(spread.mesh, heads):
+        heads = None
+    key_heads = call.k.shape[2]
+    if (repeats := math.lcm(key_heads, manual.ranks(spread.mesh, heads)) // key_heads) > 1:
+        call = call._replace(k=jnp.repeat(call.k, repeats, 2), v=jnp.repeat(call.v, repeats, 2))
+    return spread._replace(axes=(batch, tokens, heads)), call
 
 
 def _steps(whole: Geometry, band: Band, split: Split, square: bool) -> tuple[Geometry, Geometry]:

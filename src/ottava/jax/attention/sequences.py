@@ -75,11 +75,41 @@ class SequenceDescriptor:
 
 def aligned_at_the_end(queries: Tokens, keys: Tokens) -> Tokens:
     """The queries, moved so that each segment's last one is level with its last key."""
-
-    @jax.vmap
-    def sizes(segments: Array, wanted: Array) -> Array:
-        ordered = jnp.sort(segments)
-        return jnp.searchsorted(ordered, wanted, "right") - jnp.searchsorted(ordered, wanted, "left")
-
-    diagonal = sizes(keys.segment, queries.segment) - sizes(queries.segment, queries.segment)
+    diagonal = _counts(keys.segment, queries.segment) - _counts(queries.segment, queries.segment)
     return queries._replace(position=queries.position + diagonal)
+
+
+@jax.vmap
+def _counts(ids: Array, wanted: Array) -> Array:
+    """How often each of `wanted[batch, n]` occurs in its row of `ids[batch, tokens]`."""
+    ordered = jnp.sort(ids)
+    return jnp.searchsorted(ordered, wanted, "right") - jnp.searchsorted(ordered, wanted, "left")
+
+
+def run_length_fill(segment_ids: Array) -> Array:
+    """For each token of `[..., tokens]`, the length of its run of equal ids. Padding gets 0."""
+    rows = jnp.reshape(segment_ids, (-1, segment_ids.shape[-1]))
+    runs = (jnp.diff(rows, prepend=rows[:, :1]) != 0).cumsum(1)
+    return jnp.where(rows == 0, 0, _counts(runs, runs)).reshape(segment_ids.shape)
+
+
+def make_swa_mask(
+    segment_pos_q: Array,
+    segment_pos_kv: Array,
+    window_size: tuple[int, int] | None = None,
+    dtype: Any = jnp.float32,
+    segment_ids_q: Array | None = None,
+    segment_ids_kv: Array | None = None,
+) -> Array:
+    """A sliding window as `[batch, 1, queries, keys]`, where 1 is visible. A negative bound is no bound.
+
+    Given both ids, positions count from each segment's end, and only the left bound applies.
+    """
+    if (segment_ids_q is None) != (segment_ids_kv is None):
+        raise ValueError("only one of segment_ids_q and segment_ids_kv is given; pass both or neither")
+    left, right = (jnp.inf if bound < 0 else bound for bound in window_size or (-1, -1))
+    queries, keys = jnp.asarray(segment_pos_q), jnp.asarray(segment_pos_kv)
+    if segment_ids_q is not None and segment_ids_kv is not None:
+        queries, keys, right = queries - run_length_fill(segment_ids_q), keys - run_length_fill(segment_ids_kv), jnp.inf
+    lead = keys[..., None, None, :] - queries[..., None, :, None]
+    return ((lead >= -left) & (lead <= right)).astype(dtype)

@@ -60,7 +60,7 @@ def _declines(problem: _Problem, hardware: Hardware) -> str | None:
     quantizer = Quantizer(problem.casts)
     if quantizer.symmetric is None and any(scheme.rule == "delayed" for scheme in quantizer.schemes):
         return "takes delayed scaling only for both copies alike"
-    return device.unknown_release()
+    return device.without_triton_lowering()
 
 
 def _pallas(matrix: Matrix, source: Source, quantizer: Quantizer) -> Matrix:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ottava.common.formats import Scheme
@@ -89,6 +88,8 @@ def run(job: Job, source: Source, multiplier: Array | None = None) -> Outputs:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _on_one_device(job: Job, tiling: Tiling, x: Product, grad: Product | None, multiplier: Array | None) -> Outputs:
+    from jax.experimental.pallas import triton
+
     *tokens, parts, features = x.values.shape
     count, parts, ones = math.prod(tokens), 1 if grad is None else parts, (1,) * len(tokens)
     grid = features // tiling.features, count // tiling.tokens

@@ -8,23 +8,28 @@ from jax._src.lib import cuda_versions
 
 from ottava.common.hardware import Hardware
 
-KNOWN_RELEASES = ((0, 10), (0, 11))
+RELEASE = jax.__version_info__[:2]
+KNOWN_RELEASES = ((0, 10), (0, 11), (0, 12))
 
 
 def unknown_release() -> str | None:
-    """The decline of a backend that rests on a private or deprecated part of JAX."""
-    known = jax.__version_info__[:2] in KNOWN_RELEASES
-    return None if known else f"rests on a part of JAX that may differ in {jax.__version__}"
+    """The decline of a backend that rests on a private part of JAX."""
+    return None if RELEASE in KNOWN_RELEASES else f"rests on a part of JAX that may differ in {jax.__version__}"
+
+
+def without_triton_lowering() -> str | None:
+    """The decline of our Pallas kernels. Only a launch imports that lowering, so `import ottava.jax` needs none."""
+    return None if RELEASE < (0, 12) else f"needs Pallas's Triton lowering, which JAX {jax.__version__} no longer has"
 
 
 def hardware() -> Hardware:
     """That of the default device: an array that is being traced has none of its own."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return _describe(device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0])
+    return describe(device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0])
 
 
 @functools.cache
-def _describe(device: Any) -> Hardware:
+def describe(device: Any) -> Hardware:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version:
         return Hardware(device.platform)
     major, minor = map(int, device.compute_capability.split("."))

@@ -4,14 +4,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import E5M2, Scheme
 from ottava.common.hardware import Hardware
-from ottava.jax.core import device
+from ottava.jax.core import device, ragged
 from ottava.jax.core.cast import Quantized
-from ottava.jax.core.matrix import merged
+from ottava.jax.core.matrix import Groups, merged
 from ottava.jax.core.quantizer import Operand
+
+RESULT_NAME = "te_gemm"  # for the policies of `jax.checkpoint`
 
 
 class _Problem(NamedTuple):
@@ -54,18 +57,42 @@ class Product(NamedTuple):
         return self if lazy else Product(self.result(dtype))
 
 
-def gemm(
-    a: Operand, b: Operand, axes: int, dtype: Any, promote: bool, bias: Array | None = None, stacked: bool = False
-) -> Product:
-    """`a @ b.T + bias`, contracting what were the last `axes` axes of each. If `stacked`, pair by pair along axis 0."""
+def gemm(a: Operand, b: Operand, axes: int, dtype: Any, promote: bool, bias: Array | None = None) -> Product:
+    """`a @ b.T + bias`, contracting what were the last `axes` axes of each."""
     factors, axes = _factors(a, b, axes, dtype, promote)
     contracted: Any = tuple(tuple(range(x.ndim - axes, x.ndim)) for x in factors[:2])
-    batch = (0,) * stacked
-    product = lax.dot_general(factors.a, factors.b, (contracted, (batch, batch)), factors.precision, factors.dtype)
+    product = lax.dot_general(factors.a, factors.b, (contracted, ((), ())), factors.precision, factors.dtype)
     first, second = _outer_scale(a), _outer_scale(b)
-    first = first.reshape(first.shape + (1,) * (factors.b.ndim - axes - stacked))
-    scale = first * (second[:, None] if stacked and second.ndim else second)
-    return Product(product, scale.reshape(()) if scale.size == 1 else scale, bias)
+    return _product(product, first.reshape(first.shape + (1,) * (factors.b.ndim - axes)) * second, bias)
+
+
+def gemm_by_tile(
+    a: Operand, b: Operand, groups: Groups, dtype: Any, promote: bool, bias: Array | None = None, flipped: bool = False
+) -> Product:
+    """Each tile of `a[tiles, tokens, k]` times its expert's `b[experts, n, k].T`, plus its `bias[experts, n]`.
+
+    A `flipped` operand is a transposed view. The GEMM gets the original, or XLA would copy the view for its loop.
+    """
+    factors = _factors(a, b, 1, dtype, promote)[0]
+    job, (tiles, tokens, _) = ragged.Job(groups.layout, factors.dtype, factors.precision), factors.a.shape
+    axis, weights = (1, factors.b.mT) if flipped else (2, factors.b)
+    product = ragged.product(job, axis, lax.collapse(factors.a, 0, 2), weights, groups.counts * tokens)
+    first, second = _outer_scale(a), _outer_scale(b)
+    scale = first[..., None] * (groups.spread(second)[:, None] if second.ndim else second)
+    return _product(product.reshape(tiles, tokens, -1), scale, None if bias is None else groups.spread(bias)[:, None])
+
+
+def gemm_by_expert(a: Operand, b: Operand, groups: Groups, dtype: Any, promote: bool) -> Product:
+    """`[experts, k, n]`: the sum of `a[tiles, k, tokens] @ b[tiles, n, tokens].T` over each expert's tiles."""
+    factors = _factors(a, b, 1, dtype, promote)[0]
+    job, sizes = ragged.Job(groups.layout, factors.dtype, factors.precision), groups.counts * factors.a.shape[2]
+    product = ragged.outer_product(job, lax.collapse(factors.a.mT, 0, 2), lax.collapse(factors.b.mT, 0, 2), sizes)
+    first, second = (groups.shared(scale) if scale.ndim else scale for scale in map(_outer_scale, (a, b)))
+    return _product(product, first[..., None] * (second[:, None] if second.ndim else second), None)
+
+
+def _product(values: Array, scale: Array, bias: Array | None) -> Product:
+    return Product(checkpoint_name(values, RESULT_NAME), scale.reshape(()) if scale.size == 1 else scale, bias)
 
 
 def _outer_scale(operand: Operand) -> Array:

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from ottava.common.plan import bias_dtype
 from ottava.jax.core.cast import Quantized
 from ottava.jax.core.exact import widened
-from ottava.jax.core.gemm import Product, gemm
+from ottava.jax.core.gemm import Product, gemm, gemm_by_expert, gemm_by_tile
 from ottava.jax.core.matrix import Matrix
 from ottava.jax.core.quantizer import Operand, QuantizerSet
 
@@ -37,9 +37,10 @@ def forward(x: Matrix, linear: Linear) -> tuple[Product, Saved]:
     a, b = inputs.rowwise, weights.rowwise
     if bias is not None:
         bias = widened(bias, bias_dtype(x.dtype, isinstance(a, Quantized) and isinstance(b, Quantized), jnp))
-    if x.groups is not None:
-        b, bias = x.groups.spread((b, None if bias is None else bias[:, None]))
-    y = gemm(a, b, x.columns, x.dtype, quantizers.promote.fprop, bias, stacked=x.groups is not None)
+    if x.groups is None:
+        y = gemm(a, b, x.columns, x.dtype, quantizers.promote.fprop, bias)
+    else:
+        y = gemm_by_tile(a, b, x.groups, x.dtype, quantizers.promote.fprop, bias, flipped=not isinstance(b, Quantized))
     advanced = dataclasses.replace(quantizers, x=inputs.advanced, kernel=weights.advanced)
     kept = named((inputs.columnwise, weights.columnwise), quantizers.checkpoint_name)
     return y, Saved(kept[0], kept[1], Linear(hollow(kernel), hollow(linear.bias), advanced))
@@ -49,14 +50,18 @@ def backward(grad: Matrix, saved: Saved) -> tuple[Product, Linear]:
     """The input's gradient, and the linear's. That of its quantizers is their state for the next step."""
     (kernel, bias, quantizers), groups = saved.linear, grad.groups
     grads = quantizers.dgrad.copies(grad, grad.dtype)
-    weight, wide = (saved.weight, kernel.dtype) if groups is None else (groups.spread(saved.weight), jnp.float32)
-    dx = gemm(grads.rowwise, weight, grad.columns, grad.dtype, quantizers.promote.dgrad, stacked=groups is not None)
-    wgrad = gemm(saved.x, grads.columnwise, grad.rows, wide, quantizers.promote.wgrad, stacked=groups is not None)
-    dkernel, sums = wgrad.result(wide), grad.column_sums()
-    if groups is not None:
-        dkernel, sums = groups.summed(dkernel).astype(kernel.dtype), groups.summed(sums)
+    promote, sums = quantizers.promote, grad.column_sums()
+    if groups is None:
+        dx = gemm(grads.rowwise, saved.weight, grad.columns, grad.dtype, promote.dgrad)
+        wgrad = gemm(saved.x, grads.columnwise, grad.rows, kernel.dtype, promote.wgrad)
+    else:
+        dx = gemm_by_tile(grads.rowwise, saved.weight, groups, grad.dtype, promote.dgrad)
+        wgrad, sums = (
+            gemm_by_expert(saved.x, grads.columnwise, groups, kernel.dtype, promote.wgrad),
+            groups.summed(sums),
+        )
     dbias = None if bias is None else sums.astype(bias.dtype)
-    return dx, Linear(dkernel, dbias, dataclasses.replace(quantizers, dgrad=grads.advanced))
+    return dx, Linear(wgrad.result(kernel.dtype), dbias, dataclasses.replace(quantizers, dgrad=grads.advanced))
 
 
 def hollow(arrays: Any) -> Any:

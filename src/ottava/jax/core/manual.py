@@ -5,6 +5,15 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax._src import mesh as meshes
+
+
+def current_mesh() -> Any:
+    """That of `jax.set_mesh` or of a `shard_map`, or else that of `with mesh:`, which has no public reader."""
+    mesh, entered = jax.sharding.get_abstract_mesh(), getattr(meshes, "thread_resources", None)
+    if not mesh.empty or entered is None or entered.env.physical_mesh.empty:
+        return mesh
+    return entered.env.physical_mesh
 
 
 def varying(x: Array) -> frozenset[Any]:
@@ -31,5 +40,5 @@ def ranks(mesh: Any, axes: Any) -> int:
 
 def is_partitioned(x: Array) -> bool:
     """Whether the compiler may split `x` over devices, which it cannot do to a kernel."""
-    meshes = jax.sharding.get_abstract_mesh(), jax.typeof(x).sharding.mesh
-    return any(mesh.explicit_axes or ranks(mesh, mesh.auto_axes) > 1 for mesh in meshes)
+    candidates = current_mesh(), jax.typeof(x).sharding.mesh
+    return any(mesh.explicit_axes or ranks(mesh, mesh.auto_axes) > 1 for mesh in candidates)

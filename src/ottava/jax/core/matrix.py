@@ -1,5 +1,6 @@
 """A matrix whose rows and columns may each span several axes. Merging those would cost a sharded array its layout."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,23 +9,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ottava.jax.core.ragged import Layout
 
-class Groups(NamedTuple):
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Groups:
     """Tokens sorted by expert and cut into tiles, so that no tile holds those of two experts."""
 
     owners: Array  # the expert of each tile
-    sizes: Array  # the tokens of each expert
+    counts: Array  # the tiles of each expert
+    layout: Layout = dataclasses.field(metadata={"static": True})  # of the GEMMs
 
     def spread(self, per_expert: Any) -> Any:
         """For each tile, its expert's share of these arrays."""
         return jax.tree.map(lambda x: x[self.owners], per_expert)
 
+    def shared(self, per_tile: Array) -> Array:
+        """The value that each expert's tiles have in common, or 0 if it has none."""
+        first = per_tile.at[self.counts.cumsum() - self.counts].get(mode="clip")
+        return jnp.where(jnp.expand_dims(self.counts > 0, tuple(range(1, first.ndim))), first, 0)
+
     def summed(self, per_tile: Array) -> Array:
-        return jax.ops.segment_sum(per_tile, self.owners, len(self.sizes), indices_are_sorted=True)
+        return jax.ops.segment_sum(per_tile, self.owners, len(self.counts), indices_are_sorted=True)
 
     def largest(self, per_tile: Array) -> Array:
         """Each expert's largest magnitude."""
-        return jnp.maximum(jax.ops.segment_max(per_tile, self.owners, len(self.sizes), indices_are_sorted=True), 0)
+        return jnp.maximum(jax.ops.segment_max(per_tile, self.owners, len(self.counts), indices_are_sorted=True), 0)
 
 
 class Matrix(NamedTuple):

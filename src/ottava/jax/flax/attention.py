@@ -73,10 +73,14 @@ class DotProductAttention(Module):
             raise NotImplementedError("fp8_dpa and fp8_mha are not implemented in JAX; leave them False")
         layout = option("qkv_layout", self.qkv_layout, QKVLayout)
         drops = self.attention_dropout > 0 and not deterministic
+        qkv = self._batch_first((query, key, value)[: layout.arrays])
+        descriptor = sequence_descriptor if mask is None else mask
+        if self.is_initializing():  # MaxText initializes on one row, with the descriptor of its whole batch
+            descriptor = jax.tree.map(lambda x: x[: len(qkv[0])], descriptor)
         result = fused_attn(
-            self._batch_first((query, key, value)[: layout.arrays]),
+            qkv,
             bias,
-            sequence_descriptor if mask is None else mask,
+            descriptor,
             self.make_rng(self.dropout_rng_name) if drops else None,
             self.attn_bias_type or ("no_bias" if bias is None else "post_scale_bias"),  # type: ignore[arg-type]
             self.attn_mask_type,

@@ -17,7 +17,7 @@ from ottava.jax.flax.base import Initializer, Module, fan_in
 from ottava.jax.layernorm import layernorm
 from ottava.jax.layernorm_dense import layernorm_dense
 from ottava.jax.layernorm_mlp import layernorm_mlp
-from ottava.jax.quantize import QuantizerSet, get_quantize_recipe
+from ottava.jax.quantize import QuantizerSet
 from ottava.jax.sharding import Axes
 from ottava.jax.sharding import with_sharding_constraint_by_logical_axes as constrained
 
@@ -66,7 +66,7 @@ class _Projecting(Module):
 
     @nn.nowrap
     def quantizers(self, postfix: str = "") -> QuantizerSet:
-        return self.quantizer_set(get_quantize_recipe(), self.quantization_checkpoint_name, postfix)
+        return self.generate_quantizer_set(postfix, quantization_checkpoint_name=self.quantization_checkpoint_name)
 
     @nn.nowrap
     def project(self, prefix: str, x: Array, count: int, weights: Weights, quantizers: QuantizerSet) -> Array:

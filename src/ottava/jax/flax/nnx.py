@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -19,11 +20,11 @@ class Fp8Meta(nnx.Variable):
 
 
 class DotGeneral(nnx.Module):
-    """A quantized `lax.dot_general`, with the state of one layer."""
+    """A quantized `lax.dot_general`, with the state of one layer, or of a `stack` of them for `nnx.scan`."""
 
-    def __init__(self, recipe: Recipe | None) -> None:
+    def __init__(self, recipe: Recipe | None, stack: tuple[int, ...] = ()) -> None:
         arrays, self.structure = jax.tree.flatten(QuantizerSet.create(recipe))
-        self.state = nnx.List(map(Fp8Meta, arrays))
+        self.state = nnx.List(Fp8Meta(jnp.broadcast_to(x, stack + x.shape)) for x in arrays)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Array:
         return dot_general(
@@ -39,5 +40,11 @@ def convert(model: _Model, recipe: Recipe | None) -> _Model:
     for layer in layers:
         if getattr(layer, "dot_general_cls", None) is not None:
             raise ValueError("a LinearGeneral has a dot_general_cls, which would take precedence; remove it")
-        layer.dot_general = nnx.data(DotGeneral(recipe))
+        layer.dot_general = nnx.data(DotGeneral(recipe, _stack(layer)))
     return model
+
+
+def _stack(layer: nnx.Linear | nnx.LinearGeneral) -> tuple[int, ...]:
+    """The axes that `nnx.vmap` has put in front of the kernel's own."""
+    own = 2 if isinstance(layer, nnx.Linear) else len((*layer.batch_axis, *layer.in_features, *layer.out_features))
+    return layer.kernel.shape[:-own]

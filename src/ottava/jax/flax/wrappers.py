@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from ottava.common.recipe import Recipe
 from ottava.jax.dense import dense, grouped_dense
-from ottava.jax.flax.base import Module
+from ottava.jax.flax.base import TransformerEngineBase, stored_quantizers
 from ottava.jax.quantize import QuantizerSet
 
 
@@ -18,40 +18,54 @@ def wrap_function_in_te_state_module(
     quantization_recipe: Recipe | None,
     name: str | None = None,
     quantization_checkpoint_name: str | None = None,
+    *,
+    variable_collection: str | None = None,
 ) -> type[nn.Module]:
     """A module class that calls `f(generate_quantizer_set, *args, **kwargs)`, and holds the state of those sets.
 
-    `generate_quantizer_set(postfix="", n_groups=None)` needs another postfix for each set.
+    `generate_quantizer_set(postfix="", n_groups=None)` needs another postfix for each set. Delayed state goes to
+    `variable_collection`, by default `fp8_metas`.
     """
 
-    class Wrapper(Module):
+    class Wrapper(TransformerEngineBase):
         @nn.compact
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
-            generate = functools.partial(self.quantizer_set, quantization_recipe, quantization_checkpoint_name)
-            return f(generate, *args, **kwargs)
+            settings = quantization_recipe, variable_collection, quantization_checkpoint_name
+            return f(functools.partial(stored_quantizers, self, *settings), *args, **kwargs)
 
     Wrapper.__name__ = f"TEWrapper_{name or f.__name__}"  # Flax names the variables' scope after it
     return Wrapper
 
 
-def make_dot_general_cls(quantization_recipe: Recipe | None) -> type[nn.Module]:
+def make_dot_general_cls(
+    quantization_recipe: Recipe | None, *, variable_collection: str | None = None
+) -> type[nn.Module]:
     """For the `dot_general_cls` of `nn.Dense` and `nn.DenseGeneral`."""
 
     def call(generate: Callable[..., QuantizerSet], *args: Any, **kwargs: Any) -> Array:
         return dot_general(generate(), *args, **kwargs)
 
-    return wrap_function_in_te_state_module(call, quantization_recipe, "dot_general")
+    return wrap_function_in_te_state_module(
+        call, quantization_recipe, "dot_general", variable_collection=variable_collection
+    )
 
 
 def make_grouped_dense_cls(
-    quantization_recipe: Recipe | None, quantization_checkpoint_name: str | None = None
+    quantization_recipe: Recipe | None,
+    quantization_checkpoint_name: str | None = None,
+    *,
+    variable_collection: str | None = None,
 ) -> type[nn.Module]:
     """Its instances stand in for `lax.ragged_dot(x, kernel, group_sizes)`."""
 
-    def call(generate: Callable[..., QuantizerSet], x: Array, kernel: Array, group_sizes: Array) -> Array:
-        return grouped_dense(x, kernel, group_sizes, quantizer_set=generate(n_groups=len(kernel)))
+    def call(
+        generate: Callable[..., QuantizerSet], x: Array, kernel: Array, group_sizes: Array, **options: Any
+    ) -> Array:
+        return grouped_dense(x, kernel, group_sizes, **options, quantizer_set=generate(n_groups=len(kernel)))
 
-    return wrap_function_in_te_state_module(call, quantization_recipe, "ragged_dot", quantization_checkpoint_name)
+    return wrap_function_in_te_state_module(
+        call, quantization_recipe, "ragged_dot", quantization_checkpoint_name, variable_collection=variable_collection
+    )
 
 
 def dot_general(
