@@ -18,7 +18,7 @@ from transformers.distributed import DistributedConfig  # noqa: E402
 import ottava  # noqa: E402
 
 pytestmark = pytest.mark.slow
-FLIPS = 1e-2  # sums in another order flip a few roundings of later casts. Each rank's own amaxes would give 0.1
+FLIPS = 1e-2  # sums in another order flip a few roundings of later casts
 SPLIT_EXPERTS = {
     "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",
     "model.layers.*.mlp.experts.down_proj": "rowwise",

@@ -20,7 +20,7 @@ from ottava.pytorch.linear import calls
 from ottava.pytorch.runtime import internals
 
 EIGHT_BITS = "delayed", "current", "rowwise", "block", "mxfp8"
-# Sums in another order flip a few roundings of the casts that follow. One rank's own amax would give 0.02 and more.
+# Sums in another order flip a few roundings of the casts that follow.
 FLIPS = 5e-3
 
 

@@ -61,7 +61,7 @@ class ConvertedNorm(StandIn):
 def call_obstacle(module: nn.Module) -> str | None:
     """What a call of `module` does beyond its class's `forward`, if anything."""
     if "forward" in vars(module):
-        return "has a forward of its own, such as tensor parallelism gives it"
+        return "has a forward of its own"
     if internals.hooks_around(module) is not None:
         return "has hooks"
     return "is compiled on its own" if internals.is_compiled_apart(module) else None
