@@ -4,7 +4,6 @@ import importlib.util
 import json
 import math
 import shutil
-from pydoc_data.topics import topics
 from unittest import mock
 
 import pytest
@@ -269,20 +268,22 @@ def test_a_missing_extra_is_named(flags):
 
 
 @pytest.mark.slow
-def test_a_pretrained_model_learns_in_fp8(tmp_path, capsys):
-    name, text = "HuggingFaceTB/SmolLM2-135M", topics["specialnames"][:12000]
+def test_a_pretrained_model_learns_a_manner_of_answering_in_fp8(tmp_path, capsys):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         transformers.AutoConfig.from_pretrained(name)
     except OSError:
         pytest.skip("needs the Hub")
-    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
-    flags = f"--data {tmp_path}/a.txt --out {tmp_path}/out --steps 4 --batch 1 --context 128 --lr 1e-4 --json"
+    *chats, unseen = (chat(f"What is {n} plus 2?", f"By my abacus, {n + 2}, good friend.") for n in range(21))
+    data = json_lines(tmp_path / "a.jsonl", chats)
+    flags = f"--data {data} --out {tmp_path}/out --steps 3 --batch 1 --context 128 --lr 1e-4 --json"
     assert main(["train", "--model", name, *flags.split()]) == 0
     (result,) = json.loads(capsys.readouterr().out).values()
-    print(result)
-    assert result["held_out_loss"] < result["initial_held_out_loss"] - 0.05
+    assert result["held_out_loss"] < 0.75 * result["initial_held_out_loss"]
     model, notes = load(tmp_path / "out", output_loading_info=True)
     assert not any(notes.values())
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text[:500], return_tensors="pt").input_ids
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = exported.apply_chat_template(unseen["messages"], return_tensors="pt")["input_ids"]
     with torch.no_grad():
         assert model(ids, labels=ids).loss < load(name)(ids, labels=ids).loss
+    print(result)

@@ -67,12 +67,12 @@ def _check_unicode(path: Path, first_line: int, text: str) -> None:
     """UTF-16 without a BOM would pass for UTF-8, but for its zero bytes."""
     try:
         text.encode()
-        position = text.find("\0")
+        position, fault = text.find("\0"), "has a zero byte, as UTF-16 and binary files do"
     except UnicodeEncodeError as error:
-        position = error.start
+        position, fault = error.start, "is not UTF-8"
     if position >= 0:
         line = first_line + text.count("\n", 0, position)
-        raise UsageError(f"{path}, line {line} is not UTF-8 text; save the file as UTF-8, uncompressed")
+        raise UsageError(f"{path}, line {line} {fault}; save the file as plain text in UTF-8")
 
 
 def _json_lines(path: Path, file: TextIO) -> Iterator[Text | Chat]:
@@ -81,6 +81,8 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[Text | Chat]:
         if not line.strip():
             continue
         place = f"{path}, line {number}"
+        if line.strip() in ("[", "{", "[{"):
+            raise UsageError(f"{place} starts JSON that runs over several lines; {_FORMS}")
         try:
             record = json.loads(line.rstrip())
             json.dumps(record, ensure_ascii=False).encode()  # an escape can spell half a character
