@@ -286,4 +286,3 @@ def test_a_pretrained_model_learns_a_manner_of_answering_in_fp8(tmp_path, capsys
     ids = exported.apply_chat_template(unseen["messages"], return_tensors="pt")["input_ids"]
     with torch.no_grad():
         assert model(ids, labels=ids).loss < load(name)(ids, labels=ids).loss
-    print(result)

@@ -81,7 +81,8 @@ class Source:
         try:
             report = ottava.convert(outline, recipe)
         except ValueError as error:
-            raise UsageError(f"--model {self.name} has no layer that {recipe} suits; pass --recipe bf16") from error
+            cure = "another model" if recipe == "bf16" else "--recipe bf16 if they are too small"
+            raise UsageError(f"--model {self.name} has no linears that Ottava can convert; pass {cure}") from error
         plain = set(getattr(self.text_config, "layer_types", None) or ()) <= _PLAIN_LAYERS
         convolves = any(isinstance(module, torch.nn.Conv1d) for module in outline.modules())
         takes_positions = "position_ids" in inspect.signature(outline.forward).parameters
