@@ -14,7 +14,7 @@ from ottava.jax.dense import dense
 from ottava.jax.quantize import Quantizer, QuantizerSet
 
 # Flax's `TrainState` replaces this collection with its gradient, and keeps it from the optimizer.
-_OVERWRITTEN = {"variable_collection": "_overwrite_with_gradient"}
+_OVERWRITTEN: dict[str, Any] = {"variable_collection": "_overwrite_with_gradient"}
 _RAGGED_DOT_OPTIONS = ("precision", "preferred_element_type", "group_offset")
 
 

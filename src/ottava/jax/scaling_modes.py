@@ -110,7 +110,7 @@ def recipe_of(mode: ScalingMode, fwd_dtype: Any, bwd_dtype: Any) -> Recipe | Non
         pair = tuple(dtype and jnp.dtype(dtype).name for dtype in (fwd_dtype, bwd_dtype))
         fitting = {key: format for key, format in _FORMATS.items() if (format is Format.E2M1) == four_bits}
         check_choice("(fwd_dtype, bwd_dtype)", pair, fitting)
-        options = {"fp8_format": fitting[pair]}  # type: ignore[index]
+        options = {"fp8_format": fitting[pair]}
     if four_bits:
         flat = mode is ScalingMode.NVFP4_1D_SCALING
         return recipes.NVFP4BlockScaling(

@@ -41,7 +41,7 @@ def softmax(
         z = jnp.where(mask != 0, -jnp.inf, z)
     kind = option("softmax_fusion_type", softmax_fusion_type, SoftmaxFusionType)
     if kind is SoftmaxFusionType.SCALED_UPPER_TRIANG_MASKED:
-        z = jnp.where(jnp.tri(*z.shape[2:], dtype=bool), z, -jnp.inf)
+        z = jnp.where(jnp.tri(z.shape[2], z.shape[3], dtype=bool), z, -jnp.inf)
     sink = -jnp.inf if sinks is None else sinks.astype(jnp.float32)
     peak = finite(jax.lax.stop_gradient(jnp.maximum(z.max(3, keepdims=True, initial=-jnp.inf), sink)))
     weights = jnp.exp(z - peak)
