@@ -13,6 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
+from ottava.common.recipe import NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -83,6 +84,18 @@ def experts(sm, name):
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
     casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
     return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
+
+
+def refined(sm, name):
+    """NVFP4 with 4-over-6 and row scaling."""
+    recipe = NVFP4BlockScaling(True, nvfp4_4over6="all", nvfp4_4over6_err_mode=name, row_scaled_activation=True)
+    for layer, extra in (
+        (te.Linear(256, 256, device="meta"), ()),
+        (te.GroupedLinear(2, 256, 256, device="meta"), ([9, 7],)),
+    ):
+        with under(recipe):
+            layer(empty(16, 256).float().requires_grad_(), *extra).sum().backward()
+    return {"cast", "grouped_cast", "scaled_gemm" if sm >= 100 else "grouped_gemm"}
 
 
 def attention(sm, name):
@@ -160,6 +173,7 @@ JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dens
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
+JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]
 JOBS += [(sm, experts, "current") for sm in (100, 120)]
 
 

@@ -48,6 +48,9 @@ class Scheme(NamedTuple):
     - "fp32": the amax maps to the element's maximum. "pow2" rounds that to a power of two.
     - "e8m0": the same, stored as one exponent byte (MX formats).
     - "e4m3": an E4M3 factor, under one FP32 amax for the whole matrix (NVFP4).
+
+    With `four_over_six`, an NVFP4 block is encoded twice, with its amax mapped to 6 and to 4. The one with the smaller
+    absolute ("MAE") or squared ("MSE") error is kept.
     """
 
     element: Element
@@ -58,11 +61,24 @@ class Scheme(NamedTuple):
     stochastic: bool = False
     keep_nonfinite: bool = False  # Inf and NaN decode as NaN, in place of saturating
     amax_before_rounding: bool = False  # a fused activation reports the amax of its FP32 result
+    four_over_six: Literal["MAE", "MSE"] | None = None
+    factor_max: float = E4M3.max  # the factor of NVFP4's largest block. 256 leaves room to map that block to 4
+    row_scaled: bool = False  # NVFP4 has an amax for each row, in place of one for the matrix
 
     @property
     def needs_amax(self) -> bool:
         """Whether a pass over the whole matrix must precede the cast."""
         return self.rule == "e4m3" or (self.rule != "delayed" and self.block[1] == 0)
+
+    @property
+    def by_row(self) -> bool:
+        """Whether that pass takes an amax for each row."""
+        return self.block == ROW or self.row_scaled
+
+    @property
+    def two_level_max(self) -> float:
+        """The product of a code and its factor that stands for NVFP4's amax."""
+        return self.element.max * self.factor_max
 
     @property
     def microscaled(self) -> bool:
@@ -82,11 +98,28 @@ class Scheme(NamedTuple):
             raise ValueError(f"E2M1 elements need rule='e4m3' or 'e8m0', got {self.rule!r}")
         if not self.epsilon >= 0 or (self.epsilon and self.rule not in ("fp32", "pow2")):
             raise ValueError(f"amax_epsilon={self.epsilon} must be at least 0, and needs rule='fp32' or 'pow2'")
+        if self.four_over_six not in (None, "MAE", "MSE"):
+            raise ValueError(f"four_over_six={self.four_over_six!r} must be None, 'MAE' or 'MSE'")
+        if self.factor_max not in ((448, 256) if self.four_over_six else (448,)):
+            raise ValueError(f"nvfp4_e4m3_max={self.factor_max:g} must be 448, or with 4-over-6 it may be 256")
+        if self.four_over_six or self.row_scaled:
+            self._check_refinements()
         return self
+
+    def _check_refinements(self) -> None:
+        name = "row scaling" if self.row_scaled else "4-over-6"
+        if self.rule != "e4m3":
+            raise ValueError(f"{name} is for NVFP4, not rule={self.rule!r}; use rule='e4m3'")
+        if self.hadamard is not None:
+            raise ValueError(f"{name} takes no Hadamard transform; pass disable_rht=True, or with_rht=False")
+        if self.stochastic:
+            raise ValueError(f"{name} takes no stochastic rounding; pass stochastic_rounding=False")
+        if self.row_scaled and self.block[0] > 1:
+            raise ValueError("row scaling takes no 2-D blocks; pass with_2d_quantization=False")
 
     def __str__(self) -> str:
         block = {TENSOR: "tensor", ROW: "row"}.get(self.block, "{}x{}".format(*self.block))
-        return f"{self.element.name}/{block}"
+        return f"{self.element.name}/{block}" + " 4-over-6" * bool(self.four_over_six) + " by row" * self.row_scaled
 
 
 class Casts(NamedTuple):

@@ -95,6 +95,10 @@ def _from_environment(name: str) -> Any:
     return field(default_factory=functools.partial(settings.flag, name))
 
 
+def _text_from_environment(name: str, default: str) -> Any:
+    return field(default_factory=lambda: settings.text(name) or default)
+
+
 def _default_override() -> str | None:
     return settings.text("BACKWARD_OVERRIDE")
 
@@ -363,6 +367,13 @@ class MXFP8BlockScaling(Recipe):
         return x, changed(x, block=(32, 32)) if self.enable_2d_quantization else x, dy
 
 
+def error_mode(value: Any) -> Any:
+    """The measure by which 4-over-6 chooses, from its name in any letter case."""
+    known = isinstance(value, str) and value.upper() in ("MAE", "MSE")
+    _require(known, "nvfp4_4over6_err_mode", value, "must be 'MAE' or 'MSE'")
+    return value.upper()
+
+
 class _FP4Operands:
     """What the 4-bit recipes do to each operand."""
 
@@ -380,15 +391,19 @@ class _FP4Operands:
 
 @_recipe
 class NVFP4BlockScaling(Recipe, _FP4Operands):
-    """E2M1 values, an E4M3 scale for each 16, and one FP32 amax for the tensor."""
+    """E2M1 values, an E4M3 scale for each 16, and one FP32 amax for the tensor.
+
+    `nvfp4_4over6` names the operands of forward whose blocks may map their amax to 4 in place of 6: "weights",
+    "activations", "all" or "none". `row_scaled_activation` gives each row of an activation an amax of its own.
+    """
 
     disable_rht: bool = _from_environment("NVFP4_DISABLE_RHT")
     disable_stochastic_rounding: bool = _from_environment("NVFP4_DISABLE_STOCHASTIC_ROUNDING")
     disable_2d_quantization: bool = _from_environment("NVFP4_DISABLE_2D_QUANTIZATION")
-    row_scaled_activation: bool = False
-    nvfp4_4over6: str = "none"
-    nvfp4_4over6_e4m3_use_256: str = "all"
-    nvfp4_4over6_err_mode: str = "MAE"
+    row_scaled_activation: bool = _from_environment("NVFP4_ROW_SCALED_ACTIVATION")
+    nvfp4_4over6: str = _text_from_environment("NVFP4_4OVER6", "none")
+    nvfp4_4over6_e4m3_use_256: str = _text_from_environment("NVFP4_4OVER6_E4M3_USE_256", "all")
+    nvfp4_4over6_err_mode: str = _text_from_environment("NVFP4_4OVER6_ERR_MODE", "MAE")
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
@@ -398,11 +413,20 @@ class NVFP4BlockScaling(Recipe, _FP4Operands):
     def schemes(self) -> tuple[Scheme, Scheme, Scheme]:
         _require(self.fp4_format is Format.E2M1, "fp4_format", self.fp4_format, "must be Format.E2M1")
         _require(self.fp8_format is Format.E4M3, "fp8_format", self.fp8_format, "must be Format.E4M3")
-        if self.row_scaled_activation:
-            raise NotImplementedError("row_scaled_activation=True is not implemented; leave it False")
-        if self.nvfp4_4over6 != "none":
-            raise NotImplementedError(f"nvfp4_4over6={self.nvfp4_4over6!r} is not implemented; leave it 'none'")
-        return self._fp4_schemes("e4m3", 16)
+        x, w, dy = self._fp4_schemes("e4m3", 16)
+        x = changed(self._with_4over6(x, "activations"), row_scaled=bool(self.row_scaled_activation))
+        return x, self._with_4over6(w, "weights"), dy
+
+    def _with_4over6(self, scheme: Scheme, operands: str) -> Scheme:
+        def covers(name: str) -> bool:
+            scope, scopes = getattr(self, name), ("none", "weights", "activations", "all")
+            _require(scope in scopes, name, scope, "must be 'none', 'weights', 'activations' or 'all'")
+            return scope in (operands, "all")
+
+        mode, narrower = error_mode(self.nvfp4_4over6_err_mode), covers("nvfp4_4over6_e4m3_use_256")
+        if not covers("nvfp4_4over6"):
+            return scheme
+        return changed(scheme, four_over_six=mode, factor_max=256.0 if narrower else E4M3.max)
 
 
 @_recipe

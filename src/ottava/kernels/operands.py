@@ -190,7 +190,7 @@ class Quantized(NamedTuple):
 
     data: Tensor
     scale: Tensor
-    amax: Tensor | None  # NVFP4's second level
+    amax: Tensor | None  # NVFP4's second level: `[1]` or `[rows]`; with groups, `[slabs]` or `[slabs, rows]`
     scheme: Scheme
     swizzled: bool = False  # `scale` is stored in the order of Blackwell's tensor cores
     groups: Groups | None = None
@@ -297,7 +297,8 @@ def empty_slabs(source: Grouped, scheme: Scheme, columnwise: bool, request: Requ
     if scheme.microscaled and not request.decoded:
         data = _empty_codes((slabs, height), width, scheme, device)
         scale = _empty_microscales((slabs,), height, width, scheme, device, request.swizzled)
-        amax = torch.empty(slabs, dtype=torch.float32, device=device) if scheme.rule == "e4m3" else None
+        shape = (slabs, height) if scheme.row_scaled else (slabs,)
+        amax = torch.empty(shape, dtype=torch.float32, device=device) if scheme.rule == "e4m3" else None
         return Quantized(data, scale, amax, scheme, request.swizzled, groups)
     dtype = torch.bfloat16 if scheme.microscaled else CODE_DTYPES[scheme.element]
     data, block = torch.empty(slabs, height, width, dtype=dtype, device=device), form_of(scheme, columnwise).block
@@ -349,7 +350,9 @@ class Form(NamedTuple):
 def form_of(scheme: Scheme | None, columnwise: bool) -> Form:
     if scheme is None or scheme.rule == "e8m0":
         return Form(scheme is not None, columnwise, None)
-    return Form(True, columnwise, TENSOR if scheme.microscaled else scheme.block)
+    if scheme.rule == "e4m3":
+        return Form(True, columnwise, ROW if scheme.row_scaled else TENSOR)
+    return Form(True, columnwise, scheme.block)
 
 
 Gemm = Literal["fprop", "dgrad", "wgrad"]

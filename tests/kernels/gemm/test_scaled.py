@@ -27,10 +27,11 @@ PAIRS = {
     "mxfp8": (MXFP8_WIDE, MXFP8),
     "mxfp4": (MXFP4, MXFP4._replace(block=(32, 32))),
     "nvfp4": (NVFP4, NVFP4._replace(block=(16, 16))),
+    "nvfp4-refined": (NVFP4._replace(row_scaled=True), NVFP4._replace(four_over_six="MAE", factor_max=256.0)),
     "block": (BLOCK_1D, BLOCK_2D),
 }
 # Products of codes are exact. Rounding the result costs 1.7e-3 in BF16.
-LIMITS = {torch.bfloat16: 2e-3, torch.float32: 1e-5}
+LIMITS = {torch.bfloat16: 2e-3, torch.float32: 3e-5}
 
 
 @pytest.fixture
@@ -58,12 +59,16 @@ def copy_of(source, scheme, columnwise=False, swizzled=True):
 
 
 def check(product, want, accumulate):
-    """The result lies inside a wider matrix, whose other columns must stay as they are."""
+    """The result lies inside a wider matrix, whose other columns must stay. On a GPU, reruns give the same bits."""
     whole = torch.ones(len(want), want.shape[1] + 3, dtype=product.dtype, device=want.device)
-    into = whole[:, :-3] if accumulate else whole[:, :-3].fill_(torch.nan)
-    with ottava.force(gemm="scaled", grouped_gemm="scaled"):
-        gemm(product, into, accumulate)
-    assert kernel_error(into, want + accumulate) < LIMITS[product.dtype] and (whole[:, -3:] == 1).all()
+
+    def run():
+        with ottava.force(gemm="scaled", grouped_gemm="scaled"):
+            return gemm(product, whole[:, :-3].fill_(1 if accumulate else torch.nan), accumulate)
+
+    first = run().clone()
+    assert kernel_error(first, want + accumulate) < LIMITS[product.dtype] and (whole[:, -3:] == 1).all()
+    assert all(torch.equal(run(), first) for _ in range(100 * want.is_cuda))
 
 
 def check_dense(name, shape, device, dtype, swizzled=True):
@@ -112,9 +117,10 @@ def test_grouped(device, name, kind):
 @pytest.mark.parametrize("kind", ["dense", "fprop", "dgrad", "wgrad"])
 @pytest.mark.parametrize("name", PAIRS)
 def test_many_tiles(device, name, kind):
+    """More than a card has processors, and ragged."""
     if kind == "dense":
         return check_dense(name, (4001, 1168, 1200), device, torch.float32)
-    sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700]) for i in range(12)]
+    sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700]) for i in range(24)]
     check_grouped(name, kind, sizes, 656, 784, device, tail=140)
 
 

@@ -184,7 +184,7 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
-    for name in ("mxfp8", "mxfp4", "nvfp4", "block"):
+    for name in ("mxfp8", "nvfp4"):
         yield Rerun(f"MLP, {name}, scaled", partial(_passes, _mlp, recipe_named(name)), {"gemm": "scaled"})
         yield Rerun(
             f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}

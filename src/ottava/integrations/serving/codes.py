@@ -140,4 +140,5 @@ def _in_layout(copy: Quantized, columns: int, layout: Layout) -> Coded:
     down, across = ceil_div(len(copy.data), height) if height else 1, ceil_div(columns, width) if width else 1
     scales = copy.scale.expand(down, across) if scheme.block == TENSOR else copy.scale[:down, :across]
     codes = copy.data[:, :columns] if scheme.element.bits == 8 else copy.data.view(torch.uint8)[:, : columns // 2]
-    return Coded(codes, scales.view(torch.uint8) if scheme.rule == "e8m0" else scales, copy.amax, height)
+    scales = scales.view(torch.uint8) if scheme.rule == "e8m0" else scales
+    return Coded(codes, scales, copy.amax, height, scheme.two_level_max)

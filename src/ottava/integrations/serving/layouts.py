@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ottava.common.formats import E2M1, E4M3, ROW, TENSOR, Scheme, ceil_div
-from ottava.pytorch.functional.reference import NVFP4_MAX
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
 
 
@@ -20,6 +19,7 @@ class Coded(NamedTuple):
     scales: Tensor  # one for each of the layout's blocks, 2-D
     amax: Tensor | None  # NVFP4's second level, `[1]`
     height: int  # the rows of a block; 0 is all
+    two_level_max: float  # the product of a code and its scale that stands for `amax`
 
     def rows(self, start: int, stop: int) -> "Coded":
         """These rows, of which the first begins a block."""
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
     def holds(self, scheme: Scheme) -> bool:
         """Whether the codes of `scheme` fit unchanged. One scale for a tensor can be repeated for each block."""
         repeats = scheme.block == TENSOR and scheme.element == self.scheme.element and not self.scheme.microscaled
-        return repeats or self.matches(scheme)
+        return repeats or (self.matches(scheme) and not scheme.row_scaled)
 
     def shape_obstacle(self, rows: int, columns: int) -> str | None:
         """Why readers cannot take a matrix of this shape, or None if they can."""
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
         """What stands in a file for the weight of this key."""
         tensors = [weight.codes, weight.scales.flatten() if self.scheme.block == TENSOR else weight.scales]
         if weight.amax is not None:  # readers divide by it
-            tensors.append(torch.where(weight.amax == 0, 1.0, NVFP4_MAX / weight.amax).nan_to_num())
+            tensors.append(torch.where(weight.amax == 0, 1.0, weight.two_level_max / weight.amax).nan_to_num())
         return {key + suffix: tensor for suffix, tensor in zip(self.suffixes, tensors, strict=True)}
 
     def quantization_config(self, uncoded: list[str]) -> dict[str, Any]:

@@ -78,6 +78,10 @@ def magnitudes(x: Array) -> Array:
 
 def quantize(matrix: Matrix, scheme: Scheme, scale: Array | None = None, seed: Array | None = None) -> Quantized:
     """`scale` is the multiplier of delayed scaling, one for each stacked matrix. `seed` drives stochastic rounding."""
+    if scheme.four_over_six or scheme.row_scaled:
+        raise NotImplementedError(
+            f"JAX has no cast to {scheme}; leave nvfp4_4over6='none' and row_scaled_activation=False"
+        )
     columns = matrix.values.shape[-matrix.columns :]
     if columns[-1] % run_length(scheme):
         matrix = matrix.mapped(lambda x: merged(x, matrix.columns))._replace(columns=1)

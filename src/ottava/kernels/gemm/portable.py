@@ -59,6 +59,8 @@ def _scales(scale: tl.tuple, row: tl.tensor, rows: tl.tensor, block: tl.tensor, 
     else:
         offset = (row // SCALING.block[0]).to(tl.int64) * row_stride + tl.cast(block, tl.int64) * block_stride
         value = tl.load(base + offset, row < rows, other=0.0)
+        if SCALING.factor != 1:
+            value *= SCALING.factor
     return value
 
 

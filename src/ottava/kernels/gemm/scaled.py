@@ -101,7 +101,19 @@ def _second_level(view: tl.tuple, corner: _Corner, live: tl.tensor, KIND: tl.con
     base, slab_stride, line_stride = view
     line = corner.line + tl.arange(0, SLAB)
     amax = tl.load(base + tl.cast(corner.slab, tl.int64) * slab_stride + line * line_stride, live, other=0.0)
-    return amax * (1.0 / codec.NVFP4_MAX)
+    return amax * (1.0 / KIND.scheme.two_level_max)
+
+
+@triton.jit
+def _store(
+    x: tl.tensor, out: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr
+) -> None:
+    """Write the FP32 tile `x` to those rows and columns of `out`, or add it to them."""
+    base, row_stride, column_stride = out
+    target = base + row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
+    if ACCUMULATE:
+        x += tl.load(target, mask).to(tl.float32)
+    tl.store(target, x.to(base.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["experts", "M", "K"])
@@ -155,13 +167,11 @@ def scaled_gemm_kernel(
         total *= _second_level(b_amax, _corner(b_span, left, 0, B), live_columns & (length > 0), B)[None, :]
     if bias is not None:
         total += tl.load(bias + group * N + column, live_columns & (group < experts), other=0.0).to(tl.float32)[None, :]
-    result = Strided(*out)
-    target = result.base + (start + row).to(tl.int64)[:, None] * result.row_stride
-    target += column.to(tl.int64)[None, :] * result.column_stride
-    mask = live_rows[:, None] & live_columns[None, :]
-    if ACCUMULATE:
-        total += tl.load(target, mask).to(tl.float32)
-    tl.store(target, total.to(result.base.dtype.element_ty), mask)
+    # In two halves, since the whole tile and what it is added to would not fit in SM120's registers.
+    halves = total.reshape(SLAB, 2, SLAB // 2).permute(0, 2, 1).split()
+    for half in tl.static_range(2):
+        column = left + half * (SLAB // 2) + tl.arange(0, SLAB // 2)
+        _store(halves[half], out, start + row, column, live_rows[:, None] & (column < N)[None, :], ACCUMULATE)
 
 
 @functools.cache
@@ -173,7 +183,7 @@ def _kind(copy: Quantized, columnwise: bool) -> _Kind:
     """Without the settings that only a cast reads, so that recipes share kernels."""
     scheme, slabbed = copy.scheme, copy.groups is not None
     block = (1, scheme.block[1]) if scheme.microscaled else scheme.block
-    read = Scheme(scheme.element, block, scheme.rule)
+    read = Scheme(scheme.element, block, scheme.rule, factor_max=scheme.factor_max)
     return _Kind(read, copy.swizzled and scheme.microscaled, slabbed, slabbed and columnwise)
 
 
@@ -183,8 +193,10 @@ def _operand(copy: Quantized) -> tuple[Any, ...]:
     def view(x: Tensor) -> tuple[Any, ...]:
         return strided(x) if copy.groups is not None else (x, 0, *x.stride())
 
-    amax = 0 if copy.amax is None else (copy.amax, 0 if copy.groups is None else copy.amax.stride(0), 0)
-    return view(coded(copy.data)), view(coded(copy.scale)), amax
+    codes, scales, amax = view(coded(copy.data)), view(coded(copy.scale)), copy.amax
+    if amax is None:
+        return codes, scales, 0
+    return codes, scales, view(amax) if copy.scheme.row_scaled else (*view(amax)[:2], 0)
 
 
 def gemm(product: Product, out: Tensor, accumulate: bool) -> None:

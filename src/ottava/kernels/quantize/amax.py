@@ -17,8 +17,8 @@ from ottava.kernels.quantize.tiling import Tiling, corner, grid_of, in_order, la
 
 @triton.constexpr_function
 def by_row(scheme: Scheme | None) -> bool:
-    """Whether the scheme has one scale for each row."""
-    return scheme is not None and scheme.block[0] == 1 and scheme.block[1] == 0
+    """Whether the scheme takes an amax for each row."""
+    return scheme is not None and scheme.by_row
 
 
 @triton.jit

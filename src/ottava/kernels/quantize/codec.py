@@ -16,7 +16,6 @@ from ottava.kernels.runtime.launch import constant
 FACTOR = constant(E4M3)  # the format of NVFP4's block scales
 INF = tl.constexpr(float("inf"))
 F32_MAX = tl.constexpr(3.4028234663852886e38)
-NVFP4_MAX = tl.constexpr(448.0 * 6.0)
 
 
 @triton.jit
@@ -167,11 +166,16 @@ def exponent_scale(amax: tl.tensor, ELEMENT: tl.constexpr) -> tuple[tl.tensor, t
 
 
 @triton.jit
-def two_level_scale(amax: tl.tensor, total: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The FP32 multiplier and the E4M3 factor, in `dtype`, of NVFP4 blocks. `total` is the amax of their matrix."""
-    outer = tl.minimum(divide(NVFP4_MAX, total), F32_MAX)
-    outer = tl.where((total == 0) | (outer == 0), 1.0, outer)
-    factor = narrow(amax * (outer * (1.0 / 6.0)), dtype, FACTOR)
+def outer_multiplier(total: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    """NVFP4's FP32 multiplier for a matrix, or a row, whose amax is `total`."""
+    outer = tl.minimum(divide(SCHEME.two_level_max, total), F32_MAX)
+    return tl.where((total == 0) | (outer == 0), 1.0, outer)
+
+
+@triton.jit
+def two_level_scale(exact: tl.tensor, outer: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The FP32 multiplier and the E4M3 factor, in `dtype`, of NVFP4 blocks. `exact` is the factor before rounding."""
+    factor = narrow(exact, dtype, FACTOR)
     return tl.minimum(divide(1.0, decode(factor, FACTOR) * divide(1.0, outer)), F32_MAX), factor
 
 

@@ -68,7 +68,7 @@ def _produce(
 @triton.constexpr_function
 def _by_group(scheme: Scheme | None) -> bool:
     """Whether the scheme needs the amax of each whole group before the cast."""
-    return scheme is not None and scheme.needs_amax and scheme.block != (1, 0)
+    return scheme is not None and scheme.needs_amax and not scheme.by_row
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -159,15 +159,27 @@ def _cast_slab(
     own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
     if SCHEME.microscaled and REQUEST.decoded:
         row, column = top + tl.arange(0, x.shape[0]), left + tl.arange(0, x.shape[1])
+        if SCHEME.row_scaled:
+            scale_input = tile_cast.amaxes_of_rows(x, scale_input, place)
         decoded = tile_cast.requantized(x, scale_input, codec.noise_at(seed + slab, row, column), SCHEME)
         end = tl.cdiv(right, SCHEME.alignment) * SCHEME.alignment
         target = codes.base + row[:, None] * codes.row_stride + column[None, :]
         tl.store(target, decoded, (row < bottom)[:, None] & (column < end))
-        if SCHEME.rule == "e4m3":  # NVFP4's second level is left for the GEMM to apply
-            tl.store(own.base, scale_input * (1.0 / codec.NVFP4_MAX), (top == 0) & (left == 0))
+        if SCHEME.row_scaled:  # NVFP4's second level is left for the GEMM to apply
+            second_level = scale_input * (1.0 / SCHEME.two_level_max)
+            tl.store(own.base + row[:, None] * own.row_stride, second_level, (row < bottom)[:, None] & (left == 0))
+        elif SCHEME.rule == "e4m3":
+            tl.store(own.base, scale_input * (1.0 / SCHEME.two_level_max), (top == 0) & (left == 0))
     else:
         SWIZZLED: tl.constexpr = REQUEST.swizzled and SCHEME.microscaled
         tile_cast.cast_copy(x, Copy(codes, own, scale_input), place, slot, seed + slab, dtype, SCHEME, SWIZZLED)
+
+
+@triton.jit
+def _keep_row_amaxes(x: tl.tensor, amaxes: tl.tensor, place: Place, kept: tl.tensor) -> None:
+    """Copy the `amaxes` of the rows of the tile `x` to `kept`, those of its slab. Other tiles store the same."""
+    row = place.top + tl.arange(0, x.shape[0])[:, None]
+    tl.store(kept + row, tile_cast.amaxes_of_rows(x, amaxes, place), row < place.bottom)
 
 
 @triton.jit(do_not_specialize=["rows", "experts", "slot", "slot_stride"])
@@ -198,7 +210,7 @@ def grouped_cast_kernel(
     """Outputs that are not requested are None. Group g's delayed scale and amax are at `slot + g * slot_stride`.
 
     `factor_grad_parts` is `[tiles across, rows]`: each column of tiles stores its share of the row factors' gradient.
-    A `slab_amax` is `[slabs]`, the second level of a copy in NVFP4 codes.
+    A `slab_amax` is the second level of a copy in NVFP4 codes: `[slabs]`, or with row scaling `[slabs, its rows]`.
     """
     inputs = sources.named(source, PRODUCER)
     DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
@@ -218,9 +230,9 @@ def grouped_cast_kernel(
     produced = _produce(inputs, factors, row, left, live, columns, PRODUCER, TILING)
     row_scale_input = _slab_scale_input(row_scale_inputs, group, slab * SLAB, ROWWISE, PARTS)
     column_scale_input = _slab_scale_input(column_scale_inputs, group, group * width, COLUMNWISE, PARTS)
-    if row_slab_amax is not None:
+    if row_slab_amax is not None and not by_row(ROWWISE):
         tl.store(row_slab_amax + slab, row_scale_input, (top == 0) & (left == 0))
-    if column_slab_amax is not None:
+    if column_slab_amax is not None and not by_row(COLUMNWISE):
         tl.store(column_slab_amax + slab, column_scale_input, (top == 0) & (left == 0))
     slot += group * slot_stride
     row_seed, column_seed = tile_cast.load_seeds(seeds)
@@ -237,9 +249,13 @@ def grouped_cast_kernel(
         x, place = in_order(x, TILING), Place(top, begin, height, end)
         if ROWWISE is not None:
             _cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE, REQUEST)
+            if row_slab_amax is not None and by_row(ROWWISE):
+                _keep_row_amaxes(x, row_scale_input, place, row_slab_amax + slab * SLAB)
         if COLUMNWISE is not None:
             x, place = tl.trans(x), transposed(place)
             _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE, REQUEST)
+            if column_slab_amax is not None and by_row(COLUMNWISE):
+                _keep_row_amaxes(x, column_scale_input, place, column_slab_amax + slab * width)
 
 
 _measure_launch = launches(grouped_measure_kernel, measure_tiling)

@@ -5,7 +5,7 @@ is the same code on the transposed tile. A block is a run of values that share a
 scale for a whole row or matrix does, so it derives from a `scale_input` that is known before the launch: the amax, or
 under delayed scaling the scale itself. NVFP4 takes its second level from there too.
 
-Gluon kernels call these functions as well, though not with a Hadamard transform or a scale for each row.
+Gluon kernels call these functions as well, though not with a Hadamard transform, 4-over-6 or an amax for each row.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ottava.kernels.quantize import codec
+from ottava.kernels.quantize import codec, four_over_six
 from ottava.kernels.quantize.tiling import Place
 from ottava.kernels.runtime.views import Strided
 
@@ -93,10 +93,17 @@ def _block_amax(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _matrix_amax(scale_input: tl.tensor) -> tl.tensor:
-    """The amax of the whole matrix, as a scalar. `scale_input` is either that or a pointer to it."""
+    """The amax of the whole matrix, as a scalar, or those of its rows. `scale_input` is that, or points to it."""
     if scale_input.dtype.is_ptr():
         scale_input = tl.load(scale_input)
     return scale_input
+
+
+@triton.jit
+def amaxes_of_rows(x: tl.tensor, amaxes: tl.tensor, place: Place) -> tl.tensor:
+    """`[rows, 1]`: the `scale_input` of the tile `x` under row scaling. `amaxes` points to those of all rows."""
+    row = place.top + tl.arange(0, x.shape[0])
+    return tl.load(amaxes + row, row < place.bottom, other=0.0)[:, None]
 
 
 @triton.jit
@@ -112,7 +119,13 @@ def _block_scales(
     if SCHEME.rule == "e8m0":
         multiplier, scale = codec.exponent_scale(amax, ELEMENT)
     elif SCHEME.rule == "e4m3":
-        multiplier, scale = codec.two_level_scale(amax, _matrix_amax(scale_input), scale_dtype)
+        total = _matrix_amax(scale_input)
+        outer = codec.outer_multiplier(total, SCHEME)
+        if SCHEME.four_over_six is None:
+            exact = amax * (outer * (1.0 / 6.0))
+        else:
+            exact = four_over_six.better_factor(blocks, amax, outer, total, scale_dtype, SCHEME)
+        multiplier, scale = codec.two_level_scale(exact, outer, scale_dtype)
     else:
         multiplier, scale = codec.float_scale(amax, SCHEME, codec.largest(dtype))
     if SCHEME.keep_nonfinite and SCHEME.element.bits == 4:  # E2M1 has no NaN, but both kinds of scale do
@@ -162,7 +175,8 @@ def _scale_blocks(
     top, left, bottom, right = place
     WIDTH: tl.constexpr = SCHEME.block[1]
     blocks = x.reshape(x.shape[0], x.shape[1] // WIDTH, WIDTH)
-    multiplier, scale = _block_scales(blocks, copy.scale_input, dtype, copy.scales.base.dtype.element_ty, SCHEME)
+    scale_input = amaxes_of_rows(x, copy.scale_input, place) if SCHEME.row_scaled else copy.scale_input
+    multiplier, scale = _block_scales(blocks, scale_input, dtype, copy.scales.base.dtype.element_ty, SCHEME)
     row, block = top + INDICES(scale, 0), left // WIDTH + INDICES(scale, 1)
     wanted = row < bottom
     if SCHEME.block[0] == 128:  # one scale for 128 rows; microscaled 2-D blocks repeat theirs in each row

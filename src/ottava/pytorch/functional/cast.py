@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.common.formats import ROW, Scheme, needing_amax
+from ottava.common.formats import ROW, TENSOR, Scheme, needing_amax
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import (
     SLAB,
@@ -67,7 +67,7 @@ def _needed(take: Callable[..., ScaleInputs], source: Source, *schemes: Scheme |
     rowwise, columnwise = needing_amax(*schemes)
     if rowwise is None and columnwise is None:
         return ScaleInputs()
-    if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:
+    if rowwise is not None and rowwise == columnwise and not rowwise.by_row and rowwise.hadamard is None:
         amax = take(source, rowwise, None).rowwise
         return ScaleInputs(amax, amax)
     return take(source, rowwise, columnwise)
@@ -81,8 +81,8 @@ def _blank_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | N
     def blank(scheme: Scheme | None, of_rows: tuple[int, ...]) -> Tensor | None:
         if scheme is None:
             return None
-        if scheme.block == ROW or groups is None:
-            return torch.zeros(of_rows if scheme.block == ROW else 1, dtype=torch.float32, device=device)
+        if scheme.by_row or groups is None:
+            return torch.zeros(of_rows if scheme.by_row else 1, dtype=torch.float32, device=device)
         return torch.empty(groups.experts, groups.amax_parts, dtype=torch.float32, device=device)
 
     if groups is None:
@@ -105,7 +105,8 @@ def _measure_reference(source: Source, rowwise: Scheme | None, columnwise: Schem
         )
         amax.zero_()
         for piece in slabs.pieces(_as_stored(exact, source) if rounds else exact, source):
-            peak = reference.amax(reference.transformed(piece.x.T if transposed else piece.x, scheme), scheme.block)
+            x = reference.transformed(piece.x.T if transposed else piece.x, scheme)
+            peak = reference.amax(x, ROW if scheme.by_row else TENSOR)
             piece.amax_in(amax, scheme, transposed).clamp_min_(peak)
 
 
@@ -130,7 +131,7 @@ def _amax_attempt(grouped: bool, run: Run, problem: CastProblem, noise: Noise) -
     args = _sample(problem, grouped, noise), problem.request.rowwise, problem.request.columnwise
     for scheme, got, want in zip(args[1:], run(*args), _measure_in_torch(*args)):
         if scheme is not None:
-            yield (got, want) if scheme.block == ROW else (got.amax(-1), want.amax(-1))  # of a group's parts
+            yield (got, want) if scheme.by_row else (got.amax(-1), want.amax(-1))  # of a group's parts
 
 
 def _amax_op(name: str, kernel: Callable[..., None], grouped: bool) -> Op:
@@ -242,7 +243,7 @@ def _cast_reference(job: Cast, amax: Tensor | None, into: CastResult | None) -> 
                 x, scale_input = piece.x, scale_input.view(-1)[slot : slot + 1]
             elif scale_input is not None:
                 scale_input = piece.amax_in(scale_input, copy.scheme, transposed)
-                scale_input = scale_input if copy.scheme.block == ROW else scale_input.amax().view(1)  # of its parts
+                scale_input = scale_input if copy.scheme.by_row else scale_input.amax().view(1)  # of its parts
             slabs.quantize(x.T if transposed else x, dtype, scale_input, seed, copy, piece.slab)
         if amax is not None:
             amax.view(-1)[slot : slot + 1].clamp_min_(reference.amax(piece.x))
@@ -275,6 +276,8 @@ def _gluon_declines(problem: CastProblem, hardware: Hardware) -> str | None:
         return "is for 16-bit sources and scales in blocks"
     if any(scheme.hadamard is not None or scheme.block[0] not in (1, 128) for scheme in schemes):
         return "has no Hadamard transform, and no 2-D blocks but 128x128"
+    if any(scheme.four_over_six or scheme.row_scaled for scheme in schemes):
+        return "has neither 4-over-6 nor row scaling"
     return None
 
 

@@ -14,7 +14,7 @@ from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Operand, Product, Quantized, Request, data_of
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.functional import grouped_gemm, reference
+from ottava.pytorch.functional import grouped_gemm
 from ottava.pytorch.functional.cast import sample_copy
 from ottava.pytorch.functional.grouped_gemm import (
     HALVES,
@@ -139,7 +139,7 @@ def _cublaslt_microscaled(
         if copy.amax is None:
             return [copy.scale], [kinds.BlockWise1x32.value], [swizzled]
         return (
-            [copy.scale, copy.amax / reference.NVFP4_MAX],
+            [copy.scale, copy.amax / copy.scheme.two_level_max],
             [kinds.BlockWise1x16.value, kinds.TensorWise.value],
             [swizzled, plain],
         )
@@ -209,6 +209,8 @@ def _scales_decline(a: Scheme, b: Scheme, problem: Problem, hardware: Hardware) 
             return f"applies microscales from SM100 on, not on SM{hardware.capability}"
         if a.element == E2M1 and a.rule == "e8m0":
             return "has MXFP4 in some builds of torch only"
+        if a.row_scaled or b.row_scaled:
+            return "takes one amax for each NVFP4 operand, not one for each row"
         matched = problem.swizzled and a.rule == b.rule and a.element == b.element
         return None if matched else "needs swizzled microscales of one format"
     if a.block == b.block == TENSOR:
@@ -228,7 +230,9 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
     """`data`, with whatever scales of `copy` it does not yet include."""
     Scaled, Scaling = kernels.gemm.portable.Scaled, kernels.gemm.portable.Scaling
     if copy.amax is not None:
-        return Scaled(data, copy.amax, Scaling(TENSOR, 1 / reference.NVFP4_MAX))
+        return Scaled(
+            data, copy.amax, Scaling(ROW if copy.scheme.row_scaled else TENSOR, 1 / copy.scheme.two_level_max)
+        )
     return Scaled(data) if copy.scheme.microscaled else Scaled(data, copy.scale, Scaling(copy.scheme.block))
 
 

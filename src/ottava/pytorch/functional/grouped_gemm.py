@@ -82,7 +82,7 @@ def decoded(product: Product) -> Product:
     def widened(x: Operand) -> Operand:
         if not isinstance(x, Quantized) or not x.scheme.microscaled or x.decoded:
             return x
-        scale = x.scale if x.amax is None else (x.amax * (1 / reference.NVFP4_MAX)).view(-1, 1, 1)
+        scale = slabs.second_level(x)
         return Quantized(kernels.quantize.widen.widen(x), scale, None, x.scheme, False, x.groups)
 
     return product._replace(a=widened(product.a), b=widened(product.b))

@@ -1,5 +1,7 @@
 """The numerics of quantization in plain PyTorch. This is the CPU path, and what the kernels must match bit for bit."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,6 @@ from ottava.common.formats import E2M1, E4M3, ROW, TENSOR, Element, Scheme, ceil
 from ottava.kernels.operands import CODE_DTYPES, Quantized, rows_per_scale
 
 F32_MAX = torch.finfo(torch.float32).max
-NVFP4_MAX = E4M3.max * E2M1.max
 
 
 def magnitudes(x: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def dequantize(copy: Quantized) -> Tensor:
     scale = scale[..., : ceil_div(rows, height), :blocks].view(copy.scale.dtype).float()
     scale = scale.repeat_interleave(height, -2)[..., :rows, :]
     if copy.amax is not None:
-        scale = scale * copy.amax * (1 / NVFP4_MAX)
+        scale = scale * copy.amax.view(-1, 1) * (1 / scheme.two_level_max)
     return (values.unflatten(-1, (blocks, scheme.block[1])) * scale[..., None]).flatten(-2)
 
 
@@ -101,7 +102,7 @@ def float_multiplier(peak: Tensor, scheme: Scheme, overflow: float = F32_MAX) ->
 def _block_scales(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, total: Tensor | None) -> tuple[Tensor, Tensor]:
     """The multiplier and the scale to store (microscales as bytes), both `[rows, blocks]`.
 
-    `blocks` is `[rows, blocks, width]`. `total` is the whole matrix's amax, which only NVFP4 needs.
+    `blocks` is `[rows, blocks, width]`. `total` is the amax of the matrix or of each row, which only NVFP4 needs.
     """
     poisons = scheme.keep_nonfinite and scheme.element.bits == 4  # E2M1 has no NaN, but both kinds of scale do
     peak = blocks.abs().nan_to_num_(torch.inf if poisons else 0.0, torch.inf).amax(2)
@@ -113,14 +114,44 @@ def _block_scales(blocks: Tensor, scheme: Scheme, dtype: torch.dtype, total: Ten
         multiplier = (254 - scale).view(torch.float8_e8m0fnu).float()
     elif scheme.rule == "e4m3":
         assert total is not None
-        outer = _divide(NVFP4_MAX, total).clamp_max(F32_MAX)
-        outer = torch.where((total == 0) | (outer == 0), 1.0, outer)
-        scale = _encode(peak * (outer * (1 / 6)), E4M3, None)
-        multiplier = _divide(1.0, _decode(scale, E4M3) * _divide(1.0, outer)).clamp_max(F32_MAX)
+        multiplier, scale = _two_level_scales(blocks, peak, total.view(-1, 1), scheme)
     else:
         multiplier = float_multiplier(peak, scheme, torch.finfo(dtype).max)
         scale = _divide(1.0, multiplier)
     return multiplier, scale.masked_fill(peak.isinf(), 0xFF) if poisons else scale
+
+
+def _two_level_scales(blocks: Tensor, peak: Tensor, total: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """The multipliers and the factors' bytes of NVFP4 blocks whose amaxes are `peak`. `total` is `[1 or rows, 1]`."""
+    outer = _divide(scheme.two_level_max, total).clamp_max(F32_MAX)
+    outer = torch.where((total == 0) | (outer == 0), 1.0, outer)
+
+    def rounded(factor: Tensor) -> tuple[Tensor, Tensor]:
+        stored = _encode(factor, E4M3, None)
+        return _divide(1.0, _decode(stored, E4M3) * _divide(1.0, outer)).clamp_max(F32_MAX), stored
+
+    def error(factor: Tensor) -> Tensor:
+        multiplier, stored = rounded(factor)
+        codes = _round((blocks * multiplier[..., None]).clamp(-E2M1.max, E2M1.max), E2M1, None)
+        decoded = codes * _decode(stored, E4M3)[..., None] * total[..., None]
+        wrong = decoded / torch.full_like(decoded, scheme.two_level_max) - blocks
+        return _block_sums(wrong.abs() if scheme.four_over_six == "MAE" else wrong * wrong, scheme.block[0])
+
+    if scheme.four_over_six is None:
+        return rounded(peak * (outer * (1 / 6)))
+    six = peak / torch.full_like(peak, 6.0) * outer
+    return rounded(torch.where(error(six * 1.5) < error(six), six * 1.5, six))
+
+
+def _block_sums(x: Tensor, height: int) -> Tensor:
+    """`[rows, blocks]` from `[rows, blocks, 16]`. Each row of a 2-D block gets its sum.
+
+    The order decides near ties, so it is fixed: from left to right, and then the rows folded in halves.
+    """
+    sums = _pad(functools.reduce(torch.add, x.unbind(2)), height, 1).unflatten(0, (-1, height))
+    while sums.shape[1] > 1:
+        sums = torch.add(*sums.chunk(2, 1))
+    return sums[:, 0].repeat_interleave(height, 0)[: len(x)]
 
 
 def _encode(x: Tensor, element: Element, noise: Tensor | None) -> Tensor:

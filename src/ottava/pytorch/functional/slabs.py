@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.formats import ROW, Scheme, ceil_div
+from ottava.common.formats import Scheme, ceil_div
 from ottava.kernels.operands import SLAB, Grouped, Groups, Quantized, Source, Span, empty_quantized
 from ottava.pytorch.functional import reference
 from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
@@ -65,7 +65,7 @@ class Piece(NamedTuple):
         """This piece's part of one copy's `ScaleInputs`, as a view."""
         if self.slab is None:
             return amaxes
-        return amaxes[self.slab if scheme.block == ROW and not transposed else self.group]
+        return amaxes[self.slab if scheme.by_row and not transposed else self.group]
 
 
 def pieces(x: Tensor, source: Source) -> Iterator[Piece]:
@@ -89,20 +89,28 @@ def quantize(
         codes = empty_quantized(x.shape[0], x.shape[1], into.scheme, x.device, None, False)
         reference.quantize(x, dtype, scale_input, seed, codes)
         into.data[slab] = reference.dequantize(codes)
-        into.scale[slab] = 1 if scale_input is None else scale_input * (1 / reference.NVFP4_MAX)
+        second_level = 1 if scale_input is None else scale_input * (1 / into.scheme.two_level_max)
+        into.scale[slab, : len(x), 0] = second_level
         return
     own = Quantized(into.data[slab], into.scale[slab], None, into.scheme, into.swizzled)
     reference.quantize(x, dtype, scale_input, seed, own)
     if into.amax is not None and scale_input is not None:
-        into.amax[slab] = scale_input[0]
+        into.amax[slab] = scale_input.view(into.amax.shape[1:])
+
+
+def second_level(copy: Quantized) -> Tensor:
+    """The FP32 scales of a grouped NVFP4 copy: `[slabs, 1, 1]`, or one for each row of each slab."""
+    if copy.amax is None:
+        return copy.scale
+    return (copy.amax * (1 / copy.scheme.two_level_max)).view(copy.amax.shape[0], -1, 1)
 
 
 def values(copy: Quantized, columnwise: bool, slabs: slice = slice(None)) -> Tensor:
     """FP32 `[slabs * 128, columns]`: some slabs of a copy, with their padding, and still Hadamard-transformed."""
     part = Quantized(copy.data[slabs], copy.scale[slabs], None, copy.scheme, copy.swizzled)
     x = part.data.float() if copy.decoded else reference.dequantize(part)
-    if copy.scheme.rule == "e4m3":  # the second level
-        x = x * (part.scale if copy.amax is None else copy.amax[slabs, None, None] * (1 / reference.NVFP4_MAX))
+    if copy.scheme.rule == "e4m3":
+        x = x * second_level(copy)[slabs, : x.shape[1]]
     return (x.mT if columnwise else x).flatten(0, 1)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from ottava.common.formats import ROW, Casts, Scheme
+from ottava.common.formats import Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import ScaleInputs
 from ottava.pytorch.parallel import collectives
@@ -35,7 +35,7 @@ def agreed(casts: Casts, rows: Peers, columns: Peers, local: ScaleInputs) -> Sca
         """A scale for each row of a copy spans only the ranks `along` that row. Any other spans them all."""
         if values is None or scheme is None:
             return values
-        for ranks in along if scheme.block == ROW else rows + columns:
+        for ranks in along if scheme.by_row else rows + columns:
             values = collectives.all_reduce(values, ranks, how)()
         return values
 

@@ -23,9 +23,13 @@ def all_gather(copy: Operand, axis: int, ranks: Ranks) -> Callable[[slice], Oper
     data = _gather_along(copy.data.view(torch.uint8), axis, ranks)  # process groups know bytes, but few formats
     shared = copy.scheme.block == TENSOR or (copy.scheme.block == ROW and axis == 1)
     scales = None if shared else _gather_along(_unpack_scales(copy), axis, ranks)
+    amaxes = (
+        _gather_along(copy.amax, 0, ranks) if copy.amax is not None and copy.scheme.row_scaled and axis == 0 else None
+    )
 
     def wait(rank_slice: slice) -> Quantized:
-        joined = copy._replace(data=data(rank_slice).view(copy.data.dtype))
+        amax = copy.amax if amaxes is None else amaxes(rank_slice)
+        joined = copy._replace(data=data(rank_slice).view(copy.data.dtype), amax=amax)
         return joined if scales is None else _scaled_by(joined, scales(rank_slice))
 
     return wait
@@ -41,6 +45,8 @@ def split(copy: Operand, rows: int) -> list[Operand]:
     if isinstance(copy, Tensor):
         return list(copy.split(rows))
     parts = [copy._replace(data=data) for data in copy.data.split(rows)]
+    if copy.amax is not None and copy.scheme.row_scaled:
+        parts = [part._replace(amax=amax) for part, amax in zip(parts, copy.amax.split(rows))]
     if copy.scheme.block == TENSOR:
         return list(parts)
     return list(map(_scaled_by, parts, _unpack_scales(copy).split(rows // _rows_per_scale_row(copy))))

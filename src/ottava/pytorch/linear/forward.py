@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.formats import E4M3, ROW, TENSOR, Casts, Scheme
+from ottava.common.formats import E4M3, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
 from ottava.kernels.operands import (
     Gathered,
@@ -123,7 +123,7 @@ def _normalize(
     casts = linear.plan.input if isinstance(linear.plan.input, Casts) else Casts()
     schemes = [scheme for scheme in (casts.rowwise, casts.columnwise) if scheme is not None]
     stores = returned or casts.rowwise is None
-    one_amax = bool(schemes) and all(s.needs_amax and s.block != ROW and s.hadamard is None for s in schemes)
+    one_amax = bool(schemes) and all(s.needs_amax and not s.by_row and s.hadamard is None for s in schemes)
     measures = one_amax and linear.groups is None
     gamma, beta = (p if p is None else p.contiguous() for p in (tensors.gamma, tensors.beta))
     normalized, out, amax = normalize(as_matrix(x), gamma, beta, linear.stage.norm, stores, measures)

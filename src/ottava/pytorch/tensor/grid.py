@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ottava.common.formats import ROW, Scheme
+from ottava.common.formats import ROW, TENSOR, Scheme
 from ottava.kernels.operands import Quantized, empty_quantized
 from ottava.pytorch.functional import reference
 
@@ -16,8 +16,8 @@ def encoded(x: Tensor, scheme: Scheme, scale_input: Tensor | None = None) -> Qua
 
     `scale_input` is a delayed scale, or an amax to use in place of that of all `x`.
     """
-    if scheme.needs_amax and (scale_input is None or scheme.block == ROW):
-        scale_input = reference.amax(x, scheme.block).float()
+    if scheme.needs_amax and (scale_input is None or scheme.by_row):
+        scale_input = reference.amax(x, ROW if scheme.by_row else TENSOR).float()
     copy = empty_quantized(x.shape[0], x.shape[1], scheme, x.device, scale_input, swizzled=False)
     seed = torch.ones(1, dtype=torch.int32, device=x.device)
     reference.quantize(x.float(), x.dtype, scale_input, seed, copy)

@@ -46,8 +46,8 @@ class Method(NamedTuple):
         template = torch.empty((), dtype=dtype, device=device).expand(matrix_shape(shape))
         request = self.request()
         rowwise, columnwise = (
-            torch.zeros(1, dtype=torch.float32, device=device) if _two_level(scheme) else None
-            for scheme in (request.rowwise, request.columnwise)
+            _blank_amax(scheme, rows, device)
+            for scheme, rows in zip((request.rowwise, request.columnwise), template.shape)
         )
         return _in_te_layout(empty_result(template, request, ScaleInputs(rowwise, columnwise)))
 
@@ -104,8 +104,11 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
-def _two_level(scheme: Scheme | None) -> bool:
-    return scheme is not None and scheme.rule == "e4m3"
+def _blank_amax(scheme: Scheme | None, rows: int, device: torch.device) -> Tensor | None:
+    """NVFP4's second level, for a copy with so many rows."""
+    if scheme is None or scheme.rule != "e4m3":
+        return None
+    return torch.zeros(rows if scheme.row_scaled else 1, dtype=torch.float32, device=device)
 
 
 def _in_te_layout(result: CastResult) -> CastResult:

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Element, Scheme, both_ways, ceil_div
 from ottava.common.plan import Treatment
-from ottava.common.recipe import fp8_block
+from ottava.common.recipe import error_mode, fp8_block
 from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.constants import ELEMENTS, DType, TE_DType
 from ottava.pytorch.functional import reference
@@ -319,7 +319,10 @@ def _adopt(side: str, part: Quantized | None, buffer: Tensor | None, needed: tup
 
 
 class NVFP4Quantizer(Quantizer):
-    """E2M1 values, an E4M3 scale for each 16 (or 16x16), and one amax for each copy."""
+    """E2M1 values, an E4M3 scale for each 16 (or 16x16), and one amax for each copy, or for each of its rows."""
+
+    # The defaults, for quantizers that were pickled without these attributes.
+    row_scaled_nvfp4, nvfp4_use_4over6, nvfp4_e4m3_max, nvfp4_4over6_err_mode = False, False, 448, "MAE"
 
     def __init__(
         self,
@@ -339,11 +342,8 @@ class NVFP4Quantizer(Quantizer):
         with_random_sign_mask: bool = True,
     ) -> None:
         super().__init__(rowwise=rowwise, columnwise=columnwise)
-        check_choice("nvfp4_4over6_err_mode", nvfp4_4over6_err_mode, ("MAE", "MSE"))
-        if row_scaled_nvfp4 or nvfp4_use_4over6 or nvfp4_e4m3_max != 448:
-            raise NotImplementedError(
-                "row_scaled_nvfp4, nvfp4_use_4over6 and nvfp4_e4m3_max are not implemented; leave them"
-            )
+        self.row_scaled_nvfp4, self.nvfp4_use_4over6 = row_scaled_nvfp4, nvfp4_use_4over6
+        self.nvfp4_e4m3_max, self.nvfp4_4over6_err_mode = nvfp4_e4m3_max, nvfp4_4over6_err_mode
         self.dtype, self.with_2d_quantization = fp4_dtype, with_2d_quantization
         self.with_rht, self.with_post_rht_amax = with_rht, with_post_rht_amax
         self.stochastic_rounding, self.with_random_sign_mask = stochastic_rounding, with_random_sign_mask
@@ -355,10 +355,21 @@ class NVFP4Quantizer(Quantizer):
             raise NotImplementedError("with_rht=True takes its amax after the transform; pass with_post_rht_amax=True")
         signs = (HADAMARD_SIGNS if self.with_random_sign_mask else 0) if self.with_rht else None
         element, block = _element("fp4_dtype", self.dtype, 4), (16 if self.with_2d_quantization else 1, 16)
-        stochastic, unrounded = self.stochastic_rounding, not self.with_rht
-        return both_ways(
-            Scheme(element, block, "e4m3", hadamard=signs, stochastic=stochastic, amax_before_rounding=unrounded)
+        if self.row_scaled_nvfp4 and self.with_amax_reduction:
+            raise ValueError("row_scaled_nvfp4=True has no amax that ranks could share; pass with_amax_reduction=False")
+        mode = error_mode(self.nvfp4_4over6_err_mode)
+        scheme = Scheme(
+            element,
+            block,
+            "e4m3",
+            hadamard=signs,
+            stochastic=self.stochastic_rounding,
+            amax_before_rounding=not self.with_rht,
+            four_over_six=mode if self.nvfp4_use_4over6 else None,
+            factor_max=float(self.nvfp4_e4m3_max or 448),
+            row_scaled=bool(self.row_scaled_nvfp4),
         )
+        return both_ways(scheme.checked())
 
     def method(self) -> Method:
         return super().method()._replace(process_group=_reduction_group(self))
