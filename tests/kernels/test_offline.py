@@ -22,6 +22,7 @@ from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import StageInputs
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.tensor.frozen import FrozenWeight
 
 pytest.importorskip("triton")
 
@@ -154,6 +155,15 @@ def transposed(sm, name):
     return {"grouped_cast", grouped_kernel(sm)}
 
 
+def frozen(sm, name):
+    layer = torch.nn.Linear(256, 512, device="meta", dtype=torch.bfloat16)
+    ottava.convert(layer, name)
+    weight = FrozenWeight.cast(layer.weight, RECIPES[name]().plan().weight.rowwise)
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    layer(empty(64, 256).requires_grad_()).backward(empty(64, 512))
+    return {"transpose"}
+
+
 def loss(sm, name):
     for softcap in (None, 30.0):
         hidden, weight = empty(300, 256).requires_grad_(), empty(50257, 256).requires_grad_()
@@ -167,7 +177,7 @@ QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "
 EVERYWHERE = [*QUICK[:3], (dense, "block"), (dense, "nvfp4"), (attention, "wide"), (routing, "softmax")]
 HOPPER = [(dense, "delayed"), (dense, "rowwise"), (dense, "mxfp4"), (experts, "none"), (experts, "nvfp4")]
 EVERYWHERE += [(loss, "current")]
-HOPPER += [(loss, "none"), (loss, "block")]
+HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import ottava
+from ottava.pytorch.functional.cast import dequantize as decode
+from ottava.pytorch.linear import forward
 
 SMALL = {
     "hidden_size": 128,
@@ -85,3 +87,18 @@ def loaded(kind, folder, dequantize):
         warnings.simplefilter("ignore")
         model, notes = kind.from_pretrained(folder, config=config, output_loading_info=True)
     return model, {name: keys for name, keys in notes.items() if keys}
+
+
+def weights_used(model, tokens):
+    """The values of the quantized weights that a forward pass multiplies by, in runs of 128 rows."""
+    used, cast = [], forward.cast_weight
+
+    def cast_weight(how, weights, slot):
+        copies = cast(how, weights, slot)
+        if how.treatment.rowwise is not None:
+            used.extend(decode(copies.rowwise, weights[0].shape[-1], torch.float32).cpu().split(128))
+        return copies
+
+    with mock.patch.object(forward, "cast_weight", cast_weight), ottava.explain():  # which bypasses tapes
+        model(tokens)
+    return used

@@ -1,6 +1,7 @@
 """`convert`: low precision, and our kernels, for a model that was not written for them."""
 
 import importlib
+import warnings
 from types import ModuleType
 
 from torch import nn
@@ -9,7 +10,7 @@ from ottava.common.recipe import RECIPES, Recipe
 from ottava.integrations.records import Conversion, Request, Verdict
 from ottava.pytorch.runtime.checks import check_choice, check_sizes
 from ottava.pytorch.scaling.autocast import checked_recipe, get_default_recipe
-from ottava.pytorch.tools import conversion, survey
+from ottava.pytorch.tools import conversion, fitting, frozen, survey
 from ottava.pytorch.tools.conversion import report_lines
 from ottava.pytorch.tools.precision import Selection, selected
 from ottava.pytorch.tools.prepare import bind, takes_recipe
@@ -29,6 +30,7 @@ def convert(
     quantize_head: bool = False,
     plain_logits: bool = False,
     gather_fp8: bool = False,
+    frozen_fp8: bool = False,
 ) -> Conversion:
     """Make `model` run on Ottava's kernels under `recipe`, in place and with no `autocast`. Returns a report.
 
@@ -42,15 +44,22 @@ def convert(
     outputs, and the output head, unless `quantize_head`.
 
     The model may be sharded before or after. With `gather_fp8`, FSDP2 gathers the linears' codes where it can.
+
+    Weights from an FP8 checkpoint keep their codes: the recipe is fitted to them. With `frozen_fp8`, weights that do
+    not require a gradient are stored as codes, and the default recipe is "block".
     """
-    recipe = _recipe(recipe)
+    any_recipe = recipe is None and not frozen_fp8
+    recipe = _recipe("block" if frozen_fp8 and recipe is None else recipe)
+    if frozen_fp8:
+        frozen.check_recipe(recipe)
     min_features = (1 if recipe is None else MIN_FEATURES) if min_features is None else min_features
     check_sizes(min_features=min_features)
     check_choice("depth", depth, (1, 2, 3))
     conversion.check_gathering(model, gather_fp8)
     skipped = selected(model, "skip", skip)
+    unpacked = _unpack_quantized(model, keeps_codes=frozen_fp8)
     ruled_out = survey.ruled_out(model, keeps_head=not quantize_head) | dict.fromkeys(skipped, "in skip")
-    request, report = Request(recipe, depth, skipped, plain_logits), Conversion(recipe)
+    report = Conversion(recipe)
     integration = _transformers_integration(model, depth, report)
 
     chosen: dict[str, nn.Module] = {}
@@ -67,6 +76,12 @@ def convert(
             report.converted[name], chosen[name] = verdict.description, module
     if not chosen:
         raise ValueError("\n".join(["model has no linear layer that can be converted", *report_lines(report.left)]))
+    if frozen_fp8:
+        frozen.check_some_are_frozen(chosen.values())
+    if recipe is not None and (any_recipe or recipe.float8_block_scaling()):
+        recipe = report.recipe = fitting.fitted(recipe, fitting.samples_of(chosen), any_recipe)
+        _warn_of_new_rounding(recipe, {name: module for name, module in chosen.items() if module in unpacked})
+    request = Request(recipe, depth, skipped, plain_logits)
 
     if integration is not None:
         integration.adopt_parts(model, request, set(chosen.values()), report)
@@ -77,6 +92,8 @@ def convert(
     for name in report.left:
         if takes_recipe(module := model.get_submodule(name)):
             bind(module, None)
+    for name, obstacle in frozen.store(model, chosen if frozen_fp8 else {}).items():
+        report.frozen[name] = "stored in FP8" if obstacle is None else f"not stored in FP8: {obstacle}"
     conversion.close_fast_paths(model)
     conversion.set_gathering(model, recipe if gather_fp8 else None)
     if integration is not None:
@@ -96,6 +113,15 @@ def _recipe(recipe: Recipe | str | None) -> Recipe | None:
     return recipe
 
 
+def _warn_of_new_rounding(recipe: Recipe, unpacked: dict[str, nn.Module]) -> None:
+    """Not all of these layers need pass: alone, one that shares its scale with others does not give its codes back."""
+    decoded = {name: layer for name, layer in unpacked.items() if not frozen.is_stored(layer)}
+    samples = fitting.samples_of(decoded)
+    if 2 * fitting.reproduced(recipe, samples) < len(samples):
+        name = type(recipe).__name__
+        warnings.warn(f"{name} rounds the checkpoint's weights again; pass the recipe of its format", stacklevel=3)
+
+
 def _judge(module: nn.Module, min_features: int) -> Verdict:
     obstacle = None if takes_recipe(module) else conversion.obstacle(module, min_features)
     if obstacle is not None or not is_linear(module):
@@ -103,10 +129,23 @@ def _judge(module: nn.Module, min_features: int) -> Verdict:
     return Verdict("{}, {} to {}".format(type(module).__name__, *conversion.features(module)), None)
 
 
+def _has_transformers(model: nn.Module) -> bool:
+    kinds = {base for kind in {type(module) for module in model.modules()} for base in kind.__mro__}
+    return any(kind.__module__.startswith(_MODELS) for kind in kinds)
+
+
+def _unpack_quantized(model: nn.Module, keeps_codes: bool) -> set[nn.Module]:
+    """The layers that transformers had built for a quantized checkpoint, which are now ordinary ones."""
+    if not _has_transformers(model):
+        return set()
+    from ottava.integrations.transformers import quantized
+
+    return quantized.unpack(model, keeps_codes)
+
+
 def _transformers_integration(model: nn.Module, depth: int, report: Conversion) -> ModuleType | None:
     """The code for depths 2 and 3, if `model` has a part for it. Only then is transformers imported."""
-    kinds = {base for kind in {type(module) for module in model.modules()} for base in kind.__mro__}
-    if depth == 1 or not any(kind.__module__.startswith(_MODELS) for kind in kinds):
+    if depth == 1 or not _has_transformers(model):
         return None
     from ottava.integrations.transformers import releases
 

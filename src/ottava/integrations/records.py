@@ -34,6 +34,7 @@ class Conversion:
     left: dict[str, str] = field(default_factory=dict)  # why each other module with matrices does not
     fused: dict[str, str] = field(default_factory=dict)  # what runs as our kernels, besides; "attention" and "loss" too
     unfused: dict[str, str] = field(default_factory=dict)  # why each such part runs a depth lower
+    frozen: dict[str, str] = field(default_factory=dict)  # with `frozen_fp8`: how each frozen layer is stored, and why
     share: float = 0.0  # of a token's multiplications by weights, those that the converted modules do
 
     def __str__(self) -> str:
@@ -41,6 +42,7 @@ class Conversion:
         sections = {
             f"layers use {precision}, and do {self.share:.0%} of the GEMM work": self.converted,
             "left as they were": self.left,
+            "layers are frozen": self.frozen,
             "parts are fused": self.fused,
             "parts are not fused": self.unfused,
         }

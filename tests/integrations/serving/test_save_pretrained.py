@@ -8,13 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
-from support.checkpoints import built, coded_weights, config_in, export, loaded, tensors_in
+from support.checkpoints import built, coded_weights, config_in, export, loaded, tensors_in, weights_used
 from support.common import assert_identical, error
 from support.ranks import on_ranks
 
 import ottava
-from ottava.pytorch.functional.cast import dequantize
-from ottava.pytorch.linear import forward
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
@@ -42,20 +40,12 @@ def decompressed(folder, file, key):
 @pytest.mark.parametrize("kind", ["Llama", "moe"])
 @pytest.mark.parametrize("recipe", [*ROUNDING, "delayed"])
 def test_the_codes_are_those_of_the_forward_pass(device, tmp_path, kind, recipe):
-    model, tokens, used = built(kind, device), torch.randint(255, (2, 8), device=device), []
+    model, tokens = built(kind, device), torch.randint(255, (2, 8), device=device)
     ottava.convert(model, recipe)
     model(tokens, labels=tokens).loss.backward()
     assert "high precision" not in export(model, tmp_path)
 
-    def cast_weight(how, weights, slot, cast=forward.cast_weight):
-        copies = cast(how, weights, slot)
-        if how.treatment.rowwise is not None:
-            used.extend(dequantize(copies.rowwise, weights[0].shape[-1], torch.float32).cpu().split(128))
-        return copies
-
-    with mock.patch.object(forward, "cast_weight", cast_weight), ottava.explain():
-        model(tokens)
-    weights = coded_weights(tmp_path)
+    weights, used = coded_weights(tmp_path), weights_used(model, tokens)
     assert len(weights) == CODED[kind]
     for key, weight in weights.items():
         for rows in weight.split(128):
@@ -89,9 +79,9 @@ def test_transformers_loads_the_folder(tmp_path, kind, format):
         assert has_codes == (codes > 0 and not dequantizes)
     bound = ROUNDING.get(format, 0.003)
     assert all(error(got.get_parameter(key), want) < bound for key, want in model.named_parameters() if want.any())
-    assert (
-        error(got(tokens).logits, model(tokens).logits) < 3 * bound + 0.01
-    )  # several roundings, and BF16's arithmetic
+    with torch.autocast("cpu"):  # transformers 5.17 decodes a renamed weight to the FP32 of its scales
+        logits = got(tokens).logits
+    assert error(logits, model(tokens).logits) < 3 * bound + 0.01  # several roundings, and BF16's arithmetic
 
 
 def test_engines_get_one_precision_and_one_scale_for_what_they_join(tmp_path):
@@ -178,7 +168,7 @@ def sharded_export(folder, format):
 
     torch.manual_seed(0)
     model = with_lora(built("moe", dtype=torch.float32), target_modules=["q_proj"])
-    ottava.convert(model, format)
+    ottava.convert(model, format, gather_fp8=format == "block")
     export(model, folder / "whole")
     for module in *model.get_base_model().model.layers, model:
         fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
@@ -195,6 +185,24 @@ def test_shards_give_the_folder_of_the_whole_model(tmp_path, format):
     assert listings == [["config.json", "generation_config.json", "model.safetensors"]] * 2
     assert_identical(as_bytes(tmp_path / "sharded"), as_bytes(tmp_path / "whole"))
     assert config_in(tmp_path / "sharded") == config_in(tmp_path / "whole")
+
+
+def tensor_parallel_export(folder):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    for name, options in ("whole", {}), ("split", {"distributed_config": DistributedConfig(tp_size=2)}):
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        assert any(hasattr(parameter, "placements") for parameter in model.parameters()) == bool(options)
+        ottava.convert(model, "rowwise")
+        export(model, folder / name)
+
+
+def test_tensor_parallelism_gives_the_folder_of_the_whole_model(tmp_path):
+    built("moe").save_pretrained(tmp_path)
+    on_ranks(2, tensor_parallel_export, tmp_path)
+    assert_identical(as_bytes(tmp_path / "split"), as_bytes(tmp_path / "whole"))
+    assert config_in(tmp_path / "split") == config_in(tmp_path / "whole")
 
 
 def test_an_interruption_leaves_the_old_folder_and_success_leaves_no_old_weights(tmp_path):
@@ -228,6 +236,6 @@ def test_bad_input_writes_nothing(tmp_path):
     ottava.prepare(model.model.layers[0].mlp, ottava.common.recipe.MXFP8BlockScaling())
     with pytest.raises(ValueError, match="no format holds e4m3/128x128 and e4m3/1x32 weights"):
         export(model, tmp_path)
-    with pytest.raises(ValueError, match="other than plain LoRA; save model.merge_and_unload"):
+    with pytest.raises(ValueError, match=r"other than plain LoRA; save model\.merge_and_unload"):
         export(with_lora(model, use_dora=True), tmp_path, "block")
     assert not os.listdir(tmp_path)

@@ -16,7 +16,7 @@ from ottava.pytorch.module.base import TransformerEngineBaseModule
 from ottava.pytorch.module.grouped import ExpertLinears
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.tensor import grid
-from ottava.pytorch.tensor.quantized import QuantizedTensor
+from ottava.pytorch.tensor.quantized import QuantizedTensor, dequantized
 from ottava.pytorch.tools import survey
 
 # A delayed scale suits a weight if it takes the amax into this range, as shares of the value that it aims for. Above
@@ -114,15 +114,14 @@ def _stored_copy(cast: Cast, parts: list[Whole], layout: Layout) -> Quantized | 
 
 def _keeping_update(scheme: Scheme, part: Whole, scale_input: Tensor) -> Scheme:
     """Where adapters add to decoded codes, the nearest codes are the old ones. Stochastic rounding keeps the update."""
-    if part.update is not None and (isinstance(part.base, QuantizedTensor) or _has_codes(part, scheme, scale_input)):
-        return changed(scheme, stochastic=True)
-    return scheme
+    rounds_away = part.update is not None and _has_codes(dequantized(part.base), scheme, scale_input)
+    return changed(scheme, stochastic=True) if rounds_away else scheme
 
 
-def _has_codes(part: Whole, scheme: Scheme, scale_input: Tensor) -> bool:
+def _has_codes(base: Tensor, scheme: Scheme, scale_input: Tensor) -> bool:
     """Under the weight's own amax, or under the one that it shares, which the update has moved a little."""
-    own = scheme.rule != "delayed" and grid.is_on_grid(part.base, scheme)
-    return own or grid.is_on_grid(part.base, scheme, scale_input)
+    own = scheme.rule != "delayed" and grid.is_on_grid(base, scheme)
+    return own or grid.is_on_grid(base, scheme, scale_input)
 
 
 def _delayed_scale(cast: Cast, amax: Tensor) -> Tensor:

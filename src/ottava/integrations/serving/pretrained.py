@@ -188,17 +188,17 @@ class _Loader:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         self._model, self._renamed, self._layout = model, renamed, layout
-        self._modules, self._entries = contents
+        self._layers, self._entries = contents
         self._transforms = get_model_conversion_mapping(model)
         self._read = {inner for module in survey.weights_read(model) for inner in module.modules()}
         self._holders = Counter(id(entry.tensor) for entry in contents.entries.values())
 
     def obstacle(self, name: str) -> str | None:
         """Why this layer cannot have codes, or None if it can."""
-        layer, key = self._modules[name], f"{name}.weight"
+        layer, key = self._layers[name], f"{name}.weight"
         if is_foreign_experts(layer):
             return self._experts_obstacle(name, layer)
-        if not _is_plain_linear(layer, self._modules[name.rpartition(".")[0]]):
+        if not _is_plain_linear(layer, self._layers[name.rpartition(".")[0]]):
             return f"transformers has no quantized form of a {type(layer).__name__}"
         weight = self._entries[key].tensor
         if reason := self._layout.shape_obstacle(*weight.shape):
@@ -230,7 +230,7 @@ class _Loader:
 
     def slices(self, name: str) -> dict[str, list[Slice]]:
         """For each weight of this layer, its parts in the file. Experts have none unless each is a linear there."""
-        layer, key = self._modules[name], f"{name}.weight"
+        layer, key = self._layers[name], f"{name}.weight"
         if not is_foreign_experts(layer):
             return {key: [Slice(self._renamed[key], 0, 0, len(self._entries[key].tensor))]}
         keys = [f"{name}.{cast.attributes[0]}" for cast in casts_of(layer, name)]
@@ -260,7 +260,7 @@ class _Loader:
 
     def _in_file(self, name: str) -> str:
         """The name in the file of a layer."""
-        layer = self._modules[name]
+        layer = self._layers[name]
         if is_foreign_experts(layer) and (slices := self._expert_slices(f"{name}.down_proj")):
             return slices[0].key.rsplit(".", 3)[0]  # less the expert's number, its linear and "weight"
         return self._renamed.get(f"{name}.weight", name).removesuffix(".weight")
@@ -270,7 +270,7 @@ class _Loader:
 
         It has each other layer's name in memory, which transformers looks for, and that in the file, which engines do.
         """
-        others = {name: module for name, module in self._modules.items() if name not in coded}
+        others = {name: module for name, module in self._layers.items() if name not in coded}
         names = [name for name, module in others.items() if survey.is_matrix_layer(module) or _is_swapped(name, module)]
         if not self._is_fp8:  # it swaps no container of linears
             names = [name for name in names if survey.holds_matrices(others[name])]

@@ -24,8 +24,9 @@ from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
+from ottava.pytorch.tensor.frozen import FrozenWeight
 from ottava.pytorch.tools import adoption, survey
-from ottava.pytorch.tools.conversion import is_plain_parameter
+from ottava.pytorch.tools.conversion import is_adoptable
 
 _REGISTRY = "transformers.integrations.moe"
 _FLAGS = "has_gate", "has_bias", "is_transposed", "is_concatenated"  # which the registry's decorator sets
@@ -58,7 +59,7 @@ def obstacle(module: Any) -> str | None:
     if written != _REGISTRY or not adoption.has_plain_forward(module):
         return "it has a forward of its own"
     weights = [getattr(module, name, None) for name in _linear_names(module)]
-    if parametrize.is_parametrized(module) or not all(map(is_plain_parameter, weights)):
+    if parametrize.is_parametrized(module) or not all(map(is_adoptable, weights)):
         return "its weights are no plain Parameters; convert before wrapping them"
     if any(len(survey.whole_shape(weight)) != 3 for weight in weights):  # type: ignore[arg-type]
         return "its weights have been flattened; convert before sharding them"
@@ -156,7 +157,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     _check_routing(hidden_states, top_k_index, top_k_weights)
     experts = weight.shape[0]
     sharded = internals.under_fsdp(module) or hasattr(weight, "ds_shape")  # ZeRO-3 frees the weights, as FSDP does
-    layer = calls.Layer(_state_for(module, experts), sharded=sharded)
+    layer = calls.Layer(_state_for(module, experts), sharded=sharded, stores_quantized=isinstance(weight, FrozenWeight))
     x = hidden_states if _is_autocasting(hidden_states) else hidden_states.to(weight.dtype)
     routes, activation = sort_routes(top_k_index, experts), activation_of(module)
     normalizes = getattr(module, "has_post_expert_norm", False)
@@ -199,7 +200,10 @@ def _around_own_function(
     module: Any, layer: calls.Layer, x: Tensor, routes: Routes, up: StageInputs, down: StageInputs
 ) -> Tensor:
     """The experts' output for each route, from two chains of one linear, with the module's own function between."""
-    first, second = [calls.Layer(layer.state, sharded=layer.sharded, only=index) for index in (0, 1)]
+    first, second = [
+        calls.Layer(layer.state, sharded=layer.sharded, stores_quantized=layer.stores_quantized, only=index)
+        for index in (0, 1)
+    ]
     gathering = Chain((Stage(saves_input=True, transposed=module.is_transposed),))
     rows: Any = calls.run((first,), gathering, Inputs(x, (up,), routes=routes))
     hidden = (module._apply_gate if module.has_gate else module.act_fn)(rows).to(rows.dtype)

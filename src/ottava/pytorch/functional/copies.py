@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.dispatch import Backend
-from ottava.common.formats import TENSOR, Casts, Scheme, round_up
+from ottava.common.formats import TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import (
     CastResult,
@@ -34,10 +33,9 @@ from ottava.pytorch.functional import epilogue, grouped_gemm
 from ottava.pytorch.functional.cast import cast, dequantize, measure
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
 from ottava.pytorch.functional.gemm import gemm
+from ottava.pytorch.functional.transpose import transposed
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op
-
-SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
 
 
 class Slot(NamedTuple):
@@ -287,14 +285,6 @@ def ready(lazy: ColumnwiseCopy) -> Operand:
         return lazy
     assert made.columnwise is not None
     return ready(made.columnwise)
-
-
-def transposed(copy: Quantized, columns: int) -> Quantized:
-    """The other copy of a matrix with so many columns, if the blocks of this one are `SYMMETRIC`."""
-    rows, data = copy.data.shape[0], copy.data.view(torch.uint8)[:, :columns].T
-    data = F.pad(data, (0, round_up(rows, copy.scheme.alignment) - rows)).contiguous()
-    scale = copy.scale.T.clone(memory_format=torch.contiguous_format)
-    return copy._replace(data=data.view(copy.data.dtype), scale=scale)
 
 
 def joined(parts: tuple[Tensor, ...]) -> Tensor:

@@ -47,6 +47,7 @@ from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, s
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
 from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.runtime import internals
+from ottava.pytorch.tensor.frozen import FrozenWeight
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
 
@@ -188,6 +189,8 @@ def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None)
     weight = weights[0]
     whole = how.experts is None and len(weights) == 1 and not how.transposed
     if whole and isinstance(weight, QuantizedTensor) and (stored := weight.as_weight(how.treatment, how.dtype)):
+        return stored
+    if how.experts is not None and isinstance(weight, FrozenWeight) and (stored := weight.as_experts(how.treatment)):
         return stored
     parts = _parts_of(weights, how.experts, how.transposed, how.transposed and can_swap(how.treatment))
     agree = agreement(how.treatment, how.spread.outputs, how.spread.inputs, parts.swapped)

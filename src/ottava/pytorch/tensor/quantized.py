@@ -13,7 +13,8 @@ from ottava.common.plan import Treatment
 from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.constants import DType, TE_DType
 from ottava.pytorch.functional.cast import dequantize
-from ottava.pytorch.functional.copies import SYMMETRIC, Copies, FromRowwise, Mirrored, Needs, Slot, copies, transposed
+from ottava.pytorch.functional.copies import Copies, FromRowwise, Mirrored, Needs, Slot, copies
+from ottava.pytorch.functional.transpose import SYMMETRIC, transposed
 from ottava.pytorch.parallel import shards
 from ottava.pytorch.runtime import internals, tape, tree
 from ottava.pytorch.runtime.checks import check_float

@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 from ottava.common.formats import TENSOR, Scheme, ceil_div
 from ottava.kernels.operands import Quantized
 from ottava.pytorch.functional import copies, reference
+from ottava.pytorch.functional.transpose import SYMMETRIC
 from ottava.pytorch.tensor.method import matrix_shape
 from ottava.pytorch.tensor.quantized import QuantizedTensor
 
@@ -22,7 +23,7 @@ def _rowwise(weight: object) -> Quantized:
     if not isinstance(weight, QuantizedTensor):
         raise TypeError(f"the weight is a {type(weight).__name__}; build its layer under quantized_model_init")
     copy = weight.copies.rowwise
-    if copy is None or copy.scheme.block not in copies.SYMMETRIC or copy.scheme.rule == "delayed":
+    if copy is None or copy.scheme.block not in SYMMETRIC or copy.scheme.rule == "delayed":
         raise NotImplementedError(
             f"a {copy and copy.scheme} weight cannot be rebuilt from its rows' codes; gather it and call quantize_"
         )

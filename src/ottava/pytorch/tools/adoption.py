@@ -93,6 +93,13 @@ def release(module: nn.Module) -> None:
     _change_class(module, original_class(module))
 
 
+def reset(module: nn.Module, kind: type) -> None:
+    """Make the module a plain `kind`, dropping any `forward` that was set on it. A hook of accelerate's stays."""
+    if "_hf_hook" not in vars(module):
+        vars(module).pop("forward", None)
+    _change_class(module, kind)
+
+
 def _change_class(module: nn.Module, kind: type) -> None:
     places = _forward_places(module)
     module.__class__ = kind if _unsharded_class(module) is type(module) else _sharded_class(type(module), kind)

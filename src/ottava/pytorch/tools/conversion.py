@@ -19,6 +19,7 @@ from ottava.pytorch.parallel.placements import spread_of
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import FLOATS
 from ottava.pytorch.scaling.replay import ReplayLog
+from ottava.pytorch.tensor.frozen import FrozenWeight
 from ottava.pytorch.tensor.shard import WeightShard
 from ottava.pytorch.tools import survey
 from ottava.pytorch.tools.adoption import Adopted, adopt, has_plain_forward, original_class
@@ -56,7 +57,7 @@ def obstacle(module: Any, min_features: int) -> str | None:
         return f"the weights of a {type(module).__name__} belong to no linear layer"
     if not _has_plain_forward(module):
         return "it has a forward of its own"
-    if parametrize.is_parametrized(module) or not is_plain_parameter(module.weight):
+    if parametrize.is_parametrized(module) or not is_adoptable(module.weight):
         return "its weight is no plain Parameter; convert before wrapping it"
     if len(survey.whole_shape(module.weight)) != 2:
         return "its weight has been flattened; convert before sharding it"
@@ -70,6 +71,10 @@ def is_plain_parameter(weight: object) -> bool:
     if isinstance(weight, DTensor):
         return type(internals.local_part(weight)) in (Tensor, nn.Parameter)
     return type(weight) is nn.Parameter
+
+
+def is_adoptable(weight: object) -> bool:
+    return is_plain_parameter(weight) or isinstance(weight, FrozenWeight)
 
 
 def size_obstacle(inputs: int, outputs: int, min_features: int) -> str | None:

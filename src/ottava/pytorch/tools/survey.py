@@ -43,6 +43,11 @@ def is_transposed(kind: type) -> bool:
     return linear_class(kind) not in (None, _TORCH_LINEAR)
 
 
+def unwrapped_name(name: str) -> str:
+    """A module's name without what checkpointing, compiling and peft's adapters add to it."""
+    return ".".join(part for part in name.split(".") if part not in (CHECKPOINT_WRAPPER, COMPILE_WRAPPER, "base_layer"))
+
+
 def whole_shape(parameter: Tensor) -> torch.Size:
     """DeepSpeed's ZeRO-3 empties a parameter except while its layer runs, and keeps the shape in a tag."""
     return getattr(parameter, "ds_shape", parameter.shape)
