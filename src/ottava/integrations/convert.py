@@ -55,8 +55,8 @@ def convert(
     min_features = (1 if recipe is None else MIN_FEATURES) if min_features is None else min_features
     check_sizes(min_features=min_features)
     check_choice("depth", depth, (1, 2, 3))
-    conversion.check_gathering(model, gather_fp8)
     skipped = selected(model, "skip", skip)
+    conversion.check_gathering(model, gather_fp8)
     unpacked = _unpack_quantized(model, keeps_codes=frozen_fp8)
     ruled_out = survey.ruled_out(model, keeps_head=not quantize_head) | dict.fromkeys(skipped, "in skip")
     report = Conversion(recipe)

@@ -58,5 +58,7 @@ def peers_by_dim(module: nn.Module, parameter: Any) -> list[Peers]:
 
 def spread_of(module: nn.Module, weight: Any, transposed: bool = False) -> Spread:
     """How ranks share a module's `weight`, which ends in `[out, in]`, or in `[in, out]` if `transposed`."""
+    if not isinstance(weight, DTensor):  # it may have any shape: ZeRO-3 empties it
+        return Spread()
     *_, rows, columns = peers_by_dim(module, weight)
     return Spread((), rows, columns) if transposed else Spread((), columns, rows)
