@@ -308,7 +308,7 @@ def check_fsdp():
     for name in ("none", "block"):
         got = {key: getattr(value, "full_tensor", value.clone)() for key, value in step(sharded, inputs, name).items()}
         assert_close(got, step(whole, inputs, name))
-    assert "convert before sharding" in experts.obstacle(fully_shard(build("plain", "cpu"), mesh=mesh))
+    assert experts.obstacle(fully_shard(build("plain", "cpu"), mesh=mesh)) is None
 
 
 def test_fsdp2():

@@ -1,6 +1,7 @@
 """Converted models under transformers' own tensor parallelism, against the same models in one process."""
 
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,10 +10,11 @@ transformers = pytest.importorskip("transformers")
 
 import torch  # noqa: E402
 from support import models  # noqa: E402
+from support.common import step  # noqa: E402
 from support.ranks import DEVICE, on_ranks  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
-from torch.distributed.tensor import DTensor  # noqa: E402
+from torch.distributed.tensor import DTensor, Shard  # noqa: E402
 from transformers.distributed import DistributedConfig  # noqa: E402
 
 import ottava  # noqa: E402
@@ -53,23 +55,43 @@ def one_process(folder, recipe, **options):
     return model
 
 
+def whole(x):
+    """Torch 2.11 cannot gather a strided shard, which holds a part of the gate and then a part of the other half."""
+    if not isinstance(x, DTensor) or not hasattr(x.placements[0], "split_factor"):
+        return x.full_tensor() if isinstance(x, DTensor) else x
+    dim = x.placements[0].dim
+    halves = DTensor.from_local(x.to_local().unflatten(dim, (2, -1)), x.device_mesh, [Shard(dim + 1)])
+    return halves.full_tensor().flatten(dim, dim + 1)
+
+
 def results(model):
     """Those of evaluation too, in which transformers hands the linears their local parts."""
     with torch.no_grad():
         evaluated = model(models.tokens(DEVICE)).logits
     found = models.trained(model, models.tokens(DEVICE)) | {"evaluated": evaluated}
-    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in found.items()}
+    return {name: whole(value) for name, value in found.items()}
+
+
+def results_of_parts(model, recipe):
+    """The last MLP's and the head's, each on its own. Through a whole model, one flipped rounding flips many more."""
+    x, found = torch.randn(3, 19, 32, generator=torch.Generator().manual_seed(3)).to(DEVICE), {}
+    for label, part in ("mlp", model.model.layers[-1].mlp), ("head", model.lm_head):
+        with torch.no_grad():
+            found[label, "evaluated"] = part(x)
+        found |= {(label, name): whole(value) for name, value in step(part, x, recipe).items()}
+    return found
 
 
 def both_orders(folder, cases):
     for recipe, distributed, options in cases:
-        want = results(one_process(folder, recipe, **options))
+        run = results if recipe == "bf16" else functools.partial(results_of_parts, recipe=recipe)
+        want = run(one_process(folder, recipe, **options))
         for convert_first in (False, True):
             model, report = loaded(folder, recipe, convert_first, distributed, **options)
             assert any(isinstance(parameter, DTensor) for parameter in model.model.layers.parameters())
             with ottava.explain() as ran:
-                models.assert_close(results(model), want, 2e-4 if recipe == "bf16" else FLIPS)
-            assert ran.backends("attention") and "attention" in report.fused
+                models.assert_close(run(model), want, 2e-4 if recipe == "bf16" else FLIPS)
+            assert "attention" in report.fused and (ran.backends("attention") or run is not results)
             assert all(name == "lm_head" or name.endswith(("gate", "router")) for name in report.left), report
             if not convert_first and "forward" in vars(model.lm_head):
                 assert "tensor parallelism" in report.unfused["loss"]
