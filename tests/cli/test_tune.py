@@ -68,7 +68,7 @@ def contents(folder):
 )
 def test_it_learns_documents_apart_and_plain_transformers_loads_the_result(flags, tmp_path, kind, changes, packs):
     model = model_folder(tmp_path / "model", kind, initializer_range=0.2, **changes)
-    assert Source(str(model), "bf16").packs == packs
+    assert Source(str(model)).packs("bf16") == packs
     first, *_, last = losses(f"{flags} --model {model} --steps 4")
     assert first == pytest.approx(one_by_one(load(model)), rel=2e-3)
     assert last == pytest.approx(one_by_one(load(tmp_path / "out")), rel=2e-3) and last < 0.9 * first
@@ -125,7 +125,7 @@ def test_a_step_reads_nothing_from_the_device(flags):
     assert not reads
 
 
-@pytest.mark.parametrize("method", ["--recipe delayed", "--recipe block --lora 4"])
+@pytest.mark.parametrize("method", ["--recipe delayed", "--recipe block --lora 4 --frozen-fp8"])
 def test_resuming_gives_the_same_bits(flags, folder, tmp_path, method):
     if "--lora" in method:
         pytest.importorskip("peft")
@@ -160,11 +160,26 @@ def test_lora_exports_the_merged_model_and_the_adapter(flags, folder, tmp_path):
         assert one_by_one(model) == pytest.approx(last, rel=2e-3)
 
 
-def test_an_export_in_fp8_has_codes(flags, folder, tmp_path):
-    losses(f"{flags} --model {folder}/wide --recipe block --steps 1 --export block")
+def test_an_export_in_fp8_has_codes_and_trains_on(flags, folder, tmp_path):
+    *_, last = losses(f"{flags} --model {folder}/wide --recipe block --steps 1 --export block")
     weights = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert weights["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
     assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["quant_method"] == "fp8"
+    pytest.importorskip("accelerate")  # with which transformers loads it
+    first, *_, later = losses(f"{flags} --model {tmp_path}/out --recipe block --steps 2 --out {tmp_path}/next")
+    assert first == pytest.approx(last, rel=1e-3) and later < first
+    assert one_by_one(load(tmp_path / "next")) == pytest.approx(later, rel=0.02)
+
+
+def test_frozen_weights_are_stored_in_fp8_and_train_the_same_adapters(flags, folder, tmp_path):
+    pytest.importorskip("peft")
+    flags += f" --model {folder}/wide --lora 4 --steps 2"
+    with mock.patch.object(Learner, "learn", autospec=True, side_effect=Learner.learn) as learn:
+        curve = losses(f"{flags} --recipe block --frozen-fp8")
+    assert set(learn.call_args.args[0].conversion.frozen.values()) == {"stored in FP8"}
+    assert curve == pytest.approx(losses(f"{flags} --recipe block --out {tmp_path}/other"), rel=2e-3)
+    assert one_by_one(load(tmp_path / "out")) == pytest.approx(curve[-1], rel=0.02)
+    assert "--frozen-fp8 needs --recipe block" in run(f"{flags} --frozen-fp8")[2]
 
 
 def test_out_keeps_what_is_not_this_runs(flags, folder, tmp_path):
@@ -196,7 +211,7 @@ def tuned(flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["", "--lora 4 --recipe delayed"])
+@pytest.mark.parametrize("method", ["", "--lora 4 --recipe block --frozen-fp8"])
 def test_two_ranks_follow_one_process_and_resume_exactly(flags, folder, tmp_path, method):
     if method:
         pytest.importorskip("peft")
@@ -220,6 +235,7 @@ def test_two_ranks_follow_one_process_and_resume_exactly(flags, folder, tmp_path
         ("--size tiny", "drop it, or drop --model"),
         ("--recipe bf16,current", "pass --recipe one name"),
         ("--tp 2", "--tp does not apply to --model"),
+        ("--frozen-fp8", "add --lora"),
         ("--dp 2", "needs 2 ranks"),
         ("--accumulate 3", "--batch 4 must be a multiple of"),
         ("--lr 2,5e-5", "must be a number above 0"),
@@ -249,6 +265,7 @@ def without(pattern):
     [
         (without("tokenizer*"), "tokenizer"),
         (lambda folder: model_folder(folder, vocab_size=100), "vocab_size=100"),
+        (lambda folder: model_folder(folder, weights=False, quantization_config={"quant_method": "awq"}), "by awq"),
         (lambda folder: model_folder(folder, "bert", weights=False), "pass a causal language model"),
         (lambda folder: (model_folder(folder, weights=False) / "model.gguf").touch(), "cannot load its weights"),
         (lambda folder: model_folder(model_folder(folder), weights=False, mlp_bias=True), "has no weights for"),

@@ -31,7 +31,7 @@ PRESETS["moe"] = PRESETS["tiny"]._replace(ffn=192, experts=8)  # as much arithme
 
 AXES = ("dp", "ep", "cp", "tp")  # of the device mesh; the last has the nearest ranks
 CHECKPOINT_EVERY = 100
-_NEED_A_MODEL = "data", "held_out", "out", "export", "lr", "lora", "context", "batch", "accumulate", "recompute"
+_NEED_A_MODEL = "data held_out out export lr lora frozen_fp8 context batch accumulate recompute"
 
 
 class UsageError(Exception):
@@ -73,6 +73,7 @@ def _add_model_options(add: Callable[..., object]) -> None:
     add("--export", choices=formats, help="the format of the weights in --out (default: bf16)")
     add("--lr", type=_rate, metavar="X", help="peak learning rate (default: 2e-5; LoRA 2e-4; random weights 3e-4)")
     add("--lora", type=count, nargs="?", const=16, metavar="RANK", help="train only adapters (default rank: 16)")
+    add("--frozen-fp8", action="store_true", default=None, help="with --lora, store the frozen weights in FP8")
     add("--context", type=_integer(2, 2**24), metavar="N", help="tokens in a row (default: 2048, or the model's limit)")
     add("--batch", type=count, metavar="N", help="rows in a step, over all ranks and passes (default: 8)")
     add("--accumulate", type=count, metavar="N", help="cut each step into N passes, to save memory")
@@ -84,7 +85,7 @@ def check_train_flags(arguments: argparse.Namespace) -> None:
     if arguments.checkpoint_every and not arguments.checkpoint:
         raise UsageError("--checkpoint-every has nowhere to save; add --checkpoint DIR")
     if arguments.model is None:
-        for name in _NEED_A_MODEL:
+        for name in _NEED_A_MODEL.split():
             if getattr(arguments, name) is not None:
                 raise UsageError(f"--{name.replace('_', '-')} is for a transformers model; add --model, or drop it")
         return
@@ -96,6 +97,7 @@ def check_train_flags(arguments: argparse.Namespace) -> None:
             (getattr(arguments, axis) > 1, f"--{axis} does not apply to --model, which is sharded along --dp; drop it")
             for axis in AXES[1:]
         ),
+        (arguments.frozen_fp8 and not arguments.lora, "--frozen-fp8 has no frozen weights to store; add --lora"),
         (not arguments.data, "--model needs something to learn; add --data FILE"),
         (not arguments.out, "--model needs a place for the result; add --out FOLDER"),
     ]

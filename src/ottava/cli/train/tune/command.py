@@ -26,6 +26,7 @@ from ottava.cli.train.tune.tokens import Encoder
 from ottava.common.recipe import RECIPES
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.scaling.autocast import get_default_recipe
+from ottava.pytorch.tools import frozen
 
 BATCH, CONTEXT = 8, 2048
 FULL_RATE, LORA_RATE, RANDOM_RATE = 2e-5, 2e-4, 3e-4
@@ -46,6 +47,7 @@ class Job(NamedTuple):
         """All that tells this run from others, but for its steps. The ranks and passes change only its rounding."""
         lora = f" --lora {self.method.lora}" if self.method.lora else ""
         flags = f"--recipe {self.method.recipe}{lora} --lr {self.learning_rate} --seed {self.seed}"
+        flags += " --frozen-fp8" * self.method.frozen_fp8
         flags += f" --batch {self.batch} --context {self.train.context}"
         tokens = f"{self.train.pieces.crc:08x} and {self.held_out.pieces.crc:08x}"
         return f"{flags}, from the model {self.source.identity}, on tokens with the CRCs {tokens}"
@@ -83,17 +85,13 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _job(arguments: argparse.Namespace, batch: int, rows_at_once: int, scratch: Path) -> Job:
-    (recipe,) = arguments.recipe or [name for name, kind in RECIPES.items() if kind is type(get_default_recipe())]
-    source = Source(arguments.model, recipe)
-    if arguments.lora and source.is_random:
-        raise UsageError(f"--model {source.name} has no weights for --lora to adapt; drop it to train random ones")
-    if arguments.recompute and not source.recomputes:
-        raise UsageError(f"transformers cannot recompute the layers of --model {source.name}; drop --recompute")
-    train, held_out = _data(arguments, source, scratch)
+    source = Source(arguments.model)
+    method = _method(arguments, source, rows_at_once)
+    train, held_out = _data(arguments, source, method.packs, scratch)
     usual_rate = RANDOM_RATE if source.is_random else LORA_RATE if arguments.lora else FULL_RATE
     return Job(
         source=source,
-        method=Method(recipe, arguments.lora, bool(arguments.recompute), rows_at_once),
+        method=method,
         train=train,
         held_out=held_out,
         batch=batch,
@@ -103,9 +101,35 @@ def _job(arguments: argparse.Namespace, batch: int, rows_at_once: int, scratch: 
     )
 
 
-def _data(arguments: argparse.Namespace, source: Source, scratch: Path) -> tuple[Rows, Rows]:
+def _method(arguments: argparse.Namespace, source: Source, rows_at_once: int) -> Method:
+    if arguments.recipe:
+        (recipe,) = arguments.recipe
+    elif arguments.frozen_fp8 or source.quantization == "fp8":
+        recipe = "block"
+    else:
+        recipe = next(name for name, kind in RECIPES.items() if kind is type(get_default_recipe()))
+    if arguments.lora and source.is_random:
+        raise UsageError(f"--model {source.name} has no weights for --lora to adapt; drop it to train random ones")
+    if arguments.frozen_fp8:
+        try:
+            frozen.check_recipe(RECIPES[recipe]())
+        except ValueError as error:
+            raise UsageError(f"--frozen-fp8 needs --recipe block, current or delayed, not {recipe}") from error
+    if arguments.recompute and not source.outline.supports_gradient_checkpointing:
+        raise UsageError(f"transformers cannot recompute the layers of --model {source.name}; drop --recompute")
+    return Method(
+        recipe=recipe,
+        lora=arguments.lora,
+        frozen_fp8=bool(arguments.frozen_fp8),
+        recompute=bool(arguments.recompute),
+        packs=source.packs(recipe),
+        rows_at_once=rows_at_once,
+    )
+
+
+def _data(arguments: argparse.Namespace, source: Source, packs: bool, scratch: Path) -> tuple[Rows, Rows]:
     """For training, and held out."""
-    limit = getattr(source.text_config, "max_position_embeddings", None) or math.inf
+    limit = getattr(source.text_config, "max_position_embeddings", None) or sys.maxsize
     context = arguments.context or min(CONTEXT, limit)
     if context > limit:
         raise UsageError(f"--context {context} is over the model's max_position_embeddings; pass at most {limit}")
@@ -116,7 +140,7 @@ def _data(arguments: argparse.Namespace, source: Source, scratch: Path) -> tuple
     except OSError as error:
         raise UsageError(f"{scratch} cannot hold the tokens: {error.strerror}; pass another --out") from error
     train, held_out = rows.split(pieces, context) if others is pieces else map(rows.shuffled, (pieces, others))
-    return Rows(pieces, train, context, source.packs), Rows(others, held_out, context, source.packs)
+    return Rows(pieces, train, context, packs), Rows(others, held_out, context, packs)
 
 
 def _summary(job: Job, mesh: Mesh) -> list[str]:
@@ -126,7 +150,7 @@ def _summary(job: Job, mesh: Mesh) -> list[str]:
     extent = f"{job.steps} steps, {job.steps * job.batch / len(job.train):.2f} passes over {tokens:,} tokens"
     fill = f"rows of {context} tokens are {tokens / len(job.train) / context:.0%} full"
     lines = [f"{start} on {device_name(default_device())}{ranks}: {extent}"]
-    lines.append(fill if job.source.packs else f"{fill}: this model cannot keep documents apart, so each has its own")
+    lines.append(fill if job.method.packs else f"{fill}: this model cannot keep documents apart, so each has its own")
     for flag, pieces in {"--data": job.train.pieces, "--held-out": job.held_out.pieces}.items():
         if pieces.cut_chats and (flag == "--data" or pieces is not job.train.pieces):
             lines.append(f"{pieces.cut_chats} chats of {flag} are longer than --context {context}, and lose their end")
@@ -143,7 +167,7 @@ def _train(job: Job, learner: Learner, history: History | None, save_every: int)
     _say(mesh, f"held-out loss before training: {initial_loss:.4f}")
 
     rows_of = functools.partial(job.train.of_step, count=job.batch, seed=job.seed)
-    save = history and functools.partial(history.save, learner=learner, losses=losses, initial_loss=initial_loss)
+    save = None if history is None else lambda step: history.save(step, learner, losses, initial_loss)
 
     def take_step(step: int, share: float) -> Tensor:
         return learner.learn(job.train, rows_of(step), step, job.learning_rate * share)

@@ -22,22 +22,24 @@ class Method(NamedTuple):
 
     recipe: str
     lora: int | None  # the adapters' rank
+    frozen_fp8: bool
     recompute: bool
+    packs: bool  # whether a row may hold several documents
     rows_at_once: int  # in one pass of one rank
 
 
 class Learner:
     def __init__(self, source: Source, method: Method, mesh: Mesh, device: torch.device) -> None:
-        self.mesh, self.device, self.packs, self.rows_at_once = mesh, device, source.packs, method.rows_at_once
+        self.mesh, self.device, self.packs, self.rows_at_once = mesh, device, method.packs, method.rows_at_once
         self.balances = _balances_experts(source)
-        self.model = source.load(device)
+        self.model = source.load(device, keeps_codes=method.frozen_fp8)
         if method.recompute:
             renamed = getattr(self.model, "activation_checkpointing_enable", None)  # in later releases
             (renamed or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
         layer_kinds = set(self.model._no_split_modules or ())
         if method.lora:
             self.model = _with_adapters(self.model, method.lora)
-        self.conversion = ottava.convert(self.model, method.recipe)
+        self.conversion = ottava.convert(self.model, method.recipe, frozen_fp8=method.frozen_fp8)
         if mesh.devices is not None:
             _shard(self.model, layer_kinds, mesh)
         self.optimizer = Optimizer(self.model)

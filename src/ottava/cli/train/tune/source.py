@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import ottava
 from ottava.cli.options import UsageError
-from ottava.integrations.transformers import releases
+from ottava.integrations.transformers import quantized, releases
 
 # Also what transformers cannot load: a folder with such a file must fail, and not start from random weights.
 _WEIGHTS = ".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx"
@@ -22,9 +22,9 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
 class Source:
-    """A causal language model on the Hub or in a folder, that `recipe` can train. No code of its own is run."""
+    """A causal language model on the Hub or in a folder. No code of its own is run."""
 
-    def __init__(self, name: str, recipe: str) -> None:
+    def __init__(self, name: str) -> None:
         if releases.too_old():
             raise UsageError(
                 f"transformers {transformers.__version__} is too old; install Ottava's [transformers] extra"
@@ -36,6 +36,9 @@ class Source:
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             config_file = Path(transformers.utils.cached_file(name, "config.json") or "")
         self._check_causal()
+        self.quantization = (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+        if self.quantization not in (None, "fp8", "compressed-tensors"):
+            raise self._not_trainable()
         with self._explained("its tokenizer"):
             self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # transformers makes one up for a config
@@ -45,16 +48,14 @@ class Source:
         # A folder may move, and its contents may change. The Hub's files lie in a folder named for their commit.
         self.identity = f"CRC {_crc([config_file, *weights]):08x}" if folder.is_dir() else config_file.parent.name
         with self._explained("its config"):
-            outline = self._build(torch.device("meta"))
-        self.recomputes = outline.supports_gradient_checkpointing
-        self.packs = self._keeps_documents_apart(outline, recipe)
+            self.outline = self._build(torch.device("meta"))
 
     @property
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
-    def load(self, device: torch.device) -> Any:
-        """The model in BF16. Random weights are drawn on `device`."""
+    def load(self, device: torch.device, keeps_codes: bool) -> Any:
+        """The model in BF16, but with `keeps_codes` for its weights in block FP8. Random ones are drawn on `device`."""
         if self.is_random:
             return self._build(device)
         with self._explained("its weights"):
@@ -63,7 +64,16 @@ class Source:
             )
         if missing := notes["missing_keys"]:
             raise UsageError(f"--model {self.name} has no weights for {min(missing)}; pass a whole language model")
-        return model.to(device)
+        model.to(device)
+        if self.quantization is not None:
+            quantized.unpack(model.requires_grad_(False), keeps_codes)
+            if getattr(model, "hf_quantizer", None) is not None:
+                raise self._not_trainable()
+            model.requires_grad_(not keeps_codes)
+        return model
+
+    def _not_trainable(self) -> UsageError:
+        return UsageError(f"--model {self.name} is quantized by {self.quantization}; pass one in 16 bits, or in FP8")
 
     def _build(self, device: torch.device) -> Any:
         with device:
@@ -76,8 +86,9 @@ class Source:
         if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder or sees_ahead:
             raise UsageError(f"--model {self.name} is a {self.config.model_type}; pass a causal language model")
 
-    def _keeps_documents_apart(self, outline: Any, recipe: str) -> bool:
-        """Whether they may share a row: only our attention may mix tokens, since nothing else is told the bounds."""
+    def packs(self, recipe: str) -> bool:
+        """Whether documents may share a row. Then only our attention may mix tokens: nothing else knows the bounds."""
+        outline = self.outline
         try:
             report = ottava.convert(outline, recipe)
         except ValueError as error:
