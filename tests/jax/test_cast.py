@@ -136,3 +136,10 @@ def test_codes_refuse_a_gradient():
     assert error(jax.jit(lambda x: quantizer.quantize(x).dequantize())(draw("x", 2, 3, 8)), draw("x", 2, 3, 8)) < 0.1
     with pytest.raises(TypeError, match="codes have no gradient"):
         jax.grad(lambda x: quantizer.quantize(x).dequantize().sum())(jnp.ones((2, 8)))
+
+
+@pytest.mark.parametrize("setting", [{"nvfp4_4over6": "activations"}, {"row_scaled_activation": True}], ids=str)
+def test_the_refinements_of_nvfp4_are_refused(setting):
+    scheme = recipe.NVFP4BlockScaling(disable_rht=True, **setting).plan().input.rowwise
+    with pytest.raises(NotImplementedError, match="leave nvfp4_4over6='none' and row_scaled_activation=False"):
+        cast.quantize(Matrix(jnp.ones((16, 16)), 1, 1, jnp.float32), scheme)

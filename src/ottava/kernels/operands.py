@@ -332,7 +332,7 @@ def _empty_microscales(
 
 
 class Form(NamedTuple):
-    """What a grouped GEMM kernel knows of an operand when it is compiled. Microscaled operands reach it decoded."""
+    """What a grouped GEMM kernel knows of an operand when it is compiled. All but `scaled` decode microscales."""
 
     slabbed: bool  # it is quantized, and so lies in slabs
     columnwise: bool  # it is contracted over the rows of its groups

@@ -13,6 +13,7 @@ from support.common import assert_identical, error
 from support.ranks import on_ranks
 
 import ottava
+from ottava.common.recipe import NVFP4BlockScaling
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
@@ -38,7 +39,9 @@ def decompressed(folder, file, key):
 
 
 @pytest.mark.parametrize("kind", ["Llama", "moe"])
-@pytest.mark.parametrize("recipe", [*ROUNDING, "delayed"])
+@pytest.mark.parametrize(
+    "recipe", [*ROUNDING, "delayed", NVFP4BlockScaling(nvfp4_4over6="weights")], ids=lambda r: str(r)[:7]
+)
 def test_the_codes_are_those_of_the_forward_pass(device, tmp_path, kind, recipe):
     model, tokens = built(kind, device), torch.randint(255, (2, 8), device=device)
     ottava.convert(model, recipe)

@@ -106,6 +106,8 @@ def test_every_layer_matches_one_rank(ranks, sequence):
 
 
 def unrounded(name):
+    if name == "nvfp4 by row":
+        return recipe.NVFP4BlockScaling(True, True, row_scaled_activation=True, nvfp4_4over6="all")
     return recipe.NVFP4BlockScaling(disable_stochastic_rounding=True) if name == "nvfp4" else RECIPES[name]()
 
 
@@ -131,7 +133,9 @@ def gathered_operands(name, swizzled):
         assert_identical(torch.cat(runs), dequantize(want.rowwise, columns, x.dtype))
 
 
-@pytest.mark.parametrize(("name", "swizzled"), [*((name, False) for name in QUANTIZED), ("mxfp8", 1), ("nvfp4", 1)])
+@pytest.mark.parametrize(
+    ("name", "swizzled"), [*((name, False) for name in QUANTIZED), ("mxfp8", 1), ("nvfp4", 1), ("nvfp4 by row", 1)]
+)
 def test_gathers_carry_the_codes_of_one_rank(name, swizzled):
     on_ranks(3, gathered_operands, name, swizzled)
 
