@@ -61,6 +61,14 @@ def unwrapped(model: Any) -> PreTrainedModel | None:
     return model if packages.get("PreTrainedModel") == "transformers" else None
 
 
+def forget_decoding(model: PreTrainedModel) -> None:
+    """Release 5.17 remembers having decoded a checkpoint, and would undo that on saving, for every weight."""
+    conversions = getattr(model, "_weight_conversions", None) or ()
+    steps = [step for each in conversions for step in getattr(each, "operations", ())]
+    if getattr(model, "hf_quantizer", None) is None and any(hasattr(step, "hf_quantizer") for step in steps):
+        del model._weight_conversions
+
+
 def joined_by_engines(names: Collection[str]) -> Iterator[list[str]]:
     """The sets of linears, among the modules of these names, that engines run as one."""
     for name in names:
@@ -74,6 +82,7 @@ def checkpoint(
     model: PreTrainedModel, contents: Contents, wanted: Collection[str], layout: Layout | None
 ) -> Checkpoint:
     """Lay out the `contents` of `model`, and choose which of the layers named in `wanted` can have codes."""
+    forget_decoding(model)
     outlines = _outlines(model, contents)
     # A tensor that is only renamed stays the same object. One that is split, joined or permuted does not.
     saved_as = {id(tensor): key for key, tensor in rearrange(model, outlines).items()}

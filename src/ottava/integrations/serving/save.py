@@ -190,8 +190,9 @@ def _layout_of(quantized: CastsByLayer) -> Layout | None:
     treatments = {cast.scheme or cast.treatment: cast.scheme for casts in quantized.values() for cast in casts}
     if not treatments:
         return None
+    schemes = [scheme for scheme in treatments.values() if scheme is not None]  # a user's own quantizer has none
     for layout in LAYOUTS.values():
-        if all(s and layout.holds(s) for s in treatments.values()) and any(map(layout.matches, treatments.values())):
+        if len(schemes) == len(treatments) and all(map(layout.holds, schemes)) and any(map(layout.matches, schemes)):
             return layout
     found = " and ".join(dict.fromkeys(map(str, treatments)))
     raise ValueError(f"no format holds {found} weights as they are; pass a format, one of {list(LAYOUTS)} or 'bf16'")

@@ -3,12 +3,14 @@
 It knows two loaders: that of block FP8, and that of compressed-tensors, for its floating-point formats.
 """
 
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ottava.integrations.serving.pretrained import forget_decoding
 from ottava.pytorch.module import block_fp8
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
 from ottava.pytorch.tensor.frozen import FrozenWeight
@@ -30,10 +32,12 @@ def unpack(model: nn.Module, keeps_codes: bool) -> set[nn.Module]:
     elif compressed and all(map(_is_float_linear, compressed)) and not hasattr(owner, "transform_config"):
         _unpack_compressed(owner, compressed)
     else:
-        return set()
-    if (quantizer := getattr(owner, "hf_quantizer", None)) is not None:
+        compressed = []
+    unpacked = {*fp8.values(), *compressed}
+    if unpacked and (quantizer := getattr(owner, "hf_quantizer", None)) is not None:
         quantizer.remove_quantization_config(owner)
-    return {*fp8.values(), *compressed}
+    forget_decoding(owner)
+    return unpacked
 
 
 def _dtype_of(owner: Any) -> torch.dtype:
@@ -107,7 +111,12 @@ def _is_float_linear(module: Any) -> bool:
 @torch.no_grad()
 def _unpack_compressed(owner: Any, layers: list[Any]) -> None:
     from compressed_tensors.compressors import decompress_module
+    from compressed_tensors.offload import remove_dispatch
 
+    remove_dispatch(owner, onload_tensors=True)  # to decode a model, release 5.17 has it wrap every module
+    for module in owner.modules():
+        if vars(module).get("forward") == MethodType(type(module).forward, module):  # which that leaves behind
+            del module.forward
     # Its loader freezes every weight that it handles, so only the others show whether the user has frozen the model.
     trains, dtype = owner.get_input_embeddings().weight.requires_grad, _dtype_of(owner)
     for layer in layers:

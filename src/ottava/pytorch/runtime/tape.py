@@ -94,7 +94,7 @@ def _signature(value: tuple[Any, ...], inputs: dict[int, Input]) -> tuple[Hashab
             nested = item and tree.may_hold_leaves(type(item))
             signature.append((type(item), _signature(item, inputs)) if nested else item)
         elif hasattr(item, "as_taped"):  # a tensor subclass that is read only through the tensors inside it
-            signature.append((type(item), _signature(item.as_taped(), inputs)))
+            signature.append(_signature(item.as_taped(), inputs))
         elif isinstance(item, Tensor):
             raise _Untapeable
         elif callable(item):

@@ -25,10 +25,16 @@ def samples_of(layers: dict[str, nn.Module]) -> list[Tensor]:
         (re.sub(r"\d+", "*", name), attribute): weight
         for name, layer in layers.items()
         for attribute, weight in matrices_of(layer).items()
-        if type(weight) in (nn.Parameter, FrozenWeight) and not weight.is_meta and weight.ndim > 1 and weight.numel()
+        if _can_sample(weight)
     }
     weights = [] if internals.dispatch_modes() else [dequantized(weight.detach()) for weight in kinds.values()]
     return [weight if weight.ndim == 2 else weight[0] for weight in weights]
+
+
+def _can_sample(weight: Tensor) -> bool:
+    """A stack of experts that is stored as codes would have to be decoded whole."""
+    dimensions = (2,) if isinstance(weight, FrozenWeight) else (2, 3) if type(weight) is nn.Parameter else ()
+    return weight.ndim in dimensions and weight.numel() > 0 and not weight.is_meta
 
 
 def reproduced(recipe: Recipe, samples: list[Tensor]) -> int:
