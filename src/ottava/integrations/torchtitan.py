@@ -22,11 +22,11 @@ from ottava.pytorch.tools.conversion import ConvertedLinear
 __all__ = ["OttavaConverter"]
 
 
-class OttavaConverter(QuantizationConverter):  # type: ignore[misc]
+class OttavaConverter(QuantizationConverter):
     """Pass `OttavaConverter.Config(...)` among the `converters` of a model's `model_registry`."""
 
     @dataclass(kw_only=True, slots=True)
-    class Config(QuantizationConverter.Config):  # type: ignore[misc]
+    class Config(QuantizationConverter.Config):
         """Arguments of `ottava.convert`."""
 
         recipe: Recipe | str | None = None

@@ -36,7 +36,7 @@ class Chain(NamedTuple):
 
     def spread_over(self, spreads: tuple[Spread, ...]) -> "Chain":
         """`_replace(spreads=spreads)`, in a form whose result torch 2.11 can put in a compiled graph."""
-        return Chain(*self[:-1], spreads)  # type: ignore[call-arg]
+        return Chain(*self[:-1], spreads)
 
 
 class StageInputs(NamedTuple):

@@ -54,7 +54,7 @@ def _parallelize(style: Any, layer: Linear | LayerNormLinear, mesh: DeviceMesh, 
     return distribute_module(layer, mesh, None, functools.partial(_enter, style), functools.partial(_leave, style))
 
 
-def _enter(style: Any, layer: nn.Module, arguments: tuple[Any, ...], mesh: DeviceMesh) -> tuple[Any, ...]:
+def _enter(style: Any, layer: nn.Module, arguments: tuple[Any, ...], mesh: DeviceMesh) -> Any:
     """The layer itself redistributes its input to fit its weight."""
     x, *others = arguments
     return x if isinstance(x, DTensor) else DTensor.from_local(x, mesh, style.input_layouts), *others

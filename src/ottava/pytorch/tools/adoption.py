@@ -102,7 +102,8 @@ def reset(module: nn.Module, kind: type) -> None:
 
 def _change_class(module: nn.Module, kind: type) -> None:
     places = _forward_places(module)
-    module.__class__ = kind if _unsharded_class(module) is type(module) else _sharded_class(type(module), kind)
+    before: type = type(module)
+    module.__class__ = kind if _unsharded_class(module) is before else _sharded_class(before, kind)
     for owner, name in places:  # each holds a method that is bound to the old class's function
         setattr(owner, name, MethodType(type(module).forward, module))
 
