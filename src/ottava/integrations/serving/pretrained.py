@@ -125,15 +125,7 @@ def rearrange(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, T
     """These entries of the state dict, as `save_pretrained` writes them."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    # If the loader decoded an FP8 checkpoint, reverting its steps would write codes. The family's usual ones do not.
-    loaded_by = getattr(model, "_weight_conversions", None) or ()
-    if not any(hasattr(op, "hf_quantizer") for step in loaded_by for op in getattr(step, "operations", ())):
-        return revert_weight_conversion(model, dict(tensors))
-    model._weight_conversions = None
-    try:
-        return revert_weight_conversion(model, dict(tensors))
-    finally:
-        model._weight_conversions = loaded_by
+    return revert_weight_conversion(model, dict(tensors))
 
 
 def _outlines(model: PreTrainedModel, contents: Contents) -> dict[str, Tensor]:
