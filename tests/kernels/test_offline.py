@@ -13,6 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
+from ottava.common.recipe import NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -21,6 +22,7 @@ from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import StageInputs
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.tensor.frozen import FrozenWeight
 
 pytest.importorskip("triton")
 
@@ -29,9 +31,9 @@ NATIVE, DECODED = ("cublaslt", "triton"), ("decoded", "decoded")
 EXPECTED = {
     80: dict.fromkeys(RECIPES, DECODED),
     90: dict.fromkeys(RECIPES, NATIVE) | dict.fromkeys(["mxfp8", "nvfp4", "mxfp4"], DECODED),
-    100: dict.fromkeys(RECIPES, NATIVE) | {"block": ("triton", "triton")},
+    100: dict.fromkeys(RECIPES, NATIVE) | dict.fromkeys(["block", "mxfp4"], ("scaled", "scaled")),
 }
-EXPECTED[100] |= dict.fromkeys(["mxfp8", "nvfp4"], ("cublaslt", "decoded")) | {"mxfp4": DECODED}
+EXPECTED[100] |= dict.fromkeys(["mxfp8", "nvfp4"], ("cublaslt", "scaled"))
 EXPECTED[89] = EXPECTED[90] | {"block": ("triton", "triton")}
 EXPECTED[120] = EXPECTED[100]
 
@@ -73,11 +75,28 @@ def dense(sm, name):
     return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
 
 
+def grouped_kernel(sm):
+    """On Blackwell, that of the recipes whose scales its tensor cores apply."""
+    return "scaled_gemm" if sm >= 100 else "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"
+
+
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
     casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
-    return {"table", *casts, "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
+    return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
+
+
+def refined(sm, name):
+    """NVFP4 with 4-over-6 and row scaling."""
+    recipe = NVFP4BlockScaling(True, nvfp4_4over6="all", nvfp4_4over6_err_mode=name, row_scaled_activation=True)
+    for layer, extra in (
+        (te.Linear(256, 256, device="meta"), ()),
+        (te.GroupedLinear(2, 256, 256, device="meta"), ([9, 7],)),
+    ):
+        with under(recipe):
+            layer(empty(16, 256).float().requires_grad_(), *extra).sum().backward()
+    return {"cast", "grouped_cast", "scaled_gemm" if sm >= 100 else "grouped_gemm"}
 
 
 def attention(sm, name):
@@ -133,7 +152,16 @@ def transposed(sm, name):
         with under(name), ottava.explain() as report:
             routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
         assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
-    return {"grouped_cast", "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"}
+    return {"grouped_cast", grouped_kernel(sm)}
+
+
+def frozen(sm, name):
+    layer = torch.nn.Linear(256, 512, device="meta", dtype=torch.bfloat16)
+    ottava.convert(layer, name)
+    weight = FrozenWeight.cast(layer.weight, RECIPES[name]().plan().weight.rowwise)
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    layer(empty(64, 256).requires_grad_()).backward(empty(64, 512))
+    return {"transpose"}
 
 
 def loss(sm, name):
@@ -149,12 +177,14 @@ QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "
 EVERYWHERE = [*QUICK[:3], (dense, "block"), (dense, "nvfp4"), (attention, "wide"), (routing, "softmax")]
 HOPPER = [(dense, "delayed"), (dense, "rowwise"), (dense, "mxfp4"), (experts, "none"), (experts, "nvfp4")]
 EVERYWHERE += [(loss, "current")]
-HOPPER += [(loss, "none"), (loss, "block")]
+HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
+JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]
+JOBS += [(sm, experts, "current") for sm in (100, 120)]
 
 
 @pytest.mark.parametrize("name", RECIPES)

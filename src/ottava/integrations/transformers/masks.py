@@ -23,6 +23,8 @@ from ottava.kernels.attention.records import DECODE, Sequences
 from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime import internals
 
+_HIDES_NOTHING = "_ottava_hides_nothing"  # an attribute of the tensors from `without_padding`
+
 
 def _as_tensor(operator: str) -> Callable[..., Any]:
     return lambda mask, *others: getattr(mask.additive(), operator)(*others)
@@ -233,6 +235,16 @@ def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> Non
         call = call.outer
 
 
+def without_padding(tokens: Tensor) -> Tensor:
+    """An `attention_mask` for a batch with `cu_seq_lens_q`, which we know to hide nothing without reading it.
+
+    Given none at all, transformers would wait for the device to see whether the positions restart.
+    """
+    mask = torch.ones_like(tokens, dtype=torch.bool)
+    vars(mask)[_HIDES_NOTHING] = True
+    return mask
+
+
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
     """The entry of `AttentionMaskInterface`. It takes the arguments of transformers' `sdpa_mask`."""
     if isinstance(attention_mask, Mask):  # `generate` made it ahead of the model
@@ -257,6 +269,8 @@ def _create(
     **hints: Any,  # for other implementations: the mask follows from the arguments above
 ) -> Mask | None:
     blank = Mask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), Band())
+    if hasattr(attention_mask, _HIDES_NOTHING):
+        attention_mask = None
     mask, real, pattern, call = None, None, _pattern(mask_function), _running.call
     if attention_mask is not None and attention_mask.ndim == 2:
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend
-from ottava.common.formats import ROW, Scheme, needing_amax
+from ottava.common.formats import ROW, TENSOR, Scheme, needing_amax
 from ottava.common.hardware import Hardware
 from ottava.kernels.operands import (
     SLAB,
@@ -29,8 +29,8 @@ from ottava.kernels.operands import (
     straddles,
 )
 from ottava.pytorch.functional import reference, slabs, sources
-from ottava.pytorch.runtime.op import Op, filling, needs_triton, triton_or_reference
-from ottava.pytorch.runtime.trial import Noise, trial
+from ottava.pytorch.runtime.op import Op, filling, needs_triton
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 
 class CastProblem(NamedTuple):
@@ -67,7 +67,7 @@ def _needed(take: Callable[..., ScaleInputs], source: Source, *schemes: Scheme |
     rowwise, columnwise = needing_amax(*schemes)
     if rowwise is None and columnwise is None:
         return ScaleInputs()
-    if rowwise is not None and rowwise == columnwise and rowwise.block != ROW and rowwise.hadamard is None:
+    if rowwise is not None and rowwise == columnwise and not rowwise.by_row and rowwise.hadamard is None:
         amax = take(source, rowwise, None).rowwise
         return ScaleInputs(amax, amax)
     return take(source, rowwise, columnwise)
@@ -81,8 +81,8 @@ def _blank_amaxes(source: Source, rowwise: Scheme | None, columnwise: Scheme | N
     def blank(scheme: Scheme | None, of_rows: tuple[int, ...]) -> Tensor | None:
         if scheme is None:
             return None
-        if scheme.block == ROW or groups is None:
-            return torch.zeros(of_rows if scheme.block == ROW else 1, dtype=torch.float32, device=device)
+        if scheme.by_row or groups is None:
+            return torch.zeros(of_rows if scheme.by_row else 1, dtype=torch.float32, device=device)
         return torch.empty(groups.experts, groups.amax_parts, dtype=torch.float32, device=device)
 
     if groups is None:
@@ -105,23 +105,44 @@ def _measure_reference(source: Source, rowwise: Scheme | None, columnwise: Schem
         )
         amax.zero_()
         for piece in slabs.pieces(_as_stored(exact, source) if rounds else exact, source):
-            peak = reference.amax(reference.transformed(piece.x.T if transposed else piece.x, scheme), scheme.block)
+            x = reference.transformed(piece.x.T if transposed else piece.x, scheme)
+            peak = reference.amax(x, ROW if scheme.by_row else TENSOR)
             piece.amax_in(amax, scheme, transposed).clamp_min_(peak)
 
 
 def _amax_problem(
     source: Source, rowwise: Scheme | None, columnwise: Scheme | None
 ) -> tuple[CastProblem, torch.device]:
-    return CastProblem(sources.label(source), Request(rowwise, columnwise)), describe(source).device
+    _, _, dtype, device = describe(source)
+    return CastProblem(sources.label(source), Request(rowwise, columnwise), False, dtype), device
 
 
-def _amax_op(name: str, kernel: Callable[..., None]) -> Op:
-    backends = triton_or_reference(filling(_blank_amaxes, kernel), filling(_blank_amaxes, _measure_reference))
-    return Op(name, _amax_problem, _blank_amaxes, backends)
+def _sample(problem: CastProblem, grouped: bool, noise: Noise) -> Source:
+    """A small source of the kind that `problem` describes."""
+    kind, with_factors, _ = problem.source.partition(" x row factors")
+    source = sources.sample(kind, partial(noise, dtype=problem.dtype))
+    if not grouped:
+        return source
+    rows, _, _, device = describe(source)
+    return Grouped(source, slabs.sample_groups(device), noise(rows, dtype=torch.float32) if with_factors else None)
 
 
-_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args))
-_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args))
+def _amax_attempt(grouped: bool, run: Run, problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    args = _sample(problem, grouped, noise), problem.request.rowwise, problem.request.columnwise
+    for scheme, got, want in zip(args[1:], run(*args), _measure_in_torch(*args)):
+        if scheme is not None:
+            yield (got, want) if scheme.by_row else (got.amax(-1), want.amax(-1))  # of a group's parts
+
+
+def _amax_op(name: str, kernel: Callable[..., None], grouped: bool) -> Op:
+    triton = Backend("triton", filling(_blank_amaxes, kernel), needs_triton)
+    tried = on_trial(name.replace("_", " "), partial(_amax_attempt, grouped), triton)
+    return Op(name, _amax_problem, _blank_amaxes, [*tried, Backend("reference", _measure_in_torch)])
+
+
+_measure_in_torch = filling(_blank_amaxes, _measure_reference)
+_measure = _amax_op("amax", lambda *args: kernels.quantize.amax.measure(*args), grouped=False)
+_measure_groups = _amax_op("grouped_amax", lambda *args: kernels.quantize.grouped_cast.measure(*args), grouped=True)
 
 
 # Casts
@@ -222,7 +243,7 @@ def _cast_reference(job: Cast, amax: Tensor | None, into: CastResult | None) -> 
                 x, scale_input = piece.x, scale_input.view(-1)[slot : slot + 1]
             elif scale_input is not None:
                 scale_input = piece.amax_in(scale_input, copy.scheme, transposed)
-                scale_input = scale_input if copy.scheme.block == ROW else scale_input.amax().view(1)  # of its parts
+                scale_input = scale_input if copy.scheme.by_row else scale_input.amax().view(1)  # of its parts
             slabs.quantize(x.T if transposed else x, dtype, scale_input, seed, copy, piece.slab)
         if amax is not None:
             amax.view(-1)[slot : slot + 1].clamp_min_(reference.amax(piece.x))
@@ -255,6 +276,8 @@ def _gluon_declines(problem: CastProblem, hardware: Hardware) -> str | None:
         return "is for 16-bit sources and scales in blocks"
     if any(scheme.hadamard is not None or scheme.block[0] not in (1, 128) for scheme in schemes):
         return "has no Hadamard transform, and no 2-D blocks but 128x128"
+    if any(scheme.four_over_six or scheme.row_scaled for scheme in schemes):
+        return "has neither 4-over-6 nor row scaling"
     return None
 
 
@@ -262,11 +285,32 @@ def _gluon_yields(problem: CastProblem, hardware: Hardware) -> str | None:
     return "would store these codes one by one" if problem.strided else None
 
 
-def _gluon_attempt(problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
-    source, request = sources.sample(problem.source, partial(noise, dtype=problem.dtype)), problem.request
-    seeds = noise(2, dtype=torch.int32) if request.stochastic else None
-    job = Cast(source, request, measure(source, request.rowwise, request.columnwise), seeds)
-    return zip(*(values_of(run(job, None, None)) for run in (_cast_gluon, _cast_reference)))
+def _sample_job(source: Source, request: Request, noise: Noise) -> Cast:
+    """A cast of `source` for a trial, with made-up delayed scales and seeds."""
+    scale_inputs = _needed(_measure_in_torch, source, request.rowwise, request.columnwise)
+    if any(scheme.rule == "delayed" for scheme in request.schemes):
+        scale, given = noise(1, dtype=torch.float32).fill_(8), scale_inputs[:2]
+        scale_inputs = ScaleInputs(*(scale if amax is None else amax for amax in given))  # type: ignore[arg-type]
+    return Cast(source, request, scale_inputs, noise(2, dtype=torch.int32) if request.stochastic else None)
+
+
+def sample_copy(source: Source, request: Request, noise: Noise) -> Quantized:
+    """For the trial of a GEMM, the one copy that `request` asks for. No kernel has a part in it."""
+    made = _cast_reference(_sample_job(source, request, noise), None, None)
+    copy = made.columnwise or made.rowwise
+    assert copy is not None
+    return copy
+
+
+def _cast_attempt(grouped: bool, run: Run, problem: CastProblem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    job = _sample_job(_sample(problem, grouped, noise), problem.request, noise)
+    records = any(scheme.rule == "delayed" for scheme in job.request.schemes)
+
+    def results(backend: Run) -> list[Tensor]:
+        amax = noise(1, dtype=torch.float32).zero_() if records else None
+        return values_of(backend(job, amax, None)) + ([] if amax is None else [amax])
+
+    return zip(results(run), results(_cast_reference))
 
 
 def values_of(result: CastResult) -> list[Tensor]:
@@ -281,21 +325,20 @@ def values_of(result: CastResult) -> list[Tensor]:
     return [values(part, name == "columnwise") if isinstance(part, Quantized) else part for name, part in present]
 
 
-_gluon_trial = trial("cast", _gluon_attempt)
-_cast = Op(
+def _cast_op(name: str, *fast: Backend, grouped: bool) -> Op:
+    tried = on_trial(name.replace("_", " "), partial(_cast_attempt, grouped), *fast)
+    backends = [*tried, Backend("reference", _cast_reference)]
+    return Op(name, _cast_problem, _cast_empty, backends, mutates=("amax", "into"))
+
+
+_cast = _cast_op(
     "cast",
-    _cast_problem,
-    _cast_empty,
-    [
-        Backend("gluon", _cast_gluon, _gluon_declines, yields=_gluon_yields, fails=_gluon_trial),
-        Backend("triton", _cast_triton, _fusion_declines),
-        Backend("triton-unfused", _cast_unfused, needs_triton),
-        Backend("reference", _cast_reference),
-    ],
-    mutates=("amax", "into"),
+    Backend("gluon", _cast_gluon, _gluon_declines, yields=_gluon_yields),
+    Backend("triton", _cast_triton, _fusion_declines),
+    Backend("triton-unfused", _cast_unfused, needs_triton),
+    grouped=False,
 )
-_grouped_backends = triton_or_reference(_launching("grouped_cast"), _cast_reference)
-_cast_groups = Op("grouped_cast", _cast_problem, _cast_empty, _grouped_backends, mutates=("amax", "into"))
+_cast_groups = _cast_op("grouped_cast", Backend("triton", _launching("grouped_cast"), needs_triton), grouped=True)
 
 
 # Decoding

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.dispatch import Backend
-from ottava.common.formats import TENSOR, Casts, Scheme, round_up
+from ottava.common.formats import TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import (
     CastResult,
@@ -31,14 +30,14 @@ from ottava.kernels.operands import (
     describe,
 )
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.functional import epilogue
+from ottava.pytorch.functional import epilogue, grouped_gemm
 from ottava.pytorch.functional.cast import cast, dequantize, measure
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
 from ottava.pytorch.functional.gemm import gemm
+from ottava.pytorch.functional.transpose import transposed
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op
 
-SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
 _MOST_OTHERS = 3  # parts that a cast reads beside the first. Each costs every row a comparison
 
 
@@ -170,14 +169,15 @@ def copies(
     columnwise = treatment.columnwise if wants_columnwise else None
     sums_in_cast, sums_by_gemm = needs.sums and groups is None, needs.sums and groups is not None
     wants_unquantized = (wants_rowwise and rowwise is None) or (wants_columnwise and columnwise is None) or sums_by_gemm
-    has_microscaling = hardware_of(device).has_microscaling
-    decoded = groups is not None and not has_microscaling  # which spares the grouped GEMM a pass
+    hardware = hardware_of(device)
+    swizzled = hardware.has_microscaling if groups is None else grouped_gemm.takes_codes(hardware)
+    decoded = groups is not None and not swizzled  # which spares the grouped GEMM a pass
     request = Request(
         rowwise,
         columnwise,
         plain=wants_unquantized and stored is None,
         sums=sums_in_cast,
-        swizzled=has_microscaling,
+        swizzled=swizzled,
         decoded=decoded,
         factor_grad=needs.factor_grad,
     )
@@ -297,14 +297,6 @@ def ready(lazy: ColumnwiseCopy) -> Operand:
         return lazy
     assert made.columnwise is not None
     return ready(made.columnwise)
-
-
-def transposed(copy: Quantized, columns: int) -> Quantized:
-    """The other copy of a matrix with so many columns, if the blocks of this one are `SYMMETRIC`."""
-    rows, data = copy.data.shape[0], copy.data.view(torch.uint8)[:, :columns].T
-    data = F.pad(data, (0, round_up(rows, copy.scheme.alignment) - rows)).contiguous()
-    scale = copy.scale.T.clone(memory_format=torch.contiguous_format)
-    return copy._replace(data=data.view(copy.data.dtype), scale=scale)
 
 
 def joined(parts: tuple[Tensor, ...]) -> Tensor:

@@ -1,5 +1,6 @@
 """The GEMM, with or without groups, and the backends of the dense one."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from ottava.common.dispatch import Backend
 from ottava.common.formats import E2M1, E5M2, ROW, TENSOR, Scheme, ceil_div
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
-from ottava.kernels.operands import Product, Quantized, data_of
+from ottava.kernels.operands import Operand, Product, Quantized, Request, data_of
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.functional import grouped_gemm, reference
+from ottava.pytorch.functional import grouped_gemm
+from ottava.pytorch.functional.cast import sample_copy
 from ottava.pytorch.functional.grouped_gemm import (
     HALVES,
+    Kind,
     Problem,
     empty_product,
     emulation,
@@ -25,6 +28,7 @@ from ottava.pytorch.functional.grouped_gemm import (
 )
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op, short
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 
 def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
@@ -128,15 +132,16 @@ def _cublaslt_blocks(a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tenso
 def _cublaslt_microscaled(
     a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, out: Tensor | None
 ) -> Tensor:
-    kinds, swizzle = F.ScalingType, [F.SwizzleType.SWIZZLE_32_4_4.value]
+    kinds, swizzled, plain = F.ScalingType, F.SwizzleType.SWIZZLE_32_4_4.value, F.SwizzleType.NO_SWIZZLE.value
 
     def scales(copy: Quantized) -> tuple[Any, Any, Any]:
+        """Three lists, with an entry for each level of scales: its tensor, its block and its order in memory."""
         if copy.amax is None:
-            return [copy.scale], [kinds.BlockWise1x32.value], swizzle
+            return [copy.scale], [kinds.BlockWise1x32.value], [swizzled]
         return (
-            [copy.scale, copy.amax / reference.NVFP4_MAX],
+            [copy.scale, copy.amax / copy.scheme.two_level_max],
             [kinds.BlockWise1x16.value, kinds.TensorWise.value],
-            swizzle,
+            [swizzled, plain],
         )
 
     return internals.scaled_mm_v2(a.data, b.data.T, *scales(a), *scales(b), bias, dtype, out=out)
@@ -204,8 +209,10 @@ def _scales_decline(a: Scheme, b: Scheme, problem: Problem, hardware: Hardware) 
             return f"applies microscales from SM100 on, not on SM{hardware.capability}"
         if a.element == E2M1 and a.rule == "e8m0":
             return "has MXFP4 in some builds of torch only"
-        matched = problem.swizzled and a.rule == b.rule and a.element == b.element and problem.dtype == torch.bfloat16
-        return None if matched else "needs swizzled microscales of one format, and a bfloat16 output"
+        if a.row_scaled or b.row_scaled:
+            return "takes one amax for each NVFP4 operand, not one for each row"
+        matched = problem.swizzled and a.rule == b.rule and a.element == b.element
+        return None if matched else "needs swizzled microscales of one format"
     if a.block == b.block == TENSOR:
         return None
     modern_hopper = hardware.capability == 90 and hardware.cuda >= (12, 9)
@@ -223,7 +230,9 @@ def _scaled(copy: Quantized, data: Tensor) -> Any:
     """`data`, with whatever scales of `copy` it does not yet include."""
     Scaled, Scaling = kernels.gemm.portable.Scaled, kernels.gemm.portable.Scaling
     if copy.amax is not None:
-        return Scaled(data, copy.amax, Scaling(TENSOR, 1 / reference.NVFP4_MAX))
+        return Scaled(
+            data, copy.amax, Scaling(ROW if copy.scheme.row_scaled else TENSOR, 1 / copy.scheme.two_level_max)
+        )
     return Scaled(data) if copy.scheme.microscaled else Scaled(data, copy.scale, Scaling(copy.scheme.block))
 
 
@@ -252,6 +261,26 @@ def _decoded(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     return _portable(x, y, product, into, accumulate)
 
 
+def _triton_declines(problem: Problem, hardware: Hardware) -> str | None:
+    return _decoded_declines(problem, hardware) or emulation(problem, hardware)
+
+
+def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    """A product of several tiles, which ends inside a tile in every dimension."""
+
+    def operand(kind: Kind, rows: int) -> Operand:
+        assert isinstance(kind, Scheme)
+        return sample_copy(grouped_gemm.uneven(rows, 416, noise), Request(kind, swizzled=problem.swizzled), noise)
+
+    m, n = 200, 272 + problem.n % 16
+    bias = None if problem.bias is None else noise(n, dtype=problem.bias)
+    a, b = operand(problem.a, m), operand(problem.b, n)
+    product = Product(a, b, problem.dtype, bias, rounds_twice=problem.rounds_twice)
+    start = noise(m, n, dtype=problem.dtype)
+    got, want = (each(product, start.clone(), problem.accumulate) for each in (run, in_fp32))
+    yield got, want
+
+
 _dense = Op(
     "gemm",
     _problem,
@@ -259,9 +288,14 @@ _dense = Op(
     [
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         Backend("torch", _torch, _torch_declines),
-        Backend("cublaslt", _cublaslt, _cublaslt_declines),
-        Backend("triton", _triton, lambda p, hardware: _decoded_declines(p, hardware) or emulation(p, hardware)),
-        Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        *on_trial("GEMM", _attempt, Backend("cublaslt", _cublaslt, _cublaslt_declines), triton=False),
+        *on_trial(
+            "GEMM",
+            _attempt,
+            grouped_gemm.SCALED,
+            Backend("triton", _triton, _triton_declines),
+            Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        ),
         Backend("upcast", in_fp32, takes_no_codes),
         Backend("reference", in_fp32, emulated=True),
     ],

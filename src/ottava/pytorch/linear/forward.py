@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.formats import E4M3, ROW, TENSOR, Casts, Scheme
+from ottava.common.formats import E4M3, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
 from ottava.kernels.operands import (
     Gathered,
@@ -41,10 +41,13 @@ from ottava.pytorch.functional.norm import normalize
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
+from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Inputs, StageInputs
 from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
+from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.runtime import internals
+from ottava.pytorch.tensor.frozen import FrozenWeight
 from ottava.pytorch.tensor.quantized import QuantizedTensor, as_matrix, as_quantized, dequantized
 
 
@@ -121,7 +124,7 @@ def _normalize(
     casts = linear.plan.input if isinstance(linear.plan.input, Casts) else Casts()
     schemes = [scheme for scheme in (casts.rowwise, casts.columnwise) if scheme is not None]
     stores = returned or casts.rowwise is None
-    one_amax = bool(schemes) and all(s.needs_amax and s.block != ROW and s.hadamard is None for s in schemes)
+    one_amax = bool(schemes) and all(s.needs_amax and not s.by_row and s.hadamard is None for s in schemes)
     measures = one_amax and linear.groups is None
     gamma, beta = (p if p is None else p.contiguous() for p in (tensors.gamma, tensors.beta))
     normalized, out, amax = normalize(as_matrix(x), gamma, beta, linear.stage.norm, stores, measures)
@@ -146,7 +149,8 @@ def _input_copies(
         return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known, saved=True).start()
     deferred = for_wgrad and linear.stage.saves_input
     needs = Needs(rowwise=True, columnwise=for_wgrad and not deferred)
-    made = copies(source, treatment, needs, linear.dtype, slot, known)
+    agree = agreement(treatment, linear.spread.tokens, linear.spread.inputs)
+    made = copies(source, treatment, needs, linear.dtype, slot, known, agree)
     if not deferred:
         return made
     if isinstance(source, ActivatedProduct):
@@ -165,9 +169,8 @@ def _weight_copies(linear: StageContext, weights: tuple[Tensor, ...], sharded: b
         linear.show("weight", _parts_of(weights, experts, linear.stage.transposed, swapped=False).joined())
     scheme = treatment.columnwise if isinstance(treatment, Casts) else None
     both = experts is not None and linear.wanted.input and scheme is not None and not scheme.microscaled and not sharded
-    return linear.extras.cached or cast_weight(
-        WeightCast(treatment, linear.dtype, experts, both, linear.stage.transposed), weights, linear.slot("weight")
-    )
+    how = WeightCast(treatment, linear.dtype, experts, both, linear.stage.transposed, linear.spread)
+    return linear.extras.cached or cast_weight(how, weights, linear.slot("weight"))
 
 
 class WeightCast(NamedTuple):
@@ -178,6 +181,7 @@ class WeightCast(NamedTuple):
     experts: int | None
     both: bool  # make the columnwise copy now, too
     transposed: bool = False  # it is stored `[in, out]`
+    spread: Spread = Spread()
 
 
 def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None) -> Copies:
@@ -186,8 +190,11 @@ def cast_weight(how: WeightCast, weights: tuple[Tensor, ...], slot: Slot | None)
     whole = how.experts is None and len(weights) == 1 and not how.transposed
     if whole and isinstance(weight, QuantizedTensor) and (stored := weight.as_weight(how.treatment, how.dtype)):
         return stored
+    if how.experts is not None and isinstance(weight, FrozenWeight) and (stored := weight.as_experts(how.treatment)):
+        return stored
     parts = _parts_of(weights, how.experts, how.transposed, how.transposed and can_swap(how.treatment))
-    made = copies(parts, how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot)
+    agree = agreement(how.treatment, how.spread.outputs, how.spread.inputs, parts.swapped)
+    made = copies(parts, how.treatment, Needs(rowwise=True, columnwise=how.both), how.dtype, slot, agree=agree)
     return made if how.both else made._replace(columnwise=Deferred(parts, how.treatment, how.dtype, made.scale_inputs))
 
 
