@@ -204,7 +204,7 @@ def gemm(product: Product, out: Tensor, accumulate: bool) -> None:
     a, b, groups = product.a, product.b, product.groups
     assert isinstance(a, Quantized) and isinstance(b, Quantized)
     if groups is None:
-        size = grouped.Dimensions(*out.shape, min(a.width, b.width))
+        size = grouped.Dimensions(out.shape[0], out.shape[1], min(a.width, b.width))
         down, table, experts = ceil_div(size.m, SLAB.value), None, 1
     else:
         size = grouped.dimensions(product)

@@ -215,7 +215,8 @@ def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, noise: Noise) 
         return x.T if columnwise else x
     x = uneven(groups.rows, 512, noise)
     codes = takes_codes(hardware_of(x.device))
-    request = Request(*((None, kind) if columnwise else (kind, None)), swizzled=codes, decoded=not codes)  # type: ignore[arg-type]
+    across, down = (None, kind) if columnwise else (kind, None)
+    request = Request(across, down, swizzled=codes, decoded=not codes)
     return sample_copy(Grouped(x, groups), request, noise)
 
 
