@@ -37,6 +37,12 @@ MILLISECONDS = {
     "loss/llama8b/bf16": (76, 70),
     "loss/llama8b/current": (47, 42),
     "loss/llama8b/block": (54, 46),
+    "model/llama-1b/current": (197, 165),
+    "model/llama-8b/current": (174, 150),
+    "model/gemma3-4b/current": (137, 112),
+    "model/qwen3-moe/block": (101, 88),
+    "model/gpt-oss-20b/current": (85, 72),
+    "model/moonlight-16b/current": (103, 88),
     "attention/d64/bf16": (4.7, 4.0),
     "attention/d128/bf16": (7.1, 6.3),
     "attention/d256/bf16": (6.9, 6.0),
@@ -96,7 +102,8 @@ def best(results, case, field, any_recipe=False):
 
 def peers(case, field):
     """Transformer Engine's recorded figure, and PyTorch's best. A BF16 case is not held against torchao's FP8."""
-    torch = {k: v for k, v in recorded("torch").items() if not (case.endswith("/bf16") and k.endswith("/torchao"))}
+    stock = recorded("torch") | recorded("models")
+    torch = {k: v for k, v in stock.items() if not (case.endswith("/bf16") and k.endswith("/torchao"))}
     return best(recorded("transformer_engine"), case, field), best(torch, case, field, any_recipe=True)
 
 

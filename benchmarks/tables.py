@@ -50,6 +50,37 @@ def cases(pattern, field="ms"):
     return table(["Case", "Ottava", "TE", "Eager PyTorch, BF16"], rows)
 
 
+MODELS = {
+    "llama-1b": "Llama 3.2 1B",
+    "llama-8b": "Llama 3 8B, 8 layers",
+    "gemma3-4b": "Gemma 3 4B, 12 layers",
+    "qwen3-moe": "Qwen3-30B-A3B, 6 layers",
+    "gpt-oss-20b": "gpt-oss-20b, 4 layers",
+    "moonlight-16b": "Moonlight-16B, 6 layers",
+}
+MODEL_PEERS = {"bf16": "Transformers", "liger": "Liger", "compiled": "`torch.compile`", "torchao": "torchao FP8"}
+
+
+def models(recipes, field="ms"):
+    """`recipes` maps the names of Ottava's recipes to the titles of their columns."""
+    peers = score.recorded("models")
+    rows = [
+        (
+            title,
+            *(ours(f"model/{name}/{recipe}", field) for recipe in recipes),
+            *(peers.get(f"model/{name}/{peer}", {}).get(field, math.nan) for peer in MODEL_PEERS),
+        )
+        for name, title in MODELS.items()
+    ]
+    return table(["Model", *recipes.values(), *MODEL_PEERS.values()], rows)
+
+
+def losses_of_heads():
+    found = [case for case in RUN["ottava"] if case.startswith("loss/")]
+    rows = [(f"`{case}`", ours(case), ours(case, "peak_gib"), eager(case), eager(case, "peak_gib")) for case in found]
+    return table(["Case", "Ottava, ms", "GiB", "Eager PyTorch in BF16, ms", "GiB"], rows)
+
+
 def headline():
     workloads = {
         "Llama 8B layer, 16,384 tokens": ("layer/llama8b/current", "layer/llama8b/bf16"),
@@ -61,7 +92,12 @@ def headline():
     return table(["Workload", *columns], rows)
 
 
+RECIPES = {recipe: f"Ottava, `{recipe}`" for recipe in ("current", "block", "bf16")}
 TABLES = {
+    "steps": models({"current": "Ottava"}),
+    "models": models(RECIPES),
+    "model_memory": models(RECIPES, "peak_gib"),
+    "heads": losses_of_heads(),
     "headline": headline(),
     "dense": cases("quantize/|linear/16384|mlp/|layer/llama8b"),
     "memory": cases("(mlp|layer)/llama8b/(bf16|current)", "peak_gib"),

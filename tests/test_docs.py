@@ -11,8 +11,11 @@ from pathlib import Path
 import pytest
 from support.programs import python
 
+import ottava
+
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+HUB = 'from_pretrained("HuggingFaceTB/'  # a block that downloads a model
 USERS_PROGRAM = "import sys, transformer_engine.pytorch\nassert sys.argv[1:] == ['--lr', '3e-4']"
 WITHOUT_A_COMPILER = "import deepspeed\ndeepspeed.ops.__compatible_ops__['deepspeed_shm_comm'] = False\n"
 # The benchmark takes minutes of a GPU, so here its cases only pretend to run.
@@ -72,7 +75,17 @@ def test_examples(page, tmp_path, monkeypatch):
     for block in blocks(page, "python"):
         if "onnx.export" in block:
             pytest.importorskip("onnxscript", reason="`make test-full` installs it")
+        if HUB not in block:
+            exec(block, namespace)
+
+
+@pytest.mark.slow
+def test_the_readme_converts_a_pretrained_model():
+    pytest.importorskip("transformers", reason="`make test-full` installs it")
+    (block,), namespace = [block for block in blocks("README.md", "python") if HUB in block], {}
+    with ottava.explain() as report:
         exec(block, namespace)
+    assert report.backends("fusion") == {"shared"} and report.backends("linear_cross_entropy")
 
 
 @pytest.mark.slow
