@@ -280,3 +280,14 @@ def test_pruned_experts_can_be_converted_again(device):
                 setattr(module, name, torch.nn.Parameter(weight[:3].clone()))
     ottava.convert(models[0], "bf16")
     assert_close(*(trained(model, tokens(device)) for model in models))
+
+
+def test_the_gradient_of_the_logits_needs_plain_ones(device):
+    (model, _), ids = pair("llama", device), tokens(device)
+    with pytest.raises(RuntimeError, match="plain_logits=True"):
+        model(ids, labels=ids).logits.retain_grad()
+    ottava.convert(model, "bf16", plain_logits=True)
+    out = model(ids, labels=ids)
+    out.logits.retain_grad()
+    out.loss.backward()
+    assert out.logits.grad[:, :-1].all()

@@ -147,6 +147,9 @@ class LazyLogits(Tensor):
                 hidden = step(hidden)
         return Folded(hidden, outer, None) if inner is None else Folded(hidden, inner * outer, outer)
 
+    def retain_grad(self) -> None:
+        raise RuntimeError("the loss's gradient bypasses logits made on demand; convert with plain_logits=True")
+
     data_ptr, untyped_storage = _on_values("data_ptr"), _on_values("untyped_storage")
     numpy, tolist, __dlpack__ = _on_values("numpy"), _on_values("tolist"), _on_values("__dlpack__")
     __reduce_ex__, __deepcopy__ = _on_values("__reduce_ex__"), _on_values("__deepcopy__")
