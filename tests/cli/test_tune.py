@@ -158,6 +158,18 @@ def test_lora_exports_the_merged_model_and_the_adapter(flags, folder, tmp_path):
     assert torch.equal(merged.lm_head.weight, base.lm_head.weight) and last < first - 0.05
     for model in merged, peft.PeftModel.from_pretrained(base, tmp_path / "out/adapter"):
         assert one_by_one(model) == pytest.approx(last, rel=2e-3)
+    assert len({path.stat().st_mode for path in (tmp_path / "out").rglob("*") if path.is_file()}) == 1
+
+
+def test_lora_leaves_routers_and_stacked_experts_alone(flags, tmp_path):
+    peft = pytest.importorskip("peft")
+    sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]}
+    model = model_folder(tmp_path / "model", "qwen3_moe", num_hidden_layers=5, **sizes)
+    losses(f"{flags} --model {model} --lora 4 --steps 1")
+    stored = safetensors.torch.load_file(tmp_path / "out/adapter/adapter_model.safetensors")
+    assert len(stored) == 2 * (5 * 4 + 3) and not any("experts" in key or ".gate." in key for key in stored)
+    adapted = peft.PeftModel.from_pretrained(load(model), tmp_path / "out/adapter")
+    assert peft.get_peft_model_state_dict(adapted).keys() == stored.keys()
 
 
 def test_an_export_in_fp8_has_codes_and_trains_on(flags, folder, tmp_path):

@@ -11,7 +11,7 @@ from torch import nn
 
 import ottava
 import ottava.pytorch as te
-from ottava.common.recipe import DelayedScaling, Float8CurrentScaling
+from ottava.common.recipe import CustomRecipe, DelayedScaling, DelayedScalingRequest, Float8CurrentScaling
 
 
 class Doubling(nn.Linear):
@@ -261,3 +261,21 @@ def test_conditioning_is_left_and_what_sees_tokens_is_not(name, kind, one_row):
     part = type(kind, (nn.Sequential,), {})(nn.SiLU(), nn.Linear(128, 128))
     report = ottava.convert(nn.ModuleDict({name: part, "to_q": nn.Linear(128, 128)}), "block")
     assert report.left == ({f"{name}.1": "it sees one row a sample, too few to gain"} if one_row else {})
+
+
+def test_a_factory_is_asked_once_and_before_any_layer_changes(device):
+    model, roles = language_model(device), []
+
+    def failing(role):
+        return None if role.name == "blocks.1.2" else DelayedScalingRequest()
+
+    with pytest.raises(TypeError, match="qfactory gave None"):
+        ottava.convert(model, CustomRecipe(failing))
+    assert not any(isinstance(module, te.Linear) for module in model.modules())
+    ottava.convert(model, CustomRecipe(lambda role: roles.append(role) or DelayedScalingRequest()))
+    assert len(roles) == len(set(roles)) and len({role.name for role in roles}) == 4
+
+
+def test_a_narrow_weight_is_not_taken_for_a_checkpoint_in_fp8(device):
+    model = nn.ModuleDict({"lift": nn.Linear(1, 128), "mix": nn.Linear(128, 128)}).to(device)
+    assert type(ottava.convert(model, min_features=1).recipe) is type(te.get_default_recipe())

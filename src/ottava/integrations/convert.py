@@ -6,9 +6,10 @@ from types import ModuleType
 
 from torch import nn
 
-from ottava.common.recipe import RECIPES, DelayedScaling, Recipe
+from ottava.common.recipe import RECIPES, CustomRecipe, DelayedScaling, Recipe
 from ottava.integrations.records import Conversion, Request, Verdict
 from ottava.pytorch.attention.precision import precision_of
+from ottava.pytorch.linear.state import LayerState, state_of
 from ottava.pytorch.runtime.checks import check_choice, check_sizes
 from ottava.pytorch.scaling.autocast import checked_recipe, get_default_recipe
 from ottava.pytorch.tools import conversion, fitting, frozen, survey
@@ -85,6 +86,7 @@ def convert(
         recipe = report.recipe = fitting.fitted(recipe, fitting.samples_of(chosen), any_recipe)
         _warn_of_new_rounding(recipe, {name: module for name, module in chosen.items() if module in unpacked})
     request = Request(recipe, depth, skipped, plain_logits)
+    asked = _ask_factory(recipe, chosen, integration) if isinstance(recipe, CustomRecipe) else {}
 
     if integration is not None:
         integration.adopt_parts(model, request, {module: name for name, module in chosen.items()}, report)
@@ -93,6 +95,8 @@ def convert(
     for name, module in chosen.items():
         if not takes_recipe(module):
             conversion.adopt_linear(module, name)
+        if module in asked and (state := state_of(module)) is not None:
+            state.take_answers(asked[module])
         bind(module, recipe)
     for name in report.left:
         if takes_recipe(module := model.get_submodule(name)):
@@ -118,6 +122,23 @@ def _recipe(recipe: Recipe | str | None) -> Recipe | None:
     if not recipe.custom():
         recipe.plan()  # a setting may have become invalid since the recipe was made
     return recipe
+
+
+def _ask_factory(
+    recipe: CustomRecipe, chosen: dict[str, nn.Module], integration: ModuleType | None
+) -> dict[nn.Module, LayerState]:
+    """States that hold the factory's answers for these layers. If it raises, no layer has changed yet."""
+    states: dict[nn.Module, LayerState] = {}
+    for name, module in chosen.items():
+        state = state_of(module)
+        if integration is not None and integration.is_experts(module) and not isinstance(module, Adopted):
+            state = integration.experts.new_state(module, name)
+        elif not takes_recipe(module):
+            state = LayerState(name)
+        if state is not None:  # attention has none
+            state.ask(recipe)
+            states[module] = state
+    return states
 
 
 def _warn_of_new_rounding(recipe: Recipe, unpacked: dict[str, nn.Module]) -> None:

@@ -46,7 +46,7 @@ def test_the_codes_are_those_of_the_forward_pass(device, tmp_path, kind, recipe)
     model, tokens = built(kind, device), torch.randint(255, (2, 8), device=device)
     ottava.convert(model, recipe)
     model(tokens, labels=tokens).loss.backward()
-    assert "high precision" not in export(model, tmp_path)
+    assert "high precision" not in export(model, tmp_path, expert_codes=True)
 
     weights, used = coded_weights(tmp_path), weights_used(model, tokens)
     assert len(weights) == CODED[kind]
@@ -63,6 +63,8 @@ def test_transformers_loads_the_folder(tmp_path, kind, format):
     model, tokens = built(kind, dtype=torch.float32), torch.randint(255, (2, 8))
     model.save_pretrained(tmp_path / "plain")
     plain, codes = tensors_in(tmp_path / "plain"), 0 if format == "bf16" else CODED[kind]
+    plain_experts = kind == "moe" and format in ("mxfp8", "nvfp4")
+    codes -= 6 * plain_experts
     warning = export(model, tmp_path, format, max_shard_bytes=100_000)
     file, weights = tensors_in(tmp_path), coded_weights(tmp_path)
     assert len(weights) == codes and ("Conv1D" in warning) == (kind == "GPT2" and format != "bf16")
@@ -71,9 +73,7 @@ def test_transformers_loads_the_folder(tmp_path, kind, format):
     if format not in ("block", "bf16") and codes:
         for key, weight in weights.items():
             assert error(decompressed(tmp_path, file, key), weight) < 0.005  # it computes in BF16
-    assert ("are for inference engines" in warning) == (kind == "moe" and format in ("mxfp8", "nvfp4"))
-    if "are for inference engines" in warning:
-        return
+    assert ("pass expert_codes=True" in warning) == plain_experts
 
     for dequantizes in False, True:
         got, complaints = loaded(type(model), tmp_path, dequantizes)
@@ -85,6 +85,58 @@ def test_transformers_loads_the_folder(tmp_path, kind, format):
     with torch.autocast("cpu"):  # transformers 5.17 decodes a renamed weight to the FP32 of its scales
         logits = got(tokens).logits
     assert error(logits, model(tokens).logits) < 3 * bound + 0.01  # several roundings, and BF16's arithmetic
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_codes_of_experts_for_engines_cannot_load_wrong_in_transformers(tmp_path, format):
+    pytest.importorskip("compressed_tensors")
+    model = built("moe")
+    assert not export(model, tmp_path, format, expert_codes=True)
+    file, weights = tensors_in(tmp_path), coded_weights(tmp_path)
+    assert len(weights) == CODED["moe"]
+    assert all(error(decompressed(tmp_path, file, key), weight) < 0.005 for key, weight in weights.items())
+    for dequantizes in False, True:
+        with pytest.raises(RuntimeError, match="conversion of the weights"):
+            loaded(type(model), tmp_path, dequantizes)
+
+
+def test_experts_have_packed_codes_in_all_layers_or_none(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    model = built("Mixtral", num_local_experts=2, num_hidden_layers=2)
+    ottava.convert(model, "mxfp4", skip="*.0.mlp.experts")
+    assert "for all experts or none" in export(model, tmp_path)
+    got, complaints = loaded(type(model), tmp_path, dequantize=False)
+    assert not complaints
+    for ours, theirs in zip(model.model.layers, got.model.layers):
+        assert_identical(theirs.mlp.experts.state_dict(), ours.mlp.experts.state_dict())
+
+
+def test_a_model_that_the_loader_would_rebuild_has_no_codes(tmp_path):
+    model = built("Llama4Text", num_local_experts=2, intermediate_size_mlp=128, head_dim=64)
+    assert "would not find the weights of Llama4TextExperts" in export(model, tmp_path, "rowwise")
+    got, complaints = loaded(type(model), tmp_path, dequantize=False)
+    assert not complaints
+    assert_identical(got.state_dict(), model.state_dict())
+
+
+def test_configs_that_came_with_the_model_do_not_spoil_the_folder(tmp_path):
+    model = built("Llama", quantization_config={"quant_method": "fp8"})
+    model.generation_config.temperature = 0.6  # without `do_sample`, which transformers loads but may not save
+    export(model, tmp_path, "bf16")
+    assert "quantization_config" not in config_in(tmp_path)
+    assert type(model).from_pretrained(tmp_path).generation_config.temperature == 0.6
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o077])
+def test_all_files_follow_the_umask(tmp_path, umask):
+    ottava.convert(model := built("Llama"), "block")
+    before = os.umask(umask)
+    try:
+        export(model, tmp_path, max_shard_bytes=100_000)
+        ottava.save_fp8(model, tmp_path / "bare.safetensors")
+    finally:
+        os.umask(before)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o666 & ~umask}
 
 
 def test_engines_get_one_precision_and_one_scale_for_what_they_join(tmp_path):
@@ -172,10 +224,10 @@ def sharded_export(folder, format):
     torch.manual_seed(0)
     model = with_lora(built("moe", dtype=torch.float32), target_modules=["q_proj"])
     ottava.convert(model, format, gather_fp8=format == "block")
-    export(model, folder / "whole")
+    export(model, folder / "whole", expert_codes=True)
     for module in *model.get_base_model().model.layers, model:
         fully_shard(module, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    export(model, folder / "sharded")
+    export(model, folder / "sharded", expert_codes=True)
     with pytest.raises(NotADirectoryError if dist.get_rank() == 0 else RuntimeError, match="Not a directory"):
         export(model, folder / "whole/config.json")
     return sorted(os.listdir(folder / "sharded"))

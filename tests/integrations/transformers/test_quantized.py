@@ -1,12 +1,13 @@
 """Starting from a quantized checkpoint, and keeping frozen weights in FP8."""
 
 import copy
+import json
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.checkpoints import built, coded_weights, export, loaded, tensors_in, weights_used
+from support.checkpoints import built, coded_weights, config_in, export, loaded, tensors_in, weights_used
 from support.common import assert_identical, error
 
 import ottava
@@ -75,6 +76,30 @@ def test_an_export_loads_back_with_its_codes(device, tmp_path, format, dequantiz
     assert worst_error(tmp_path, weights_used(model, tokens)) < 2**-7  # the loader rounds scales to BF16 too
     model(tokens, labels=tokens).loss.backward()
     assert all(p.grad.any() for p in model.parameters())
+
+
+@pytest.mark.parametrize(("format", "skip"), [("mxfp8", ()), ("nvfp4", ()), ("rowwise", "*.self_attn")])
+def test_an_export_with_experts_loads_back_and_exports_again(tmp_path, format, skip):
+    pytest.importorskip("compressed_tensors")
+    kind = type(source := built("moe"))
+    ottava.convert(source, format, skip)
+    export(source, tmp_path)
+    ottava.convert(model := loaded(kind, tmp_path, dequantize=False)[0], format)
+    export(model, tmp_path / "again", "bf16")
+    again, complaints = loaded(kind, tmp_path / "again", dequantize=False)
+    assert not complaints
+    for key, weight in source.named_parameters():
+        assert error(again.get_parameter(key), weight) < (0.13 if format == "nvfp4" else 0.03), key
+
+
+def test_experts_that_were_loaded_without_their_global_scales_are_refused(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    export(source := built("moe"), tmp_path, "nvfp4", expert_codes=True)
+    config = config_in(tmp_path)
+    del config["quantization_config"]["config_groups"]["group_1"]  # as others publish it
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="experts without its global scales"):
+        ottava.convert(loaded(type(source), tmp_path, dequantize=False)[0], "nvfp4")
 
 
 def test_a_recipe_that_cannot_give_the_codes_back_warns(tmp_path):

@@ -65,7 +65,10 @@ def _on_host(tensor: Tensor) -> Tensor:
 def _save(tensors: dict[str, Tensor], path: Path) -> None:
     from safetensors.torch import save_file
 
+    path.touch()
+    mode = path.stat().st_mode  # the umask's. safetensors puts a file in its place that only the owner can read
     save_file(tensors, path, {"format": "pt", "ottava_format": str(VERSION)})
+    path.chmod(mode)
 
 
 def _sync(path: Path) -> None:

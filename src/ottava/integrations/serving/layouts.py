@@ -55,11 +55,16 @@ class Layout(NamedTuple):
         return None
 
     @property
+    def is_packed(self) -> bool:
+        """Whether a byte holds two codes."""
+        return self.scheme.element == E2M1
+
+    @property
     def suffixes(self) -> tuple[str, ...]:
         """What is added to a weight's key for its codes, for its scales, and for any second level."""
         if self.compression is None:
             return "", SCALES
-        codes = "_packed" if self.scheme.element == E2M1 else ""
+        codes = "_packed" if self.is_packed else ""
         return (codes, "_scale", "_global_scale") if self.scheme.rule == "e4m3" else (codes, "_scale")
 
     def tensors(self, key: str, weight: Coded) -> dict[str, Tensor]:

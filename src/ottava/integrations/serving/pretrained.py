@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ottava.integrations.serving.codes import casts_of, is_foreign_experts
 from ottava.integrations.serving.contents import Contents, is_from_peft
-from ottava.integrations.serving.layouts import Layout
+from ottava.integrations.serving.layouts import LAYOUTS, Layout
 from ottava.pytorch.module.linear import Linear
 from ottava.pytorch.tools import survey
 from ottava.pytorch.tools.adoption import original_class
@@ -26,6 +26,7 @@ PreTrainedModel = Any  # transformers is optional
 _TAKEN_FOR_SCALES = ".scale"  # the FP8 loader renames this part of any key, since some publishers call the scales so
 # Linears that inference engines run as one, with one precision and one second-level scale.
 _JOINED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"), ("w1", "w3")
+_NO_EXPERTS = "re:no_experts$"  # a target of compressed-tensors that names experts, and matches no module
 
 
 class Slice(NamedTuple):
@@ -45,6 +46,7 @@ class Checkpoint(NamedTuple):
     rearranged: list[str]  # the entries that `rearrange` splits, joins or permutes
     reasons: dict[str, str]  # by name, why a layer that was to have codes has none
     uncoded: list[str]  # for the `quantization_config`
+    for_engines: bool = False  # it has codes of experts that transformers cannot read
 
 
 def unwrapped(model: Any) -> PreTrainedModel | None:
@@ -79,9 +81,16 @@ def joined_by_engines(names: Collection[str]) -> Iterator[list[str]]:
 
 
 def checkpoint(
-    model: PreTrainedModel, contents: Contents, wanted: Collection[str], layout: Layout | None
+    model: PreTrainedModel,
+    contents: Contents,
+    wanted: Collection[str],
+    layout: Layout | None,
+    expert_codes: bool = False,
 ) -> Checkpoint:
-    """Lay out the `contents` of `model`, and choose which of the layers named in `wanted` can have codes."""
+    """Lay out the `contents` of `model`, and choose which of the layers named in `wanted` can have codes.
+
+    With `expert_codes`, experts have them even if transformers cannot read those.
+    """
     forget_decoding(model)
     outlines = _outlines(model, contents)
     # A tensor that is only renamed stays the same object. One that is split, joined or permuted does not.
@@ -95,6 +104,7 @@ def checkpoint(
 
     loader = _Loader(model, contents, renamed, layout)
     reasons = {name: reason for name in wanted if (reason := loader.obstacle(name))}
+    experts = {name for name, module in contents.modules.items() if is_foreign_experts(module)}
     while True:  # a layer without codes may take others with it
         coded = [name for name in wanted if name not in reasons]
         uncoded = loader.uncoded(set(coded))
@@ -102,23 +112,50 @@ def checkpoint(
         for joined in joined_by_engines(contents.modules):
             if not all(name in coded for name in joined):
                 more |= {name: "engines join it to a layer that has no codes" for name in joined if name in coded}
+        coded_experts = [name for name in coded if name in experts]
+        fault = _fault_with_experts(layout, all_coded=len(coded_experts) == len(experts)) if coded_experts else None
+        if fault is not None and not expert_codes:
+            more |= dict.fromkeys(coded_experts, f"transformers {fault}; for engines alone, pass expert_codes=True")
         if not more:
             break
         reasons |= more
     slices = {key: found for name in coded for key, found in loader.slices(name).items()}
     renamed = {key: saved for key, saved in renamed.items() if key not in slices}
-    return Checkpoint(slices, renamed, [key for key in rearranged if key not in slices], reasons, uncoded)
+    rearranged = [key for key in rearranged if key not in slices]
+    return Checkpoint(slices, renamed, rearranged, reasons, uncoded, for_engines=fault is not None)
 
 
-def misreading(checkpoint: Checkpoint, layout: Layout) -> str | None:
-    """What transformers gets wrong in a file that is right, and that compressed-tensors itself reads."""
-    fault = {"nvfp4": "ignores their global scales", "mxfp8": "fails on their scales"}.get(layout.name)
-    if fault is None or all(key.endswith(".weight") for key in checkpoint.coded):
-        return None
-    return (
-        f"experts in {layout.name} are for inference engines: transformers 5.27 {fault}. "
-        "For a folder that it loads, pass format='block' or 'bf16'"
-    )
+def _fault_with_experts(layout: Layout, all_coded: bool) -> str | None:
+    """What transformers gets wrong about experts with codes, in a file that compressed-tensors itself reads."""
+    if layout.name == "nvfp4":
+        return "would ignore their global scales"
+    if layout.name == "mxfp8":
+        return "would fail on their scales"
+    return "reads 4-bit codes for all experts or none" if layout.is_packed and not all_coded else None
+
+
+def quantization_config(checkpoint: Checkpoint, layout: Layout) -> dict[str, Any]:
+    """The layout's, with what particular readers need besides."""
+    config = layout.quantization_config(checkpoint.uncoded)
+    if layout.compression is None:
+        config["ignored_layers"] = checkpoint.uncoded  # older releases of vLLM read only this
+    elif layout.is_packed and (group := _group_for_experts(checkpoint, config["config_groups"]["group_0"])):
+        config["config_groups"]["group_1"] = group | {"targets": [_NO_EXPERTS]}
+    return config
+
+
+def _group_for_experts(checkpoint: Checkpoint, packed: dict[str, Any]) -> dict[str, Any] | None:
+    """What to tell transformers of the experts in a 4-bit file, if not the `packed` group of its linears.
+
+    It decodes all that it rearranges by the first group whose target names experts, and never looks at `ignore`. No
+    other reader uses a group that matches no module.
+    """
+    if checkpoint.for_engines:  # this format has no decoder, so loading raises where it would give wrong values
+        return packed | {"format": "dense"}
+    if checkpoint.rearranged and all(key.endswith(".weight") for key in checkpoint.coded):
+        # Its FP8 decoder passes on a weight that has no scales. The 4-bit one drops it, and leaves random values.
+        return LAYOUTS["current"].quantization_config([])["config_groups"]["group_0"]
+    return None
 
 
 def rearrange(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -154,6 +191,7 @@ def save_configs(
     untied = _adapters_untie(model, contents)
     for part in (config, *filter(None, [getattr(config, name, None) for name in config.sub_configs])):
         part.dtype = dtype
+        vars(part).pop("quantization_config", None)  # a model that was built from such a config has no codes
         if untied and getattr(part, "tie_word_embeddings", False):
             part.tie_word_embeddings = False
     if quantization is not None:
@@ -161,8 +199,8 @@ def save_configs(
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if model.can_generate():
-        model.generation_config.save_pretrained(folder)
+    if model.can_generate():  # in 5.17 its `save_pretrained` refuses settings that many published models have
+        model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def _adapters_untie(model: PreTrainedModel, contents: Contents) -> bool:
@@ -184,6 +222,17 @@ def _is_swapped(name: str, module: nn.Module) -> bool:
     return name.endswith(".experts") or survey.is_linear(module) or isinstance(module, Linear)
 
 
+def _rebuilt_class(model: PreTrainedModel) -> str | None:
+    """A class of the model's that the loader of compressed-tensors replaces by one with other keys, as Llama 4's."""
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    kinds = {original_class(module).__name__ for module in model.modules()}
+    for kind, patch in MODULES_TO_PATCH_FOR_QUANTIZATION.items():
+        if kind in kinds and "compressed-tensors" in patch["quantization_methods"]:
+            return kind
+    return None
+
+
 def _matched(names: Collection[str], patterns: list[str]) -> list[str]:
     """The names that match, by the widest rule of any release: in 5.17 `mlp.gate` matches `mlp.gate_proj`."""
     starts, ends = list(map(re.compile, patterns)), tuple(patterns)
@@ -201,10 +250,13 @@ class _Loader:
         self._transforms = get_model_conversion_mapping(model)
         self._read = {inner for module in survey.weights_read(model) for inner in module.modules()}
         self._holders = Counter(id(entry.tensor) for entry in contents.entries.values())
+        self._rebuilt = None if self._is_fp8 else _rebuilt_class(model)
 
     def obstacle(self, name: str) -> str | None:
         """Why this layer cannot have codes, or None if it can."""
         layer, key = self._layers[name], f"{name}.weight"
+        if self._rebuilt is not None:
+            return f"beside codes in {self._layout.name}, transformers would not find the weights of {self._rebuilt}"
         if is_foreign_experts(layer):
             return self._experts_obstacle(name, layer)
         if not _is_plain_linear(layer, self._layers[name.rpartition(".")[0]]):

@@ -31,12 +31,20 @@ CastsByLayer = dict[str, list[Cast]]
 
 @torch.no_grad()
 def save_pretrained(
-    model: nn.Module, folder: str | os.PathLike[str], format: str | None = None, *, max_shard_bytes: int = 5 * 10**9
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    expert_codes: bool = False,
+    max_shard_bytes: int = 5 * 10**9,
 ) -> dict[str, Any] | None:
     """Write a model of transformers as a folder that inference engines load. Returns its `quantization_config`.
 
     `format` is "block", "current", "rowwise", "mxfp8", "nvfp4", "mxfp4" or "bf16". None is that of the model's recipe,
     with the codes of the forward pass. LoRA adapters are merged into what is written, and `model` does not change.
+
+    Experts stay in 16 bits where transformers could not read their codes, as in "mxfp8" and "nvfp4". With
+    `expert_codes` they have them, and the folder is for engines alone.
 
     In a process group all ranks must call this. Shards are gathered a few weights at a time, and rank 0 writes.
     """
@@ -57,14 +65,11 @@ def save_pretrained(
         heads = [name for name in wanted if contents.modules[name] in head.modules()]
         kept |= dict.fromkeys(heads, "engines take the output head in 16 bits")
 
-    checkpoint = pretrained.checkpoint(inner, contents, [name for name in wanted if name not in kept], layout)
-    config = layout.quantization_config(checkpoint.uncoded) if layout and checkpoint.coded else None
-    if config is not None and "modules_to_not_convert" in config:
-        config["ignored_layers"] = checkpoint.uncoded  # older releases of vLLM read only this
+    wanted = [name for name in wanted if name not in kept]
+    checkpoint = pretrained.checkpoint(inner, contents, wanted, layout, expert_codes)
+    config = pretrained.quantization_config(checkpoint, layout) if layout and checkpoint.coded else None
     if not dist.is_initialized() or dist.get_rank() == 0:
         _warn("save_pretrained", kept | checkpoint.reasons)
-        if layout is not None and (caveat := pretrained.misreading(checkpoint, layout)):
-            warnings.warn(caveat, stacklevel=3)
     dtype = torch.float16 if inner.dtype == torch.float16 and format != "bf16" else torch.bfloat16
     _write_folder(Export(inner, contents, checkpoint, layout), Path(folder), config, dtype, max_shard_bytes)
     return config

@@ -107,8 +107,12 @@ def _linear_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def new_state(module: Any, name: str | None = None) -> LayerState:
+    return LayerState(name, _linear_names(module), survey.whole_shape(module.down_proj)[0])
+
+
 def _attach_state(module: Any) -> LayerState:
-    state = vars(module)[ATTRIBUTE] = LayerState(None, _linear_names(module), survey.whole_shape(module.down_proj)[0])
+    state = vars(module)[ATTRIBUTE] = new_state(module)
     state.delayed.unfit()  # its weights may be trained ones
     return state
 

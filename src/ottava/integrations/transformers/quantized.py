@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ottava.common.formats import E4M3
+from ottava.integrations.serving.codes import is_foreign_experts
 from ottava.integrations.serving.pretrained import forget_decoding
 from ottava.pytorch.module import block_fp8
 from ottava.pytorch.module.block_fp8 import BLOCK, SCALES
@@ -27,17 +29,18 @@ def unpack(model: nn.Module, keeps_codes: bool) -> set[nn.Module]:
         return set()
     fp8 = {name: module for name, module in owner.named_modules() if type(module).__module__ == _FP8_MODULES}
     compressed = [module for module in owner.modules() if "quantization_scheme" in vars(module)]
+    is_compressed = bool(compressed) or _only_experts_were_compressed(owner)
     if fp8:
         _unpack_fp8(owner, fp8, keeps_codes)
-    elif compressed and all(map(_is_float_linear, compressed)) and not hasattr(owner, "transform_config"):
+    elif is_compressed and all(map(_is_float_linear, compressed)) and not hasattr(owner, "transform_config"):
+        _check_experts_are_scaled(owner, compressed)
         _unpack_compressed(owner, compressed)
     else:
-        compressed = []
-    unpacked = {*fp8.values(), *compressed}
-    if unpacked and (quantizer := getattr(owner, "hf_quantizer", None)) is not None:
+        compressed, is_compressed = [], False
+    if (fp8 or is_compressed) and (quantizer := getattr(owner, "hf_quantizer", None)) is not None:
         quantizer.remove_quantization_config(owner)
     forget_decoding(owner)
-    return unpacked
+    return {*fp8.values(), *compressed}
 
 
 def _dtype_of(owner: Any) -> torch.dtype:
@@ -100,6 +103,25 @@ def _refill(layer: nn.Module, kind: type, parameters: dict[str, nn.Parameter]) -
     for key, parameter in parameters.items():
         layer.register_parameter(key, parameter)
     adoption.reset(layer, kind)
+
+
+def _only_experts_were_compressed(owner: Any) -> bool:
+    """The loader of compressed-tensors always decodes experts, so then no codes are left."""
+    config = getattr(getattr(owner, "hf_quantizer", None), "quantization_config", None)
+    is_compressed = getattr(config, "quant_method", None) == "compressed-tensors"
+    return is_compressed and all(parameter.element_size() > 1 for parameter in owner.parameters())
+
+
+def _check_experts_are_scaled(owner: Any, layers: list[Any]) -> None:
+    """The loader drops the global scales of NVFP4 experts. Their largest value is then that of a code times E4M3's."""
+    if not any(hasattr(layer, "weight_global_scale") for layer in layers):
+        return
+    for name, module in owner.named_modules():
+        if is_foreign_experts(module) and module.down_proj[0].abs().max() > E4M3.max:
+            raise ValueError(
+                f"transformers has loaded {name} without its global scales of NVFP4, and so with wrong values; "
+                "start from a checkpoint whose experts are in FP8 or 16 bits"
+            )
 
 
 def _is_float_linear(module: Any) -> bool:

@@ -75,6 +75,14 @@ class LayerState:
         if (delay := delay_of(plans)) is not None:
             self.delayed.allocate(delay.history_len, device)
 
+    def ask(self, recipe: CustomRecipe) -> None:
+        """Call the recipe's factory now, which may raise, so that `bind` need not."""
+        self._custom_plans(recipe)
+
+    def take_answers(self, stand_in: "LayerState") -> None:
+        """Keep what a factory has told a state with the same names, since it is asked only once for each tensor."""
+        self._custom = stand_in._custom
+
     def rename(self, name: str | None, device: torch.device) -> None:
         self.name, self._custom = name, None
         self.bind(self.bound and self.bound.recipe, device)

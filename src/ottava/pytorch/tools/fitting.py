@@ -18,6 +18,8 @@ from ottava.pytorch.tensor.frozen import FrozenWeight
 from ottava.pytorch.tensor.quantized import dequantized
 from ottava.pytorch.tools.frozen import matrices_of
 
+_MIN_COLUMNS = 16  # a scale for each row would reproduce any matrix with only a few
+
 
 def samples_of(layers: dict[str, nn.Module]) -> list[Tensor]:
     """One matrix for each kind of weight, such as `layers.*.fc1`, that this rank can read."""
@@ -34,7 +36,7 @@ def samples_of(layers: dict[str, nn.Module]) -> list[Tensor]:
 def _can_sample(weight: Tensor) -> bool:
     """A stack of experts that is stored as codes would have to be decoded whole."""
     dimensions = (2,) if isinstance(weight, FrozenWeight) else (2, 3) if type(weight) is nn.Parameter else ()
-    return weight.ndim in dimensions and weight.numel() > 0 and not weight.is_meta
+    return weight.ndim in dimensions and weight.numel() > 0 and weight.shape[-1] >= _MIN_COLUMNS and not weight.is_meta
 
 
 def reproduced(recipe: Recipe, samples: list[Tensor]) -> int:

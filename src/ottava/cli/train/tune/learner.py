@@ -15,6 +15,7 @@ from ottava.cli.train.tune.rows import Batch, Rows
 from ottava.cli.train.tune.source import Source
 from ottava.integrations.transformers import masks
 from ottava.pytorch.scaling.delayed_state import KEYS
+from ottava.pytorch.tools.survey import is_linear
 
 
 class Method(NamedTuple):
@@ -98,8 +99,13 @@ def _balances_experts(source: Source) -> bool:
 def _with_adapters(model: Any, rank: int) -> Any:
     """They are BF16 like the rest, and the optimizer keeps their other bits."""
     peft = importlib.import_module("peft")
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    # To peft, "all-linear" also means routers and stacked experts, whose whole weights each call would then rebuild.
+    head = model.get_output_embeddings()
+    linears = [name for name, module in model.named_modules() if is_linear(module) and module is not head]
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules=linears)
+    adapted = peft.get_peft_model(model, config, autocast_adapter_dtype=False)
+    adapted.active_peft_config.target_modules = set(linears)  # it shortens them, and on loading would match experts
+    return adapted
 
 
 def _shard(model: nn.Module, layer_kinds: set[str], mesh: Mesh) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,7 +82,10 @@ def _write(learner: Learner, tokenizer: Any, format: str, out: Path, record: Rec
     if hasattr(learner.model, "peft_config"):
         adapters = {name: whole(parameter.detach()).cpu() for name, parameter in learner.optimizer.parameters.items()}
         if leads:
-            learner.model.save_pretrained(out / "adapter", state_dict=adapters, save_embedding_layers=False)
+            folder = out / "adapter"
+            learner.model.save_pretrained(folder, state_dict=adapters, save_embedding_layers=False)
+            # safetensors writes a file that only its owner can read, whatever the umask.
+            shutil.copymode(folder / "adapter_config.json", folder / "adapter_model.safetensors")
     if leads:
         _write_record(out, record)
 

@@ -66,7 +66,10 @@ class Source:
             raise UsageError(f"--model {self.name} has no weights for {min(missing)}; pass a whole language model")
         model.to(device)
         if self.quantization is not None:
-            quantized.unpack(model.requires_grad_(False), keeps_codes)
+            try:
+                quantized.unpack(model.requires_grad_(False), keeps_codes)
+            except ValueError as error:
+                raise UsageError(f"--model {self.name}: {error}") from error
             if getattr(model, "hf_quantizer", None) is not None:
                 raise self._not_trainable()
             model.requires_grad_(not keeps_codes)
