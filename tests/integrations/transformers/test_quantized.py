@@ -92,9 +92,11 @@ def test_an_export_with_experts_loads_back_and_exports_again(tmp_path, format, s
         assert error(again.get_parameter(key), weight) < (0.13 if format == "nvfp4" else 0.03), key
 
 
-def test_experts_that_were_loaded_without_their_global_scales_are_refused(tmp_path):
+@pytest.mark.parametrize("skip", [(), "*.self_attn"])
+def test_experts_that_were_loaded_without_their_global_scales_are_refused(tmp_path, skip):
     pytest.importorskip("compressed_tensors")
-    export(source := built("moe"), tmp_path, "nvfp4", expert_codes=True)
+    ottava.convert(source := built("moe"), "nvfp4", skip)
+    export(source, tmp_path, expert_codes=True)
     config = config_in(tmp_path)
     del config["quantization_config"]["config_groups"]["group_1"]  # as others publish it
     (tmp_path / "config.json").write_text(json.dumps(config))

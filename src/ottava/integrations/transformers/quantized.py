@@ -33,7 +33,7 @@ def unpack(model: nn.Module, keeps_codes: bool) -> set[nn.Module]:
     if fp8:
         _unpack_fp8(owner, fp8, keeps_codes)
     elif is_compressed and all(map(_is_float_linear, compressed)) and not hasattr(owner, "transform_config"):
-        _check_experts_are_scaled(owner, compressed)
+        _check_experts_are_scaled(owner)
         _unpack_compressed(owner, compressed)
     else:
         compressed, is_compressed = [], False
@@ -112,12 +112,10 @@ def _only_experts_were_compressed(owner: Any) -> bool:
     return is_compressed and all(parameter.element_size() > 1 for parameter in owner.parameters())
 
 
-def _check_experts_are_scaled(owner: Any, layers: list[Any]) -> None:
+def _check_experts_are_scaled(owner: Any) -> None:
     """The loader drops the global scales of NVFP4 experts. Their largest value is then that of a code times E4M3's."""
-    if not any(hasattr(layer, "weight_global_scale") for layer in layers):
-        return
     for name, module in owner.named_modules():
-        if is_foreign_experts(module) and module.down_proj[0].abs().max() > E4M3.max:
+        if is_foreign_experts(module) and not module.down_proj.is_meta and module.down_proj[0].abs().max() > E4M3.max:
             raise ValueError(
                 f"transformers has loaded {name} without its global scales of NVFP4, and so with wrong values; "
                 "start from a checkpoint whose experts are in FP8 or 16 bits"
