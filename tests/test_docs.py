@@ -85,7 +85,7 @@ def test_the_readme_converts_a_pretrained_model():
     (block,), namespace = [block for block in blocks("README.md", "python") if HUB in block], {}
     with ottava.explain() as report:
         exec(block, namespace)
-    assert report.backends("fusion") == {"shared"} and report.backends("linear_cross_entropy")
+    assert report.backends("sharing") == {"shared"} and report.backends("linear_cross_entropy")
 
 
 @pytest.mark.slow

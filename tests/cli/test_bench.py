@@ -46,4 +46,4 @@ def test_bench_trains_a_converted_model_beside_the_plain_one(capsys, monkeypatch
         assert cli.main(["bench", "--only", "model/llama-1b/block", "--lib", "ottava,torch", "--json"]) == 0
     results = json.loads(capsys.readouterr().out)
     assert results["ottava"]["model/llama-1b/block"]["ms"] > 0 and results["torch"]["model/llama-1b/bf16"]["ms"] > 0
-    assert report.backends("fusion") == {"shared"}
+    assert report.backends("sharing") == {"shared"}

@@ -167,7 +167,8 @@ def frozen(sm, name):
 def loss(sm, name):
     for softcap in (None, 30.0):
         hidden, weight = empty(300, 256).requires_grad_(), empty(50257, 256).requires_grad_()
-        with under(name), ottava.force(gemm="torch" if name == "none" else "triton"):  # meta tensors take no `out`
+        backend = "torch" if name == "none" else "triton" if GPUS[sm].has_fp8 else "decoded"
+        with under(name), ottava.force(gemm=backend):  # cuBLASLt takes no `out` of meta tensors
             te.linear_cross_entropy(hidden, weight, empty(300, dtype=torch.int64), softcap=softcap).backward()
     return {"summary", "rescale", "cast_hopper" if (sm, name) == (90, "block") else "cast"}
 

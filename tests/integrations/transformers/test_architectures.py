@@ -107,7 +107,7 @@ def test_a_vision_language_model(device, kind):
     for padding in {}, padded(ids, "right"):
         report = compared(ours, theirs, ids, **inputs, **padding)
         assert sum(calls for decision, calls in report.calls.items() if decision.op == "attention") == 4
-        assert report.backends("fusion") == {"shared"}
+        assert report.backends("sharing") == {"shared"}
     assert_same_generation(ours, theirs, ids, **inputs)
 
 
@@ -141,5 +141,5 @@ def test_a_pretrained_model_keeps_its_perplexity(device):
         assert not ottava.convert(model, "bf16").unfused
         with ottava.explain() as report:
             got = model(ids, labels=ids).loss.exp().item()
-    assert all(report.backends(op) for op in ("fusion", "attention", "linear_cross_entropy"))
+    assert all(report.backends(op) for op in ("sharing", "attention", "linear_cross_entropy"))
     assert got == pytest.approx(want, rel=1e-4) and want < 30

@@ -23,7 +23,7 @@ VARIANTS = [(kind, {}) for kind in FUSED] + [
 
 
 def fusions(report):
-    return {(decision.problem, decision.backend) for decision in report if decision.op == "fusion"}
+    return {(decision.problem, decision.backend) for decision in report if decision.op == "sharing"}
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
@@ -65,7 +65,7 @@ def test_a_recipe_is_as_accurate_fused_as_apart(device, kind, recipe):
     ours, theirs = pair(kind, device, RECIPES[recipe](), initializer_range=0.05)
     apart, ids = copy.deepcopy(ours), tokens(device)
     want, fused = trained(theirs, ids), trained(ours, ids)
-    with ottava.force(fusion="apart"):
+    with ottava.force(sharing="apart"):
         alone = trained(apart, ids)
     for name in "logits", "model.layers.0.self_attn.k_proj.weight", "model.layers.0.mlp.up_proj.weight":
         assert 1e-3 < error(fused[name], want[name]) < 1.5 * error(alone[name], want[name])
@@ -171,7 +171,7 @@ def test_the_monitor_sees_each_linear_and_changes_nothing(device):
     unwatched, fused, apart = trained(model, ids), ottava.Monitor(model), ottava.Monitor(model, "*.k_proj")
     with fused:
         assert_identical(trained(model, ids), unwatched)
-    with apart, ottava.force(fusion="apart"):
+    with apart, ottava.force(sharing="apart"):
         trained(model, ids)
     assert len(fused.read()) == 14 * 3 and len(apart.read()) == 2 * 3
     for key, statistics in apart.read().items():  # blocks of 32 never hold rows or columns of two linears here
@@ -182,7 +182,7 @@ def test_delayed_scales_that_were_fitted_apart_carry_over(device):
     (model, _), ids = pair("llama", device, RECIPES["delayed"]()), tokens(device)
     attention = model.model.layers[0].self_attn
     attention.v_proj.weight.data *= 50
-    with ottava.force(fusion="apart"):
+    with ottava.force(sharing="apart"):
         trained(model, ids)
     with ottava.Monitor(attention) as monitor:
         trained(model, ids)
@@ -267,7 +267,7 @@ def test_converting_again_at_depth_1_gives_back_all_but_the_gemms(device):
     ottava.convert(model, "bf16", depth=1)
     with ottava.explain() as report:
         assert_close(trained(model, ids), trained(theirs, ids))
-    assert not any(report.backends(op) for op in ("attention", "fusion", "norm", "linear_cross_entropy"))
+    assert not any(report.backends(op) for op in ("attention", "sharing", "norm", "linear_cross_entropy"))
     assert model.config._attn_implementation == "eager"
 
 

@@ -135,7 +135,7 @@ def under_fsdp(folder):
         reports += [] if convert_first else [ottava.convert(model, "bf16")]
         with ottava.explain() as ran:
             models.assert_close(results(model), want, 2e-4)
-        assert ran.backends("fusion") == {"shared"}
+        assert ran.backends("sharing") == {"shared"}
     assert reports[0] == reports[1] and "loss" in reports[0].fused and not reports[0].unfused
 
 

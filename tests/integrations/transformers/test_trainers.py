@@ -42,7 +42,7 @@ def watched():
 
 def assert_ran(report, recipe, shared=True, loss=True, experts=False):
     """`shared` is whether q, k and v are one GEMM in every layer, as are gate and up. Otherwise none are."""
-    assert report.backends("fusion") == {"shared"} if shared else "shared" not in report.backends("fusion")
+    assert report.backends("sharing") == {"shared"} if shared else "shared" not in report.backends("sharing")
     assert not shared or (report.backends("heads") and report.backends("heads_grad"))
     assert all(report.backends(op) for op in ("attention", "attention_grad", "norm"))
     assert bool(report.backends("linear_cross_entropy")) == loss

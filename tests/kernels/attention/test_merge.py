@@ -73,6 +73,6 @@ if __name__ == "__main__":
         "sinks",
         "sink_shares",
         "summary",
-        "cross_entropy_grad",
+        "cast",
     ]
     assert not any(kernel.stack for kernel in built), built

@@ -124,7 +124,7 @@ def _unfit_after_loading(module: nn.Module, incompatible_keys: object) -> None:
 
 
 # Dynamo cannot give a module a state. Without delayed scales one serves all, and so the layers share their graph.
-_STAND_IN = LayerState(None, ("gate_up_proj", "down_proj"), experts=1)
+_STAND_IN = LayerState.stand_in(("gate_up_proj", "down_proj"), experts=1)
 
 
 def _state_for(module: nn.Module, experts: int) -> LayerState:

@@ -209,9 +209,15 @@ def watch(model: nn.Module) -> None:
 def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     positions, documents = kwargs.get("position_ids"), Documents.given(kwargs)
     may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and documents is None
+    may_pack = may_pack and not _has_masks(kwargs)
     said = _fetch(model, positions) if may_pack else None, documents, bool(kwargs.get("output_attentions"))
     _forget_call(model, args, None)  # no hook runs after a `KeyboardInterrupt`
     _running.call = _Call(model, _running.call, *said)
+
+
+def _has_masks(kwargs: dict[str, Any]) -> bool:
+    """Whether `generate` has made the masks ahead of this call. It does so for a model that must compile whole."""
+    return isinstance(kwargs.get("attention_mask"), Mask | dict)
 
 
 @torch.compiler.disable

@@ -11,6 +11,7 @@ from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration, unquanti
 from ottava.common.recipe import CustomRecipe, Recipe
 from ottava.pytorch.linear.weights import WeightCache, WgradQueue
 from ottava.pytorch.parallel.placements import Spread
+from ottava.pytorch.scaling import roster
 from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
 from ottava.pytorch.scaling.replay import ReplayLog
 from ottava.pytorch.scaling.scopes import Scope
@@ -51,6 +52,13 @@ class LayerState:
         self.cache, self.queue = WeightCache(), WgradQueue()
         self._custom: _Answers | None = None
         living.add(self)
+
+    @classmethod
+    def stand_in(cls, linears: tuple[str, ...] = ("",), experts: int | None = None) -> "LayerState":
+        """A state that only finds plans. It is no layer, so ranks leave it out of their reductions of amaxes."""
+        state = cls(None, linears, experts)
+        del roster.living[id(state.delayed)]
+        return state
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

@@ -21,7 +21,7 @@ from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.tensor.quantized import dequantized
 
 _STAND_IN = 1024.0  # see `_shares`. In FP16, probabilities down to 6e-8 then keep all their bits
-_STATELESS = LayerState()  # for `linear_cross_entropy`, which is no layer
+_STATELESS = LayerState.stand_in()  # for `linear_cross_entropy`, which is no layer
 
 
 def ambient_plan(state: LayerState = _STATELESS) -> LinearPlan:

@@ -117,7 +117,7 @@ class _Problem(NamedTuple):
 
 
 _dispatcher = Dispatcher(
-    "fusion",
+    "sharing",
     [
         Backend("shared", lambda: True, lambda problem, _: problem.obstacle and f"cannot, as {problem.obstacle}"),
         Backend("apart", lambda: False),
