@@ -50,7 +50,8 @@ def _started(result: Tensor) -> Pending:
 
 
 def all_gather(x: Tensor, ranks: Ranks) -> Pending:
-    if x.is_cuda and dist.get_backend(internals.process_group(ranks.name)) == "gloo":  # torch's op would crash there
+    """Over gloo it is an all-to-all. There torch's op crashes on GPU tensors, and two at once can corrupt the heap."""
+    if x.is_cpu or dist.get_backend(internals.process_group(ranks.name)) == "gloo":
         arrival = all_to_all(x.expand(ranks.size, *x.shape), ranks)
         return lambda: arrival().flatten(0, 1)
     return _started(_ops.all_gather_into_tensor(x.contiguous(), ranks.size, ranks.name))
