@@ -133,6 +133,54 @@ def test_buffers_and_returned_bias(device):
     assert error(torch.cat([part + bias for part, bias in zip(y.split(SIZES), biases)]), want["out"]) < 1e-6
 
 
+@pytest.mark.parametrize("chosen", [None, "block"])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_buffers_keep_the_rows_of_no_expert(device, chosen, as_tensor):
+    layer, x = grouped(device), tokens(device, 60).view(3, 20, 40)
+    sizes = torch.tensor(SIZES, device=device) if as_tensor else SIZES
+    want, out, dx = run(layer, x, chosen), x.new_full((60, 24), 7), x.new_full((60, 40), 9)
+    want["out"].view(60, 24)[50:], want["x"].view(60, 40)[50:] = 7, 9
+    got = run(layer, x, chosen, sizes, out=out, dgrad_out=dx)
+    assert_identical(got, want)
+    assert_identical((out, dx), (want["out"].view(60, 24), want["x"].view(60, 40)))
+    with under(chosen):
+        y = layer(x.requires_grad_(), sizes, out=out, dgrad_out=dx)
+    assert y.data_ptr() == out.data_ptr() and torch.autograd.grad(y.sum(), x)[0].data_ptr() == dx.data_ptr()
+
+
+def test_buffers_have_the_dtype_of_autocast(device):
+    layer, x = grouped(device), tokens(device, 60)
+    dx = x.new_zeros(60, 40, dtype=torch.bfloat16)
+
+    def call(x, **buffers):
+        with torch.autocast(device.type, torch.bfloat16):
+            return layer(x, SIZES, **buffers)
+
+    want = step(layer, x, call=call)
+    assert_identical(step(layer, x, call=lambda x: call(x, dgrad_out=dx)), want)
+    assert_identical(dx.float(), want["x"])
+    with pytest.raises(ValueError, match=r"out is \(\(60, 24\), torch.float32.*bfloat16"):
+        call(x, out=x.new_zeros(60, 24))
+
+
+def test_a_single_bias_is_returned_as_it_is(device):
+    layer = grouped(device, single_grouped_bias=True, return_bias=True)
+    assert layer(tokens(device), SIZES)[1] is layer.bias and layer.bias.shape == (4, 24)
+
+
+def test_the_order_of_parameters_and_optimizer_state_in_another(device):
+    """Transformer Engine alternates weights and biases, and optimizers store their state by position."""
+    layer = grouped(device)
+    assert [name for name, _ in layer.named_parameters()] == [f"{s}{i}" for s in ("weight", "bias") for i in range(4)]
+    run(layer, tokens(device))
+    theirs = te.optimizers.FusedAdam([getattr(layer, f"{s}{i}") for i in range(4) for s in ("weight", "bias")])
+    theirs.step()
+    ours = te.optimizers.FusedAdam(layer.parameters())
+    with pytest.raises(ValueError, match=r"exp_avg has shape \(24,\), but its parameter has \(24, 40\)"):
+        ours.load_state_dict(theirs.state_dict())
+    assert not ours.state
+
+
 def test_strided_inputs_autocast_and_second_backward(device):
     layer, x = grouped(device), torch.randn(40, 100, device=device).T[::2].requires_grad_()
     with torch.autocast(device.type, torch.bfloat16), under("block"):

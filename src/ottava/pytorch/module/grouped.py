@@ -13,6 +13,7 @@ from ottava.pytorch.linear import calls, node
 from ottava.pytorch.linear.calls import Sizes
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module import buffers
 from ottava.pytorch.module.base import ParameterNames, TransformerEngineBaseModule, without_biases
 from ottava.pytorch.module.parameters import NORMAL, Init, Placement, placement, sharded
 from ottava.pytorch.module.settings import Names
@@ -165,24 +166,20 @@ class GroupedLinear(ExpertLinears):
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
     ) -> Any:
-        """`y`, `[..., out_features]`; or with `return_bias`, `y` without its biases and a list of the biases.
+        """`y`, `[..., out_features]`; or with `return_bias`, `y` without its biases and the biases.
 
-        `m_splits` holds each expert's number of rows. Any rows left over give zeros, and get zero gradients.
+        Those are a list, or with `single_grouped_bias` the one parameter. `m_splits` holds each expert's number of
+        rows. Any rows left over give zeros and get zero gradients, but in `out` and `dgrad_out` they stay as they are.
         """
         for label, buffer, columns in (("out", out, self.out_features), ("dgrad_out", dgrad_out, self.in_features)):
             if buffer is not None:
-                _check_buffer(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
+                buffers.check(label, buffer, inp, columns, compute_dtype(inp, (self.in_features,), ()))
         chain, tensors = Chain((Stage(saves_input=self.save_original_input),)), self._stage_inputs()
         applied = without_biases(tensors) if self.return_bias else tensors
         inputs = Inputs(inp, (applied,), out=out, dgrad_out=dgrad_out)
-        y: Any = calls.run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
+        run = calls.run if out is None and dgrad_out is None else buffers.run
+        y: Any = run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
         if not self.return_bias:
             return y
-        biases = tensors.biases or (y.new_empty(0),) * self.num_gemms
-        return y, [bias.to(y.dtype) for bias in (biases[0] if biases[0].ndim == 2 else biases)]
-
-
-def _check_buffer(name: str, buffer: Tensor, inp: Tensor, columns: int, dtype: torch.dtype) -> None:
-    needed = (inp.numel() // inp.shape[-1], columns), dtype, inp.device
-    if (found := (tuple(buffer.shape), buffer.dtype, buffer.device)) != needed or buffer.requires_grad:
-        raise ValueError(f"{name} is {found}; pass a buffer that is {needed} and needs no gradient")
+        biases = [bias.to(y.dtype) for bias in tensors.biases or (y.new_empty(0),) * self.num_gemms]
+        return y, biases[0] if biases[0].ndim == 2 else biases
