@@ -47,6 +47,7 @@ def run(device):
         (lambda: te.NVFP4Quantizer(nvfp4_e4m3_max=256), ValueError, "nvfp4_e4m3_max=256 must be 448"),
         (lambda: te.NVFP4Quantizer(row_scaled_nvfp4=True, with_2d_quantization=True), ValueError, "no 2-D blocks"),
         (lambda: te.NVFP4Quantizer(row_scaled_nvfp4=True, with_amax_reduction=True), ValueError, "ranks could share"),
+        (lambda: recipe.CustomRecipe(print, quantization_alignment=0), ValueError, "quantization_alignment=0"),
         (lambda: Float8CurrentScaling(Format.E4M3), TypeError, "use_power_2_scales=.* must be of type bool"),
         (lambda: te.autocast(True, DelayedScaling()), TypeError, "calibrating is a DelayedScaling"),
         (lambda: te.autocast(recipe="fp8"), TypeError, "recipe='fp8' is not a recipe"),
@@ -110,6 +111,14 @@ def test_a_custom_recipe_can_rebuild_the_others(run, name, answer):
     roles = []
     assert_identical(run(recipe.CustomRecipe(lambda role: roles.append(role) or answer(role))), run(name))
     assert len(roles) == 10 and recipe.QuantizerRole("linear", "weight", "mlp.fc2") in roles
+
+
+@pytest.mark.parametrize("module", [te, te.quantization])
+def test_a_factory_finds_its_classes_beside_autocast(module):
+    assert (module.QuantizerRole, module.DelayedScalingRequest) == (recipe.QuantizerRole, recipe.DelayedScalingRequest)
+    assert isinstance(module.DelayedScalingRequest(), module.QuantizerRequest)
+    with pytest.raises(TypeError, match=r"gave QuantizerRequest\(\) for the input"):
+        recipe.CustomRecipe(lambda role: module.QuantizerRequest()).plan()
 
 
 def test_a_users_own_quantizer(device):

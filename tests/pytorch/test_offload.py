@@ -81,6 +81,7 @@ def test_a_write_to_a_saved_tensor_raises_as_without_offloading(device, smallest
 
 def test_manual_mode(device):
     context, synchronize, controller = te.get_cpu_offload_context(True, model_layers=1, manual_synchronization=True)
+    assert isinstance(controller, te.ManualOffloadSynchronizer)
     x, storages = torch.randn(4, 8, device=device, requires_grad=True), []
     with context:
         y = saving(x, storages)

@@ -47,6 +47,7 @@ __all__ = [
     "MXFP8BlockScaling",
     "NVFP4BlockScaling",
     "QParams",
+    "QuantizerRequest",
     "QuantizerRole",
     "Recipe",
 ]
@@ -452,7 +453,12 @@ class QuantizerRole:
 
 
 @dataclass(frozen=True)
-class DelayedScalingRequest:
+class QuantizerRequest:
+    """A factory's answer that asks the layer for a quantizer with state, in place of being one."""
+
+
+@dataclass(frozen=True)
+class DelayedScalingRequest(QuantizerRequest):
     """A factory's answer that asks for delayed scaling, with the state kept by the layer."""
 
     fp8_format: Format = Format.HYBRID
@@ -472,7 +478,12 @@ class CustomRecipe(Recipe):
     fp8_dpa: bool = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
-    quantization_alignment: int = 128
+    quantization_alignment: int = 128  # the multiple to which `Fp8Padding` pads
+
+    def __post_init__(self, interval: int, params_dtype: Any, device: Any) -> None:
+        alignment = self.quantization_alignment
+        _require(alignment > 0, "quantization_alignment", alignment, "must be at least 1")
+        super().__post_init__(interval, params_dtype, device)
 
     def plan(self, module_type: str = "linear", name: str = "") -> LinearPlan:
         _require(callable(self.qfactory), "qfactory", self.qfactory, "must be a function of a QuantizerRole")

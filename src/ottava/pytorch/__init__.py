@@ -26,7 +26,7 @@ from ottava.pytorch import (
 from ottava.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
 from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.constants import DType
-from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
+from ottava.pytorch.cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from ottava.pytorch.cross_entropy import linear_cross_entropy, parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
@@ -48,6 +48,9 @@ from ottava.pytorch.permutation import (
     moe_unpermute,
 )
 from ottava.pytorch.quantization import (
+    DelayedScalingRequest,
+    QuantizerRequest,
+    QuantizerRole,
     autocast,
     fp8_autocast,
     get_cudnn_version,
@@ -81,6 +84,7 @@ __all__ = [
     "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "DType",
+    "DelayedScalingRequest",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
@@ -99,12 +103,15 @@ __all__ = [
     "Linear",
     "MXFP8Quantizer",
     "MXFP8Tensor",
+    "ManualOffloadSynchronizer",
     "MoE",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
     "QuantizedTensor",
     "Quantizer",
+    "QuantizerRequest",
+    "QuantizerRole",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "SchemeQuantizer",

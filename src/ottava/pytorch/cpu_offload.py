@@ -12,7 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ottava.pytorch.runtime import internals
 
-__all__ = ["get_cpu_offload_context", "mark_not_offload"]
+__all__ = ["ManualOffloadSynchronizer", "get_cpu_offload_context", "mark_not_offload"]
 
 SMALLEST = 2**16  # bytes; a smaller copy costs more in latency than it frees
 SPARSEST = 8  # memory over this many times what a layer saved of it is someone else's buffer, which a copy cannot free
@@ -93,11 +93,11 @@ class _Saved(NamedTuple):
     view: _View | None = None
 
 
-class Offloader:
-    """The context to run each layer in. In manual mode, it is also the object that moves their activations."""
+class ManualOffloadSynchronizer:
+    """The context to run each layer in, and the object that moves their activations when it is told to."""
 
-    def __init__(self, offloaded: int | None, model_layers: int, stream: Any) -> None:
-        """The first `offloaded` layers move by themselves. None is manual mode."""
+    def __init__(self, offloaded: int, model_layers: int, stream: Any) -> None:
+        """Only what the first `offloaded` layers save can move."""
         self.offloaded, self.model_layers, self.stream = offloaded, model_layers, stream
         self.streams: dict[torch.device, Any] = {}
         # What each layer of the latest pass saved. Only autograd keeps it alive, so it goes when backward is done.
@@ -109,7 +109,7 @@ class Offloader:
             self.layers = []
         saved: _Layer = weakref.WeakValueDictionary()
         self.exits.append(contextlib.ExitStack())
-        if self.offloaded is None or len(self.layers) < self.offloaded:
+        if len(self.layers) < self.offloaded:
             self.exits[-1].enter_context(saved_tensors_hooks(functools.partial(self._pack, saved), self._unpack))
         self.layers.append(saved)
 
@@ -121,21 +121,6 @@ class Offloader:
     @property
     def inside_context(self) -> bool:
         return bool(self.exits)
-
-    def synchronize(self, output: Any) -> Any:
-        """After a layer, start offloading it and free the one before, which backward reloads on reaching `output`."""
-        if self.offloaded is None:
-            return output
-        if not self.layers:
-            raise RuntimeError("no layer has run in the offloading context; pass each one's output after running it")
-        self.start_offload_layer(len(self.layers) - 1)
-        if len(self.layers) > 1:
-            self.release_activation_forward_gpu_memory(len(self.layers) - 2)
-            earlier = self.layers[-2]
-            for tensor in internals.nested_leaves(output):
-                if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                    tensor.register_hook(lambda grad: self._each(earlier, _Memory.reload))
-        return output
 
     def start_offload_layer(self, layer_id: int) -> None:
         self._each(self._layer(layer_id), _Memory.offload)
@@ -188,6 +173,23 @@ class Offloader:
         return torch.empty(0, dtype=dtype, device=memory.device).set_(memory.storage, offset, shape, strides)
 
 
+class _Automatic(ManualOffloadSynchronizer):
+    """Makes the calls of manual mode itself, as each layer's output passes by."""
+
+    def synchronize(self, output: Any) -> Any:
+        """After a layer, start offloading it and free the one before, which backward reloads on reaching `output`."""
+        if not self.layers:
+            raise RuntimeError("no layer has run in the offloading context; pass each one's output after running it")
+        self.start_offload_layer(len(self.layers) - 1)
+        if len(self.layers) > 1:
+            self.release_activation_forward_gpu_memory(len(self.layers) - 2)
+            earlier = self.layers[-2]
+            for tensor in internals.nested_leaves(output):
+                if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
+                    tensor.register_hook(lambda grad: self._each(earlier, _Memory.reload))
+        return output
+
+
 def get_cpu_offload_context(
     enabled: bool = False,
     num_layers: int = 1,
@@ -207,10 +209,13 @@ def get_cpu_offload_context(
     """
     if enabled and offload_weights:
         raise NotImplementedError("offload_weights=True is not implemented; pass False")
-    if not (enabled and offload_activations):
-        idle = Offloader(0, model_layers, None)
-        return (idle, idle.synchronize, idle) if manual_synchronization else (contextlib.nullcontext(), lambda x: x)
-    if not (manual_synchronization or 0 <= num_layers < model_layers):
+    offloads = enabled and offload_activations
+    if manual_synchronization:
+        manual = ManualOffloadSynchronizer(model_layers if offloads else 0, model_layers, offload_stream)
+        return manual, lambda output: output, manual
+    if not offloads:
+        return contextlib.nullcontext(), lambda output: output
+    if not 0 <= num_layers < model_layers:
         raise ValueError(f"num_layers={num_layers} must be at least 0 and below model_layers={model_layers}")
-    offloader = Offloader(None if manual_synchronization else num_layers, model_layers, offload_stream)
-    return (offloader, offloader.synchronize, offloader)[: 2 + manual_synchronization]
+    automatic = _Automatic(num_layers, model_layers, offload_stream)
+    return automatic, automatic.synchronize

@@ -3,11 +3,14 @@
 from typing import Any
 
 from ottava.common.hardware import Hardware
-from ottava.common.recipe import Recipe
+from ottava.common.recipe import DelayedScalingRequest, QuantizerRequest, QuantizerRole, Recipe
 from ottava.kernels.runtime.device import default_device, hardware_of
 from ottava.pytorch.scaling.autocast import autocast, get_default_recipe
 
 __all__ = [
+    "DelayedScalingRequest",
+    "QuantizerRequest",
+    "QuantizerRole",
     "autocast",
     "check_fp8_block_scaling_support",
     "check_fp8_support",

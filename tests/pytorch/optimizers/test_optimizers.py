@@ -206,6 +206,16 @@ def test_a_loss_scaler_skips_on_the_device(backend):
     assert error(params[0], twins[0]) < 2e-7
 
 
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"master_weights": True, "exp_avg_dtype": FP16}])
+def test_a_loss_scaler_leaves_unscaled_gradients(backend, options):
+    (param,) = parameters(backend, BF16, shapes=[(5,)])
+    optimizer, scaler = FusedAdam([param], capturable=True, **options), torch.amp.GradScaler(backend.type)
+    scaler.scale(param.float().sum() * 3).backward()
+    assert (param.grad == 3 * 65536).all()
+    scaler.step(optimizer)
+    assert (param.grad == 3).all()
+
+
 @pytest.mark.parametrize("capturable", [False, True])
 def test_empty_groups_count_the_steps_that_others_take(device, capturable):
     params = parameters(device, shapes=[(5,)])
