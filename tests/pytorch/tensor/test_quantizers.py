@@ -107,6 +107,42 @@ def test_quantizing_into_an_empty_tensor(device, quantizer):
         assert_identical(both_values(out), both_values(quantizer(want)))
 
 
+def test_the_noop_flag_is_read_on_the_device(device, quantizer):
+    x = torch.randn(40, 72, device=device)
+    q = quantizer(x)
+    for flag, want in ((1.0, x), (0.0, -3 * x)):
+        assert q.quantize_(-3 * x, noop_flag=torch.full((1,), flag, device=device)) is q
+        assert_identical(both_values(q), both_values(quantizer(want)))
+    with pytest.raises(ValueError, match=r"noop_flag is of shape \(2,\)"):
+        q.quantize_(x, noop_flag=x[0, :2])
+    assert_identical(both_values(q), both_values(quantizer(-3 * x)))
+
+
+def test_the_host_never_reads_the_noop_flag(device, quantizer):
+    """Meta tensors have no values to read."""
+    x, flag = torch.empty(40, 72, device="meta"), torch.empty(1, device="meta")
+    q = quantizer.make_empty(x.shape, device=device).to("meta")
+    assert q.quantize_(x, noop_flag=flag) is q
+
+
+def test_a_skipped_cast_leaves_the_quantizers_state(device):
+    x, (scale, amax, peak) = torch.randn(8, 32, device=device), torch.ones(3, 1, device=device)
+    current = te.Float8CurrentScalingQuantizer(E4M3, device, scale=scale, amax=amax)
+    for quantizer in (current, te.Float8Quantizer(scale, peak, E4M3)):
+        quantizer.make_empty(x.shape, device=device).quantize_(9 * x, noop_flag=torch.ones(1, device=device))
+    assert scale == amax == peak == 1
+
+
+def test_nvfp4_takes_the_keywords_of_2_21(device):
+    x, quantizer = torch.randn(16, 32, device=device), te.NVFP4Quantizer(scale_dtype=E4M3, nvfp4_e4m3_max=0)
+    assert_identical(both_values(quantizer(x)), both_values(te.NVFP4Quantizer(nvfp4_e4m3_max=448)(x)))
+    assert not te.NVFP4Quantizer(te.DType.kFloat4E2M1, False).rowwise_usage
+    with pytest.raises(TypeError, match="pass scale_dtype, and what follows it, by keyword"):
+        te.NVFP4Quantizer(te.DType.kFloat4E2M1, E4M3, True, False)
+    with pytest.raises(ValueError, match=r"scale_dtype=.* must be DType\.kFloat8E4M3"):
+        te.NVFP4Quantizer(scale_dtype=E5M2)
+
+
 def test_out_must_match(device):
     out, x = te.MXFP8Quantizer(E4M3).make_empty((32, 32), device=device), torch.randn(32, 32, device=device)
     with pytest.raises(ValueError, match="holds e4m3/1x32 e8m0, not e5m2/1x32"):

@@ -67,7 +67,7 @@ fp8_model_init = quantized_model_init
 
 
 def empty_weight(method: Method, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> nn.Parameter:
-    return nn.Parameter(class_for(method.casts)(method.empty(shape, dtype, device), method, shape, dtype))
+    return nn.Parameter(class_for(method.casts).of(method.empty(shape, dtype, device), method, shape, dtype))
 
 
 class InitialValue:

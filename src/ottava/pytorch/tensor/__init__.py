@@ -1,5 +1,11 @@
 """Quantizers, and the tensors that they make."""
 
+from ottava.pytorch.tensor.fields import (
+    Float8BlockwiseQTensorStorage,
+    Float8TensorStorage,
+    MXFP8TensorStorage,
+    NVFP4TensorStorage,
+)
 from ottava.pytorch.tensor.quantized import (
     Float8BlockwiseQTensor,
     Float8Tensor,
@@ -18,20 +24,28 @@ from ottava.pytorch.tensor.quantizers import (
     Quantizer,
     SchemeQuantizer,
 )
+from ottava.pytorch.tensor.storage import QuantizedTensorStorage, prepare_for_saving, restore_from_saved
 
 __all__ = [
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
+    "Float8BlockwiseQTensorStorage",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8Tensor",
+    "Float8TensorStorage",
     "HybridQuantizer",
     "IdentityQuantizer",
     "MXFP8Quantizer",
     "MXFP8Tensor",
+    "MXFP8TensorStorage",
     "NVFP4Quantizer",
     "NVFP4Tensor",
+    "NVFP4TensorStorage",
     "QuantizedTensor",
+    "QuantizedTensorStorage",
     "Quantizer",
     "SchemeQuantizer",
+    "prepare_for_saving",
+    "restore_from_saved",
 ]

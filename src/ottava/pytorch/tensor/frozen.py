@@ -21,7 +21,7 @@ class FrozenWeight(QuantizedTensor):
     @classmethod
     def cast(cls, weight: Tensor, scheme: Scheme) -> "FrozenWeight":
         method = Method(both_ways(scheme), columnwise=False)
-        return cls(method.apply(weight.detach().reshape(-1, weight.shape[-1])), method, weight.shape, weight.dtype)
+        return cls.of(method.apply(weight.detach().reshape(-1, weight.shape[-1])), method, weight.shape, weight.dtype)
 
     @classmethod
     def of_blocks(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> "FrozenWeight":
@@ -31,7 +31,7 @@ class FrozenWeight(QuantizedTensor):
         scale, scales = torch.zeros_like(grid, device=codes.device), scales.flatten(0, -2)
         scale[: scales.shape[0], : scales.shape[1]] = scales
         copy = Quantized(codes.detach().reshape(rows, columns).contiguous(), scale, None, BLOCKS)
-        return cls(CastResult(copy), Method(both_ways(BLOCKS), columnwise=False), codes.shape, dtype)
+        return cls.of(CastResult(copy), Method(both_ways(BLOCKS), columnwise=False), codes.shape, dtype)
 
     def as_experts(self, treatment: Any) -> Copies | None:
         """The copies that the grouped GEMMs take of this stack, or None if it must be cast afresh."""

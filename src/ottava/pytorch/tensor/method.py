@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ottava.common.formats import Casts, Scheme
+from ottava.common.formats import Casts, Element, Scheme
 from ottava.kernels.operands import CastResult, Quantized, Request, ScaleInputs
+from ottava.pytorch.constants import ELEMENTS, TE_DType
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, dequantize, empty_result, measure
 
@@ -28,6 +29,7 @@ class Method(NamedTuple):
     process_group: ProcessGroup | None = None  # max-reduce the measured amax over these ranks
     scale_out: Tensor | None = None  # `[1]`: where current scaling leaves its multiplier
     amax_out: Tensor | None = None  # `[1]`: where it leaves its amax
+    unpadded: bool = False  # the copies are a caller's buffers, without the padding or alignment that kernels need
 
     def is_stateless(self) -> bool:
         """Whether the schemes say it all: it reads and writes no tensor of a quantizer's, and needs no other rank."""
@@ -51,8 +53,19 @@ class Method(NamedTuple):
         )
         return _in_te_layout(empty_result(template, request, ScaleInputs(rowwise, columnwise)))
 
+    def padded(self, copies: CastResult, shape: Sequence[int]) -> CastResult:
+        """These copies of a tensor of this shape, in new memory if kernels cannot take them where they lie."""
+        if not self.unpadded:
+            return copies
+        padded = self.empty(shape, torch.float32, tensors_of(copies)[0].device)
+        for tensor in tensors_of(padded):
+            _computable(tensor).zero_()
+        return _copy_corners(padded, copies)
+
     def apply(self, x: Tensor, into: CastResult | None = None) -> CastResult:
         """The copies of the matrix `x`, written to `into` if that is given."""
+        if self.unpadded and into is not None:
+            return _copy_corners(into, self._replace(unpadded=False).apply(x, self.padded(into, x.shape)))
         if self.casts.chained and self.columnwise and self.casts.rowwise is not None:
             return self._apply_chained(x, into)
         request = self.request()
@@ -65,6 +78,20 @@ class Method(NamedTuple):
             if copy is not None and copy.amax is not None and amax is not None:
                 copy.amax.copy_(amax)
         return cast(x, request, scale_inputs, self.amax, into)
+
+    def apply_unless(self, noop_flag: Tensor, x: Tensor, into: CastResult) -> None:
+        """`apply`, undone on the device if the one element of `noop_flag` is non-zero. Nothing waits for that."""
+        if not isinstance(noop_flag, Tensor) or noop_flag.numel() != 1:
+            found = f"of shape {tuple(noop_flag.shape)}" if isinstance(noop_flag, Tensor) else repr(noop_flag)
+            raise ValueError(f"noop_flag is {found}; pass a tensor of one element")
+        if noop_flag.device != x.device and not noop_flag.is_cpu:
+            raise ValueError(f"noop_flag is on {noop_flag.device} but the tensor is on {x.device}; move it there")
+        state = [tensor for tensor in (self.amax, self.scale_out, self.amax_out) if tensor is not None]
+        written = [_computable(tensor) for tensor in (*tensors_of(into), *state)]
+        skips, before = noop_flag.reshape(()) != 0, [tensor.clone() for tensor in written]
+        self.apply(x, into)
+        for now, old in zip(written, before):
+            now.copy_(torch.where(skips, old, now))
 
     def _scale_inputs(self, x: Tensor, request: Request) -> ScaleInputs:
         given = self.known_amax if self.scale is None else self.scale
@@ -102,6 +129,36 @@ class Method(NamedTuple):
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     """The rows and columns of a tensor whose leading dimensions are flattened."""
     return math.prod(shape[:-1]), shape[-1] if shape else 1
+
+
+def tensors_of(copies: CastResult) -> list[Tensor]:
+    """The inner tensors: the codes, scales and amax of each copy, and any plain matrix."""
+    parts = [
+        part for copy in (copies.rowwise, copies.columnwise) if copy for part in (copy.data, copy.scale, copy.amax)
+    ]
+    return [tensor for tensor in (*parts, copies.plain) if tensor is not None]
+
+
+def element_of(name: str, dtype: Any, bits: int) -> Element:
+    """The element of so many bits that the argument `name` names, as a `DType` or as a dtype of torch."""
+    element = ELEMENTS.get(TE_DType.get(dtype, dtype))
+    if element is None or element.bits != bits:
+        choices = " or ".join(f"DType.{key.name}" for key, value in ELEMENTS.items() if value.bits == bits)
+        raise ValueError(f"{name}={dtype!r} must be {choices}")
+    return element
+
+
+def _computable(tensor: Tensor) -> Tensor:
+    """Codes and microscales as bytes, since torch has few ops for their own dtypes."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _copy_corners(target: CastResult, source: CastResult) -> CastResult:
+    """`target`, filled from `source`, which holds the same copies with other padding."""
+    for ours, theirs in zip(tensors_of(target), tensors_of(source), strict=True):
+        corner = tuple([slice(min(sizes)) for sizes in zip(ours.shape, theirs.shape)])
+        _computable(ours)[corner].copy_(_computable(theirs)[corner])
+    return target
 
 
 def _blank_amax(scheme: Scheme | None, rows: int, device: torch.device) -> Tensor | None:

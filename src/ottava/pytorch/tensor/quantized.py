@@ -1,42 +1,69 @@
 """`QuantizedTensor`: quantized copies behind the shape and dtype of the tensor that they stand for."""
 
 import copy as copying
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ottava.common.formats import TENSOR, Casts, Scheme, ceil_div
+from ottava.common.formats import TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import CastResult, Quantized
-from ottava.pytorch.constants import DType, TE_DType
-from ottava.pytorch.functional.cast import dequantize
 from ottava.pytorch.functional.copies import Copies, FromRowwise, Mirrored, Needs, Slot, copies
-from ottava.pytorch.functional.transpose import SYMMETRIC, transposed
+from ottava.pytorch.functional.transpose import SYMMETRIC
 from ottava.pytorch.parallel import shards
 from ottava.pytorch.runtime import internals, tape, tree
-from ottava.pytorch.runtime.checks import check_float
+from ottava.pytorch.runtime.checks import Device, check_float, device_or_default
 from ottava.pytorch.tensor import accumulation, drafts, stored
-from ottava.pytorch.tensor.method import Method, matrix_shape
+from ottava.pytorch.tensor.fields import (
+    Float8BlockwiseQTensorStorage,
+    Float8TensorStorage,
+    MXFP8TensorStorage,
+    NVFP4TensorStorage,
+)
+from ottava.pytorch.tensor.method import Method, matrix_shape, tensors_of
 from ottava.pytorch.tensor.shard import WeightShard, Whole, travels_as_codes
+from ottava.pytorch.tensor.storage import QuantizedTensorStorage
 from ottava.pytorch.tensor.views import aliasing, through_high_precision
 
 aten = torch.ops.aten
-Side = Literal["rowwise", "columnwise"]
 
 
-class QuantizedTensor(Tensor):
+class QuantizedTensor(Tensor, QuantizedTensorStorage):
     """Ordinary ops dequantize it, and in-place ones quantize the result again. Gradients pass straight through.
 
     `detach`, and a `view` that keeps the last dimension, share its storage. Any other view is a `DecodedView`.
     """
 
-    copies: CastResult
-    method: Method
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        requires_grad: bool = False,
+        device: Device = None,
+        **fields: Any,
+    ) -> Self:
+        """`fields` are the keywords of the storage class. `QuantizedTensor` itself has none, and holds plain zeros."""
+        check_float("dtype", dtype)
+        if cls is QuantizedTensor and not fields:
+            zeros = torch.zeros(matrix_shape(shape), dtype=dtype, device=device_or_default(device))
+            copies, method = CastResult(plain=zeros), Method(Casts())
+        else:
+            copies, method, _ = cls._adopt(torch.Size(shape), **fields)
+        self = cls.of(copies, method, shape, dtype)
+        if device is not None and torch.empty(0, device=device).device != self.device:
+            raise ValueError(f"device={device!r}, but the codes are on {self.device}; move them, or leave it out")
+        self.requires_grad_(requires_grad)
+        return self
 
-    def __new__(cls, copies: CastResult, method: Method, shape: Sequence[int], dtype: torch.dtype) -> "QuantizedTensor":
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Nothing is left to do: a tensor gets its device, and so its copies, in `__new__`."""
+
+    @classmethod
+    def of(cls, copies: CastResult, method: Method, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """The tensor that has these copies, which `method` has made."""
         first = copies.rowwise or copies.columnwise
         device = first.data.device if first else copies.plain.device  # type: ignore[union-attr]
         self = internals.wrapper_tensor(cls, shape, dtype=dtype, device=device)
@@ -49,27 +76,11 @@ class QuantizedTensor(Tensor):
             return StraightThrough.apply(self, lambda x: x._decoded(dtype))
         return self._decoded(dtype)
 
-    def _decoded(self, dtype: torch.dtype) -> Tensor:
-        """The values as an ordinary tensor, outside autograd. This is a read, so it ends any draft."""
-        drafts.end(self.copies)
-        return self._decoded_keeping_draft(dtype)
+    def quantize_(self, tensor: Tensor, *, noop_flag: Tensor | None = None) -> "QuantizedTensor":
+        """Overwrite the codes and scales with those of `tensor`, unless the one element of `noop_flag` is non-zero."""
+        return self.fill_from(tensor, self.method, noop_flag)
 
-    def _decoded_keeping_draft(self, dtype: torch.dtype) -> Tensor:
-        """The values for a view or a write. Neither is a read, so any draft goes on."""
-        (rows, columns), held = matrix_shape(self.shape), self.copies
-        if held.rowwise is not None:
-            matrix = dequantize(held.rowwise, columns, dtype)
-        elif held.plain is not None:
-            matrix = held.plain.to(dtype, copy=True)
-        else:
-            matrix = dequantize(held.columnwise, rows, dtype).T.contiguous()
-        return internals.reshaped(matrix, self.shape)
-
-    def quantize_(self, tensor: Tensor) -> "QuantizedTensor":
-        """Overwrite the codes and scales with those of `tensor`."""
-        return self.fill_from(tensor, self.method)
-
-    def fill_from(self, tensor: Tensor, method: Method) -> "QuantizedTensor":
+    def fill_from(self, tensor: Tensor, method: Method, noop_flag: Tensor | None = None) -> "QuantizedTensor":
         """Quantize `tensor` into every copy that this one holds, with the scale, amax and options of `method`."""
         if tensor.shape != self.shape or tensor.device != self.device:
             raise ValueError(
@@ -83,9 +94,13 @@ class QuantizedTensor(Tensor):
         if method is not self.method:
             own = self.method
             self.method = method = method._replace(
-                rowwise=own.rowwise, columnwise=own.columnwise, swizzled=own.swizzled
+                rowwise=own.rowwise, columnwise=own.columnwise, swizzled=own.swizzled, unpadded=own.unpadded
             )
-        method.apply(as_matrix(tensor.detach() if tensor.requires_grad else tensor), self.copies)
+        matrix = as_matrix(tensor.detach() if tensor.requires_grad else tensor)
+        if noop_flag is None:
+            method.apply(matrix, self.copies)
+        else:
+            method.apply_unless(noop_flag, matrix, self.copies)
         self._note_write()
         return self
 
@@ -93,22 +108,6 @@ class QuantizedTensor(Tensor):
         """Tell autograd of a write. It saves the inner tensors, which kernels write behind its back."""
         drafts.end(self.copies)
         torch.autograd.graph.increment_version([self, *tensors_of(self.copies)])
-
-    def update_usage(self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None) -> None:
-        """Drop a copy, or add one where it is the exact transpose of the other."""
-        rows = self.method.rowwise if rowwise_usage is None else rowwise_usage
-        columns = self.method.columnwise if columnwise_usage is None else columnwise_usage
-        if not (rows or columns):
-            raise ValueError("rowwise_usage and columnwise_usage are both False; keep at least one copy")
-        method = self.method._replace(rowwise=rows, columnwise=columns)
-        request, (height, width) = method.request(), matrix_shape(self.shape)
-        rowwise, columnwise, plain = self.copies.rowwise, self.copies.columnwise, self.copies.plain
-        self.copies = CastResult(
-            request.rowwise and (rowwise or _transposed(columnwise, height)),
-            request.columnwise and (columnwise or _transposed(rowwise, width)),
-            (self._decoded(self.dtype).view(height, width) if plain is None else plain) if request.plain else None,
-        )
-        self.method = method
 
     def satisfies(self, treatment: Treatment, columnwise: bool) -> bool:
         """Whether a GEMM can take these copies as they are, in place of those that `treatment` would make."""
@@ -118,7 +117,7 @@ class QuantizedTensor(Tensor):
                 copy and scheme and (copy.scheme.block, copy.scheme.hadamard) == (scheme.block, scheme.hadamard)
             )
 
-        if not isinstance(treatment, Casts):
+        if not isinstance(treatment, Casts) or self.method.unpadded:
             return False
         return fits(self.copies.rowwise, treatment.rowwise) and (
             not columnwise or fits(self.copies.columnwise, treatment.columnwise)
@@ -151,7 +150,7 @@ class QuantizedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         """`nn.Module.to` assigns this. Torch itself would move the shell and leave the copies behind."""
         if not isinstance(value, QuantizedTensor):
-            value = type(self)(self.method.apply(as_matrix(value)), self.method, value.shape, value.dtype)
+            value = type(self).of(self.method.apply(as_matrix(value)), self.method, value.shape, value.dtype)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.copies, self.method = value.copies, value.method
 
@@ -169,7 +168,7 @@ class QuantizedTensor(Tensor):
         if matrix_shape(shape) != matrix_shape(tensor.shape):
             raise ValueError(f"shape={tuple(shape)} must keep the size and last dimension of {tuple(tensor.shape)}")
         with aliasing(tensor):
-            like = type(tensor)(tensor.copies, tensor.method, shape, dtype or tensor.dtype)
+            like = type(tensor).of(tensor.copies, tensor.method, shape, dtype or tensor.dtype)
         return like.requires_grad_() if requires_grad else like  # type: ignore[return-value]
 
     def float(self) -> Tensor:
@@ -189,7 +188,7 @@ class QuantizedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         drafts.end(self.copies)
-        return rebuild, (stored.dump(self.copies, self.method), tuple(self.shape), self.dtype, self.requires_grad)
+        return rebuild, (stored.dump(self._padded(), self.method), tuple(self.shape), self.dtype, self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
         twin = rebuild(*copying.deepcopy(self.__reduce_ex__(0)[1], memo))
@@ -201,7 +200,7 @@ class QuantizedTensor(Tensor):
     def _mapped(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype, method: Method) -> "QuantizedTensor":
         """A tensor like this one, with `function` applied to each inner tensor."""
         drafts.end(self.copies)
-        mapped = type(self)(tree.mapped(function, self.copies), method, self.shape, dtype)
+        mapped = type(self).of(tree.mapped(function, self.copies), method, self.shape, dtype)
         return shards.marked(mapped) if shards.is_marked(self) else mapped
 
     @classmethod
@@ -219,7 +218,7 @@ class QuantizedTensor(Tensor):
             return cls.make_like(self)
         if func is aten.empty_like.default and self.is_meta and kwargs.get("dtype") in (None, self.dtype):  # to_empty
             copies = self.method.empty(self.shape, self.dtype, kwargs.get("device") or self.device)
-            return cls(copies, self.method, self.shape, self.dtype)
+            return cls.of(copies, self.method, self.shape, self.dtype)
         if func is internals.to_copy and kwargs.get("dtype") not in (None, self.dtype):
             return func(self._decoded(torch.float32), **kwargs)
         if func is internals.to_copy:
@@ -263,14 +262,6 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(matrix_shape(tensor.shape))
 
 
-def tensors_of(copies: CastResult) -> list[Tensor]:
-    """The inner tensors: the codes, scales and amax of each copy, and any plain matrix."""
-    parts = [
-        part for copy in (copies.rowwise, copies.columnwise) if copy for part in (copy.data, copy.scale, copy.amax)
-    ]
-    return [tensor for tensor in (*parts, copies.plain) if tensor is not None]
-
-
 def storage_of(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold the values of `tensor`: its inner ones if it is quantized, else itself."""
     return tensors_of(tensor.copies) if isinstance(tensor, QuantizedTensor) else [tensor]
@@ -291,80 +282,20 @@ def _label(casts: Casts) -> str:
     return " and ".join(dict.fromkeys(labels))
 
 
-def _transposed(other: Quantized | None, columns: int) -> Quantized:
-    """The transpose of `other`, a copy of a matrix with `columns` columns. Raises unless that is exact."""
-    if other is None or other.scheme.block not in SYMMETRIC:
-        raise ValueError("this copy cannot be derived from the other, whose blocks run the other way; quantize again")
-    return transposed(other, columns)
-
-
-def _field(side: Side, part: Callable[[QuantizedTensor, Quantized, Side], Tensor | None]) -> Any:
-    """A property that gives `part` of one copy in Transformer Engine's layout, or None without that copy."""
-
-    def read(self: QuantizedTensor) -> Tensor | None:
-        copy = getattr(self.copies, side)
-        return None if copy is None else part(self, copy, side)
-
-    return property(read)
-
-
-def _codes(self: QuantizedTensor, copy: Quantized, side: Side) -> Tensor:
-    per_byte = 8 // copy.scheme.element.bits
-    rows, columns = matrix_shape(self.shape)
-    codes = copy.data.view(torch.uint8)[:, : ceil_div(columns if side == "rowwise" else rows, per_byte)]
-    if side == "rowwise":
-        return codes.view(*self.shape[:-1], codes.shape[1]) if self.ndim else codes.view(())
-    return codes.T.view(self.shape) if isinstance(self, MXFP8Tensor) else codes
-
-
-def _scales(self: QuantizedTensor, copy: Quantized, side: Side) -> Tensor:
-    if copy.scheme.microscaled:
-        scale = copy.scale.view(torch.uint8)
-        if side == "columnwise" and isinstance(self, MXFP8Tensor):
-            return scale.view(scale.shape[::-1]) if copy.swizzled else scale.T
-        return scale
-    if copy.scheme.block == (1, 128):
-        return copy.scale.T[: copy.width // 128]
-    return copy.scale[: math.ceil(copy.data.shape[0] / 128)]
-
-
-def _dtype(self: QuantizedTensor) -> DType:
-    return TE_DType[(self.copies.rowwise or self.copies.columnwise).data.dtype]  # type: ignore[union-attr]
-
-
-class Float8Tensor(QuantizedTensor):
+class Float8Tensor(QuantizedTensor, Float8TensorStorage):
     """FP8 with one scale."""
 
-    _data, _transpose, _fp8_dtype = _field("rowwise", _codes), _field("columnwise", _codes), property(_dtype)
-    _scale_inv = property(lambda self: (self.copies.rowwise or self.copies.columnwise).scale.view(1))
-    _transpose_invalid = property(lambda self: self.copies.columnwise is None)
 
-
-class _BlockScaled(QuantizedTensor):
-    _rowwise_data, _columnwise_data = _field("rowwise", _codes), _field("columnwise", _codes)
-    _rowwise_scale_inv, _columnwise_scale_inv = _field("rowwise", _scales), _field("columnwise", _scales)
-    _with_gemm_swizzled_scales = property(lambda self: self.method.swizzled)
-
-
-class Float8BlockwiseQTensor(_BlockScaled):
+class Float8BlockwiseQTensor(QuantizedTensor, Float8BlockwiseQTensorStorage):
     """FP8 with an FP32 scale for each 1x128 or 128x128 block."""
 
-    _fp8_dtype = property(_dtype)
-    _is_2D_scaled = property(lambda self: self.method.casts.rowwise.block[0] > 1)
 
-
-class MXFP8Tensor(_BlockScaled):
+class MXFP8Tensor(QuantizedTensor, MXFP8TensorStorage):
     """FP8 with an E8M0 scale for each 32 values."""
 
-    _fp8_dtype = property(_dtype)
 
-
-class NVFP4Tensor(_BlockScaled):
+class NVFP4Tensor(QuantizedTensor, NVFP4TensorStorage):
     """E2M1 with an E4M3 scale for each 16 values, under one amax for each copy."""
-
-    _fp4_dtype = property(_dtype)
-    _amax_rowwise = _field("rowwise", lambda self, copy, side: copy.amax)
-    _amax_columnwise = _field("columnwise", lambda self, copy, side: copy.amax)
 
 
 def class_for(casts: Casts) -> type[QuantizedTensor]:
@@ -393,13 +324,13 @@ def as_quantized(matrix: Tensor, treatment: Treatment, slot: Slot | None, like: 
     scale = None if slot is None else slot.scale[slot.position : slot.position + 1].clone()
     casts = Casts(made.rowwise.scheme, (made.columnwise or made.rowwise).scheme)
     method = Method(casts, columnwise=made.columnwise is not None, swizzled=made.rowwise.swizzled, scale=scale)
-    return class_for(casts)(CastResult(made.rowwise, made.columnwise), method, shape, matrix.dtype)
+    return class_for(casts).of(CastResult(made.rowwise, made.columnwise), method, shape, matrix.dtype)
 
 
 def rebuild(state: dict[str, Any], shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> QuantizedTensor:
     """Saved files name this function, so it stays here under this name."""
     copies, method = stored.load(state)
-    tensor = class_for(method.casts)(copies, method, shape, dtype)
+    tensor = class_for(method.casts).of(copies, method, shape, dtype)
     tensor.requires_grad_(requires_grad)
     return tensor
 

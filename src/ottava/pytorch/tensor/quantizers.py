@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Element, Scheme, both_ways, ceil_div
+from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Scheme, both_ways, ceil_div
 from ottava.common.plan import Treatment
 from ottava.common.recipe import error_mode, fp8_block
 from ottava.kernels.operands import CastResult, Quantized
 from ottava.pytorch.constants import ELEMENTS, DType, TE_DType
 from ottava.pytorch.functional import reference
 from ottava.pytorch.runtime.checks import Device, check_choice, check_float, device_or_default
-from ottava.pytorch.tensor.method import Method, matrix_shape
-from ottava.pytorch.tensor.quantized import QuantizedTensor, StraightThrough, as_matrix, class_for, tensors_of
+from ottava.pytorch.tensor.method import Method, element_of, matrix_shape
+from ottava.pytorch.tensor.quantized import QuantizedTensor, StraightThrough, as_matrix, class_for
 
 
 class Quantizer:
@@ -75,22 +75,13 @@ class Quantizer:
 
     def quantize_impl(self, tensor: Tensor) -> Any:
         method = self.method()
-        return class_for(method.casts)(method.apply(as_matrix(tensor)), method, tensor.shape, tensor.dtype)
+        return class_for(method.casts).of(method.apply(as_matrix(tensor)), method, tensor.shape, tensor.dtype)
 
     def update_quantized(self, src: Tensor, dst: QuantizedTensor, *, noop_flag: Tensor | None = None) -> Any:
         """Quantize `src` into `dst`, unless the one-element tensor `noop_flag` is non-zero. Nothing waits for it."""
         if not isinstance(dst, QuantizedTensor):
             raise TypeError(f"out is a {type(dst).__name__}; make it with this quantizer's make_empty()")
-        method = self.method()
-        if noop_flag is None:
-            return dst.fill_from(src, method)
-        written = tensors_of(dst.copies) + ([] if method.amax is None else [method.amax])
-        written = [t.view(torch.uint8) if t.element_size() == 1 else t for t in written]
-        before = [t.clone() for t in written]
-        dst.fill_from(src, method)
-        for now, old in zip(written, before):
-            now.copy_(torch.where(noop_flag.reshape(()) != 0, old, now))
-        return dst
+        return dst.fill_from(src, self.method(), noop_flag)
 
     def make_empty(
         self,
@@ -106,7 +97,7 @@ class Quantizer:
         copies = method.empty(
             tuple(shape), dtype, device_or_default("cpu" if pin_memory and device is None else device)
         )
-        tensor = class_for(method.casts)(copies, method, tuple(shape), dtype)
+        tensor = class_for(method.casts).of(copies, method, tuple(shape), dtype)
         tensor = tensor._mapped(Tensor.pin_memory, dtype, method) if pin_memory else tensor
         tensor.requires_grad_(requires_grad)
         return tensor
@@ -127,14 +118,6 @@ class Quantizer:
 
 
 _outside_graph = torch.compiler.disable(Quantizer.quantize, reason="quantized tensors exist in eager mode only")
-
-
-def _element(name: str, dtype: Any, bits: int) -> Element:
-    element = ELEMENTS.get(TE_DType.get(dtype, dtype))
-    if element is None or element.bits != bits:
-        choices = " or ".join(f"DType.{key.name}" for key, value in ELEMENTS.items() if value.bits == bits)
-        raise ValueError(f"{name}={dtype!r} must be {choices}")
-    return element
 
 
 def _one_float(name: str, tensor: object) -> Tensor:
@@ -178,7 +161,7 @@ class Float8Quantizer(Quantizer):
         self.method()
 
     def casts(self) -> Casts:
-        return both_ways(Scheme(_element("fp8_dtype", self.dtype, 8), TENSOR, "delayed"))
+        return both_ways(Scheme(element_of("fp8_dtype", self.dtype, 8), TENSOR, "delayed"))
 
     def method(self) -> Method:
         return super().method()._replace(scale=_one_float("scale", self.scale), amax=_one_float("amax", self.amax))
@@ -214,7 +197,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        element, epsilon = _element("fp8_dtype", self.dtype, 8), self.amax_epsilon
+        element, epsilon = element_of("fp8_dtype", self.dtype, 8), self.amax_epsilon
         scheme = Scheme(
             element, TENSOR, "pow2" if self.force_pow_2_scales else "fp32", epsilon, amax_before_rounding=True
         )
@@ -248,7 +231,7 @@ class Float8BlockQuantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        element, block = _element("fp8_dtype", self.dtype, 8), fp8_block("block_scaling_dim", self.block_scaling_dim)
+        element, block = element_of("fp8_dtype", self.dtype, 8), fp8_block("block_scaling_dim", self.block_scaling_dim)
         return both_ways(
             Scheme(element, block, "pow2" if self.force_pow_2_scales else "fp32", self.amax_epsilon).checked()
         )
@@ -266,7 +249,7 @@ class MXFP8Quantizer(Quantizer):
 
     def casts(self) -> Casts:
         return both_ways(
-            Scheme(_element("fp8_dtype", self.dtype, 8), (32 if self.with_2d_quantization else 1, 32), "e8m0")
+            Scheme(element_of("fp8_dtype", self.dtype, 8), (32 if self.with_2d_quantization else 1, 32), "e8m0")
         )
 
     def make_empty(
@@ -321,8 +304,9 @@ def _adopt(side: str, part: Quantized | None, buffer: Tensor | None, needed: tup
 class NVFP4Quantizer(Quantizer):
     """E2M1 values, an E4M3 scale for each 16 (or 16x16), and one amax for each copy, or for each of its rows."""
 
+    scale_dtype = property(lambda self: DType.kFloat8E4M3)
     # The defaults, for quantizers that were pickled without these attributes.
-    row_scaled_nvfp4, nvfp4_use_4over6, nvfp4_e4m3_max, nvfp4_4over6_err_mode = False, False, 448, "MAE"
+    row_scaled_nvfp4, nvfp4_use_4over6, nvfp4_e4m3_max, nvfp4_4over6_err_mode = False, False, 0, "MAE"
 
     def __init__(
         self,
@@ -337,10 +321,17 @@ class NVFP4Quantizer(Quantizer):
         stochastic_rounding: bool = False,
         row_scaled_nvfp4: bool = False,
         nvfp4_use_4over6: bool = False,
-        nvfp4_e4m3_max: int = 448,
+        nvfp4_e4m3_max: int = 0,
         nvfp4_4over6_err_mode: str = "MAE",
         with_random_sign_mask: bool = True,
+        *,
+        scale_dtype: Any = DType.kFloat8E4M3,
     ) -> None:
+        """An `nvfp4_e4m3_max` of 0 means 448."""
+        if isinstance(rowwise, DType | torch.dtype):  # where Transformer Engine 2.21 has `scale_dtype`
+            raise TypeError(f"rowwise={rowwise!r} must be a bool; pass scale_dtype, and what follows it, by keyword")
+        if TE_DType.get(scale_dtype, scale_dtype) != DType.kFloat8E4M3:
+            raise ValueError(f"scale_dtype={scale_dtype!r} must be DType.kFloat8E4M3")
         super().__init__(rowwise=rowwise, columnwise=columnwise)
         self.row_scaled_nvfp4, self.nvfp4_use_4over6 = row_scaled_nvfp4, nvfp4_use_4over6
         self.nvfp4_e4m3_max, self.nvfp4_4over6_err_mode = nvfp4_e4m3_max, nvfp4_4over6_err_mode
@@ -354,7 +345,7 @@ class NVFP4Quantizer(Quantizer):
         if self.with_rht and not self.with_post_rht_amax:
             raise NotImplementedError("with_rht=True takes its amax after the transform; pass with_post_rht_amax=True")
         signs = (HADAMARD_SIGNS if self.with_random_sign_mask else 0) if self.with_rht else None
-        element, block = _element("fp4_dtype", self.dtype, 4), (16 if self.with_2d_quantization else 1, 16)
+        element, block = element_of("fp4_dtype", self.dtype, 4), (16 if self.with_2d_quantization else 1, 16)
         if self.row_scaled_nvfp4 and self.with_amax_reduction:
             raise ValueError("row_scaled_nvfp4=True has no amax that ranks could share; pass with_amax_reduction=False")
         mode = error_mode(self.nvfp4_4over6_err_mode)

@@ -133,7 +133,7 @@ class WeightShard(Tensor):
         if out is None:
             copy = empty_quantized(rows, columns, method.casts.rowwise, scale.device, None, False)  # type: ignore[arg-type]
             copy = copy._replace(data=codes[:rows].view(copy.data.dtype))
-            out = kind(CastResult(copy), method._replace(columnwise=False), (rows, columns), dtype)
+            out = kind.of(CastResult(copy), method._replace(columnwise=False), (rows, columns), dtype)
         if scale.is_cuda:  # it was made on FSDP2's own stream
             scale.record_stream(torch.cuda.current_stream())
         out.copies.rowwise.scale.data[: len(scale)] = scale  # behind autograd's back: it may have saved these values
