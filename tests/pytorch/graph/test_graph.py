@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -281,8 +282,11 @@ def test_microbatches_share_their_memory(device):
         ({"_order": [1, 1, -1, -1]}, "sample_args has 1 entries; pass 2"),
         ({"_order": [-1, 1]}, "backward pass of chunk 1 before its forward"),
         ({"_order": [1, 1, -1]}, "the same number of forward and backward"),
-        ({"_order": [1, -1, -1.5]}, "must hold whole chunk numbers"),
+        ({"_order": [1, -1, 1.5]}, "must hold whole chunk numbers"),
         ({"_order": [1, 2, -2, -1]}, "must divide 1 modules among 2 chunks"),
+        ({"capture_time_hooks": [None, None]}, "capture_time_hooks has 2 entries"),
+        ({"capture_time_hooks": {"forward_hooks": {}}}, "capture_time_hooks is a dict; pass a list"),
+        ({"capture_time_hooks": [{"forward": {}}]}, "a key of capture_time_hooks='forward' is unknown"),
         ({}, "no output depends on spare; pass allow_unused_input=True"),
     ],
 )
@@ -293,6 +297,125 @@ def test_bad_input(device, options, message):
         te.make_graphed_callables((layer,), ((torch.ones(4, device=device),),), **options)
 
 
-def test_delayed_weight_gradients_are_refused(device):
-    with pytest.raises(NotImplementedError, match="delay_wgrad_compute=True"):
-        te.make_graphed_callables(te.Linear(4, 4, device=device, delay_wgrad_compute=True), (torch.ones(4).to(device),))
+@pytest.mark.parametrize("kind", ["module", "function"])
+def test_reset_frees_the_graphs_though_an_output_lives(device, kind):
+    layer, x = te.Linear(128, 128, params_dtype=BF16, device=device), noise(device)
+    want = layer(x).detach()
+    graphed = te.make_graphed_callables(layer if kind == "module" else layer.forward, (x,), 1)
+    y = graphed(x)
+    passes = y.grad_fn.passes
+    held = [*map(weakref.ref, (passes.forward.recording, passes.backward.recording, *passes.inputs, *passes.outputs))]
+    graphed.reset()
+    graphed.reset()
+    assert not any(reference() is not None for reference in held)
+    with pytest.raises(RuntimeError, match=r"reset\(\) has freed the graph"):
+        y.sum().backward()
+    assert_identical([y, graphed(x)], [want, want])
+
+
+def test_a_module_keeps_a_reset_of_its_own(device):
+    own, plain, x = torch.nn.Tanh(), torch.nn.Tanh(), noise(device)
+    own.reset = lambda: "its own"
+    for _ in range(2):  # the second capture takes over the methods of the first
+        te.make_graphed_callables((own, plain), ((x,), (x,)), 1)
+        assert own.reset() == "its own" and "Replay" in own(x).grad_fn.name()
+        for reset in (own.forward.reset, plain.reset):
+            reset()
+        assert "Tanh" in own(x).grad_fn.name() and "Tanh" in plain(x).grad_fn.name()
+
+
+def test_capture_time_hooks_run_outside_the_graphs_and_never_on_replay(device):
+    events, runs, x = [], torch.zeros((), device=device), noise(device)
+
+    class Noting(torch.nn.Module):
+        def forward(self, x):
+            events.append("forward")
+            y = x.sin()
+            y.register_hook(lambda grad: events.append("backward"))
+            return y
+
+    def hook(key):
+        return lambda module: events.append((key, module)) or runs.add_(1).grad
+
+    keys, noting = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"), Noting()
+    hooks = [None, {key: {0: hook(key)} for key in keys}]
+    first, second = te.make_graphed_callables((torch.cos, noting), ((x,), (x,)), 2, capture_time_hooks=hooks)
+    second(first(x)).sum().backward()
+    before, after, before_backward, after_backward = ((key, noting) for key in keys)
+    assert events == [before, "forward", after, before_backward, "backward", after_backward] * 3
+    assert runs == 12
+
+
+@pytest.mark.parametrize(
+    ("table", "kind", "message"),
+    [
+        ({"backward_hooks": {0: lambda module: 1}}, RuntimeError, "backward_hooks in capture_time_hooks returned a"),
+        ({"forward_hooks": [print]}, TypeError, "pass a dict of functions"),
+        (print, TypeError, "pass None, or a dict"),
+    ],
+)
+def test_bad_hooks(device, table, kind, message):
+    with pytest.raises(kind, match=message):
+        te.make_graphed_callables(torch.sin, (noise(device),), 1, capture_time_hooks=[table])
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "fused"),
+    [
+        ("dense", "none", False),
+        ("dense", "delayed", True),
+        ("experts", "current", True),
+        pytest.param("dense", "mxfp8", False, marks=pytest.mark.slow),
+        pytest.param("experts", "block", False, marks=pytest.mark.slow),
+    ],
+)
+def test_delayed_weight_gradients_outlast_later_replays(device, kind, recipe, fused):
+    options = {"params_dtype": BF16, "device": device, "fuse_wgrad_accumulation": fused, "delay_wgrad_compute": True}
+    layer = te.LayerNormMLP(128, 128, **options) if kind == "dense" else te.GroupedLinear(2, 128, 128, **options)
+    (layer, eager), rest = with_twin(layer), () if kind == "dense" else (torch.tensor([20, 12], device=device),)
+    settings, hooked = {"enabled": recipe != "none", "recipe": RECIPES[recipe](), "cache_quantized_params": fused}, []
+    layer.register_wgrad_accumulation_and_reduce_hooks(lambda: hooked.append(True))
+    te.make_graphed_callables(layer, (noise(device), *rest), 1, **settings)
+    layer.backward_dw()
+    assert not hooked  # the capture has left nothing
+    for _ in range(2):
+        for first in (True, False):
+            x, grad, keywords = noise(device), noise(device), {"is_first_microbatch": first} if fused else {}
+            got = layer(x, *rest, **keywords)
+            with under(recipe):
+                want = eager(x, *rest, **keywords)
+            torch.autograd.backward([got, want], [grad.detach()] * 2)
+        assert "Replay" in got.grad_fn.name()
+        assert all(weight.grad is None for weight in layer.parameters() if weight.ndim == 2)
+        for each in (layer, eager) * 2:
+            each.backward_dw()
+        assert all((w.main_grad if fused else w.grad).any() for w in layer.parameters() if w.ndim == 2)
+        compare_and_update(layer, eager)
+    assert len(hooked) == 4
+
+
+@pytest.mark.parametrize("form", ["module", "function", "pipeline"])
+def test_every_result_has_backward_dw(device, form):
+    options = {"params_dtype": BF16, "device": device, "delay_wgrad_compute": True}
+    (model, eager), x = with_twin(torch.nn.Sequential(*(te.Linear(128, 128, **options) for _ in "ab"))), noise(device)
+    if form == "pipeline":
+        settings = {"_order": [1, -1, -1.5], "_reuse_graph_input_output_buffers": True}
+        (graphed,) = te.make_graphed_callables((model,), ((x,),), 1, **settings)
+    else:
+        graphed = te.make_graphed_callables(model if form == "module" else model.forward, (x,), 1)
+    for _ in range(2):  # a replay, whose gradients outlast the graphs, and then an eager call
+        for each in (graphed, eager):
+            each(x).square().sum().backward()
+        graphed.reset()
+        for each in (graphed, *eager):
+            each.backward_dw()
+        assert all(layer.weight.grad.any() for layer in model)
+        compare_and_update(model, eager)
+
+
+def test_ddp_refuses_a_graph_that_delays_its_gradients(device, monkeypatch):
+    layer, x = te.Linear(128, 128, params_dtype=BF16, device=device, delay_wgrad_compute=True), noise(device)
+    te.make_graphed_callables(layer, (x,), 1)
+    monkeypatch.setattr(torch.nn.parallel.DistributedDataParallel, "_active_ddp_module", layer)
+    with pytest.raises(RuntimeError, match="DDP would miss the gradients"):
+        layer(x)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ottava.common.recipe import Recipe
-from ottava.pytorch.graph import order, warmup
+from ottava.pytorch.graph import hooks, order, warmup
 from ottava.pytorch.graph.passes import FOREVER, Options, Passes, Sample
 from ottava.pytorch.graph.pool import Pool
 from ottava.pytorch.linear import state
@@ -60,6 +60,7 @@ def make_graphed_callables(
     clone_param_grads_on_return: bool = True,
     pre_warmup_hook: Hook | None = None,
     post_warmup_hook: Hook | None = None,
+    capture_time_hooks: Sequence[hooks.Table | None] | None = None,
 ) -> Any:
     """Capture the forward and backward passes of a callable, or of each in a tuple, as CUDA graphs.
 
@@ -69,6 +70,10 @@ def make_graphed_callables(
     `enabled`, `calibrating`, `recipe` and `amax_reduction_group` describe the `autocast` to run in. Without them,
     layers use the recipe bound by `prepare`. With `cache_quantized_params`, calls must pass `is_first_microbatch`.
     The `fp8_*` arguments are aliases of these five. Graphs that are given the same `pool` share memory.
+
+    Each result has `reset()` and `backward_dw()`. `capture_time_hooks` has an entry for each module: None, or a dict
+    that has `{id: hook}` under any of "forward_pre_hooks", "forward_hooks", "backward_pre_hooks" and "backward_hooks".
+    `hook(module)` runs around that pass in the warm-up and the capture, outside the graphs, and never on replay.
     """
     if single := not isinstance(modules, tuple):
         modules = (modules,)
@@ -90,7 +95,8 @@ def make_graphed_callables(
     # A module that is made to replay keeps its hooks outside the graphs.
     functions = [getattr(module, "forward", module) if _order is None else module for module in modules]
     owners = [module if isinstance(module, nn.Module) else None for module in modules]
-    samples = _samples(pipeline.turns, list(map(Sample, owners, functions, autocasts)), sample_args, sample_kwargs)
+    callables = list(map(Sample, owners, functions, autocasts, hooks.parse(capture_time_hooks, modules)))
+    samples = _samples(pipeline.turns, callables, sample_args, sample_kwargs)
     options = Options(
         allow_unused=allow_unused_input,
         retains=retain_graph_in_backward,
@@ -208,17 +214,36 @@ class Graphed:
         self.sample = next(iter(variants.values())).sample
         self.training = self.sample.owner is not None and self.sample.owner.training
         self.flagged = _takes_flag(self.sample)
+        # The layers that `backward_dw` serves.
+        self.delaying = dict.fromkeys(put.layer for passes in variants.values() for put in passes.wgrads.puts)
 
     def installed(self) -> Callable[..., Any]:
-        """The module, with its `forward` replaced by this object; or for a plain function, this object."""
-        if self.sample.owner is None:
+        """The module, with its `forward` replaced by this object; or for a plain function, this object.
+
+        The module gets `reset` and `backward_dw` too, unless it has its own.
+        """
+        if (owner := self.sample.owner) is None:
             return self
-        self.sample.owner.forward = self
-        return self.sample.owner
+        owner.forward = self
+        inner = set(owner.modules())  # also those that only its eager calls reach
+        self.delaying |= dict.fromkeys(layer for layer in warmup.delaying_layers() if layer in inner)
+        for method in (self.reset, self.backward_dw):
+            name = method.__name__
+            if not hasattr(owner, name) or isinstance(getattr(getattr(owner, name), "__self__", None), Graphed):
+                setattr(owner, name, method)
+        return owner
 
     def reset(self) -> None:
-        """Free the graphs. Later calls run eagerly."""
+        """Free the graphs and their buffers. Later calls run eagerly, and an earlier one's backward pass raises."""
+        for passes in self.variants.values():
+            passes.free()
         self.variants, self.caches = {}, []
+        self.sample = self.sample._replace(args=(), kwargs={})
+
+    def backward_dw(self) -> None:
+        """Compute the weight gradients of the oldest backward pass, in each layer that has `delay_wgrad_compute`."""
+        for layer in self.delaying:
+            layer.backward_dw()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_first = kwargs.get(FIRST) if self.flagged else kwargs.pop(FIRST, None)
@@ -241,6 +266,7 @@ class Graphed:
             raise RuntimeError(f"the quantized weights are not in the cache; start each step with {FIRST}=True")
         result = passes(args, kwargs)
         if is_first:
+            assert passes.forward is not None
             passes.pool.bypassed.discard(cache_key)
             passes.pool.intact[cache_key] = range(passes.forward.position + 1, FOREVER)  # later graphs spare them
             passes.pool.stamps[cache_key] = version

@@ -24,7 +24,11 @@ class Order(NamedTuple):
 
 
 def parse(order: Sequence[int], layers_per_chunk: Sequence[int] | None, callables: int) -> Order:
-    """Expand `_order`, in which `k` is the next forward pass of chunk `k`, from 1, and `-k` its next backward pass."""
+    """Expand `_order`, in which `k` is the next forward pass of chunk `k`, from 1, and `-k` its next backward pass.
+
+    Megatron-Core writes `-k - 0.5` for a call of `backward_dw`. That needs no place, since no graph runs in it.
+    """
+    order = [step for step in order if not (isinstance(step, float) and step < -1 and step % 1 == 0.5)]
     if not order or not all(isinstance(step, int) and step for step in order):
         raise ValueError(f"_order={order!r} must hold whole chunk numbers: k for a forward pass, and -k for a backward")
     chunks = _chunks(max(map(abs, order)), layers_per_chunk, callables)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ottava.pytorch.graph import warmup
+from ottava.pytorch.graph.hooks import CaptureHooks
 from ottava.pytorch.graph.pool import Graph, Pool, unowned
-from ottava.pytorch.linear.weights import ADDED
+from ottava.pytorch.graph.wgrads import DelayedWgrads
+from ottava.pytorch.linear.weights import ADDED, Sink
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling import schedule, scopes
 from ottava.pytorch.tensor.quantized import storage_of
@@ -20,11 +21,12 @@ FOREVER = sys.maxsize  # a position after that of every graph
 
 
 class Sample(NamedTuple):
-    """A callable, the `autocast` around it, and the arguments that it is captured for."""
+    """A callable, the `autocast` and the hooks around it, and the arguments that it is captured for."""
 
     owner: nn.Module | None
     function: Callable[..., Any]
     scope: AbstractContextManager[object]
+    hooks: CaptureHooks
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = {}
 
@@ -49,42 +51,59 @@ class Passes:
         self.samples = _tensors(self.leaves)
         self.differentiable = torch.is_grad_enabled()
         self.schedule = schedule.GraphStep()
+        self.forward: Graph | None = None
         self.backward: Graph | None = None
+        self.wgrads = DelayedWgrads()
 
     def warm_up(self) -> None:
-        inputs = [tensor.detach().clone() for tensor in self.samples]
-        outputs = _tensors(internals.nested_leaves(self._run(inputs)))
-        parameters = self._parameters(inputs, outputs)
-        self._gradients(outputs, [*inputs, *parameters], _like(outputs, torch.zeros_like))
+        inputs, hooks = [tensor.detach().clone() for tensor in self.samples], self.sample.hooks
+        with DelayedWgrads().listening():
+            with hooks.around("forward"):
+                outputs = _tensors(internals.nested_leaves(self._run(inputs)))
+                parameters = self._parameters(inputs, outputs)
+            if any(output.requires_grad for output in outputs):
+                with hooks.around("backward"):
+                    self._gradients(outputs, [*inputs, *parameters], _like(outputs, torch.zeros_like))
 
     def capture_forward(self) -> None:
-        with self.pool.capturing() as self.forward:
-            self.inputs = [torch.empty_like(tensor) for tensor in self.samples]
-            self.results, self.result_spec = internals.flatten_nested(self._run(self.inputs))
-        self.outputs = _tensors(self.results)
-        self.results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in self.results]
-        self.parameters = self._parameters(self.inputs, self.outputs)
-        self.addresses = _addresses(self.parameters)
+        with self.sample.hooks.around("forward"):  # a hook may free the parameters, so their addresses come first
+            with self.wgrads.listening(), self.pool.capturing() as self.forward:
+                self.inputs = [torch.empty_like(tensor) for tensor in self.samples]
+                self.results, self.result_spec = internals.flatten_nested(self._run(self.inputs))
+            self.outputs = _tensors(self.results)
+            self.results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in self.results]
+            self.parameters = self._parameters(self.inputs, self.outputs)
+            self.addresses = _addresses(self.parameters)
 
     def capture_backward(self) -> None:
         self.constant = [not output.requires_grad for output in self.outputs]
         if not all(self.constant):
-            self._capture_gradients()
+            with self.sample.hooks.around("backward"):
+                self._capture_gradients()
         self.retained = self.outputs if self.options.retains else None  # keeps what forward saved
         release = unowned if self.options.reuses and self.backward is not None else lambda tensor: tensor
         self.inputs, self.outputs = ([release(t.detach()) for t in some] for some in (self.inputs, self.outputs))
+
+    def free(self) -> None:
+        """Drop the graphs and their tensors, which the autograd nodes of earlier calls would keep alive."""
+        self.forward = self.backward = self.retained = None
+        self.inputs, self.outputs, self.incoming, self.grads = [], [], [], []
+        self.wgrads = DelayedWgrads()
 
     def _capture_gradients(self) -> None:
         leaves = [*self.inputs, *self.parameters]
         flags = {p: getattr(p, ADDED) for p in self.parameters if hasattr(p, ADDED)}
         _set_fused(dict.fromkeys(flags, False))
-        with self.pool.capturing() as self.backward:
+        with self.wgrads.listening(), self.pool.capturing() as self.backward:
             incoming = _like(self.outputs, torch.empty_like)
             grads = self._gradients(self.outputs, leaves, incoming)
         self.fused = {p: True for p in flags if getattr(p, ADDED)}  # the flags that each replay must set
         _set_fused(flags)
         taken = [p for p, grad in zip(self.parameters, grads[len(self.inputs) :]) if grad is None or p in self.fused]
-        self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad")]  # by the graph itself
+        delayed = {part for put in self.wgrads.puts for part in put.parts}
+        # The parameters to whose `main_grad` the graph itself adds.
+        self.accumulated = [p for p in taken if p.requires_grad and hasattr(p, "main_grad") and p not in delayed]
+        self.wgrads.disown()
         self.incoming = list(map(unowned, incoming))
         self.grads = [self._delivery(*pair, index < len(self.inputs)) for index, pair in enumerate(zip(leaves, grads))]
 
@@ -107,9 +126,6 @@ class Passes:
     def _parameters(self, inputs: list[Tensor], outputs: list[Tensor]) -> list[Tensor]:
         """The leaves other than `inputs` that take a gradient. Autograd knows them even for a plain function."""
         reached = _reached(outputs)
-        waiting = (p for layer in warmup.built_layers() if layer.delay_wgrad_compute for p in layer.parameters())
-        if any(id(parameter) in reached for parameter in waiting):
-            raise NotImplementedError("a graph cannot hold delay_wgrad_compute=True; build the layers without it")
         named = {f"input {index}": tensor for index, tensor in enumerate(inputs)}
         named |= {} if self.sample.owner is None else dict(self.sample.owner.named_parameters())
         unused = [name for name, tensor in named.items() if tensor.requires_grad and id(tensor) not in reached]
@@ -120,15 +136,13 @@ class Passes:
     def _gradients(self, outputs: list[Tensor], leaves: list[Tensor], incoming: list[Any]) -> list[Any]:
         """The gradient of each leaf, or None, given the `incoming` gradient of each output, or None."""
         roots = [(output, grad) for output, grad in zip(outputs, incoming) if grad is not None]
-        if not roots:
-            return []
         (outputs, incoming), wanted = map(list, zip(*roots)), [leaf for leaf in leaves if leaf.requires_grad]
         grads = iter(torch.autograd.grad(outputs, wanted, incoming, self.options.retains, allow_unused=True))
         return [next(grads) if leaf.requires_grad else None for leaf in leaves]
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         tensors = self._checked(args, kwargs)
-        outputs = iter(_Replay.apply(self, *tensors, *self.parameters))
+        outputs = iter(_Replay.apply(self, self.wgrads.begin(), *tensors, *self.parameters))
         return internals.unflatten_nested(
             [next(outputs) if leaf is Tensor else leaf for leaf in self.results], self.result_spec
         )
@@ -156,10 +170,11 @@ class Passes:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, passes: Passes, sinks: list[Sink], *tensors: Tensor) -> tuple[Tensor, ...]:
+        assert passes.forward is not None
         _copy(passes.inputs, tensors)
         passes.pool.replay(passes.forward)
-        ctx.passes, ctx.activations = passes, object()
+        ctx.passes, ctx.sinks, ctx.activations = passes, sinks, object()
         if passes.backward is not None:
             end = FOREVER if passes.options.retains else passes.backward.position
             passes.pool.intact[ctx.activations] = range(passes.forward.position + 1, end)
@@ -172,6 +187,8 @@ class _Replay(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         passes = ctx.passes
+        if passes.backward is None:
+            raise RuntimeError("reset() has freed the graph of this backward pass; run backward before it")
         if ctx.activations not in passes.pool.intact:
             raise RuntimeError(
                 "another replay has overwritten what this backward pass needs; call graphed callables in the order of "
@@ -185,7 +202,8 @@ class _Replay(torch.autograd.Function):
         _copy(passes.incoming, incoming)
         passes.pool.replay(passes.backward)
         _set_fused(passes.fused)
-        return None, *(deliver() for deliver in passes.grads)
+        passes.wgrads.queue(ctx.sinks)
+        return None, None, *(deliver() for deliver in passes.grads)
 
 
 def _flatten(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], object]:

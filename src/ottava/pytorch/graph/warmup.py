@@ -39,6 +39,11 @@ def built_layers() -> list[nn.Module]:
     return [layer for layer in list(base.living.values()) if "_storage" in vars(layer)]
 
 
+def delaying_layers() -> list[nn.Module]:
+    """Those of them whose weight gradients wait for `backward_dw`."""
+    return [layer for layer in built_layers() if layer.delay_wgrad_compute]
+
+
 @contextlib.contextmanager
 def undisturbed(callables: Sequence[object]) -> Iterator[None]:
     """On exit, restore all delayed scales, and the buffers and `main_grad`s that `callables` may have changed.
