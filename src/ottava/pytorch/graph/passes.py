@@ -53,6 +53,8 @@ class Passes:
         self.schedule = schedule.GraphStep()
         self.forward: Graph | None = None
         self.backward: Graph | None = None
+        self.incoming: list[Tensor | None] = []
+        self.grads: list[Callable[[], Tensor | None]] = []
         self.wgrads = DelayedWgrads()
 
     def warm_up(self) -> None:
