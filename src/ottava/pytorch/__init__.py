@@ -26,7 +26,7 @@ from ottava.pytorch import (
 from ottava.pytorch.attention import DotProductAttention, InferenceParams, MultiheadAttention, RotaryPositionEmbedding
 from ottava.pytorch.attention.context_parallel.context import CPLoadBalancingStrategy
 from ottava.pytorch.constants import DType
-from ottava.pytorch.cpu_offload import get_cpu_offload_context, mark_not_offload
+from ottava.pytorch.cpu_offload import ManualOffloadSynchronizer, get_cpu_offload_context, mark_not_offload
 from ottava.pytorch.cross_entropy import linear_cross_entropy, parallel_cross_entropy
 from ottava.pytorch.export import onnx_export
 from ottava.pytorch.graph import make_graphed_callables
@@ -48,6 +48,9 @@ from ottava.pytorch.permutation import (
     moe_unpermute,
 )
 from ottava.pytorch.quantization import (
+    DelayedScalingRequest,
+    QuantizerRequest,
+    QuantizerRole,
     autocast,
     fp8_autocast,
     get_cudnn_version,
@@ -63,30 +66,40 @@ from ottava.pytorch.scaling.recompute import checkpoint
 from ottava.pytorch.tensor import (
     Float8BlockQuantizer,
     Float8BlockwiseQTensor,
+    Float8BlockwiseQTensorStorage,
     Float8CurrentScalingQuantizer,
     Float8Quantizer,
     Float8Tensor,
+    Float8TensorStorage,
     HybridQuantizer,
     IdentityQuantizer,
     MXFP8Quantizer,
     MXFP8Tensor,
+    MXFP8TensorStorage,
     NVFP4Quantizer,
     NVFP4Tensor,
+    NVFP4TensorStorage,
     QuantizedTensor,
+    QuantizedTensorStorage,
     Quantizer,
     SchemeQuantizer,
+    prepare_for_saving,
+    restore_from_saved,
 )
 
 __all__ = [
     "CPLoadBalancingStrategy",
     "CudaRNGStatesTracker",
     "DType",
+    "DelayedScalingRequest",
     "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8BlockwiseQTensor",
+    "Float8BlockwiseQTensorStorage",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8Tensor",
+    "Float8TensorStorage",
     "Fp8Padding",
     "Fp8Unpadding",
     "GroupedLinear",
@@ -99,12 +112,18 @@ __all__ = [
     "Linear",
     "MXFP8Quantizer",
     "MXFP8Tensor",
+    "MXFP8TensorStorage",
+    "ManualOffloadSynchronizer",
     "MoE",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",
+    "NVFP4TensorStorage",
     "QuantizedTensor",
+    "QuantizedTensorStorage",
     "Quantizer",
+    "QuantizerRequest",
+    "QuantizerRole",
     "RMSNorm",
     "RotaryPositionEmbedding",
     "SchemeQuantizer",
@@ -146,8 +165,10 @@ __all__ = [
     "optimizers",
     "parallel_cross_entropy",
     "permutation",
+    "prepare_for_saving",
     "quantization",
     "quantized_model_init",
+    "restore_from_saved",
     "router",
     "tensor",
 ]
