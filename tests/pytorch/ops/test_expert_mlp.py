@@ -215,3 +215,43 @@ def test_one_graph_serves_all_sizes(device, name, single):
             results.append((y, torch.autograd.grad(y, [*leaves, *layer.parameters()], output_grad(y))))
         assert_identical(*results)
     assert_identical(twin.state_dict(), module.state_dict())
+
+
+@pytest.mark.parametrize("scale_bias", [False, True])
+@pytest.mark.parametrize("mode", ["fused", "unfused"])
+def test_the_callers_buffers(device, mode, scale_bias):
+    """Megatron-Core names the two linears by the indices 0 and -1."""
+    keys, (x, probs) = ops.basic.grouped_linear, inputs(50, 16, device)
+    first, second = (ops.GroupedLinear(4, 16, 16, scale_bias=scaled, device=device) for scaled in (False, scale_bias))
+    module = randomized(ops.Sequential(first, ops.ScaledSReLU(), second))
+    out, dgrad, seen = torch.empty_like(x), torch.empty_like(x), []
+
+    def call(x, sizes, probs, _):
+        x.register_hook(lambda grad: seen.append(grad.data_ptr()))
+        buffers = {0: {keys.GRAD_INPUT_BUFFER_KEY: dgrad}, -1: {keys.OUTPUT_BUFFER_KEY: out}}
+        return module(x, sizes, probs, sizes, *[probs] * scale_bias, op_kwargs=buffers)
+
+    with ottava.force(**({} if mode == "fused" else {"fusion": mode})), ottava.explain() as report:
+        got = expert_step(module, x, SIZES, probs, call=call)
+    assert report.backends("fusion") == {mode} and [got["out"].data_ptr(), *seen] == [out.data_ptr(), dgrad.data_ptr()]
+    assert worst(got | {"x": dgrad}, exact(module, x, SIZES, probs, ACTIVATIONS["recomputed"][1])) < 1e-5
+
+
+def test_buffers_that_the_fusion_cannot_fill_or_that_do_not_fit(device):
+    module, (x, probs) = expert_mlp(4, 16, 16, device), inputs(50, 16, device)
+    middle = x.new_empty(50, 32)
+    with ottava.explain() as report:
+        module(x, SIZES, probs, SIZES, op_kwargs={module[0]: {"output": middle}})
+    assert "takes no 'output'" in str(report) and torch.equal(middle, module[0](x, SIZES))
+    with pytest.raises(ValueError, match="output is .*pass a buffer"):
+        module(x, SIZES, probs, SIZES, op_kwargs={2: {"output": middle}})
+    with pytest.raises(ValueError, match="under two keys"):
+        module(x, SIZES, probs, SIZES, op_kwargs={2: {"output": x}, -1: {"output": x}})
+
+
+def test_the_input_is_cast_to_the_weights_dtype(device):
+    module, (x, probs) = expert_mlp(4, 16, 16, device, torch.bfloat16), inputs(50, 16, device)
+    with ottava.explain() as report:
+        got = expert_step(module, x, SIZES, probs)
+    assert report.backends("fusion") == {"fused"} and got["x"].dtype == torch.float32
+    assert_identical(got["out"], module(x.bfloat16(), SIZES, probs, SIZES))

@@ -10,7 +10,6 @@ from support.experts import FORMATS, randomized
 import ottava
 import ottava.pytorch as te
 from ottava.pytorch import ops
-from ottava.pytorch.ops import fuser
 
 PATTERNS = {
     "linear: LayerNorm, BasicLinear, Bias": lambda: [ops.LayerNorm(32), ops.Linear(32, 48)],
@@ -113,11 +112,6 @@ class TwoGains(ops.FusedOperation):
         return grad_output * a * b, [[total * b], [total * a]], [(), ()]
 
 
-@pytest.fixture(autouse=True)
-def _no_registered_fusions(monkeypatch):
-    monkeypatch.setattr(fuser, "_fusions", {passes: [] for passes in fuser._fusions})
-
-
 def test_own_operation():
     model, x = ops.Sequential(Gain(2.0), Gain(3.0)), torch.ones(4)
     got = step(model, x, call=lambda x: model(x, op_kwargs={0: {"shift": 1}, model[1]: {"shift": 10}}), grad=x)
@@ -139,9 +133,9 @@ def test_own_fusion(passes):
 
 
 def test_faulty_fusions():
-    model = ops.Sequential(ops.Identity(), Gain(2.0))
+    model = ops.Sequential(ops.Dropout(0.5), Gain(2.0))
     ops.register_forward_fusion(lambda found, recipe: [TwoGains(found, [])])
-    with pytest.raises(NotImplementedError, match="Identity in one pass only"):
+    with pytest.raises(NotImplementedError, match="Dropout in one pass only"):
         model(torch.ones(2))
     ops.register_forward_fusion(lambda found, recipe: found[1:], prepend=True)
     with pytest.raises(ValueError, match="keep them all"):

@@ -1,5 +1,7 @@
 """Each basic operation against its formula."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from support.common import assert_identical, error, output_grad, step, under
 
 import ottava.pytorch as te
 from ottava.pytorch import ops
+from ottava.pytorch.ops.basic import OverwritingAdd
 
 
 def gated(function, run=8):
@@ -144,3 +147,54 @@ def test_l2_normalization_rounds_its_gradient_once(dtype, device):
     op(x.requires_grad_()).backward(grad)
     assert isinstance(op, te.ops.L2Normalization)
     assert error(x.grad, exact.grad) < 1.01 * error(exact.grad.to(dtype), exact.grad)
+
+
+BF16 = {"dtype": torch.bfloat16}
+MIXED = {
+    "BasicLinear": lambda: ops.BasicLinear(16, 8, **BF16),
+    "Linear": lambda: ops.Linear(16, 8, **BF16),
+    "fused": lambda: ops.Sequential(ops.Linear(16, 8, **BF16), ops.GELU(), ops.Linear(8, 8, **BF16)),
+    "after a norm": lambda: ops.Sequential(ops.RMSNorm(16), ops.Linear(16, 8, **BF16)),
+    "after a linear": lambda: ops.Sequential(ops.Linear(16, 8), ops.GELU(), ops.Linear(8, 8, **BF16)),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_linear_casts_its_input_to_its_weights_dtype(device, name):
+    op, x = MIXED[name]().to(device), torch.randn(20, 16, device=device)
+    got, want = step(op, x), step(copy.deepcopy(op).float(), x)
+    assert (got["out"].dtype, got["x"].dtype) == (torch.bfloat16, torch.float32)
+    assert max(error(got[key], want[key]) for key in want) < 0.01
+    with torch.autocast(device.type, torch.float16):
+        assert op(x).dtype == torch.float16
+
+
+def test_only_the_modules_refuse_another_dtype(device):
+    x = torch.randn(4, 16, device=device)
+    assert ops.GroupedLinear(2, 16, 8, device=device, **BF16)(x, [1, 3]).dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="cast one"):
+        te.Linear(16, 8, params_dtype=torch.bfloat16, device=device)(x)
+
+
+def test_in_place_is_a_hint():
+    x, extra = torch.ones(2, 4)
+    assert ops.AddExtraInput(in_place=True)(x, extra).tolist() == [2] * 4 and extra.tolist() == [1] * 4
+
+
+def test_transformer_engines_add_overwrites_the_extra_input(device):
+    op, (x, leaf) = OverwritingAdd(in_place=True), (torch.ones(4, device=device, requires_grad=True) for _ in range(2))
+    extra = 3 * leaf
+    assert op(x, extra) is extra and extra.tolist() == [4] * 4
+    assert [grad.tolist() for grad in torch.autograd.grad(extra.square().sum(), (x, leaf))] == [[8] * 4, [24] * 4]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        op(x, leaf.exp()).sum().backward()
+    for kept in (leaf, leaf[:], torch.ones(1, device=device), torch.ones(4, device=device).half()):
+        assert op(x, kept).tolist() == [2] * 4 and (kept == 1).all()
+    assert OverwritingAdd()(x, extra) is not extra
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_never_replays_from_the_sum(reentrant):
+    op, x, extra = OverwritingAdd(in_place=True), torch.ones(1, requires_grad=True), torch.ones(1)
+    torch.utils.checkpoint.checkpoint(lambda *args: op(*args).square(), x, extra, use_reentrant=reentrant).backward()
+    assert x.grad.item() == 4

@@ -33,6 +33,7 @@ from ottava.pytorch.ops.basic import (
     RMSNorm,
 )
 from ottava.pytorch.ops.communication import AllGather, AllReduce, ReduceScatter
+from ottava.pytorch.ops.custom import OperationContext
 from ottava.pytorch.ops.fuser import (
     Sequential,
     register_backward_fusion,
@@ -40,7 +41,8 @@ from ottava.pytorch.ops.fuser import (
     register_forward_fusion,
 )
 from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, Linear, Quantize
-from ottava.pytorch.ops.op import BasicOperation, FusedOperation, FusibleOperation, OperationContext
+from ottava.pytorch.ops.moe import MoeCombine, MoeDispatch
+from ottava.pytorch.ops.op import BasicOperation, FusedOperation, FusibleOperation
 
 __all__ = [
     "GEGLU",
@@ -65,6 +67,8 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MakeExtraOutput",
+    "MoeCombine",
+    "MoeDispatch",
     "OperationContext",
     "Quantize",
     "RMSNorm",

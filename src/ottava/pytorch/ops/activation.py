@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ottava.common.formats import E4M3, TENSOR, Scheme
+from ottava.common.formats import E4M3, TENSOR, Casts, Scheme
 from ottava.common.functions import ACTIVATIONS, Activation
 from ottava.kernels.operands import (
     Activated,
@@ -18,11 +18,11 @@ from ottava.kernels.operands import (
     ScaleInputs,
 )
 from ottava.pytorch.functional import cast
-from ottava.pytorch.ops.op import BasicOperation, check_extra_inputs
+from ottava.pytorch.ops.op import BasicOperation, begin_call
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.checks import check_sizes, compute_dtype
 from ottava.pytorch.runtime.tape import Taped
-from ottava.pytorch.tensor.quantized import as_matrix
+from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 
 _CACHED = Scheme(E4M3, TENSOR, "fp32", keep_nonfinite=True)  # for `cache_quantized_input`
 
@@ -83,6 +83,7 @@ class ActivationOperation(BasicOperation):
     """The base of all activations. With `cache_quantized_input`, the input is saved for backward in FP8."""
 
     _built_from: ClassVar[tuple[str, ...]] = ("glu_interleave_size",)
+    _runs_by_pass = True
     activation: Activation
     activation_recompute_in_mlp = False
 
@@ -101,15 +102,36 @@ class ActivationOperation(BasicOperation):
             return width
         return None if width % (2 * (self.activation.interleave or 1)) else width // 2
 
-    def forward(self, input: Tensor, *scales: Tensor) -> Tensor:
-        check_extra_inputs(self, len(scales))
+    def _checked(self, input: Tensor) -> Tensor:
+        """`input`, in the dtype in which the activation runs."""
         width = input.shape[-1] if isinstance(input, Tensor) and input.ndim else 1
         dtype = compute_dtype(input, (width,), ())
         if not self._width_after(width):
             wanted = f"pairs of {self.activation.interleave or 1}" if self.activation.gated else "at least 1"
             raise ValueError(f"the input has {width} columns; {type(self).__name__} needs {wanted}")
-        factors = row_factors("scales", scales[0], input) if scales else None
-        return _activate(input.to(dtype), factors, self.activation, self.cache_quantized_input)
+        return input.to(dtype)
+
+    def forward(self, input: Tensor, *scales: Tensor) -> Tensor:
+        begin_call(self, len(scales))
+        x = self._checked(input)
+        factors = row_factors("scales", scales[0], x) if scales else None
+        return _activate(x, factors, self.activation, self.cache_quantized_input)
+
+    def op_forward(self, ctx: Any, input_: Tensor, *, prev_op_grad_output_quantizer: Any = None, **_: Any) -> Tensor:
+        x = self._checked(input_)
+        matrix = as_matrix(x)
+        caches_fp8 = self.cache_quantized_input and ctx.requires_grad
+        ctx.save_for_backward(as_quantized(matrix, Casts(_CACHED), None, x.shape) if caches_fp8 else x)
+        ctx.dtype, ctx.prev_op_grad_output_quantizer = x.dtype, prev_op_grad_output_quantizer
+        return internals.unflatten_rows(_activated(self.activation, matrix, None), x.shape)
+
+    def op_backward(self, ctx: Any, grad_output: Tensor) -> Any:
+        (x,) = ctx.saved_tensors
+        matrix = as_matrix(dequantized(x).to(ctx.dtype))
+        grad = dequantized(grad_output).to(ctx.dtype).reshape(len(matrix), self._width_after(x.shape[-1]))
+        grad_input = _gradients((self.activation, False), matrix, None, as_matrix(grad)).plain
+        assert grad_input is not None
+        return grad_input.view(x.shape), ()
 
 
 class GELU(ActivationOperation):
@@ -202,6 +224,7 @@ class ScaledActivation(ActivationOperation):
     """
 
     num_extra_inputs = 1
+    _runs_by_pass = False
 
     def __init__(self, *, activation_recompute_in_mlp: bool = False) -> None:
         super().__init__()

@@ -18,23 +18,33 @@ from ottava.pytorch.linear.job import Slots
 from ottava.pytorch.linear.node import Call
 from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.module.base import TransformerEngineBaseModule, without_biases
-from ottava.pytorch.module.grouped import ExpertLinears, add_scaled_bias
+from ottava.pytorch.module.grouped import ExpertLinears, _check_buffer, add_scaled_bias
 from ottava.pytorch.module.parameters import placement
+from ottava.pytorch.ops import linear_passes
 from ottava.pytorch.ops.activation import row_factors
 from ottava.pytorch.ops.basic import Bias
-from ottava.pytorch.ops.op import BasicOperation, FusedOperation, check_extra_inputs
+from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
+from ottava.pytorch.ops.op import BasicOperation, FusedOperation, begin_call
 from ottava.pytorch.parallel.collectives import or_world
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import Device, check_choice, check_sizes
+from ottava.pytorch.runtime.checks import FLOATS, Device, check_choice, check_sizes, compute_dtype
 from ottava.pytorch.scaling import snapshots
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
-class BasicLinear(TransformerEngineBaseModule, BasicOperation):
-    """`x @ weight.T`."""
+def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
+    """`x` in the weight's dtype, unless `torch.autocast` chooses. What is no float is left for the layer to refuse."""
+    if not isinstance(x, Tensor) or x.dtype == weight.dtype or x.dtype not in FLOATS or weight.dtype not in FLOATS:
+        return x
+    return x if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
 
+
+class BasicLinear(TransformerEngineBaseModule, BasicOperation):
+    """`x @ weight.T`, in the weight's dtype."""
+
+    _runs_by_pass = True
     _built_from = ("tensor_parallel_mode",)
     weight: Tensor
 
@@ -61,7 +71,20 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(input, Chain(split=self._split))
+        return self._forward(in_dtype_of(self.weight, input), Chain(split=self._split))
+
+    def _first_weight(self) -> Tensor:
+        return self.weight
+
+    def _new_context(self, requires_grad: bool) -> linear_passes.LinearContext:
+        return linear_passes.LinearContext(self, requires_grad)
+
+    def op_forward(self, ctx: Any, input_: Tensor, **quantizers: Any) -> Tensor:
+        return linear_passes.forward(self, ctx, in_dtype_of(self.weight, input_))
+
+    def op_backward(self, ctx: Any, grad_output: Tensor) -> Any:
+        grad_input, grad_weight = linear_passes.backward(self, ctx, grad_output)
+        return grad_input, (grad_weight,)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -103,7 +126,8 @@ class Linear(FusedOperation):
     def forward(self, input: Tensor) -> Any:
         linear: Any = self.basic_ops[0]
         tensors = StageInputs((self.weight,), () if self.bias is None else (self.bias,))
-        return calls.run((linear._layer(),), Chain(split=linear._split), Inputs(input, (tensors,)))
+        inputs = Inputs(in_dtype_of(tensors.weights[0], input), (tensors,))
+        return calls.run((linear._layer(),), Chain(split=linear._split), inputs)
 
 
 class GroupedLinear(ExpertLinears, BasicOperation):
@@ -136,20 +160,43 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
         self._add_experts((num_groups, out_features, in_features), bias, placement(device, dtype), KAIMING)
 
-    def forward(self, input: Tensor, split_sizes: Sizes, *scales: Tensor) -> Tensor:
-        check_extra_inputs(self, 1 + len(scales))
-        y: Any = calls.run((self._layer(),), Chain(), Inputs(input, (self._unscaled_inputs(),)), sizes=split_sizes)
-        return self._with_scaled_bias(y, split_sizes, *scales)
+    def forward(
+        self,
+        input: Tensor,
+        split_sizes: Sizes,
+        *scales: Tensor,
+        output: Tensor | None = None,
+        grad_input: Tensor | None = None,
+    ) -> Tensor:
+        """`output`, `[rows, out_features]`, and `grad_input`, `[rows, in_features]`, are buffers to write those to."""
+        begin_call(self, 1 + len(scales))
+        x = in_dtype_of(self._first_weight(), input)
+        out = self._checked_buffer(OUTPUT_BUFFER_KEY, output, x)
+        dgrad_out = self._checked_buffer(GRAD_INPUT_BUFFER_KEY, grad_input, x)
+        inputs = Inputs(x, (self._unscaled_inputs(),), out=out, dgrad_out=dgrad_out)
+        y: Any = calls.run((self._layer(),), Chain(), inputs, sizes=split_sizes)
+        return self._with_scaled_bias(y, split_sizes, *scales, in_place=out is not None)
+
+    def _first_weight(self) -> Tensor:
+        return self._tensors(self._names[0].weights[:1])[0]
+
+    def _checked_buffer(self, key: str, buffer: Tensor | None, x: Tensor) -> Tensor | None:
+        """`buffer`, if it fits a call on as many rows as `x` has."""
+        if buffer is not None:
+            columns = self.out_features if key == OUTPUT_BUFFER_KEY else self.in_features
+            _check_buffer(key, buffer, x, columns, compute_dtype(x, x.shape[-1:], ()))
+        return buffer
 
     def _unscaled_inputs(self) -> StageInputs:
         """The parameters that the GEMM takes. A bias that is to be scaled is added after it."""
         tensors = self._stage_inputs()
         return without_biases(tensors) if self.scale_bias else tensors
 
-    def _with_scaled_bias(self, y: Tensor, sizes: Sizes, *scales: Tensor) -> Tensor:
+    def _with_scaled_bias(self, y: Tensor, sizes: Sizes, *scales: Tensor, in_place: bool) -> Tensor:
         if not scales:
             return y
-        return add_scaled_bias(y, self._stage_inputs().biases, sizes, row_factors("scales", scales[0], y))
+        total = add_scaled_bias(y, self._stage_inputs().biases, sizes, row_factors("scales", scales[0], y))
+        return y.copy_(total) if in_place else total
 
 
 class _Quantize(torch.autograd.Function):

@@ -1,39 +1,28 @@
-"""The base classes of fusible operations, and the autograd node that runs custom ones.
+"""The base classes of fusible operations.
 
 A *custom* operation is one that a user writes with its own backward, as `op_backward` or `fuser_backward`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.settings import Configured
-from ottava.pytorch.runtime import internals
-from ottava.pytorch.tensor.quantized import dequantized
-
-_NO_QUANTIZERS = {"prev_op_grad_output_quantizer": None, "next_op_input_quantizer": None}
-
-
-class OperationContext:
-    """What one basic operation carries from its forward to its backward. It takes any attribute."""
-
-    def __init__(self, requires_grad: bool) -> None:
-        self.requires_grad = requires_grad
-        self.saved_tensors: tuple[Tensor | None, ...] = ()
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved_tensors = tensors
+from ottava.pytorch.ops import channels
+from ottava.pytorch.ops.channels import Channel
+from ottava.pytorch.ops.custom import OperationContext, Passes, Placed, run_custom
 
 
 class FusibleOperation(Configured, Loadable):
     """A module that `Sequential` may fuse with its neighbours. Ottava's own define `forward`, as any module does."""
 
     def forward(self, input: Tensor, *extra_inputs: Any, **kwargs: Any) -> Any:
-        check_extra_inputs(self, len(extra_inputs))
-        y, extra_outputs = run_custom(Passes([self], [self]), input, extra_inputs, [kwargs] * len(basics(self)))
+        begin_call(self, len(extra_inputs))
+        y, extra_outputs = run_custom(passes_of([self], [self]), input, extra_inputs, [kwargs] * len(basics(self)))
         return (y, *extra_outputs) if extra_outputs else y
 
 
@@ -45,12 +34,39 @@ class BasicOperation(FusibleOperation):
 
     num_extra_inputs = 0
     num_extra_outputs = 0
+    _runs_by_pass: ClassVar[bool] = False  # it defines `forward`, and also each pass alone, for fusions of the other
+    _input_channels: Mapping[int, Channel] = {}  # by index. Binding gives the operation a mapping of its own
+    _output_channels: Mapping[int, Channel] = {}
+    _has_run = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         custom = {"op_forward", "op_backward", "fuser_forward", "fuser_backward"} & set(vars(cls))
         if custom and cls.forward is not FusibleOperation.forward and "forward" not in vars(cls):
             raise TypeError(f"{cls.__name__} inherits a forward that never calls {min(custom)}; override forward")
+
+    def set_extra_input_channel(self, index: int, channel: str | None) -> Self:
+        """In a `Sequential`, take this extra input from an earlier operation's extra output. None unbinds it."""
+        self._check_binding("input", index, self.num_extra_inputs, channel)
+        self._input_channels = _rebound(self._input_channels, index, channel, True)
+        return self
+
+    def set_extra_output_channel(self, index: int, channel: str | None, *, output_to_caller: bool = True) -> Self:
+        """In a `Sequential`, offer this extra output to later operations. None unbinds it, and makes it public."""
+        self._check_binding("output", index, self.num_extra_outputs, channel)
+        if not isinstance(output_to_caller, bool):
+            raise TypeError(f"output_to_caller={output_to_caller!r} must be True or False")
+        self._output_channels = _rebound(self._output_channels, index, channel, output_to_caller)
+        return self
+
+    def _check_binding(self, side: str, index: int, count: int, channel: str | None) -> None:
+        name = type(self).__name__
+        if index not in range(count):
+            raise IndexError(f"index={index!r} names no extra {side} of {name}, which has {count}; count from 0")
+        if channel is not None and not (isinstance(channel, str) and channel):
+            raise ValueError(f"channel={channel!r} is no name; pass a non-empty string, or None to unbind")
+        if self._has_run:
+            raise RuntimeError(f"this {name} has already run, which fixes its channels; bind them before the first call")
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} defines no op_forward; define it, with op_backward")
@@ -86,11 +102,12 @@ class FusedOperation(FusibleOperation):
 
     @property
     def num_extra_inputs(self) -> int:
-        return sum(extra_inputs_of(op) for op in self.basic_ops)
+        """It feeds those itself whose channel starts inside it."""
+        return len(channels.from_outside(basics(self)))
 
     @property
     def num_extra_outputs(self) -> int:
-        return sum(extra_outputs_of(op) for op in self.basic_ops)
+        return len(channels.produced(basics(self)))
 
 
 def basics(op: nn.Module) -> list[Any]:
@@ -98,101 +115,32 @@ def basics(op: nn.Module) -> list[Any]:
     return list(op.basic_ops) if isinstance(op, FusedOperation) else [op]
 
 
-def extra_inputs_of(op: nn.Module) -> int:
-    return getattr(op, "num_extra_inputs", 0)
+def passes_of(forward: Sequence[nn.Module], backward: Sequence[nn.Module]) -> Passes:
+    """The passes of one run of basic operations, from what stands for it in each."""
+
+    def placed(ops: Sequence[nn.Module]) -> list[Placed]:
+        bounds = [0, *accumulate(len(basics(op)) for op in ops)]
+        return [Placed(op, slice(*span)) for op, span in zip(ops, pairwise(bounds))]
+
+    return Passes([basic for op in forward for basic in basics(op)], placed(forward), placed(backward))
 
 
-def extra_outputs_of(op: nn.Module) -> int:
-    return getattr(op, "num_extra_outputs", 0)
+def begin_call(op: nn.Module, extra_inputs: int) -> None:
+    """Check how many extra inputs a call has, and fix the operation's channels."""
+    if extra_inputs != op.num_extra_inputs:
+        raise TypeError(f"{type(op).__name__} got {extra_inputs} extra inputs; pass {op.num_extra_inputs}")
+    if extra_inputs or op.num_extra_outputs or isinstance(op, FusedOperation):
+        fix_channels(basics(op))
 
 
-def check_extra_inputs(op: nn.Module, given: int) -> None:
-    if given != op.num_extra_inputs:
-        raise TypeError(f"{type(op).__name__} got {given} extra inputs; pass {op.num_extra_inputs}")
+def fix_channels(ops: Sequence[nn.Module]) -> None:
+    """Refuse later bindings, so that a checkpoint's replay and backward see the channels that forward saw."""
+    if not torch.compiler.is_compiling():
+        for op in ops:
+            if isinstance(op, BasicOperation):
+                vars(op)["_has_run"] = True
 
 
-def split_into_runs(values: Sequence[Any], counts: Iterable[int]) -> list[tuple[Any, ...]]:
-    """`values` cut into runs of these lengths."""
-    runs, start = [], 0
-    for count in counts:
-        runs.append(tuple(values[start : start + count]))
-        start += count
-    return runs
-
-
-class Passes(NamedTuple):
-    """What stands for one run of basic operations in each pass. The two may be fused differently."""
-
-    forward: Sequence[nn.Module]
-    backward: Sequence[nn.Module]  # in forward order
-
-
-def run_custom(
-    passes: Passes,
-    x: Tensor,
-    extras: Sequence[Any],
-    kwargs: Sequence[Mapping[str, Any]],
-) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Run custom operations as one autograd node. Returns the output and the extra outputs.
-
-    `extras` holds all their extra inputs in turn, and `kwargs` one entry for each basic operation.
-    """
-    parameters = [parameter for op in passes.forward for basic in basics(op) for parameter in basic.parameters()]
-    y, *extra_outputs = _Custom.apply(passes, kwargs, torch.is_grad_enabled(), x, *extras, *parameters)
-    return y, tuple(extra_outputs)
-
-
-def _with_positions(ops: Sequence[nn.Module]) -> list[tuple[nn.Module, slice]]:
-    """Each operation with the positions of its basic ones."""
-    ends = [sum(len(basics(op)) for op in ops[:stop]) for stop in range(len(ops) + 1)]
-    return [(op, slice(start, stop)) for op, start, stop in zip(ops, ends, ends[1:])]
-
-
-def _method(op: nn.Module, name: str) -> Any:
-    if not hasattr(op, name):
-        raise NotImplementedError(f"{type(op).__name__} defines no {name}; define it, or register it for one pass only")
-    return getattr(op, name)
-
-
-class _Custom(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        passes: Passes,
-        kwargs: Sequence[Mapping[str, Any]],
-        recording: bool,
-        x: Tensor,
-        *extras_and_parameters: Any,
-    ) -> tuple[Tensor, ...]:
-        ctx.backward_ops = passes.backward
-        ctx.basic_ops = [basic for op in passes.forward for basic in basics(op)]
-        ctx.contexts = [OperationContext(recording and any(ctx.needs_input_grad)) for _ in ctx.basic_ops]
-        extras = split_into_runs(extras_and_parameters, map(extra_inputs_of, ctx.basic_ops))
-        outputs, x = [], dequantized(x)
-        for op, run in _with_positions(passes.forward):
-            given = {"basic_op_extra_inputs": extras[run], "basic_op_kwargs": kwargs[run], **_NO_QUANTIZERS}
-            x, made = _method(op, "fuser_forward")(ctx.contexts[run], x, **given)
-            outputs += [output for own in made for output in own]
-        ctx.counts = [len(context.saved_tensors) for context in ctx.contexts]
-        ctx.save_for_backward(*(tensor for context in ctx.contexts for tensor in context.saved_tensors))
-        for context in ctx.contexts:
-            context.saved_tensors = ()
-        return x, *outputs
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    @internals.materializing
-    def backward(ctx: Any, grad: Tensor, *extra_grads: Tensor) -> tuple[Any, ...]:
-        for context, saved in zip(ctx.contexts, split_into_runs(ctx.saved_tensors, ctx.counts)):
-            context.saved_tensors = saved
-        incoming, grad = split_into_runs(extra_grads, map(extra_outputs_of, ctx.basic_ops)), dequantized(grad)
-        parameters: list[Any] = []
-        extras: list[Any] = []
-        for op, run in reversed(_with_positions(ctx.backward_ops)):
-            backward = _method(op, "fuser_backward")
-            grad, own, own_extras = backward(ctx.contexts[run], grad, basic_op_grad_extra_outputs=incoming[run])
-            parameters[:0] = [found for basic in own for found in basic]
-            extras[:0] = [found for basic in own_extras for found in basic]
-        for context in ctx.contexts:
-            context.saved_tensors = ()
-        return None, None, None, grad, *extras, *parameters
+def _rebound(bound: Mapping[int, Channel], index: int, name: str | None, to_caller: bool) -> dict[int, Channel]:
+    others = {own: channel for own, channel in bound.items() if own != index}
+    return others if name is None else others | {index: Channel(name, to_caller)}

@@ -12,7 +12,8 @@ from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
-from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear
+from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
+from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -29,6 +30,7 @@ class Part(NamedTuple):
 
     kinds: type | tuple[type, ...]
     optional: bool = False
+    keywords: tuple[str, ...] = ()  # those of its `op_kwargs` that the fusion takes
 
 
 class Rule(NamedTuple):
@@ -43,9 +45,18 @@ class Rule(NamedTuple):
     run: Callable[..., Tensor]
 
 
+def _dtypes_decline(earlier: Tensor, later: Tensor) -> str | None:
+    """Each linear runs in its weight's dtype, and a chain has one dtype. Under `torch.autocast` all have that one's."""
+    if earlier.dtype == later.dtype or torch.is_autocast_enabled(later.device.type):
+        return None
+    return "needs weights of one dtype, or torch.autocast"
+
+
 def _activation_declines(first: Step, activation: Step, second: Step) -> str | None:
     if activation.op.cache_quantized_input:
         return "keeps the activation's input in 16 bits, against cache_quantized_input=True"
+    if reason := _dtypes_decline(first.op._first_weight(), second.op._first_weight()):
+        return reason
     fits = activation.op._width_after(first.op.out_features) == second.op.in_features
     return None if fits else "needs the activation's output to fit the second linear"
 
@@ -68,19 +79,25 @@ def _expert_mlp_declines(first: Step, activation: Step, second: Step) -> str | N
 
 
 def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tensor:
+    x = in_dtype_of(first.op._first_weight(), x)
     probs = row_factors("scales", activation.extras[0], x) if activation.extras else None
+    out = second.op._checked_buffer(OUTPUT_BUFFER_KEY, second.kwargs.get(OUTPUT_BUFFER_KEY), x)
+    dgrad_out = first.op._checked_buffer(GRAD_INPUT_BUFFER_KEY, first.kwargs.get(GRAD_INPUT_BUFFER_KEY), x)
     chain = Chain(
         (Stage(activation=activation.op.activation), Stage(saves_input=activation.op.activation_recompute_in_mlp))
     )
     up = first.op._stage_inputs()  # torch 2.11 cannot put the result of `_replace` in a compiled graph
-    inputs = Inputs(x, (StageInputs(up.weights, up.biases, factors=probs), second.op._unscaled_inputs()))
+    stages = StageInputs(up.weights, up.biases, factors=probs), second.op._unscaled_inputs()
+    inputs = Inputs(x, stages, out=out, dgrad_out=dgrad_out)
     y = calls.run((first.op._layer(), second.op._layer()), chain, inputs, sizes=first.extras[0])
-    return second.op._with_scaled_bias(y, *second.extras)
+    return second.op._with_scaled_bias(y, *second.extras, in_place=out is not None)
 
 
 def _linear_declines(norm: Step | None, linear: Step, bias: Step | None) -> str | None:
     if norm is not None and norm.op.normalized_shape != (linear.op.in_features,):
         return "needs a norm over the linear's input features alone"
+    if norm is not None and (reason := _dtypes_decline(norm.op.weight, linear.op.weight)):
+        return reason
     return None if bias is None or bias.op.size == linear.op.out_features else "needs a bias as wide as the output"
 
 
@@ -120,13 +137,15 @@ def _dense(x: Tensor, norm: Any, linear: Step, bias: Any, activation: Step | Non
     first, last = stages[0].linear.op._split, stages[-1].linear.op._split
     split = first and Split(first.ranks, first.column, last.row, first.sequence)
     chain, inputs = Chain(tuple([each.stage() for each in stages]), split), tuple([each.inputs() for each in stages])
+    x = in_dtype_of(inputs[0].weights[0], x) if norm is None else x
     return calls.run(tuple([each.linear.op._layer() for each in stages]), chain, Inputs(x, inputs))
 
 
 _NORM, _BIAS = Part((LayerNorm, RMSNorm), optional=True), Part(Bias, optional=True)
-_LINEAR, _GROUPED, _ACTIVATION = Part(BasicLinear), Part(GroupedLinear), Part(ActivationOperation)
+_LINEAR, _ACTIVATION = Part(BasicLinear), Part(ActivationOperation)
+_UP, _DOWN = Part(GroupedLinear, keywords=(GRAD_INPUT_BUFFER_KEY,)), Part(GroupedLinear, keywords=(OUTPUT_BUFFER_KEY,))
 RULES = (
-    Rule("expert MLP", (_GROUPED, _ACTIVATION, _GROUPED), _expert_mlp_declines, _expert_mlp),
+    Rule("expert MLP", (_UP, _ACTIVATION, _DOWN), _expert_mlp_declines, _expert_mlp),
     Rule("MLP", (_NORM, _LINEAR, _BIAS, _ACTIVATION, _LINEAR, _BIAS), _mlp_declines, _dense),
     Rule("linear", (_NORM, _LINEAR, _BIAS), _linear_declines, _dense),
 )
