@@ -93,7 +93,7 @@ def _refuse_zero_copy(**arguments: object) -> None:
 
 @dataclass(frozen=True)
 class EpConfig(_Sized):
-    """Rank r of `ep_group` holds the r-th run of `num_local_experts` experts. A group of None is one rank on its own."""
+    """Rank r of `ep_group` holds the r-th run of `num_local_experts` experts. None is one rank on its own."""
 
     top_k: int
     hidden_dim: int

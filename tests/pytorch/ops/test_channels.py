@@ -1,6 +1,7 @@
 """Channels between operations, also where users' fusions take in some of their ends."""
 
 import copy
+import itertools
 import random
 
 import pytest
@@ -82,7 +83,7 @@ def test_a_run_fixes_the_channels(wrap):
 
 
 class Joined(ops.FusedOperation):
-    """Any run of sources, adds and scales. It routes the channels that start inside it, and omits what it is told to."""
+    """Any run of sources, adds and scales. It routes the channels that start inside it, and leaves out `omits`."""
 
     def __init__(self, basic_ops, omits=()):
         super().__init__(basic_ops)
@@ -125,7 +126,7 @@ def labelled(make, name, *args):
 def random_runs(rng, found):
     """`found` cut at random, with each longer run joined."""
     cuts = [0, *[cut for cut in range(1, len(found)) if rng.random() < 0.4], len(found)]
-    return [found[a] if b == a + 1 else Joined(found[a:b]) for a, b in zip(cuts, cuts[1:])]
+    return [found[a] if b == a + 1 else Joined(found[a:b]) for a, b in itertools.pairwise(cuts)]
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -217,14 +217,14 @@ def test_one_graph_serves_all_sizes(device, name, single):
     assert_identical(twin.state_dict(), module.state_dict())
 
 
-@pytest.mark.parametrize("scale_bias", [False, True])
+@pytest.mark.parametrize(("scale_bias", "tail"), [(False, 0), (True, 0), (False, 6), (True, 6)])
 @pytest.mark.parametrize("mode", ["fused", "unfused"])
-def test_the_callers_buffers(device, mode, scale_bias):
-    """Megatron-Core names the two linears by the indices 0 and -1."""
-    keys, (x, probs) = ops.basic.grouped_linear, inputs(50, 16, device)
+def test_the_callers_buffers(device, mode, scale_bias, tail):
+    """Megatron-Core names the two linears by the indices 0 and -1. The rows of no expert keep their contents."""
+    keys, (x, probs) = ops.basic.grouped_linear, inputs(50 + tail, 16, device)
     first, second = (ops.GroupedLinear(4, 16, 16, scale_bias=scaled, device=device) for scaled in (False, scale_bias))
     module = randomized(ops.Sequential(first, ops.ScaledSReLU(), second))
-    out, dgrad, seen = torch.empty_like(x), torch.empty_like(x), []
+    out, dgrad, seen = torch.full_like(x, 7), torch.full_like(x, 7), []
 
     def call(x, sizes, probs, _):
         x.register_hook(lambda grad: seen.append(grad.data_ptr()))
@@ -232,9 +232,11 @@ def test_the_callers_buffers(device, mode, scale_bias):
         return module(x, sizes, probs, sizes, *[probs] * scale_bias, op_kwargs=buffers)
 
     with ottava.force(**({} if mode == "fused" else {"fusion": mode})), ottava.explain() as report:
-        got = expert_step(module, x, SIZES, probs, call=call)
+        got = expert_step(module, x, SIZES, probs, call=call, grad=F.pad(output_grad(x[:50]), (0, 0, 0, tail)))
     assert report.backends("fusion") == {mode} and [got["out"].data_ptr(), *seen] == [out.data_ptr(), dgrad.data_ptr()]
-    assert worst(got | {"x": dgrad}, exact(module, x, SIZES, probs, ACTIVATIONS["recomputed"][1])) < 1e-5
+    assert (out[50:] == 7).all() and (dgrad[50:] == 7).all()
+    got |= {"out": out[:50], "x": dgrad[:50], "probs": got["probs"][:50]}
+    assert worst(got, exact(module, x[:50], SIZES, probs[:50], ACTIVATIONS["recomputed"][1])) < 1e-5
 
 
 def test_buffers_that_the_fusion_cannot_fill_or_that_do_not_fit(device):
@@ -243,7 +245,7 @@ def test_buffers_that_the_fusion_cannot_fill_or_that_do_not_fit(device):
     with ottava.explain() as report:
         module(x, SIZES, probs, SIZES, op_kwargs={module[0]: {"output": middle}})
     assert "takes no 'output'" in str(report) and torch.equal(middle, module[0](x, SIZES))
-    with pytest.raises(ValueError, match="output is .*pass a buffer"):
+    with pytest.raises(ValueError, match=r"output is .*pass a buffer"):
         module(x, SIZES, probs, SIZES, op_kwargs={2: {"output": middle}})
     with pytest.raises(ValueError, match="under two keys"):
         module(x, SIZES, probs, SIZES, op_kwargs={2: {"output": x}, -1: {"output": x}})

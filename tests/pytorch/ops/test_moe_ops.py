@@ -118,7 +118,7 @@ def check_layout(seed, ranks):
     rows, counts, weights = ops.MoeDispatch(settings, buffer)(*batches[rank])
 
     owners = [expert for expert, routes in enumerate(listed[rank]) for _ in routes]
-    kept = [sum(by_expert, [])[:capacity] for by_expert in listed]
+    kept = [[route for routes in by_expert for route in routes][:capacity] for by_expert in listed]
     want_rows, want_weights = torch.zeros_like(rows), torch.zeros(len(rows), device=DEVICE)
     for row, route in enumerate(kept[rank]):
         if route is not None:
@@ -143,7 +143,7 @@ def layouts_and_faults(ranks):
     for seed in range(8):
         check_layout(seed, ranks)
     x, indices, weights = batch(0, 20, LOCAL, DEVICE)  # all go to rank 0
-    with pytest.raises(RuntimeError, match="rank 0 would receive .* recv_capacity_per_rank=8"):
+    with pytest.raises(RuntimeError, match=r"rank 0 would receive .* recv_capacity_per_rank=8"):
         ops.MoeDispatch(config(dist.group.WORLD, 8))(x, indices, weights)
     with pytest.raises(ValueError, match="rank 1 has expert indices of"):
         ops.MoeDispatch(config(dist.group.WORLD))(x, indices + 99 * (dist.get_rank() == 1), weights)

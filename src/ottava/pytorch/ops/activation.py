@@ -128,7 +128,7 @@ class ActivationOperation(BasicOperation):
     def op_backward(self, ctx: Any, grad_output: Tensor) -> Any:
         (x,) = ctx.saved_tensors
         matrix = as_matrix(dequantized(x).to(ctx.dtype))
-        grad = dequantized(grad_output).to(ctx.dtype).reshape(len(matrix), self._width_after(x.shape[-1]))
+        grad = dequantized(grad_output).to(ctx.dtype).reshape(len(matrix), x.shape[-1] // (1 + self.activation.gated))
         grad_input = _gradients((self.activation, False), matrix, None, as_matrix(grad)).plain
         assert grad_input is not None
         return grad_input.view(x.shape), ()

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
-from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.ops import channels
-from ottava.pytorch.ops.channels import Channel, extra_inputs_of, extra_outputs_of
-from ottava.pytorch.ops.custom import Passes, run_custom, split_into_runs
+from ottava.pytorch.ops.arguments import basics_of, extras_by_child, fed, keywords_by_child
+from ottava.pytorch.ops.channels import Channel, extra_outputs_of
+from ottava.pytorch.ops.custom import Passes, run_custom
 from ottava.pytorch.ops.linear import Linear
-from ottava.pytorch.ops.op import FusibleOperation, basics, fix_channels, passes_of
-from ottava.pytorch.ops.rules import RULES, Part, Rule, Step
+from ottava.pytorch.ops.op import FusibleOperation, basics, passes_of
+from ottava.pytorch.ops.rules import RULES, Rule, Step
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.autocast import current_scope
 
@@ -66,16 +66,18 @@ class Sequential(nn.Sequential):
         outputs: list[Tensor | None] = []
         custom = _registered_fusions([step.op for step in steps]) if any(_fusions.values()) else {}
         while position < len(steps):
-            if position in custom:
+            if not custom:
+                input, made, used = _advance(input, steps[position:])
+            elif position in custom:
                 input, made, used = _advance_custom(input, steps[position : custom[position].stop], custom[position])
             else:
                 stop = min([len(steps)] + [start for start in custom if start > position])
                 input, made, used = _advance(input, steps[position:stop])
             start, position = position, position + used
             if made:
-                for channel, output in zip(channels.produced(_basics_of(steps[start:position])), made):
+                for channel, output in zip(channels.produced(basics_of(steps[start:position])), made):
                     if channel is not None:
-                        steps = steps[:position] + _fed(steps[position:], channel, output)
+                        steps = steps[:position] + fed(steps[position:], channel, output)
                     if channels.is_public(channel):
                         outputs.append(output)
         return (input, *outputs) if outputs else input
@@ -83,80 +85,15 @@ class Sequential(nn.Sequential):
     def _steps(self, extras: Sequence[Any], op_kwargs: Mapping[Any, Any]) -> list[Step]:
         """Each child with its share of the arguments. A `Linear` is opened into its basic operations if it may be."""
         children = list(self)
-        keywords = _keywords_by_child(children, op_kwargs) if op_kwargs else [{}] * len(children)
+        parts = [basics(child) for child in children]
+        keywords = keywords_by_child(children, op_kwargs) if op_kwargs else [{}] * len(children)
         steps = []
-        for child, own, kwargs in zip(children, _extras_by_child(children, extras), keywords):
-            opens = isinstance(child, Linear) and not kwargs and _must_be_called(child) is None
-            steps += [Step(op, own, kwargs) for op in (basics(child) if opens else [child])]
+        for child, own, arguments, kwargs in zip(children, parts, extras_by_child(children, parts, extras), keywords):
+            if isinstance(child, Linear) and not kwargs and _must_be_called(child) is None:
+                steps += [Step(op, arguments, kwargs) for op in own]
+            else:
+                steps.append(Step(child, arguments, kwargs))
         return steps
-
-
-def _keywords_by_child(children: list[nn.Module], op_kwargs: Mapping[Any, Any]) -> list[dict[str, Any]]:
-    keywords: list[dict[str, Any]] = [{} for _ in children]
-    for key, kwargs in op_kwargs.items():
-        if isinstance(key, nn.Module):
-            named = [index for index, child in enumerate(children) if child is key]
-        else:
-            named = [index for index in range(len(children)) if key in (index, index - len(children))]
-        if not named:
-            raise ValueError(f"op_kwargs has the key {key!r}; use a child of this Sequential, or its index")
-        for index in named:
-            if twice := [name for name in kwargs if name in keywords[index]]:
-                raise ValueError(f"op_kwargs gives child {index} the keyword {twice[0]!r} under two keys; give it once")
-            keywords[index].update(kwargs)
-    return keywords
-
-
-def _extras_by_child(children: list[nn.Module], extras: Sequence[Any]) -> list[tuple[Any, ...]]:
-    """Each child's extra inputs: the caller's in turn, and a `Channel` in the place of each that one will feed."""
-    parts = [basics(child) for child in children]
-    ops = [op for own in parts for op in own]
-    if any([getattr(op, "_input_channels", None) or getattr(op, "_output_channels", None) for op in ops]):
-        _check_channels(children)
-        wanted = [channel for own in parts for channel in channels.from_outside(own)]
-        counts = [extra_inputs_of(child) for child in children]
-    else:
-        counts = [sum([extra_inputs_of(op) for op in own]) for own in parts]
-        wanted = [None] * sum(counts)
-    if (needed := sum([channel is None for channel in wanted])) != len(extras):
-        raise TypeError(f"Sequential got {len(extras)} extra inputs; pass the {needed} that its operations take")
-    fix_channels(ops)
-    given = list(extras)
-    return split_into_runs([given.pop(0) if channel is None else channel for channel in wanted], counts)
-
-
-def _is_fusible(module: nn.Module) -> bool:
-    """Whether channels may cross it. The two norm modules count, as in Transformer Engine."""
-    return isinstance(module, (FusibleOperation, LayerNorm, RMSNorm))
-
-
-def _check_channels(children: list[nn.Module]) -> None:
-    runs: list[list[nn.Module]] = [[]]
-    for child in children:
-        if _is_fusible(child):
-            runs[-1].extend(basics(child))
-        else:
-            runs.append([])
-    for run in runs:
-        channels.check_run(run)
-
-
-def _basics_of(steps: Sequence[Step]) -> list[nn.Module]:
-    return [basic for step in steps for basic in basics(step.op)]
-
-
-def _fed(steps: list[Step], channel: Channel, tensor: Tensor | None) -> list[Step]:
-    """`steps`, with `tensor` wherever they wait for `channel`. After an ordinary module, the name is another's."""
-    fed = []
-    for step in steps:
-        if not _is_fusible(step.op):
-            break
-        waits = [channels.is_among(extra, [channel.name]) for extra in step.extras]
-        if tensor is None and any(waits):
-            raise channels.omitted(channel)
-        extras = tuple([tensor if waiting else extra for waiting, extra in zip(waits, step.extras)])
-        fed.append(Step(step.op, extras, step.kwargs))
-    return fed + steps[len(fed) :]
 
 
 class _Progress(NamedTuple):
@@ -168,16 +105,11 @@ class _Progress(NamedTuple):
 def _advance(x: Tensor, steps: Sequence[Step]) -> _Progress:
     """Run the first step, and as many more as one of Ottava's rules fuses with it."""
     for rule in RULES:
-        parts = _match(rule, steps)
+        if not (parts := _match(rule, steps)):
+            continue
         found = [step for step in parts if step is not None]
         if len(found) > 1:
-            reasons = [
-                _must_be_called(step.op) or (step.kwargs and _refused_keyword(part, step))
-                for part, step in zip(rule.pattern, parts)
-                if step is not None
-            ]
-            given = [reason for reason in reasons if reason]
-            reason = given[0] if given else rule.declines(*parts)
+            reason = _would_skip(rule, parts) or rule.declines(*parts)
             if _fuses(rule.name, ", ".join([type(step.op).__name__ for step in found]), reason):
                 return _Progress(rule.run(x, *parts), steps_run=len(found))
     op, extras, kwargs = steps[0]
@@ -191,13 +123,23 @@ def _advance_custom(x: Tensor, steps: Sequence[Step], run: "_CustomRun") -> _Pro
     kwargs = [step.kwargs for step in steps for _ in basics(step.op)]
     for op, span in run.passes.forward:
         if getattr(op, "_runs_by_pass", False) and kwargs[span.start]:
-            raise TypeError(f"{type(op).__name__} takes no op_kwargs, but got {min(kwargs[span.start])!r}; leave it out")
+            raise TypeError(
+                f"{type(op).__name__} takes no op_kwargs, but got {min(kwargs[span.start])!r}; leave it out"
+            )
     return _Progress(*run_custom(run.passes, x, extras, kwargs), steps_run=len(steps))
 
 
-def _refused_keyword(part: Part, step: Step) -> str | None:
-    refused = [name for name in step.kwargs if name not in part.keywords]
-    return f"takes no {refused[0]!r} from the op_kwargs of {type(step.op).__name__}" if refused else None
+def _would_skip(rule: Rule, parts: Sequence[Step | None]) -> str | None:
+    """What the rule would leave undone if it took the place of these steps' calls, or None."""
+    for part, step in zip(rule.pattern, parts):
+        if step is None:
+            continue
+        if reason := _must_be_called(step.op):
+            return reason
+        for name in step.kwargs:
+            if name not in part.keywords:
+                return f"takes no {name!r} from the op_kwargs of {type(step.op).__name__}"
+    return None
 
 
 def _match(rule: Rule, steps: Sequence[Step]) -> list[Step | None]:
@@ -288,4 +230,6 @@ def _check_runs_by_pass(op: nn.Module) -> None:
         return
     reason = _must_be_called(op) if getattr(op, "_runs_by_pass", False) else "it cannot run apart"
     if reason is not None:
-        raise NotImplementedError(f"a fusion takes {type(op).__name__} in one pass only, which {reason}; fuse it in both")
+        raise NotImplementedError(
+            f"a fusion takes {type(op).__name__} in one pass only, which {reason}; fuse it in both"
+        )

@@ -17,8 +17,9 @@ from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.job import Slots
 from ottava.pytorch.linear.node import Call
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module import buffers
 from ottava.pytorch.module.base import TransformerEngineBaseModule, without_biases
-from ottava.pytorch.module.grouped import ExpertLinears, _check_buffer, add_scaled_bias
+from ottava.pytorch.module.grouped import ExpertLinears, add_scaled_bias
 from ottava.pytorch.module.parameters import placement
 from ottava.pytorch.ops import linear_passes
 from ottava.pytorch.ops.activation import row_factors
@@ -34,11 +35,23 @@ from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
+def first_weight(op: Any) -> Tensor:
+    """The weight of a norm, of a linear or of its first expert. `getattr` is slow, and serves parametrized ones."""
+    name = op._names[0].weights[0] if isinstance(op, ExpertLinears) else "weight"
+    return op._parameters[name] if name in op._parameters else getattr(op, name)
+
+
 def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
     """`x` in the weight's dtype, unless `torch.autocast` chooses. What is no float is left for the layer to refuse."""
     if not isinstance(x, Tensor) or x.dtype == weight.dtype or x.dtype not in FLOATS or weight.dtype not in FLOATS:
         return x
     return x if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
+
+
+def run_grouped(layers: tuple[calls.Layer, ...], chain: Chain, inputs: Inputs, sizes: Sizes) -> Any:
+    """The output of a chain of grouped linears, whose `inputs` may have the caller's buffers."""
+    run = calls.run if inputs.out is None and inputs.dgrad_out is None else buffers.run
+    return run(layers, chain, inputs, None, sizes)
 
 
 class BasicLinear(TransformerEngineBaseModule, BasicOperation):
@@ -71,10 +84,7 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(in_dtype_of(self.weight, input), Chain(split=self._split))
-
-    def _first_weight(self) -> Tensor:
-        return self.weight
+        return self._forward(in_dtype_of(first_weight(self), input), Chain(split=self._split))
 
     def _new_context(self, requires_grad: bool) -> linear_passes.LinearContext:
         return linear_passes.LinearContext(self, requires_grad)
@@ -170,21 +180,18 @@ class GroupedLinear(ExpertLinears, BasicOperation):
     ) -> Tensor:
         """`output`, `[rows, out_features]`, and `grad_input`, `[rows, in_features]`, are buffers to write those to."""
         begin_call(self, 1 + len(scales))
-        x = in_dtype_of(self._first_weight(), input)
+        x = in_dtype_of(first_weight(self), input)
         out = self._checked_buffer(OUTPUT_BUFFER_KEY, output, x)
         dgrad_out = self._checked_buffer(GRAD_INPUT_BUFFER_KEY, grad_input, x)
         inputs = Inputs(x, (self._unscaled_inputs(),), out=out, dgrad_out=dgrad_out)
-        y: Any = calls.run((self._layer(),), Chain(), inputs, sizes=split_sizes)
+        y = run_grouped((self._layer(),), Chain(), inputs, split_sizes)
         return self._with_scaled_bias(y, split_sizes, *scales, in_place=out is not None)
-
-    def _first_weight(self) -> Tensor:
-        return self._tensors(self._names[0].weights[:1])[0]
 
     def _checked_buffer(self, key: str, buffer: Tensor | None, x: Tensor) -> Tensor | None:
         """`buffer`, if it fits a call on as many rows as `x` has."""
         if buffer is not None:
             columns = self.out_features if key == OUTPUT_BUFFER_KEY else self.in_features
-            _check_buffer(key, buffer, x, columns, compute_dtype(x, x.shape[-1:], ()))
+            buffers.check(key, buffer, x, columns, compute_dtype(x, x.shape[-1:], ()))
         return buffer
 
     def _unscaled_inputs(self) -> StageInputs:

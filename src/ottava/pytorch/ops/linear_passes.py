@@ -95,9 +95,10 @@ def forward(op: Any, ctx: LinearContext, x: Tensor) -> Tensor:
 def backward(op: Any, ctx: LinearContext, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the input and of the weight. A saved tensor that neither needs may be None."""
     _check_local(op)
-    (x, weight), plan, split = ctx.saved_tensors, _plan(ctx), op._split
+    operands: Any = ctx.saved_tensors
+    (x, weight), plan, split = operands, _plan(ctx), op._split
 
-    def columnwise(saved: Any, treatment: Treatment) -> ColumnwiseCopy | None:
+    def columnwise(saved: Tensor, treatment: Treatment) -> ColumnwiseCopy | None:
         return copies(as_matrix(saved).to(ctx.dtype), treatment, Needs(columnwise=True), ctx.dtype).columnwise
 
     shape = [*grad.shape[:-1], op.in_features]

@@ -66,7 +66,9 @@ class BasicOperation(FusibleOperation):
         if channel is not None and not (isinstance(channel, str) and channel):
             raise ValueError(f"channel={channel!r} is no name; pass a non-empty string, or None to unbind")
         if self._has_run:
-            raise RuntimeError(f"this {name} has already run, which fixes its channels; bind them before the first call")
+            raise RuntimeError(
+                f"this {name} has already run, which fixes its channels; bind them before the first call"
+            )
 
     def op_forward(self, ctx: OperationContext, input_: Tensor, **kwargs: Any) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} defines no op_forward; define it, with op_backward")
@@ -112,7 +114,10 @@ class FusedOperation(FusibleOperation):
 
 def basics(op: nn.Module) -> list[Any]:
     """The basic operations that `op` stands for: itself, unless it is fused."""
-    return list(op.basic_ops) if isinstance(op, FusedOperation) else [op]
+    if not isinstance(op, FusedOperation):
+        return [op]
+    held: Any = op._modules["basic_ops"]  # each call of a `Sequential` comes here, and `getattr` is slow for children
+    return list(held)
 
 
 def passes_of(forward: Sequence[nn.Module], backward: Sequence[nn.Module]) -> Passes:

@@ -13,7 +13,7 @@ from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
-from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of
+from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, first_weight, in_dtype_of, run_grouped
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -45,8 +45,9 @@ class Rule(NamedTuple):
     run: Callable[..., Tensor]
 
 
-def _dtypes_decline(earlier: Tensor, later: Tensor) -> str | None:
+def _dtypes_decline(first: Step, second: Step) -> str | None:
     """Each linear runs in its weight's dtype, and a chain has one dtype. Under `torch.autocast` all have that one's."""
+    earlier, later = first_weight(first.op), first_weight(second.op)
     if earlier.dtype == later.dtype or torch.is_autocast_enabled(later.device.type):
         return None
     return "needs weights of one dtype, or torch.autocast"
@@ -55,7 +56,7 @@ def _dtypes_decline(earlier: Tensor, later: Tensor) -> str | None:
 def _activation_declines(first: Step, activation: Step, second: Step) -> str | None:
     if activation.op.cache_quantized_input:
         return "keeps the activation's input in 16 bits, against cache_quantized_input=True"
-    if reason := _dtypes_decline(first.op._first_weight(), second.op._first_weight()):
+    if reason := _dtypes_decline(first, second):
         return reason
     fits = activation.op._width_after(first.op.out_features) == second.op.in_features
     return None if fits else "needs the activation's output to fit the second linear"
@@ -79,24 +80,26 @@ def _expert_mlp_declines(first: Step, activation: Step, second: Step) -> str | N
 
 
 def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tensor:
-    x = in_dtype_of(first.op._first_weight(), x)
+    up = first.op._stage_inputs()  # torch 2.11 cannot put the result of `_replace` in a compiled graph
+    x = in_dtype_of(up.weights[0], x)
     probs = row_factors("scales", activation.extras[0], x) if activation.extras else None
-    out = second.op._checked_buffer(OUTPUT_BUFFER_KEY, second.kwargs.get(OUTPUT_BUFFER_KEY), x)
-    dgrad_out = first.op._checked_buffer(GRAD_INPUT_BUFFER_KEY, first.kwargs.get(GRAD_INPUT_BUFFER_KEY), x)
+    out = dgrad_out = None
+    if first.kwargs or second.kwargs:
+        out = second.op._checked_buffer(OUTPUT_BUFFER_KEY, second.kwargs.get(OUTPUT_BUFFER_KEY), x)
+        dgrad_out = first.op._checked_buffer(GRAD_INPUT_BUFFER_KEY, first.kwargs.get(GRAD_INPUT_BUFFER_KEY), x)
     chain = Chain(
         (Stage(activation=activation.op.activation), Stage(saves_input=activation.op.activation_recompute_in_mlp))
     )
-    up = first.op._stage_inputs()  # torch 2.11 cannot put the result of `_replace` in a compiled graph
     stages = StageInputs(up.weights, up.biases, factors=probs), second.op._unscaled_inputs()
-    inputs = Inputs(x, stages, out=out, dgrad_out=dgrad_out)
-    y = calls.run((first.op._layer(), second.op._layer()), chain, inputs, sizes=first.extras[0])
+    inputs = Inputs(x, stages, None, out, dgrad_out)
+    y = run_grouped((first.op._layer(), second.op._layer()), chain, inputs, first.extras[0])
     return second.op._with_scaled_bias(y, *second.extras, in_place=out is not None)
 
 
 def _linear_declines(norm: Step | None, linear: Step, bias: Step | None) -> str | None:
     if norm is not None and norm.op.normalized_shape != (linear.op.in_features,):
         return "needs a norm over the linear's input features alone"
-    if norm is not None and (reason := _dtypes_decline(norm.op.weight, linear.op.weight)):
+    if norm is not None and (reason := _dtypes_decline(norm, linear)):
         return reason
     return None if bias is None or bias.op.size == linear.op.out_features else "needs a bias as wide as the output"
 

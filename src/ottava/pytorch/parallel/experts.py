@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.formats import ceil_div
 from ottava.kernels.operands import Routes
 from ottava.pytorch.functional.permute import by_row, combine, routes_to, sort_routes, spread
 from ottava.pytorch.parallel import collectives
@@ -74,7 +73,8 @@ def plan_exchange(chosen: Tensor, ranks: Ranks, room: Room) -> Exchange:
             f"pass indices below {experts}, or -1 for no expert"
         )
     counts = everyone[:, :-1].unflatten(1, (ranks.size, room.experts))  # by sender, receiver and expert
-    padded = ceil_div(counts.sum(0), room.alignment) * room.alignment
+    totals = counts.sum(0)
+    padded = totals + -totals % room.alignment
     needed = padded.sum(1).tolist()
     if room.capacity is not None and max(needed) > room.capacity and not room.drops:
         raise RuntimeError(
