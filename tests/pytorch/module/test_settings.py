@@ -17,6 +17,7 @@ SIZES = {
     **dict.fromkeys(("in_features", "out_features", "hidden_size", "ffn_hidden_size", "size", "dim"), 16),
     **dict.fromkeys(("num_attention_heads", "num_gemms", "num_groups", "num_experts", "topk"), 2),
     **{"kv_channels": 8, "shape": (-1,), "scale": 2.0, "p": 0.5, "tanh_clamp_scale": 2.0},
+    "config": te.ep.EpConfig(2, 16, 2, 8, None, None),
 }
 BASES = ops.FusibleOperation, ops.BasicOperation, ops.FusedOperation
 CLASSES = [
@@ -41,6 +42,7 @@ READ_BY_EACH_CALL = {
     (te.Fp8Padding, te.Fp8Unpadding): "num_gemms align_size",
     ops.activation.ActivationOperation: "activation cache_quantized_input activation_recompute_in_mlp",
     (ops.AllGather, ops.AllReduce, ops.ReduceScatter): "process_group",
+    (ops.MoeDispatch, ops.MoeCombine): "config buffer",
     ops.Reshape: "shape",
     ops.ConstantScale: "scale",
     ops.Dropout: "p",

@@ -183,12 +183,13 @@ class _Match(NamedTuple):
 
 
 _dispatcher = Dispatcher("fusion", [Backend("fused", bool, lambda match, _: match.reason), Backend("unfused", bool)])
+_ANY_HARDWARE = Hardware("any")
 
 
 @torch.compiler.assume_constant_result
 def _fuses(rule: str, ops: str, reason: str | None) -> bool:
     """Whether to fuse a match. The dispatcher decides, so that `ottava.explain` reports it."""
-    return _dispatcher.choose(_Match(rule, ops, reason), Hardware("any")).name == "fused"
+    return _dispatcher.choose(_Match(rule, ops, reason), _ANY_HARDWARE).name == "fused"
 
 
 def _fused_by(functions: Sequence[Fusion], ops: Sequence[nn.Module]) -> list[nn.Module]:

@@ -35,10 +35,9 @@ from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
-def first_weight(op: Any) -> Tensor:
-    """The weight of a norm, of a linear or of its first expert. `getattr` is slow, and serves parametrized ones."""
-    name = op._names[0].weights[0] if isinstance(op, ExpertLinears) else "weight"
-    return op._parameters[name] if name in op._parameters else getattr(op, name)
+def first_weight(op: TransformerEngineBaseModule) -> Tensor:
+    """The weight of a linear, or of its first expert."""
+    return op._tensors(op._names[0].weights[:1])[0]
 
 
 def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
@@ -84,7 +83,7 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(in_dtype_of(first_weight(self), input), Chain(split=self._split))
+        return self._forward(in_dtype_of(self.weight, input), Chain(split=self._split))
 
     def _new_context(self, requires_grad: bool) -> linear_passes.LinearContext:
         return linear_passes.LinearContext(self, requires_grad)

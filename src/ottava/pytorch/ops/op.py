@@ -114,10 +114,7 @@ class FusedOperation(FusibleOperation):
 
 def basics(op: nn.Module) -> list[Any]:
     """The basic operations that `op` stands for: itself, unless it is fused."""
-    if not isinstance(op, FusedOperation):
-        return [op]
-    held: Any = op._modules["basic_ops"]  # each call of a `Sequential` comes here, and `getattr` is slow for children
-    return list(held)
+    return list(op.basic_ops) if isinstance(op, FusedOperation) else [op]
 
 
 def passes_of(forward: Sequence[nn.Module], backward: Sequence[nn.Module]) -> Passes:
