@@ -42,6 +42,7 @@ def test_names_are_local_to_a_run_and_to_a_nested_sequential():
     inner = ops.Sequential(source("x", False), ops.AddExtraInput(), add("x"))
     model = ops.Sequential(source("x"), add("x"), inner, source("x", False), ops.ConstantScale(2), add("x"))
     assert (inner.num_extra_inputs, inner.num_extra_outputs) == (1, 0)
+    torch.compiler.reset()
     for run in (copy.deepcopy(model), torch.compile(model, fullgraph=True, backend="eager")):
         assert [y.item() for y in run(*torch.tensor([1.0, 10.0]))] == [42, 1]
 

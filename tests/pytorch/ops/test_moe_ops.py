@@ -163,6 +163,7 @@ def test_a_compiled_layer_breaks_the_graph_and_keeps_its_results(device):
         (y := run(x, indices, weights, indices), torch.autograd.grad(y.sum(), (x, weights, *model.parameters())))
         for run in (model, torch.compile(model, backend="aot_eager"))
     ]
+    torch.compiler.reset()  # or Dynamo would go on skipping the `forward` of every `Sequential`
     assert_identical(*results)
 
 
