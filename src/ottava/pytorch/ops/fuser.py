@@ -9,16 +9,12 @@ from torch import Tensor, nn
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
+from ottava.pytorch.ops import channels
+from ottava.pytorch.ops.arguments import basics_of, extras_by_child, fed, keywords_by_child
+from ottava.pytorch.ops.channels import Channel, extra_outputs_of
+from ottava.pytorch.ops.custom import Passes, run_custom
 from ottava.pytorch.ops.linear import Linear
-from ottava.pytorch.ops.op import (
-    FusibleOperation,
-    Passes,
-    basics,
-    extra_inputs_of,
-    extra_outputs_of,
-    run_custom,
-    split_into_runs,
-)
+from ottava.pytorch.ops.op import FusibleOperation, basics, passes_of
 from ottava.pytorch.ops.rules import RULES, Rule, Step
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.autocast import current_scope
@@ -56,64 +52,64 @@ class Sequential(nn.Sequential):
 
     @property
     def num_extra_inputs(self) -> int:
-        return sum([extra_inputs_of(child) for child in self])
+        """Those that no channel feeds."""
+        return sum([channel is None for child in self for channel in channels.consumed(basics(child))])
 
     @property
     def num_extra_outputs(self) -> int:
-        return sum([extra_outputs_of(child) for child in self])
+        """Those that the caller gets."""
+        return sum([channels.is_public(channel) for child in self for channel in channels.produced(basics(child))])
 
     def forward(self, input: Tensor, *extra_inputs: Any, op_kwargs: Mapping[Any, Any] | None = None) -> Any:
         """The output, followed in a tuple by any extra outputs. `op_kwargs` maps a child or its index to keywords."""
         steps, position = self._steps(extra_inputs, op_kwargs or {}), 0
-        outputs: list[Tensor] = []
+        outputs: list[Tensor | None] = []
         custom = _registered_fusions([step.op for step in steps]) if any(_fusions.values()) else {}
         while position < len(steps):
-            if position in custom:
-                run = steps[position : custom[position].stop]
-                extras = [extra for step in run for extra in step.extras]
-                kwargs = [step.kwargs for step in run for _ in basics(step.op)]
-                (input, made), used = run_custom(custom[position].passes, input, extras, kwargs), len(run)
+            if not custom:
+                input, made, used = _advance(input, steps[position:])
+            elif position in custom:
+                input, made, used = _advance_custom(input, steps[position : custom[position].stop], custom[position])
             else:
                 stop = min([len(steps)] + [start for start in custom if start > position])
                 input, made, used = _advance(input, steps[position:stop])
-            outputs += made
-            position += used
+            start, position = position, position + used
+            if made:
+                for channel, output in zip(channels.produced(basics_of(steps[start:position])), made):
+                    if channel is not None:
+                        steps = steps[:position] + fed(steps[position:], channel, output)
+                    if channels.is_public(channel):
+                        outputs.append(output)
         return (input, *outputs) if outputs else input
 
     def _steps(self, extras: Sequence[Any], op_kwargs: Mapping[Any, Any]) -> list[Step]:
         """Each child with its share of the arguments. A `Linear` is opened into its basic operations if it may be."""
         children = list(self)
-        counts = [extra_inputs_of(child) for child in children]
-        if sum(counts) != len(extras):
-            raise TypeError(
-                f"Sequential got {len(extras)} extra inputs; pass the {sum(counts)} that its operations take"
-            )
-        for key in op_kwargs:
-            if key not in children and key not in range(len(children)):
-                raise ValueError(f"op_kwargs has the key {key!r}; use a child of this Sequential, or its index")
+        parts = [basics(child) for child in children]
+        keywords = keywords_by_child(children, op_kwargs) if op_kwargs else [{}] * len(children)
         steps = []
-        for index, (child, own) in enumerate(zip(children, split_into_runs(extras, counts))):
-            kwargs = op_kwargs.get(index, op_kwargs.get(child, {})) if op_kwargs else {}
-            opens = isinstance(child, Linear) and not kwargs and _must_be_called(child) is None
-            steps += [Step(op, own, kwargs) for op in (basics(child) if opens else [child])]
+        for child, own, arguments, kwargs in zip(children, parts, extras_by_child(children, parts, extras), keywords):
+            if isinstance(child, Linear) and not kwargs and _must_be_called(child) is None:
+                steps += [Step(op, arguments, kwargs) for op in own]
+            else:
+                steps.append(Step(child, arguments, kwargs))
         return steps
 
 
 class _Progress(NamedTuple):
     output: Tensor
-    extra_outputs: tuple[Tensor, ...] = ()
+    extra_outputs: tuple[Tensor | None, ...] = ()
     steps_run: int = 1
 
 
 def _advance(x: Tensor, steps: Sequence[Step]) -> _Progress:
     """Run the first step, and as many more as one of Ottava's rules fuses with it."""
     for rule in RULES:
-        parts = _match(rule, steps)
+        if not (parts := _match(rule, steps)):
+            continue
         found = [step for step in parts if step is not None]
         if len(found) > 1:
-            reasons = [_must_be_called(step.op) or ("takes no op_kwargs" if step.kwargs else None) for step in found]
-            given = [reason for reason in reasons if reason]
-            reason = given[0] if given else rule.declines(*parts)
+            reason = _would_skip(rule, parts) or rule.declines(*parts)
             if _fuses(rule.name, ", ".join([type(step.op).__name__ for step in found]), reason):
                 return _Progress(rule.run(x, *parts), steps_run=len(found))
     op, extras, kwargs = steps[0]
@@ -121,13 +117,38 @@ def _advance(x: Tensor, steps: Sequence[Step]) -> _Progress:
     return _Progress(result[0], result[1:]) if extra_outputs_of(op) else _Progress(result)
 
 
+def _advance_custom(x: Tensor, steps: Sequence[Step], run: "_CustomRun") -> _Progress:
+    """Run steps that users' fusions have changed. The channels that they still wait for start among them."""
+    extras = [extra for step in steps for extra in step.extras if not isinstance(extra, Channel)]
+    kwargs = [step.kwargs for step in steps for _ in basics(step.op)]
+    for op, span in run.passes.forward:
+        if getattr(op, "_runs_by_pass", False) and kwargs[span.start]:
+            raise TypeError(
+                f"{type(op).__name__} takes no op_kwargs, but got {min(kwargs[span.start])!r}; leave it out"
+            )
+    return _Progress(*run_custom(run.passes, x, extras, kwargs), steps_run=len(steps))
+
+
+def _would_skip(rule: Rule, parts: Sequence[Step | None]) -> str | None:
+    """What the rule would leave undone if it took the place of these steps' calls, or None."""
+    for part, step in zip(rule.pattern, parts):
+        if step is None:
+            continue
+        if reason := _must_be_called(step.op):
+            return reason
+        for name in step.kwargs:
+            if name not in part.keywords:
+                return f"takes no {name!r} from the op_kwargs of {type(step.op).__name__}"
+    return None
+
+
 def _match(rule: Rule, steps: Sequence[Step]) -> list[Step | None]:
     """For each part of the rule's pattern, its step, or None if it is left out. Empty if `steps` do not begin so."""
     parts: list[Step | None] = []
     used = 0
-    for kinds, optional in rule.pattern:
-        fits = used < len(steps) and isinstance(steps[used].op, kinds)
-        if not (fits or optional):
+    for part in rule.pattern:
+        fits = used < len(steps) and isinstance(steps[used].op, part.kinds)
+        if not (fits or part.optional):
             return []
         parts.append(steps[used] if fits else None)
         used += fits
@@ -162,12 +183,13 @@ class _Match(NamedTuple):
 
 
 _dispatcher = Dispatcher("fusion", [Backend("fused", bool, lambda match, _: match.reason), Backend("unfused", bool)])
+_ANY_HARDWARE = Hardware("any")
 
 
 @torch.compiler.assume_constant_result
 def _fuses(rule: str, ops: str, reason: str | None) -> bool:
     """Whether to fuse a match. The dispatcher decides, so that `ottava.explain` reports it."""
-    return _dispatcher.choose(_Match(rule, ops, reason), Hardware("any")).name == "fused"
+    return _dispatcher.choose(_Match(rule, ops, reason), _ANY_HARDWARE).name == "fused"
 
 
 def _fused_by(functions: Sequence[Fusion], ops: Sequence[nn.Module]) -> list[nn.Module]:
@@ -198,7 +220,17 @@ def _registered_fusions(ops: list[nn.Module]) -> dict[int, _CustomRun]:
         original, forward, backward = (version[a:b] for version, a, b in zip(versions, starts, stops))
         if not original == forward == backward:
             for op in forward + backward:
-                if type(op).forward is not FusibleOperation.forward:
-                    raise NotImplementedError(f"a fusion takes {type(op).__name__} in one pass only; fuse it in both")
-            runs[starts[0]] = _CustomRun(stops[0], Passes(forward, backward))
+                _check_runs_by_pass(op)
+            runs[starts[0]] = _CustomRun(stops[0], passes_of(forward, backward))
     return runs
+
+
+def _check_runs_by_pass(op: nn.Module) -> None:
+    """An operation that a fusion takes in one pass must be able to run the other pass alone."""
+    if type(op).forward is FusibleOperation.forward:
+        return
+    reason = _must_be_called(op) if getattr(op, "_runs_by_pass", False) else "it cannot run apart"
+    if reason is not None:
+        raise NotImplementedError(
+            f"a fusion takes {type(op).__name__} in one pass only, which {reason}; fuse it in both"
+        )
