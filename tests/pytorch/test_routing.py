@@ -9,10 +9,13 @@ from support.common import assert_identical, error, output_grad
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.functions import routing_for
 from ottava.pytorch import router
 from ottava.pytorch.functional.permute import sort_routes
+from ottava.pytorch.functional.router import weigh
 
-OPS = ["router", "router_grad", "route_compact", "route_sort", "route_spread", "route_combine", "route_dots"]
+OPS = ["router", "router_grad", "router_weights", "router_histogram"]
+OPS += ["route_compact", "route_sort", "route_spread", "route_combine", "route_dots"]
 
 
 @pytest.fixture(params=["triton", "reference"])
@@ -69,6 +72,96 @@ def test_top_k(place, options):
     logits = 2 * torch.randn(3, 7, 24, device=place)[..., ::2]
     check(lambda x: router.fused_topk_with_score_function(x, *options)[0], lambda x: top_k(x, *options), logits)
     assert torch.equal(router.fused_topk_with_score_function(logits, *options)[1], top_k(logits, *options) != 0)
+
+
+@pytest.mark.parametrize(("function", "pre"), [("softmax", False), ("softmax", True), ("sqrtsoftplus", False)])
+def test_weights_of_given_experts(place, function, pre):
+    routing, logits = routing_for(12, 3, function, pre, scaling_factor=1.5), torch.randn(21, 12, device=place)
+    mask = torch.rand(21, 12, device=place).argsort() < 3
+
+    def theirs(logits):
+        scores = scores_of(logits, function) * mask
+        return 1.5 * (scores if pre else F.normalize(scores, 1))
+
+    check(lambda x: weigh(x, mask, routing), theirs, logits)
+    own = router.choose(logits, routing)
+    assert_identical(weigh(logits, own.mask, routing), own.weights)
+
+
+def balanced(logits, topk, bias, histogram, bounds, mode="fused_atomic", **options):
+    balancing = {"qb_histogram": histogram, "qb_bin_bounds": bounds, "qb_histogram_mode": mode}
+    options = {"num_groups": None, "group_topk": None, "score_function": "sigmoid"} | options
+    return router.fused_topk_with_score_function(
+        logits, topk, False, scaling_factor=None, expert_bias=bias, **balancing, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("experts", "topk", "bins", "dtype", "mode"),
+    [
+        (12, 3, 1000, torch.float32, "fused_atomic"),
+        (5, 4, 7, torch.bfloat16, "two_kernel"),
+        (2, 1, 1, torch.half, "two_kernel"),
+    ],
+)
+def test_the_histogram_of_quantile_balancing(place, experts, topk, bins, dtype, mode):
+    logits = (2 * torch.randn(3, 15, experts, device=place)).to(dtype).requires_grad_()
+    bias, (low, high) = torch.randn(experts, device=place) / 4, (-0.5, 0.25)  # some margins lie beyond each bound
+    histogram = torch.full((bins, experts), 5, dtype=torch.int32, device=place).T
+    with ottava.explain() as report:
+        got = balanced(logits, topk, bias, histogram, torch.tensor([low, high], device=place), mode)
+    assert report.backends("router_histogram") == report.backends("router")
+    want = balanced(logits, topk, bias, None, None, None)
+    assert_identical(*[(*each, torch.autograd.grad(each[0], logits, output_grad(logits))) for each in (got, want)])
+
+    scores = logits.detach().double().flatten(0, 1).sigmoid()
+    margins = (scores + bias).topk(topk + 1).values[:, -1:] - scores
+    edges = torch.linspace(low, high, bins + 1, dtype=torch.float64, device=place)[1:]
+    edges[-1] = torch.inf
+    fewest, most = ((margins[..., None] < edges + slack).sum(0) for slack in (-1e-6, 1e-6))  # FP32 may go either way
+    below = (histogram - 5).cumsum(1)
+    assert ((fewest <= below) & (below <= most)).all()
+
+
+def test_the_histogram_of_ties_nan_and_no_tokens(place):
+    logits, bias = torch.zeros(2, 4, device=place), torch.tensor([0, 0.25, 0.25, 0.25], device=place)
+    logits[1, 0] = torch.nan
+    histogram, bounds = torch.zeros(4, 4, dtype=torch.int32, device=place), torch.tensor([0.0, 1], device=place)
+    router.mark_qb_bin_bounds_validated(bounds)
+    balanced(logits[:0], 2, bias, histogram, bounds)
+    _, indices = balanced(logits, 2, bias, histogram, bounds, topk_indices=histogram.new_empty(2, 2))
+    assert indices.tolist() == [[1, 2], [0, 1]] and histogram.tolist() == [[1, 1, 0, 0]] + [[0, 2, 0, 0]] * 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_the_histogram_compiles_whole_and_counts_once(device, backend):
+    logits, bias = torch.randn(9, 6, device=device, requires_grad=True), torch.zeros(6, device=device)
+    bounds, histograms = torch.tensor([-1.0, 1], device=device), []
+    for call in balanced, torch.compile(balanced, fullgraph=True, backend=backend):
+        histograms.append(torch.zeros(6, 10, dtype=torch.int32, device=device))
+        call(logits, 2, bias, histograms[-1], bounds)[0].square().sum().backward()
+    assert torch.equal(*histograms) and histograms[0].sum() == 9 * 6
+
+
+def test_a_refused_histogram_stays_as_it_was():
+    good = {"topk": 2, "bias": torch.zeros(6), "histogram": torch.zeros(6, 4).int(), "bounds": torch.tensor([0.0, 1])}
+    for change, message in [
+        ({"mode": None}, "pass all three"),
+        ({"mode": "atomic"}, "qb_histogram_mode='atomic'"),
+        ({"bias": None}, "an expert_bias"),
+        ({"score_function": "sqrtsoftplus"}, "score_function='sigmoid'"),
+        ({"num_groups": 2, "group_topk": 1}, "no num_groups"),
+        ({"topk": 6}, "pass less than 6"),
+        ({"topk_indices": torch.ones(1)}, "topk_indices is"),
+        ({"histogram": torch.zeros(6, 4)}, r"qb_histogram is \(6, 4\) of torch.float32"),
+        ({"histogram": torch.zeros(4, 6).int()}, r"pass \(6, bins\)"),
+        ({"bounds": torch.tensor([0, 1])}, r"qb_bin_bounds is \(2,\) of torch.int64"),
+        ({"bounds": torch.tensor([1.0, 1])}, "the lower bound first"),
+        ({"bounds": torch.tensor([0, torch.inf])}, "must be finite"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            balanced(torch.ones(4, 6), **good | change)
+    assert not good["histogram"].any()
 
 
 def test_map_formats_ties_and_nan(place):
@@ -182,7 +275,6 @@ def test_errors():
         (lambda: route(logits, 2, False, None, 1, None, "softmax", None), "pass both"),
         (lambda: route(logits, 2, False, None, None, None, "softmax", logits[0]), "expert_bias"),
         (lambda: route(logits, 2, False, None, None, None, "tanh", None), "score_function='tanh'"),
-        (lambda: route(logits, 2, False, None, None, None, "sigmoid", None, qb_histogram=x), "qb_histogram"),
         (lambda: te.moe_permute(x, logits[:3], 4), r"routing_map is \(3, 6\)"),
         (lambda: te.moe_permute(x, logits, None), "num_out_tokens=None"),
         (lambda: te.moe_sort_chunks_by_index(x, [2, 2], [1, 0]), "split_sizes is a list"),

@@ -1,10 +1,11 @@
-"""Scoring and choosing experts, and the gradient of their weights.
+"""Scoring and choosing experts, the gradient of their weights, and the histogram of quantile balancing.
 
 One program holds a tile of `[ROWS, LANES]` logits: a few tokens, each with all its experts. A lane is a column of that
 tile, which is one expert or padding. The top k are found one at a time, and ties go to the lower lane.
 """
 
 import functools
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -91,6 +92,14 @@ def _tile(
     return row, lane, (row < tokens) & (lane < experts)
 
 
+@triton.jit
+def _final_weights(logits: tl.tensor, exists: tl.tensor, chosen: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    """What the router returns, `[ROWS, LANES]`: the normalized scores times the factor."""
+    weight, _ = _weights(logits, exists, chosen, ROUTING)
+    weight *= ROUTING.factor
+    return weight if ROUTING.dense else tl.where(chosen, weight, 0.0)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def route_kernel(
     source: tl.tuple,
@@ -121,11 +130,28 @@ def route_kernel(
         tl.store(indices + row * ROUTING.topk + rank, best, row < tokens)
         free &= lane != best
     chosen = allowed & ~free
-    weight, _ = _weights(logits, exists, chosen, ROUTING)
-    weight *= ROUTING.factor
-    weight = weight if ROUTING.dense else tl.where(chosen, weight, 0.0)
+    weight = _final_weights(logits, exists, chosen, ROUTING)
     tl.store(weights + row * experts + lane, weight.to(weights.dtype.element_ty), exists)
     tl.store(mask + row * experts + lane, chosen, exists)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def route_weights_kernel(
+    source: tl.tuple,
+    mask: tl.tensor,
+    weights: tl.tensor,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    ROUTING: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """The weights that `route_kernel` would give, had it chosen `mask`."""
+    row, lane, exists = _tile(tokens, experts, ROWS, LANES)
+    chosen = tl.load(mask + row * experts + lane, exists, other=0) != 0
+    logits = views.load(Strided(*source), row, lane, exists).to(tl.float32)
+    weight = _final_weights(logits, exists, chosen, ROUTING)
+    tl.store(weights + row * experts + lane, weight.to(weights.dtype.element_ty), exists)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -150,22 +176,72 @@ def route_grad_kernel(
     tl.store(out + row * experts + lane, (grad * slope).to(out.dtype.element_ty), exists)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def route_histogram_kernel(
+    source: tl.tuple,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    bounds: tl.tensor,
+    counts: tl.tuple,
+    tokens: tl.tensor,
+    experts: tl.tensor,
+    bins: tl.tensor,
+    ROUTING: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Adds 1 to a bin of `counts` for each logit. Sums of integers are the same in any order."""
+    row, lane, exists = _tile(tokens, experts, ROWS, LANES)
+    chosen = tl.load(mask + row * experts + lane, exists, other=0) != 0
+    score, _ = _scores(views.load(Strided(*source), row, lane, exists).to(tl.float32), exists, ROUTING)
+    key = _ordered(score + tl.load(bias + lane, lane < experts).to(tl.float32))
+    cutoff, _runner_up = _best(key, exists & ~chosen)
+    low = tl.load(bounds)
+    width = tl.load(bounds + 1) - low
+    tl.device_assert((width > 0) & (width < codec.INF), "qb_bin_bounds must be finite, the lower bound first")
+    count = tl.cast(bins, tl.float32)
+    place = (cutoff - score - low) * tl.div_rn(count, width)
+    index = tl.where(place > 0, tl.minimum(place, count - 1), 0.0).to(tl.int32)  # NaN goes to bin 0
+    tl.atomic_add(views.pointers(Strided(*counts), lane, index), 1, exists, sem="relaxed")
+
+
+_KERNELS: dict[str, tuple[Any, dict[str, bool]]] = {  # each with its options
+    "forward": (route_kernel, {}),
+    "weights": (route_weights_kernel, {}),
+    "backward": (route_grad_kernel, {}),
+    "histogram": (route_histogram_kernel, {"debug": True, "sanitize_overflow": False}),  # keeps the assertion
+}
+
+
 @functools.cache
-def _launch(backward: bool, routing: Routing, experts: int) -> tuple[Launch, int]:
-    """The launch, and the tokens of its tile."""
+def _launch(name: str, routing: Routing, experts: int) -> tuple[Launch, int]:
+    """The launch of one of `_KERNELS`, and the tokens of its tile."""
     lanes = max(8, triton.next_power_of_2(experts))
     rows = max(1, 256 // lanes)
-    kernel = route_grad_kernel if backward else route_kernel
-    return Launch(kernel, ROUTING=routing, ROWS=rows, LANES=lanes, num_warps=1 if lanes <= 512 else 4), rows
+    kernel, options = _KERNELS[name]
+    return Launch(kernel, ROUTING=routing, ROWS=rows, LANES=lanes, num_warps=1 if lanes <= 512 else 4, **options), rows
 
 
 def forward(logits: Tensor, bias: Tensor | None, routing: Routing, into: tuple[Tensor, Tensor, Tensor]) -> None:
     """Fill `into`: the weights and the mask, `[tokens, experts]`, and the indices, `[tokens, topk]`."""
-    launch, rows = _launch(False, routing, logits.shape[1])
+    launch, rows = _launch("forward", routing, logits.shape[1])
     launch(logits.device, (ceil_div(len(logits), rows),), strided(logits), bias, *into, *logits.shape)
+
+
+def weigh(logits: Tensor, mask: Tensor, routing: Routing, into: Tensor) -> None:
+    """Fill `into` with the weights of the experts in `mask`. All are `[tokens, experts]`."""
+    launch, rows = _launch("weights", routing, logits.shape[1])
+    launch(logits.device, (ceil_div(len(logits), rows),), strided(logits), mask, into, *logits.shape)
+
+
+def count(logits: Tensor, bias: Tensor, mask: Tensor, bounds: Tensor, counts: Tensor, routing: Routing) -> None:
+    """Add to `counts`, `[experts, bins]`, given the `mask` that `forward` has chosen. `bounds` is `[2]`."""
+    launch, rows = _launch("histogram", routing, logits.shape[1])
+    grid, bins = (ceil_div(len(logits), rows),), counts.shape[1]
+    launch(logits.device, grid, strided(logits), bias, mask, bounds, strided(counts), *logits.shape, bins)
 
 
 def backward(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing, into: Tensor) -> None:
     """Fill `into` with the gradient of the logits, given `grad` of the weights. All are `[tokens, experts]`."""
-    launch, rows = _launch(True, routing, logits.shape[1])
+    launch, rows = _launch("backward", routing, logits.shape[1])
     launch(logits.device, (ceil_div(len(logits), rows),), strided(logits), mask, strided(grad), into, *logits.shape)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import Routing, RoutingMapFormat, routing_for
-from ottava.pytorch.functional.router import Choice, route
+from ottava.pytorch.functional.router import Choice, count_margins, route
 from ottava.pytorch.runtime.checks import check_choice, check_float
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "fused_compute_score_for_moe_aux_loss",
     "fused_moe_aux_loss",
     "fused_topk_with_score_function",
+    "mark_qb_bin_bounds_validated",
 ]
 
 
@@ -49,23 +50,64 @@ def fused_topk_with_score_function(
     expert_bias: Tensor | None,
     routing_map_format: RoutingMapFormat | str = "bytemap",
     topk_indices: Tensor | None = None,
+    qb_histogram: Tensor | None = None,
+    qb_bin_bounds: Tensor | None = None,
+    qb_histogram_mode: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Probabilities, zero outside each token's choice, and the routing map; or `topk_indices`, filled best first.
 
     Only softmax reads `use_pre_softmax`: the other functions always score before they choose.
+
+    For quantile balancing, each token is added to one bin of every expert in `qb_histogram`, int32 `[experts, bins]`.
+    The bins divide `qb_bin_bounds`, FP32 `[low, high]`. Either `qb_histogram_mode` gives the same counts.
     """
     routing = routing_for(
         logits.shape[-1], topk, score_function, use_pre_softmax, num_groups, group_topk, scaling_factor
     )
     probs, mask, indices = choose(logits, routing, expert_bias)
-    if topk_indices is None:
-        return probs, _formatted(mask, routing_map_format)
+    chosen = (
+        _formatted(mask, routing_map_format)
+        if topk_indices is None
+        else _filled(topk_indices, indices, routing_map_format)
+    )
+    if qb_histogram is not None or qb_bin_bounds is not None or qb_histogram_mode is not None:
+        if qb_histogram is None or qb_bin_bounds is None or qb_histogram_mode is None:
+            raise ValueError("qb_histogram, qb_bin_bounds and qb_histogram_mode work together; pass all three")
+        check_choice("qb_histogram_mode", qb_histogram_mode, ("two_kernel", "fused_atomic"))
+        _add_to_histogram(logits, routing, expert_bias, mask, qb_histogram, qb_bin_bounds)
+    return probs, chosen
+
+
+def _filled(topk_indices: Tensor, indices: Tensor, routing_map_format: RoutingMapFormat | str) -> Tensor:
     if routing_map_format != "bytemap":
         raise ValueError(f"topk_indices and routing_map_format={routing_map_format!r} ask for two maps; pass one")
     if topk_indices.shape != indices.shape or topk_indices.dtype not in (torch.int16, torch.int32, torch.int64):
         found = f"{tuple(topk_indices.shape)} of {topk_indices.dtype}"
         raise ValueError(f"topk_indices is {found}; pass integers of shape {tuple(indices.shape)}")
-    return probs, topk_indices.copy_(indices)
+    return topk_indices.copy_(indices)
+
+
+def _add_to_histogram(
+    logits: Tensor, routing: Routing, bias: Tensor | None, mask: Tensor, histogram: Tensor, bounds: Tensor
+) -> None:
+    experts, device = logits.shape[-1], logits.device
+    if routing.function != "sigmoid" or bias is None or routing.groups:
+        raise ValueError("qb_histogram needs score_function='sigmoid', an expert_bias, and no num_groups")
+    if routing.topk == experts:
+        raise ValueError(f"topk={routing.topk} leaves qb_histogram no expert to compare with; pass less than {experts}")
+    has_bins = histogram.ndim == 2 and histogram.shape[0] == experts and histogram.shape[1] > 0
+    if not has_bins or histogram.dtype != torch.int32 or histogram.device != device:
+        found = f"{tuple(histogram.shape)} of {histogram.dtype} on {histogram.device}"
+        raise ValueError(f"qb_histogram is {found}; pass ({experts}, bins) of torch.int32 on {device}")
+    if bounds.shape != (2,) or bounds.dtype != torch.float32 or bounds.device != device:
+        found = f"{tuple(bounds.shape)} of {bounds.dtype} on {bounds.device}"
+        raise ValueError(f"qb_bin_bounds is {found}; pass (2,) of torch.float32 on {device}")
+    logits, mask = logits.reshape(-1, experts), mask.view(-1, experts)
+    count_margins(logits, bias.contiguous(), mask, bounds.contiguous(), histogram, routing)
+
+
+def mark_qb_bin_bounds_validated(bounds: Tensor) -> None:
+    """Has nothing to do: the host never reads the bounds, and the device checks them in every call."""
 
 
 def fused_compute_score_for_moe_aux_loss(

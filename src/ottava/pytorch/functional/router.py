@@ -38,12 +38,21 @@ def _weights(logits: Tensor, chosen: Tensor, routing: Routing) -> tuple[Tensor, 
     return score / total, slope / total
 
 
+def _final_weights(logits: Tensor, chosen: Tensor, routing: Routing) -> Tensor:
+    weights = _weights(logits.float(), chosen, routing)[0] * routing.factor
+    return weights if routing.dense else weights.masked_fill(~chosen, 0)
+
+
 def _ranked(key: Tensor) -> Tensor:
     return key.argsort(dim=1, descending=True, stable=True)
 
 
+def _empty_weights(logits: Tensor, mask: Tensor | None, routing: Routing) -> Tensor:
+    return logits.new_empty(logits.shape, dtype=torch.float32 if routing.dense else logits.dtype)
+
+
 def _empty(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
-    weights = logits.new_empty(logits.shape, dtype=torch.float32 if routing.dense else logits.dtype)
+    weights = _empty_weights(logits, None, routing)
     indices = logits.new_empty(logits.shape[0], routing.topk, dtype=torch.int32)
     return Choice(weights, torch.empty_like(weights, dtype=torch.bool), indices)
 
@@ -61,13 +70,16 @@ def _reference(logits: Tensor, bias: Tensor | None, routing: Routing) -> Choice:
         order = order.gather(1, _ranked(allowed.gather(1, order // size)))
     choice.indices.copy_(order[:, : routing.topk])
     choice.mask.zero_().scatter_(1, order[:, : routing.topk], True)
-    weights = _weights(logits.float(), choice.mask, routing)[0] * routing.factor
-    choice.weights.copy_(weights if routing.dense else weights.masked_fill(~choice.mask, 0))
+    choice.weights.copy_(_final_weights(logits, choice.mask, routing))
     return choice
 
 
+def _weights_reference(logits: Tensor, mask: Tensor, routing: Routing) -> Tensor:
+    return _empty_weights(logits, mask, routing).copy_(_final_weights(logits, mask, routing))
+
+
 def _problem(logits: Tensor, *rest: Any) -> tuple[str, torch.device]:
-    routing: Routing = rest[-1]  # the last argument of both ops
+    routing: Routing = rest[-1]  # the last argument of every op
     return f"{routing.function}, {routing.topk} of {logits.shape[1]}", logits.device
 
 
@@ -83,10 +95,39 @@ def _grad_reference(logits: Tensor, mask: Tensor, grad: Tensor, routing: Routing
     return _empty_grad(logits).copy_(grad * slope)
 
 
+def _count_problem(
+    logits: Tensor, bias: Tensor, mask: Tensor, bounds: Tensor, counts: Tensor, routing: Routing
+) -> tuple[str, torch.device]:
+    """`Op` finds the argument that is written by its name here."""
+    return _problem(logits, routing)
+
+
+def _count_reference(
+    logits: Tensor, bias: Tensor, mask: Tensor, bounds: Tensor, counts: Tensor, routing: Routing
+) -> None:
+    low, width, bins = bounds[0], bounds[1] - bounds[0], counts.shape[1]
+    internals.assert_on_device((width > 0) & width.isfinite(), "qb_bin_bounds must be finite, the lower bound first")
+    score = _scores(logits.float(), torch.ones_like(mask), routing)[0]
+    key = (score + bias).nan_to_num(torch.inf, torch.inf, -torch.inf)
+    cutoff = key.masked_fill(mask, -torch.inf).amax(1, keepdim=True)
+    place = (cutoff - score - low) * (torch.full_like(width, bins) / width)
+    index = place.nan_to_num(0).clamp(0, bins - 1).long().T
+    counts.scatter_add_(1, index, torch.ones_like(index, dtype=counts.dtype))
+
+
+_weights_triton = filling(_empty_weights, lambda *args: kernels.router.weigh(*args))
 _triton = filling(_empty, lambda *args: kernels.router.forward(*args))
 _grad_triton = filling(_empty_grad, lambda *args: kernels.router.backward(*args))
 _route = Op("router", _problem, _empty, triton_or_reference(_triton, _reference))
 _route_grad = Op("router_grad", _problem, _empty_grad, triton_or_reference(_grad_triton, _grad_reference))
+_weigh = Op("router_weights", _problem, _empty_weights, triton_or_reference(_weights_triton, _weights_reference))
+_count = Op(
+    "router_histogram",
+    _count_problem,
+    lambda *_: None,
+    triton_or_reference(lambda *args: kernels.router.count(*args), _count_reference),
+    mutates=("counts",),
+)
 
 
 class _Route(torch.autograd.Function):
@@ -105,7 +146,32 @@ class _Route(torch.autograd.Function):
         return None if grad is None else _route_grad(logits, mask, grad, routing), None, None
 
 
+class _Weigh(_Route):
+    """The choice is given. No gradient passes through a choice, so backward is the same."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, mask: Tensor, routing: Routing) -> Tensor:  # type: ignore[override]
+        tree.save(ctx, (logits, mask, routing))
+        return _weigh(logits, mask, routing)
+
+
 @torch.compiler.allow_in_graph
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor, Tensor]:
     """A `Choice` as a plain tuple, for `[tokens, experts]` logits. `bias` shifts the choice, but not the weights."""
     return _Route.apply(logits, bias, routing)
+
+
+@torch.compiler.allow_in_graph
+def weigh(logits: Tensor, mask: Tensor, routing: Routing) -> Tensor:
+    """The weights that `route` would give, had it chosen `mask`. All three are `[tokens, experts]`."""
+    return _Weigh.apply(logits, mask, routing)
+
+
+@torch.compiler.allow_in_graph
+def count_margins(logits: Tensor, bias: Tensor, mask: Tensor, bounds: Tensor, counts: Tensor, routing: Routing) -> None:
+    """Add each token to one bin of every expert in `counts`, `[experts, bins]`, given the `mask` that `route` chose.
+
+    The bin is that of the expert's margin: the best biased score that was not chosen, less its own unbiased score.
+    Bins divide `bounds`, `[low, high]`, evenly, and the outer two take whatever lies beyond.
+    """
+    _count(logits.detach(), bias.detach(), mask, bounds.detach(), counts, routing)

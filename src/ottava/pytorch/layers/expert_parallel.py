@@ -18,12 +18,15 @@ def across_ranks(
 ) -> Tensor:
     """`experts(rows, sizes, probs)`, where rank r holds the r-th run of the experts.
 
-    `rows` is `[rows, hidden]`, sorted by expert, `sizes` counts them for every expert, and `probs` is `[rows]`. A rank
-    with no rows to send, or none to receive, still takes part in every exchange, forward and backward.
+    `rows` is `[rows, hidden]`, sorted by expert, `sizes` counts them for every expert, and `probs` is `[rows]`. Rows
+    of no expert stay behind, and the result ends before them. A rank with no rows to send, or none to receive, still
+    takes part in every exchange, forward and backward.
     """
     leaving = sizes.view(ranks.size, -1)
     arriving = collectives.all_to_all(leaving, ranks)()
     sent, received = torch.stack((leaving, arriving)).sum(2).tolist()  # the one wait for the device
+    if (routed := sum(sent)) < len(rows):
+        rows, probs = rows[:routed], probs[:routed]
     there = functools.partial(collectives.all_to_all, ranks=ranks, sent=sent, received=received)
     back = functools.partial(collectives.all_to_all, ranks=ranks, sent=received, received=sent)
     rows, probs = (collectives.with_gradient(x, there, back)() for x in (rows, probs[:, None]))

@@ -1,5 +1,6 @@
 """`MoE`: a whole mixture-of-experts layer."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ottava.kernels.operands import Routes
 from ottava.pytorch import router
 from ottava.pytorch.functional.permute import by_row, combine, sort_routes, spread
 from ottava.pytorch.functional.reference import without_autocast
+from ottava.pytorch.functional.router import weigh
 from ottava.pytorch.layers import expert_parallel
 from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
@@ -24,6 +26,9 @@ from ottava.pytorch.parallel.collectives import ranks_of
 from ottava.pytorch.parallel.tensor import local_size
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import Device, check_sizes, compute_dtype
+
+NO_EXPERT = -1  # what padding chooses
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class MoE(Configured, Initialized):
@@ -103,17 +108,55 @@ class MoE(Configured, Initialized):
         """The process group, looked up by its name: the layer does not hold it, since it cannot be copied."""
         return internals.process_group(self._ranks.name) if self._ranks.name else None
 
-    def forward(self, inp: Tensor, expert_bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output, and this rank's load-balancing loss. `expert_bias` shifts the choice, but not the weights."""
+    def forward(
+        self,
+        inp: Tensor,
+        expert_bias: Tensor | None = None,
+        *,
+        padding_mask: Tensor | None = None,
+        chosen_experts: Tensor | None = None,
+        return_chosen_experts: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The output for `inp`, `[..., hidden]`, this rank's load-balancing loss, and if asked the chosen experts.
+
+        `expert_bias` shifts the choice, but not the weights. `padding_mask`, `[...]`, is True at the tokens to leave
+        out: they may hold anything, and their output and gradient are zero. `chosen_experts`, `[..., topk]`, takes
+        the place of the router's choice, but not of its weights. Those returned are int32, and -1 at padding.
+        """
         dtype = compute_dtype(inp, self.router_weight.shape[1:], (self.router_weight,))
-        x = inp.reshape(-1, inp.shape[-1])
+        x, padding = inp.reshape(-1, inp.shape[-1]), None
+        if padding_mask is not None:
+            padding = _by_token("padding_mask", padding_mask, inp, (), (torch.bool,))
+            x = x.masked_fill(padding, 0)  # the router and the shared expert read every row
         with without_autocast(x):
             logits = F.linear(x.float(), self.router_weight.float())
-        probs, _, chosen = router.choose(logits, self.routing, expert_bias)
-        x, routes = x.to(dtype), sort_routes(chosen, self.num_experts)
+        if chosen_experts is None:
+            probs, _, chosen = router.choose(logits, self.routing, expert_bias)
+        elif expert_bias is None:
+            given = _by_token("chosen_experts", chosen_experts, inp, (self.routing.topk,), _INTEGERS)
+            probs, chosen = self._replay(logits, given.long(), padding)
+        else:
+            raise ValueError("expert_bias shifts a choice that chosen_experts has made already; pass only one")
+        routed = chosen if padding is None else chosen.masked_fill(padding, NO_EXPERT)
+        x, routes = x.to(dtype), sort_routes(routed, self.num_experts)
         y = self._mix(x, routes, probs.gather(1, chosen.long()))
         y = y if self.shared_expert is None else y + self.shared_expert(x)
-        return y.view(inp.shape), self._aux_loss(logits, routes.sizes)
+        y = y if padding is None else y.masked_fill(padding, 0)  # which also stops whatever gradient padding gets
+        results = y.view(inp.shape), self._aux_loss(logits, routes.sizes, padding)
+        return (*results, routed.view(*inp.shape[:-1], self.routing.topk)) if return_chosen_experts else results
+
+    def _replay(self, logits: Tensor, given: Tensor, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The router's weights, `[tokens, experts]`, for the `given` experts, `[tokens, topk]`; and those in int32."""
+        topk = self.routing.topk
+        if padding is not None:  # any valid choice will do there
+            given = given.where(~padding, torch.arange(topk, device=given.device))
+        chosen = given.clamp(0, self.num_experts - 1)
+        mask = logits.new_zeros(logits.shape, dtype=torch.bool).scatter_(1, chosen, True)
+        internals.assert_on_device(
+            (chosen == given).all() & (mask.sum(1) == topk).all(),
+            "chosen_experts must name topk different experts for each token; if it has -1, pass the padding_mask too",
+        )
+        return weigh(logits, mask, self.routing), chosen.int()
 
     def _mix(self, x: Tensor, routes: Routes, weights: Tensor) -> Tensor:
         """For each token, the sum of its experts' outputs times `weights`, `[tokens, topk]`."""
@@ -141,16 +184,30 @@ class MoE(Configured, Initialized):
         down = self.experts[2]
         return self.experts(rows, sizes, probs, sizes, *([probs] if down.scale_bias else []))
 
-    def _aux_loss(self, logits: Tensor, sizes: Tensor) -> Tensor:
+    def _aux_loss(self, logits: Tensor, sizes: Tensor, padding: Tensor | None) -> Tensor:
         function, topk = self.routing.function, self.routing.topk
         if not self.aux_loss_coeff:
             return logits.new_zeros(())
         _, scores = router.fused_compute_score_for_moe_aux_loss(logits, topk, function)
-        tokens = max(logits.shape[0], 1)
+        tokens: int | Tensor = max(logits.shape[0], 1)
+        if padding is not None:
+            scores, tokens = scores.masked_fill(padding, 0), (~padding).sum()
         return router.fused_moe_aux_loss(scores, sizes, tokens, self.num_experts, topk, self.aux_loss_coeff)
 
     def extra_repr(self) -> str:
         return f"{self.routing.topk} of {self.num_experts} experts, by {self.routing.function}"
+
+
+def _by_token(name: str, tensor: Tensor, inp: Tensor, each: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    """An argument that has the shape `each` for every token of `inp`, as a matrix with a row for each token."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
+    if tensor.dtype not in dtypes:
+        wanted = "torch.bool, with True at padding" if torch.bool in dtypes else "integers"
+        raise TypeError(f"{name} is {tensor.dtype}; pass {wanted}")
+    if tensor.shape != (shape := (*inp.shape[:-1], *each)) or tensor.device != inp.device:
+        raise ValueError(f"{name} is {tuple(tensor.shape)} on {tensor.device}; pass {shape} on {inp.device}")
+    return tensor.reshape(-1, math.prod(each))
 
 
 def _materialize(op: Any, device: torch.device) -> None:
