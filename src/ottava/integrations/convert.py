@@ -35,6 +35,7 @@ def convert(
     plain_logits: bool = False,
     gather_fp8: bool = False,
     frozen_fp8: bool = False,
+    keep_casts: bool = False,
 ) -> Conversion:
     """Make `model` run on Ottava's kernels under `recipe`, in place and with no `autocast`. Returns a report.
 
@@ -51,6 +52,9 @@ def convert(
 
     Weights from an FP8 checkpoint keep their codes: the recipe is fitted to them. With `frozen_fp8`, weights that do
     not require a gradient are stored as codes, and the default recipe is "block".
+
+    With `keep_casts`, layers that train keep their weights' casts until the weights change. That spends memory to
+    spare later microbatches the casts.
     """
     any_recipe = recipe is None and not frozen_fp8
     recipe = _recipe("block" if frozen_fp8 and recipe is None else recipe)
@@ -97,7 +101,7 @@ def convert(
             conversion.adopt_linear(module, name)
         if module in asked and (state := state_of(module)) is not None:
             state.take_answers(asked[module])
-        bind(module, recipe)
+        bind(module, recipe, keep_casts)
     for name in report.left:
         if takes_recipe(module := model.get_submodule(name)):
             bind(module, None)

@@ -62,6 +62,32 @@ def test_cuda_graph_follows_sizes_and_weights(device, name):
         assert_identical(captured, expert_step(module, x, sizes, probs, name, grad=x))
 
 
+def test_padding_replay_kept_casts_and_the_histogram_never_wait(device):
+    layer = te.MoE(256, 256, 8, 2, score_function="sigmoid", shared_ffn_hidden_size=256, params_dtype=BF16)
+    ottava.prepare(layer, FORMATS["block"](), keep_casts=True)
+    x, padding = torch.randn(999, 256, device=device, dtype=BF16), torch.rand(999, device=device) < 0.3
+    logits, bias = torch.randn(999, 8, device=device), torch.zeros(8, device=device)
+    histogram, bounds = torch.zeros(8, 1000, dtype=torch.int32, device=device), torch.tensor([-1.0, 1], device=device)
+    x[padding] = torch.nan
+
+    def microbatch():
+        y, _, experts = layer(x, padding_mask=padding, return_chosen_experts=True)
+        again, loss = layer(x, padding_mask=padding, chosen_experts=experts)
+        balancing = {"qb_histogram": histogram, "qb_bin_bounds": bounds, "qb_histogram_mode": "fused_atomic"}
+        te.router.fused_topk_with_score_function(logits, 2, False, None, None, None, "sigmoid", bias, **balancing)
+        return y, again, torch.autograd.grad(again.sum() + loss, list(layer.parameters()))
+
+    first = microbatch()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        later = microbatch()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(later, first)
+    assert torch.equal(later[0], later[1]) and all(grad.isfinite().all() for grad in later[2])
+    assert (histogram.sum(1) == 2 * 999).all()
+
+
 def test_cuda_graphs_refresh_cached_weights(device):
     """Three optimizer steps of two microbatches, each microbatch with a graph of its own."""
     layers = [te.GroupedLinear(8, 256, 256, params_dtype=BF16, device=device) for _ in range(2)]

@@ -18,11 +18,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
 from ottava.integrations.transformers.logits import LazyLogits, lazy_logits
-from ottava.pytorch.linear import calls, dtensor
+from ottava.pytorch.linear import calls, dtensor, kept
 from ottava.pytorch.linear import node as linear
 from ottava.pytorch.linear.chain import Chain, Inputs, StageInputs
 from ottava.pytorch.linear.state import ATTRIBUTE, LayerState, state_of
-from ottava.pytorch.linear.weights import stamp
+from ottava.pytorch.linear.weights import Cache, stamp
 from ottava.pytorch.loss import node as loss
 from ottava.pytorch.loss.chunks import Head, Settings
 from ottava.pytorch.loss.objective import Objective
@@ -136,7 +136,17 @@ class _Head(adoption.Adopted):
             return use(input, self.weight, self.bias)
         if self._ottava is None:
             return super().forward(input)
-        return _multiply(self._plan(), _compute_dtype(input), input, self.weight, self.bias, self._ottava.spreads)
+        plan, dtype = self._plan(), _compute_dtype(input)
+        cache = self._cache(plan, dtype, padded=False)
+        return _multiply(plan, dtype, input, self.weight, self.bias, self._ottava.spreads, cache)
+
+    def _cache(self, plan: LinearPlan, dtype: torch.dtype, padded: bool) -> Cache | None:
+        """Where this call gets the weight's copies, if the head keeps its casts."""
+        state = self._ottava
+        if state is None or torch.compiler.is_compiling() or not state.keeps_casts:
+            return None
+        distributed = internals.under_fsdp(self) or bool(state.spreads)
+        return kept.cache_for(state, kept.Use(0, (self.weight,), plan, dtype, distributed, padded))
 
     def note_placements(self) -> None:
         if self._ottava is not None:
@@ -166,9 +176,10 @@ def _multiply(
     weight: Tensor,
     bias: Tensor | None,
     spreads: tuple[Spread, ...] = (),
+    cache: Cache | None = None,
 ) -> Tensor:
     def run(chain: Chain, inputs: Inputs) -> linear.Outputs:
-        call = linear.Call(chain, (plan,))
+        call = linear.Call(chain, (plan,), hooks=() if cache is None else (linear.Hooks(cache),))
         return linear.run_compiled(call, inputs, ()) if torch.compiler.is_compiling() else linear.run(call, inputs)
 
     inputs = Inputs(hidden.to(dtype), (StageInputs((weight,), () if bias is None else (bias,)),))
@@ -272,9 +283,13 @@ def causal_lm_loss(
     elif num_items_in_batch is not None:  # `torch.tensor` would wait for the device
         divisor = torch.full((), num_items_in_batch, device=device)
     settings = Settings(Objective(scale=folded.scale, cap=folded.cap), call.plan)
-    fused = functools.partial(_fused_loss, target.flatten().to(device), settings, ignore_index, divisor)
+    fused = functools.partial(_fused_loss, call.head, target.flatten().to(device), settings, ignore_index, divisor)
     return call.run(folded.hidden.reshape(-1, folded.hidden.shape[-1]), fused)
 
 
-def _fused_loss(target: Tensor, settings: Settings, ignore_index: int, divisor: Tensor | None, *head: Any) -> Tensor:
-    return loss.run(Head(*head), target, settings, ignore_index, "mean", divisor)
+def _fused_loss(
+    module: _Head, target: Tensor, settings: Settings, ignore_index: int, divisor: Tensor | None, *tensors: Any
+) -> Tensor:
+    head = Head(*tensors)
+    cache = module._cache(settings.plan, _compute_dtype(head.hidden), padded=True)
+    return loss.run(head, target, settings, ignore_index, "mean", divisor, cache)

@@ -15,6 +15,7 @@ costs the host least. The Python behind a tape runs only until the tape is recor
     state.py     LayerState: what a layer keeps between calls
     job.py       the passes' records: Job (with Wanted), Extras, StageContext, SavedChain and SavedStage
     weights.py   cached weights, `main_grad`, and queued weight gradients
+    kept.py      `keep_casts`: when a weight's cast may serve later calls
     dtensor.py   DTensors: the roles that their placements give the ranks, and their local parts
     agreement.py how ranks with parts of one matrix come to the same scales
     gather.py    sequence parallelism: what is all-gathered, and when it is quantized

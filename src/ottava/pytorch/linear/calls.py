@@ -14,7 +14,7 @@ from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, undela
 from ottava.kernels.operands import Source
 from ottava.pytorch.functional import slabs
 from ottava.pytorch.functional.copies import Slot
-from ottava.pytorch.linear import dtensor, node, weights
+from ottava.pytorch.linear import dtensor, kept, node, weights
 from ottava.pytorch.linear.chain import Chain, Inputs
 from ottava.pytorch.linear.node import Call, Hooks, Outputs
 from ottava.pytorch.linear.state import LayerState, Plans
@@ -166,8 +166,10 @@ def _run_eager(
         plans, stage_counts = plans + resolved.plans, (*stage_counts, len(resolved.plans))
         delayed, sharded = delayed or resolved.delayed is not None, sharded or layer.sharded
         hooked = hooked or any(resolved.watchers) or layer.fuses_wgrad or layer.delays_wgrad
+        if layer.state.keeps_casts:
+            hooked = hooked or any(plan.weight != Casts() for plan in resolved.plans)
     scales = tuple([resolved.delayed for resolved in found]) if delayed else ()
-    hooks = _hooks(layers, found, inputs, is_first_microbatch) if hooked else ()
+    hooks = _hooks(layers, found, chain, inputs, is_first_microbatch) if hooked else ()
     call = Call(chain, plans, stage_counts, sharded, scales, hooks)
     result = run_node(call, inputs)
     if delayed and current_scope() is None:
@@ -176,7 +178,7 @@ def _run_eager(
 
 
 def _hooks(
-    layers: tuple[Layer, ...], found: list[_Resolved], inputs: Inputs, is_first_microbatch: bool | None
+    layers: tuple[Layer, ...], found: list[_Resolved], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None
 ) -> tuple[Hooks, ...]:
     linears = [
         (layer, resolved.watchers, *linear)
@@ -190,6 +192,9 @@ def _hooks(
         if is_first_microbatch is not None and plan.weight != Casts() and not layer.sharded:
             form = plan.weight, inputs.x.dtype
             cache = functools.partial(state.cache.lookup, index, form, stage.weights, is_first_microbatch)
+        elif state.keeps_casts:
+            distributed = layer.sharded or bool(chain.spreads)
+            cache = kept.cache_for(state, kept.Use(index, stage.weights, plan, inputs.x.dtype, distributed))
         if layer.fuses_wgrad and is_first_microbatch:
             weights.begin_step(stage.weights)
         queued = layer.delays_wgrad and (layer.fuses_wgrad or state.queue.can_wait(stage.weights, layer.sharded))

@@ -13,7 +13,7 @@ from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.plan import HIGH_PRECISION, LinearPlan
 from ottava.kernels.operands import Source
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.functional.copies import Copies, Slot, side_by_side
+from ottava.pytorch.functional.copies import Slot, side_by_side
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear import taped
@@ -21,6 +21,7 @@ from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_s
 from ottava.pytorch.linear.forward import WeightCast, cast_weight
 from ottava.pytorch.linear.job import Extras, Slots, Wgrad
 from ottava.pytorch.linear.taped import Grads
+from ottava.pytorch.linear.weights import Cache
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.scaling import snapshots
@@ -37,7 +38,7 @@ class Hooks(NamedTuple):
     `watch(role, source, slot)` shows an operand to a `Monitor`.
     """
 
-    cache: Callable[[Callable[[], Copies]], Copies] | None = None
+    cache: Cache | None = None
     sink: Callable[[Wgrad], Grads] | None = None
     watch: Callable[[str, Source, Slot | None], None] | None = None
 

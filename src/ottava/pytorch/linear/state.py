@@ -41,6 +41,7 @@ class LayerState:
 
     # For each linear, how ranks share it, where whoever has cut the weights hands the layer only the local parts.
     spreads: tuple[Spread, ...] = ()
+    keeps_casts = False  # of its weights, until they change
 
     def __init__(self, name: str | None = None, linears: tuple[str, ...] = ("",), experts: int | None = None) -> None:
         """`linears` has a name for each stage of the layer, such as "fc1". `experts` is None for a dense layer."""
@@ -82,6 +83,12 @@ class LayerState:
         self.bound = Binding(copy.copy(recipe), plans)
         if (delay := delay_of(plans)) is not None:
             self.delayed.allocate(delay.history_len, device)
+
+    def keep_casts(self, keeps: bool) -> None:
+        """Start or stop keeping the weights' casts. Those kept so far are dropped."""
+        if self.keeps_casts:
+            self.cache.clear()
+        self.keeps_casts = keeps
 
     def ask(self, recipe: CustomRecipe) -> None:
         """Call the recipe's factory now, which may raise, so that `bind` need not."""

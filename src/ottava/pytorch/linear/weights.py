@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ottava.common.plan import Treatment
 from ottava.kernels.runtime.device import is_capturing
 from ottava.pytorch.functional.copies import Copies
 from ottava.pytorch.functional.rows import all_ordinary
@@ -17,7 +16,9 @@ from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.tensor.quantized import storage_of
 
+T = TypeVar("T")
 Weights = tuple[Tensor, ...]
+Cache = Callable[[Callable[[], Copies]], Copies]  # `cache(cast)` gives a weight's copies, and calls `cast()` on a miss
 Deliver = Callable[[Weights, Wgrad, int], object]  # (weights, wgrad, id of the backward pass)
 Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 
@@ -91,7 +92,7 @@ def stamp(parts: Weights, stepped: bool = True) -> object | None:
 class _Cached(NamedTuple):
     key: object
     parts: Weights  # held, so that no other tensors can take their ids
-    copies: Copies
+    value: Any
 
 
 class WeightCache:
@@ -106,20 +107,14 @@ class WeightCache:
     def clear(self) -> None:
         self._entries.clear()
 
-    def lookup(
-        self,
-        index: int,
-        form: tuple[Treatment, torch.dtype],
-        parts: Weights,
-        refresh: bool,
-        quantize: Callable[[], Copies],
-    ) -> Copies:
+    def lookup(self, index: int, form: object, parts: Weights, refresh: bool, quantize: Callable[[], T]) -> T:
+        """`quantize()`, as last made for linear number `index`. `form` is all that it depends on, besides `parts`."""
         entry, now = self._entries.get(index), stamp(parts)
         if refresh or entry is None or now is None or entry.key != (form, now):
             with torch.inference_mode(False), torch.no_grad():
-                copies = quantize()
-            entry = self._entries[index] = _Cached((form, now), parts, copies)
-        return entry.copies
+                value = quantize()
+            entry = self._entries[index] = _Cached((form, now), parts, value)
+        return entry.value
 
 
 class _DelayedWgrad:

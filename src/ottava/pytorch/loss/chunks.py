@@ -78,6 +78,7 @@ class Sweep(NamedTuple):
     wanted: Wanted = Wanted()
     grad: Tensor | None = None  # FP32 `[tokens]`: of each token's loss, if any gradient is wanted
     summary: Tensor | None = None  # that of an earlier pass, which spares this one from measuring it
+    cast: Copies | None = None  # the result of `cast_weight`, if the caller has kept it
 
 
 class Swept(NamedTuple):
@@ -133,19 +134,27 @@ class _Weight(NamedTuple):
     bias: Tensor | None
 
 
-def _cast_weight(job: Sweep) -> _Weight:
-    hidden, weight, bias = job.head
+def cast_weight(weight: Tensor, treatment: Treatment, dtype: torch.dtype, columnwise: bool = True) -> Copies:
+    """The copies of a head's weight, with the vocabulary padded. Neither is lazy."""
     if padding := _padded(len(weight)) - len(weight):
-        weight, bias = F.pad(weight, (0, 0, 0, padding)), bias if bias is None else F.pad(bias, (0, padding))
-    made = copies(weight, job.settings.plan.weight, Needs(rowwise=True, columnwise=job.wanted.hidden), hidden.dtype)
+        weight = F.pad(weight, (0, 0, 0, padding))
+    made = copies(weight, treatment, Needs(rowwise=True, columnwise=columnwise), dtype)
+    return Copies(made.rowwise, None if made.columnwise is None else ready(made.columnwise))
+
+
+def _operands(job: Sweep) -> _Weight:
+    hidden, weight, bias = job.head
+    made = job.cast or cast_weight(weight, job.settings.plan.weight, hidden.dtype, job.wanted.hidden)
     assert made.rowwise is not None
     if bias is not None:
+        if padding := _padded(len(weight)) - len(weight):
+            bias = F.pad(bias, (0, padding))
         bias = bias.to(bias_dtype(hidden.dtype, isinstance(made.rowwise, Quantized), torch)).contiguous()
     return _Weight(made.rowwise, None if made.columnwise is None else ready(made.columnwise), bias)
 
 
 def _run(job: Sweep) -> Swept:
-    swept, weight, ranks = _allocate(job), _cast_weight(job), job.settings.objective.ranks
+    swept, weight, ranks = _allocate(job), _operands(job), job.settings.objective.ranks
     chunks = _chunks(len(job.columns), job.settings.most_tokens)
     for rows in chunks:
         _run_chunk(job, weight, rows, swept)

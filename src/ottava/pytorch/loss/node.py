@@ -5,6 +5,7 @@ only scales it. That makes three GEMMs, as without fusing. Losses for each token
 the logits again. So does a second backward: the first has given its gradients away.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from ottava.common.formats import Casts
 from ottava.common.plan import HIGH_PRECISION, LinearPlan, from_the_data
+from ottava.pytorch.functional.copies import Copies
 from ottava.pytorch.functional.cross_entropy import rescale
 from ottava.pytorch.linear.state import LayerState
-from ottava.pytorch.loss.chunks import Grads, Head, Settings, Sweep, Wanted, sweep
+from ottava.pytorch.linear.weights import Cache
+from ottava.pytorch.loss.chunks import Grads, Head, Settings, Sweep, Wanted, cast_weight, sweep
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.checks import compute_dtype
 from ottava.pytorch.scaling.autocast import current_scope
@@ -43,11 +46,18 @@ def _plan(state: LayerState) -> LinearPlan:
 
 
 def run(
-    head: Head, target: Tensor, settings: Settings, ignore_index: int, reduction: str, divisor: Tensor | None = None
+    head: Head,
+    target: Tensor,
+    settings: Settings,
+    ignore_index: int,
+    reduction: str,
+    divisor: Tensor | None = None,
+    cache: Cache | None = None,
 ) -> Tensor:
     """The loss of `head`, whose hidden states are `[*target.shape, features]`.
 
-    The mean divides the tokens' sum by `divisor`, or else by the number of those that are not ignored.
+    The mean divides the tokens' sum by `divisor`, or else by the number of those that are not ignored. With a `cache`,
+    the weight's copies come from there.
     """
     hidden, weight, bias = head
     _check(head, target)
@@ -62,7 +72,10 @@ def run(
     matrix = dequantized(hidden).to(dtype).reshape(-1, weight.shape[1])
     columns = settings.objective.columns(target, weight.shape[0])
     apply = _outside_graph if settings.has_custom_quantizer else _in_graph
-    loss = apply(matrix, dequantized(weight), bias, columns, ignored, divisor, settings)
+    cast = (
+        None if cache is None else cache(functools.partial(cast_weight, weight.detach(), settings.plan.weight, dtype))
+    )
+    loss = apply(matrix, dequantized(weight), bias, columns, ignored, divisor, settings, cast)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -105,12 +118,13 @@ class _Loss(torch.autograd.Function):
         ignored: Tensor,
         divisor: Tensor | None,
         settings: Settings,
+        cast: Copies | None,
         grad_enabled: bool,
     ) -> Tensor:
         """The sum of the losses over the scalar `divisor`, or without one each token's loss."""
         ctx.settings, ctx.wanted = settings, Wanted(*ctx.needs_input_grad[:3])
         ctx.dtypes = [tensor if tensor is None else tensor.dtype for tensor in (hidden, weight, bias)]
-        job, ctx.unscaled, rest = Sweep(Head(hidden, weight, bias), columns, settings), None, None
+        job, ctx.unscaled, rest = Sweep(Head(hidden, weight, bias), columns, settings, cast=cast), None, None
         if divisor is not None and grad_enabled and any(ctx.wanted):
             share, rest = _shares(divisor, hidden.dtype, settings.plan)
             job = job._replace(wanted=ctx.wanted, grad=share.where(~ignored, 0))
@@ -132,7 +146,7 @@ class _Loss(torch.autograd.Function):
             hidden, weight, bias, columns, ignored, divisor, summary = tree.saved_tensors(ctx)
             grad = (grad if divisor is None else grad / divisor.float()).where(~ignored, 0)
             grads = sweep(Sweep(Head(hidden, weight, bias), columns, ctx.settings, ctx.wanted, grad, summary)).grads
-        return *[each if each is None else each.to(dtype) for each, dtype in zip(grads, ctx.dtypes)], *[None] * 5
+        return *[each if each is None else each.to(dtype) for each, dtype in zip(grads, ctx.dtypes)], *[None] * 6
 
 
 def _shares(divisor: Tensor, dtype: torch.dtype, plan: LinearPlan) -> tuple[Tensor, Tensor | None]:

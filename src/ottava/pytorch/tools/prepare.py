@@ -20,23 +20,26 @@ def takes_recipe(module: nn.Module) -> bool:
     return isinstance(module, DotProductAttention) or state_of(module) is not None
 
 
-def bind(module: nn.Module, recipe: Recipe | None) -> None:
+def bind(module: nn.Module, recipe: Recipe | None, keep_casts: bool = False) -> None:
     """Bind `recipe` to a module that `takes_recipe`, or to someone else's attention that runs as ours."""
     if (precision := precision_of(module)) is not None:
         precision.bind(recipe)
     elif (state := state_of(module)) is not None:
         state.bind(recipe, next((p.device for p in module.parameters()), default_device()))
+        state.keep_casts(keep_casts)
 
 
-def prepare(model: Model, recipe: Recipe | None) -> Model:
+def prepare(model: Model, recipe: Recipe | None, *, keep_casts: bool = False) -> Model:
     """Bind a copy of `recipe` to every Ottava layer in `model`, and allocate any delayed-scaling state.
 
     The layers then use it with no `autocast` around them. `recipe=None` unbinds. Returns `model`.
+
+    With `keep_casts`, layers that train keep their weights' casts until the weights change, whichever recipe they run.
     """
     check_model(model)
     layers = [module for module in model.modules() if takes_recipe(module) or precision_of(module)]
     if not layers:
         raise ValueError(f"model, a {type(model).__name__}, has no Ottava layers; build it from ottava.pytorch's")
     for layer in layers:
-        bind(layer, recipe if recipe is None else checked_recipe(recipe))
+        bind(layer, recipe if recipe is None else checked_recipe(recipe), keep_casts)
     return model
