@@ -174,6 +174,15 @@ def test_padding_and_given_experts_compile_whole(device, backend):
             padded_step(layer, x, padding, call=compiled, chosen_experts=experts.zero_())
 
 
+@pytest.mark.slow
+def test_the_chosen_experts_compile_whole(device):
+    layer, x = ottava.prepare(small(device), te.get_default_recipe()), torch.randn(40, 16, device=device)
+    padding = torch.rand(40, device=device) < 0.3
+    torch.compiler.reset()
+    calls = layer, torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_identical(*[call(x, padding_mask=padding, return_chosen_experts=True) for call in calls])
+
+
 @pytest.mark.parametrize("chosen", [None, "block"])
 def test_tokens_are_gathered_in_the_cast_unless_a_hook_wants_the_rows(device, chosen):
     layer, x, seen = randomized(te.MoE(16, 24, 6, 2, device=device)), torch.randn(33, 16, device=device), []

@@ -187,7 +187,8 @@ def _hooks(
     ]
     hooks = []
     for (layer, watching, index, plan), stage in zip(linears, inputs.stages):
-        state, cache = layer.state, None
+        state = layer.state
+        cache: weights.Cache | None = None
         # No cache under FSDP2: it refills the parameter with no version bump, and a cached copy would defeat sharding.
         if is_first_microbatch is not None and plan.weight != Casts() and not layer.sharded:
             form = plan.weight, inputs.x.dtype
