@@ -12,22 +12,8 @@ import pytest
 import torch
 from support.common import assert_identical, scaling_of, step, under
 
-import ottava.compat
 import ottava.pytorch
 from ottava.common import recipe
-
-
-@pytest.fixture
-def te(monkeypatch):
-    """Installed for one test only."""
-    for name in ("path", "meta_path"):
-        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    for kind in (recipe.DelayedScaling, recipe.Format, recipe._FormatHelper):
-        monkeypatch.setattr(kind, "__module__", kind.__module__)
-    ottava.compat.install()
-    yield importlib.import_module("transformer_engine").pytorch
-    for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
-        del sys.modules[name]
 
 
 def resolves(root, path):
@@ -54,7 +40,7 @@ def test_the_migration_table_is_true(te):
 def test_what_does_not_work_does_not_import(te):
     with pytest.raises(ImportError):
         from transformer_engine.pytorch.module.base import get_workspace  # noqa: F401
-    for name in ("pytorch.cpp_extensions", "pytorch.internals", "pytorch.fp8.more", "debug", "cli"):
+    for name in ("pytorch.cpu_offload_v1", "pytorch.internals", "pytorch.fp8.more", "debug", "cli"):
         with pytest.raises(ModuleNotFoundError):
             importlib.import_module(f"transformer_engine.{name}")
 
@@ -88,10 +74,40 @@ def test_the_global_state_follows_autocast(te):
     manager, chosen = te.fp8.FP8GlobalStateManager, recipe.Float8BlockScaling()
     with te.fp8_autocast(fp8_recipe=chosen):
         assert manager.is_fp8_enabled() and manager.get_fp8_recipe() is chosen
-        with te.distributed.activation_recompute_forward(True, True), te.autocast(False):
+        with te.autocast(False):
             assert not manager.is_fp8_enabled() and manager.quantization_state.autocast_depth == 2
-            assert te.distributed.is_fp8_activation_recompute_enabled()
-    assert not (manager.is_fp8_enabled() or te.distributed.in_fp8_activation_recompute_phase())
+    assert not manager.is_fp8_enabled()
+
+
+def recompute_answers(te):
+    return te.distributed.is_fp8_activation_recompute_enabled(), te.distributed.in_fp8_activation_recompute_phase()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("outer_fp8", [True, False])
+def test_recompute_queries_see_the_fp8_of_the_moment(te, device, reentrant, outer_fp8):
+    answers = []
+
+    def function(x):
+        answers.append(recompute_answers(te))
+        with te.autocast(not outer_fp8):
+            answers.append(recompute_answers(te))
+        return x.sin()
+
+    with te.autocast(outer_fp8):
+        y = te.checkpoint(function, torch.ones(2, device=device, requires_grad=True), use_reentrant=reentrant)
+        assert recompute_answers(te) == (False, False)
+    y.sum().backward()
+    assert answers == [(fp8, replay) for replay in (False, True) for fp8 in (outer_fp8, not outer_fp8)]
+    assert recompute_answers(te) == (False, False)
+
+
+def test_a_client_marks_its_own_recompute(te):
+    with te.distributed.activation_recompute_forward(True, True):
+        assert recompute_answers(te) == (False, True)
+        with te.autocast():
+            assert recompute_answers(te) == (True, True)
+    assert recompute_answers(te) == (False, False)
 
 
 def test_a_clients_own_recompute_gets_the_original_scales(te, device):
@@ -119,3 +135,33 @@ def test_packed_tokens_are_dealt_in_two_chunks(te):
     bounds = torch.tensor([0, 4, 4, 12], dtype=torch.int32)
     shares = [thd_get_partitioned_indices(bounds, 12, 2, rank).tolist() for rank in (0, 1)]
     assert shares == [[0, 3, 4, 5, 10, 11], [1, 2, 6, 7, 8, 9]]
+
+
+def test_full_sequences_have_int32_bounds(te, device):
+    from transformer_engine.pytorch.attention.dot_product_attention.utils import get_full_cu_seqlens
+
+    assert_identical(get_full_cu_seqlens(3, 5, device), torch.tensor([0, 5, 10, 15], dtype=torch.int32, device=device))
+
+
+def test_attention_has_a_child_to_hook_which_adds_no_state(te):
+    layer = te.MultiheadAttention(16, 2)
+    keys, child = list(layer.state_dict()), layer.core_attention.fused_attention
+    child.register_forward_hook(print, with_kwargs=True)
+    assert layer.core_attention.fused_attention is child and list(layer.state_dict()) == keys
+    assert not hasattr(ottava.pytorch.DotProductAttention(2, 8), "fused_attention")
+
+
+def test_user_buffers_take_their_modes(te):
+    modes = te.UserBufferQuantizationMode
+    assert modes is te.module.base.UserBufferQuantizationMode
+    assert {mode.name: mode.value for mode in modes} == {"NONE": "none", "FP8": "fp8"}
+    te.module.base.initialize_ub(shape=[8, 8], tp_size=2, quantization_modes=list(modes))
+
+
+def test_dummy_gradients_share_a_buffer_for_each_shape_and_dtype(te, device):
+    dummy = te.module.base.get_dummy_wgrad
+    first = dummy([3, 5], torch.bfloat16).fill_(1).requires_grad_()
+    second, others = dummy([3, 5], torch.bfloat16), (dummy([5, 3], torch.bfloat16), dummy([3, 5], torch.float16))
+    assert (second.shape, second.dtype, second.device, second.requires_grad) == ((3, 5), torch.bfloat16, device, False)
+    assert second.data_ptr() == first.data_ptr() not in map(torch.Tensor.data_ptr, others) and second.all()
+    assert not dummy([3, 5], torch.bfloat16, zero=True).any()

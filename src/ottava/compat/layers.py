@@ -77,6 +77,17 @@ class _Gemm(_Plain):
             destination.pop(prefix + key, None)
 
 
+class _Attention(_Plain):
+    """What Megatron-Core expects of `DotProductAttention`."""
+
+    _ignores_full_masks = True  # it passes one beside a causal type, and counts on the type alone deciding
+
+    @functools.cached_property
+    def fused_attention(self) -> nn.Module:
+        """The module of Transformer Engine's cuDNN backend. It takes hooks, but as an unchosen backend never runs."""
+        return nn.Module()
+
+
 def _twin(layer: type, *mixins: type, **members: Any) -> type:
     """The twin of `layer`, with these mixins and members. Lightning tells such layers by their `__module__`."""
     members |= {"__module__": "transformer_engine.pytorch", "__doc__": layer.__doc__}
@@ -98,7 +109,6 @@ def _composite(layer: Any) -> type:
 TWINS: dict[type, type] = {
     **{layer: _twin(layer, _Gemm) for layer in (te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.GroupedLinear)},
     **{layer: _twin(layer, _Plain) for layer in (te.LayerNorm, te.RMSNorm)},
-    # Megatron-Core passes a full mask beside a causal type, and counts on the type alone deciding.
-    te.DotProductAttention: _twin(te.DotProductAttention, _Plain, _ignores_full_masks=True),
+    te.DotProductAttention: _twin(te.DotProductAttention, _Attention),
     **{layer: _composite(layer) for layer in (te.MultiheadAttention, te.TransformerLayer)},
 }

@@ -18,6 +18,12 @@ from ottava.common import recipe
 ROOT = "transformer_engine"
 # Pickles of delayed-scaling state name these, and Megatron-Core reads them only under Transformer Engine's module.
 _PICKLED = (recipe.DelayedScaling, recipe.Format, recipe._FormatHelper)
+# Megatron-Core takes the absence of these names for success, so looking one up must raise more than AttributeError.
+_REFUSED = {
+    f"{ROOT}.pytorch.cpp_extensions.gemm.get_cublas_workspace_size_bytes": (
+        "Ottava's GEMMs are not batch-invariant, whatever their workspace; turn batch_invariant_mode off"
+    ),
+}
 
 
 def serve() -> Callable[[str], Any]:
@@ -29,6 +35,8 @@ def serve() -> Callable[[str], Any]:
 
 
 def _submodule(parent: str, name: str) -> ModuleType:
+    if reason := _REFUSED.get(f"{parent}.{name}"):
+        raise NotImplementedError(reason)
     if name.startswith("_") or _contents(f"{parent}.{name}") is None:
         raise AttributeError(f"Ottava has no {parent}.{name}; docs/migration.md lists what it has")
     return importlib.import_module(f"{parent}.{name}")

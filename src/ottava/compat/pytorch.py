@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import ottava.pytorch as te
-from ottava.compat import graph, state
+from ottava.compat import buffers, collectives, extensions, graph, state
 from ottava.compat.layers import TWINS
 from ottava.pytorch.module.base import TransformerEngineBaseModule
 
@@ -16,24 +19,13 @@ def _named(*values: Any) -> dict[str, Any]:
     return {value.__name__: value for value in values}
 
 
-def initialize_ub(
-    shape: Any,
-    tp_size: int,
-    use_fp8: bool = False,
-    quantization_modes: Any = None,
-    dtype: Any = None,
-    ub_cfgs: Any = None,
-    bootstrap_backend: Any = None,
-    with_cublasmp: bool = False,
-) -> None:
-    """A hint, like the `ub_*` arguments that it serves: Ottava's collectives need no buffers of their own."""
+def get_full_cu_seqlens(batch_size: int, max_seqlen: int, device: torch.device) -> Tensor:
+    """int32 `[batch_size + 1]`: the prefix sums of sequences that all have `max_seqlen` tokens."""
+    return torch.arange(batch_size + 1, dtype=torch.int32, device=device) * max_seqlen
 
 
-def destroy_ub() -> None:
-    """A hint, as `initialize_ub` is."""
-
-
-_BUFFERS = _named(initialize_ub, destroy_ub)
+_BUFFERS = _named(buffers.UserBufferQuantizationMode, buffers.initialize_ub, buffers.destroy_ub)
+_COLLECTIVES = _named(collectives.gather_along_first_dim, collectives.reduce_scatter_along_first_dim)
 _QUANTIZATION = _named(state.FP8GlobalStateManager) | _ours("fp8_model_init", "quantized_model_init")
 _RECOMPUTE = _named(
     state.activation_recompute_forward,
@@ -43,7 +35,11 @@ _RECOMPUTE = _named(
 # By module under `transformer_engine.pytorch`: the names that it has beyond those of Ottava's module of that path.
 _EXTRAS: dict[str, dict[str, Any]] = {
     "pytorch": _BUFFERS,
-    "distributed": _RECOMPUTE | _named(graph.get_all_rng_states),
+    "attention.dot_product_attention": _ours("DotProductAttention"),
+    "attention.dot_product_attention.utils": _named(get_full_cu_seqlens),
+    "cpp_extensions": _named(extensions.general_gemm, extensions.rmsnorm_fwd),
+    "cpp_extensions.gemm": _named(extensions.general_gemm),
+    "distributed": _RECOMPUTE | _COLLECTIVES | _named(graph.get_all_rng_states),
     "float8_tensor": _ours("Float8Tensor"),
     "fp8": _QUANTIZATION | {name: getattr(te.quantization, name) for name in te.quantization.__all__},
     "graph": _named(graph.save_fp8_tensors, graph.restore_fp8_tensors, graph.set_capture_start, graph.set_capture_end),
@@ -51,7 +47,7 @@ _EXTRAS: dict[str, dict[str, Any]] = {
         *("Linear", "LayerNormLinear", "LayerNormMLP", "GroupedLinear", "LayerNorm", "RMSNorm"),
         *("Fp8Padding", "Fp8Unpadding"),
     ),
-    "module.base": _named(TransformerEngineBaseModule) | _BUFFERS,
+    "module.base": _named(TransformerEngineBaseModule, buffers.get_dummy_wgrad) | _BUFFERS,
     "quantization": _QUANTIZATION,
     "quantized_tensor": _ours("QuantizedTensor", "Quantizer"),
     "tensor.float8_blockwise_tensor": _ours("Float8BlockQuantizer", "Float8BlockwiseQTensor"),

@@ -1,14 +1,13 @@
 """Transformer Engine's global state, answered from the enclosing `autocast`."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 from ottava.common.recipe import Recipe
 from ottava.pytorch.module import storage
-from ottava.pytorch.scaling import schedule
+from ottava.pytorch.scaling import recompute, schedule
 from ottava.pytorch.scaling.autocast import current_scope, get_default_recipe
 
 
@@ -60,28 +59,18 @@ class FP8GlobalStateManager:
         schedule.reset()
 
 
-class _Recompute(threading.local):
-    active = replaying = False
-
-
-_recompute = _Recompute()
-
-
 @contextlib.contextmanager
 def activation_recompute_forward(activation_recompute: bool = False, recompute_phase: bool = False) -> Iterator[None]:
     """Sets what the two recompute queries answer, and no more: a replayed layer finds its scales by itself."""
-    before = _recompute.active, _recompute.replaying
-    _recompute.active = activation_recompute and FP8GlobalStateManager.is_fp8_enabled()
-    _recompute.replaying = recompute_phase
-    try:
+    with recompute.entered(recompute.Region(activation_recompute, recompute_phase)):
         yield
-    finally:
-        _recompute.active, _recompute.replaying = before
 
 
 def is_fp8_activation_recompute_enabled() -> bool:
-    return _recompute.active
+    """Whether this is either pass of a checkpoint, and FP8 is on at this moment."""
+    return recompute.local.region.checkpointed and FP8GlobalStateManager.is_fp8_enabled()
 
 
 def in_fp8_activation_recompute_phase() -> bool:
-    return _recompute.replaying
+    """Whether this is a checkpoint's replay, in whatever precision."""
+    return recompute.local.region.replaying

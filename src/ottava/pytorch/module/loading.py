@@ -15,6 +15,8 @@ EXTRA_STATE = "_extra_state"
 class Loadable(nn.Module):
     """Takes the `_extra_state` that Transformer Engine gives every layer. Bad state is refused before any loads."""
 
+    _ignored_keys: tuple[str, ...] = ()  # further state of Transformer Engine's, for which this layer has no use
+
     def _checked_scaling(self, stored: dict[str, Any]) -> dict[str, Any]:
         """The part of `stored` that this layer keeps. Raises `ValueError` if that does not fit."""
         return {}
@@ -32,7 +34,7 @@ class Loadable(nn.Module):
             for name, inner in self.named_modules(prefix=prefix.removesuffix(".")):
                 if inner is not self and isinstance(inner, Loadable) and not internals.has_load_hooks(inner):
                     _scaling_in(state_dict, f"{name}.", inner)
-            for key in (EXTRA_STATE, *stored):
+            for key in (EXTRA_STATE, *self._ignored_keys, *stored):
                 state_dict.pop(prefix + key, None)
 
         with self.register_load_state_dict_pre_hook(take):  # after the user's own hooks, which may rewrite the keys

@@ -1,8 +1,9 @@
 """Activation recompute, with Transformer Engine's signature. `replay.py` has what any checkpoint needs of a layer."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -21,6 +22,29 @@ class RngTracker(Protocol):
     def get_states(self) -> RngStates: ...
 
     def set_states(self, states: RngStates) -> None: ...
+
+
+class Region(NamedTuple):
+    """Where some code runs, for clients that ask. The layers do not: they must serve torch's checkpoint too."""
+
+    checkpointed: bool = False
+    replaying: bool = False
+
+
+class _Local(threading.local):
+    region = Region()
+
+
+local = _Local()
+
+
+@contextlib.contextmanager
+def entered(region: Region) -> Iterator[None]:
+    outer, local.region = local.region, region
+    try:
+        yield
+    finally:
+        local.region = outer
 
 
 def checkpoint(
@@ -55,7 +79,9 @@ def checkpoint(
 
     def run(*inputs: Any) -> T:
         with contextlib.ExitStack() as stack:
-            if internals.in_backward():
+            replaying = internals.in_backward()
+            stack.enter_context(entered(Region(True, replaying)))
+            if replaying:
                 stack.enter_context(scopes.restored(scope))
                 if tracker:
                     stack.enter_context(_rewound(tracker, states))

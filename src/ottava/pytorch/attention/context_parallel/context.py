@@ -10,7 +10,7 @@ from ottava.common import attention
 from ottava.common.context import chunk_size
 from ottava.kernels.attention.records import Call
 from ottava.pytorch.attention import core
-from ottava.pytorch.attention.context_parallel import heads, keys, routes
+from ottava.pytorch.attention.context_parallel import contiguous, heads, keys, routes
 from ottava.pytorch.attention.context_parallel.heads import Attended
 from ottava.pytorch.attention.context_parallel.shard import Offsets, Shard
 from ottava.pytorch.parallel.collectives import Ranks, ranks_of
@@ -21,10 +21,10 @@ MODES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 
 
 class CPLoadBalancingStrategy(enum.Enum):
-    """Which tokens a rank holds. Only the first is implemented."""
+    """Which tokens a rank holds."""
 
-    DUAL_CHUNK_SWAP = enum.auto()
-    NO_LOAD_BALANCE = enum.auto()
+    DUAL_CHUNK_SWAP = enum.auto()  # an early and a late chunk of each sequence
+    NO_LOAD_BALANCE = enum.auto()  # one contiguous piece of the packed batch
 
 
 class Context(NamedTuple):
@@ -33,6 +33,7 @@ class Context(NamedTuple):
     heads: Ranks  # those that trade tokens for heads
     keys: Ranks  # those that send each other keys
     gathers: bool = False  # all keys at once, and not in a ring
+    contiguous: bool = False  # `NO_LOAD_BALANCE`
 
     @property
     def size(self) -> int:
@@ -43,16 +44,26 @@ class Context(NamedTuple):
         return self.keys.rank * self.heads.size + self.heads.rank
 
 
-def context_of(group: Any, mode: str, query_heads: int, key_heads: int) -> Context | None:
+def context_of(
+    group: Any,
+    mode: str,
+    query_heads: int,
+    key_heads: int,
+    balancing: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
+) -> Context | None:
     """The context of `cp_group` and `cp_comm_type`, or None for one rank. The heads are one tensor-parallel rank's."""
     check_choice("cp_comm_type", mode, MODES)
+    check_choice("load_balancing_strategy", balancing, list(CPLoadBalancingStrategy))
     if group is None:
         return None
+    unbalanced = balancing is CPLoadBalancingStrategy.NO_LOAD_BALANCE
+    if unbalanced and mode != "all_gather":
+        raise ValueError(f"NO_LOAD_BALANCE gathers all keys, but cp_comm_type={mode!r}; pass 'all_gather'")
     if (mode == "a2a+p2p") != (isinstance(group, (list, tuple)) and len(group) == 2):
         wanted = "[a2a_group, p2p_group]" if mode == "a2a+p2p" else "one process group"
         raise ValueError(f"cp_group is a {type(group).__name__}, but cp_comm_type={mode!r} needs {wanted}")
     inner, outer = group if mode == "a2a+p2p" else (group, None) if mode == "a2a" else (None, group)
-    found = Context(ranks_of("cp_group", inner), ranks_of("cp_group", outer), mode == "all_gather")
+    found = Context(ranks_of("cp_group", inner), ranks_of("cp_group", outer), mode == "all_gather", unbalanced)
     if key_heads % found.heads.size:
         raise ValueError(
             f"cp_comm_type={mode!r} cannot give {query_heads} query and {key_heads} key heads to "
@@ -65,8 +76,11 @@ def context_of(group: Any, mode: str, query_heads: int, key_heads: int) -> Conte
 def run(context: Context, call: Call, offsets: Offsets | None, sinks: Tensor | None) -> core.Output:
     """`core.run` for a call that has this rank's tokens, and the lengths and masks of whole sequences."""
     _check(context, call, offsets)
-    attend = _across_keys if context.heads.size == 1 else _with_traded_heads
-    out, largest = attend(context, offsets, call, sinks)
+    if context.contiguous:
+        out, largest = contiguous.run(call, context.keys, sinks)
+    else:
+        attend = _across_keys if context.heads.size == 1 else _with_traded_heads
+        out, largest = attend(context, offsets, call, sinks)
     return out.flatten(-2) if largest is None else (out.flatten(-2), largest)
 
 
@@ -79,7 +93,10 @@ def _check(context: Context, call: Call, offsets: Offsets | None) -> None:
             "context parallelism takes no attention_mask or core_attention_bias with 'thd', and only a padding mask "
             "with 'a2a'; use dense input with cp_comm_type='p2p' or 'all_gather'"
         )
-    if offsets is None:
+    if context.contiguous:
+        if offsets is None:
+            raise ValueError(f"NO_LOAD_BALANCE shares packed sequences, but qkv_format={call.plan.layout!r}; use 'thd'")
+    elif offsets is None:
         for name, x in (("query_layer", call.q), ("key_layer", call.k)):
             chunk_size(f"the whole {name}", x.shape[call.plan.layout.index("s")] * context.size, context.size)
     else:
