@@ -5,13 +5,13 @@ PYTEST := $(BIN)/pytest $(OPTIONS)
 CLIENTS := .venv/clients
 # What the newest torch pins. `make test-full` compiles every kernel under it too.
 NEWEST_TRITON := 3.9.0
-# The newest JAX needs Python 3.12. Where there is one, `make test-full` repeats a selection of the JAX tests under it.
-NEWEST_JAX := 0.12.2
+# The newest JAX and Megatron-Core need Python 3.12. Where there is one, `make test-full` tests them too.
+NEWEST := .venv/python-3.12
 PYTHON_312 ?= $(shell for python in python3.12 "$$(pyenv root 2>/dev/null)"/versions/3.12*/bin/python; do \
 	"$$python" -c "" 2>/dev/null && echo "$$python" && break; done)
 JAX_SELECTION := -m "not slow" $(addprefix tests/jax/test_,attention.py drop_in.py experts.py)
 
-.PHONY: demo test test-full test-newest-jax lint format
+.PHONY: demo test test-full test-newest-jax test-newest-megatron lint format
 
 demo: .venv/ready
 	$(BIN)/ottava train
@@ -22,10 +22,14 @@ test: .venv/ready
 test-full: $(CLIENTS)/ready .venv/triton-$(NEWEST_TRITON)
 	$(CLIENTS)/bin/python -m pytest $(OPTIONS)
 	PYTHONPATH=.venv/triton-$(NEWEST_TRITON) $(PYTEST) -k compile tests/kernels tests/pytorch/optimizers/test_optimizers.py
-	$(if $(PYTHON_312),$(MAKE) test-newest-jax,@echo "No Python 3.12 was found, so JAX $(NEWEST_JAX) is not tested")
+	$(if $(PYTHON_312),$(MAKE) test-newest-jax test-newest-megatron,\
+		@echo "No Python 3.12 was found, so the newest JAX and Megatron-Core are not tested")
 
-test-newest-jax: .venv/jax-$(NEWEST_JAX)/ready
-	$(<D)/bin/python -m pytest -q $(JAX_SELECTION)
+test-newest-jax: $(NEWEST)/ready
+	$(NEWEST)/bin/python -m pytest -q $(JAX_SELECTION)
+
+test-newest-megatron: $(NEWEST)/ready
+	$(NEWEST)/bin/python -m pytest -q tests/compat/test_megatron.py
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -51,10 +55,9 @@ $(CLIENTS)/ready: requirements-clients.txt .venv/ready
 	$(CLIENTS)/bin/pip install -q -c requirements-dev.txt -r requirements-clients.txt
 	touch $@
 
-# The tests take their references from torch.
-.venv/jax-%/ready: | .venv/ready
-	$(PYTHON_312) -m venv $(@D)
-	$(@D)/bin/pip install -q jax==$* flax optax pytest $$(grep ^torch requirements-dev.txt)
+$(NEWEST)/ready: requirements-python-3.12.txt requirements-dev.txt | .venv/ready
+	$(PYTHON_312) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install -q -r $< $$(grep ^torch requirements-dev.txt)
 	touch $@
 
 .venv/triton-%: | .venv/ready
