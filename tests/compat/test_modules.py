@@ -165,3 +165,12 @@ def test_dummy_gradients_share_a_buffer_for_each_shape_and_dtype(te, device):
     assert (second.shape, second.dtype, second.device, second.requires_grad) == ((3, 5), torch.bfloat16, device, False)
     assert second.data_ptr() == first.data_ptr() not in map(torch.Tensor.data_ptr, others) and second.all()
     assert not dummy([3, 5], torch.bfloat16, zero=True).any()
+
+
+def test_a_fused_op_may_stand_for_a_layer_but_no_other_store_may(te):
+    layer, calls = te.GroupedLinear(2, 8, 8, delay_wgrad_compute=True), []
+    layer.register_wgrad_accumulation_and_reduce_hooks(lambda: calls.append("reduce"))
+    layer._trigger_wgrad_accumulation_and_reduce_hooks()
+    assert calls == ["reduce"] and layer.wgrad_store is None
+    with pytest.raises(NotImplementedError, match="wgrad_store cannot become a list"):
+        layer.wgrad_store = []

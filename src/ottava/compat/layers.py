@@ -5,6 +5,7 @@ A layer's *twin* is the subclass of it that `transformer_engine.pytorch` offers 
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class _Gemm(_Plain):
     """Adds Transformer Engine's FP8 attributes to a GEMM layer, and saves its delayed scales as `_extra_state`."""
 
     _ottava: LayerState
+    _wgrad_hooks: list[Callable[[], object]]
     num_gemms: int
     ub_name = None
 
@@ -60,6 +62,22 @@ class _Gemm(_Plain):
         """The state allocates itself when it is first used or loaded, so this only checks."""
         if num_gemms != self.num_gemms:
             raise ValueError(f"num_gemms={num_gemms}, but this layer has {self.num_gemms}; pass that")
+
+    @property
+    def wgrad_store(self) -> None:
+        """Megatron-Core hands this on to the fused op that replaces the layer. Here each keeps a queue of its own."""
+
+    @wgrad_store.setter
+    def wgrad_store(self, store: object) -> None:
+        if store is not None:
+            raise NotImplementedError(
+                f"wgrad_store cannot become a {type(store).__name__}; turn moe_virtual_expert_load_balance off"
+            )
+
+    def _trigger_wgrad_accumulation_and_reduce_hooks(self) -> None:
+        """For Megatron-Core, once the fused op that replaces the layer has run `backward_dw`."""
+        for hook in self._wgrad_hooks:
+            hook()
 
     def get_extra_state(self) -> Tensor:
         if self._scaling is None:

@@ -23,6 +23,7 @@ LOCAL_NAMES = {
     r"mlp\.linear_fc1\.layer_norm_": "pre_mlp_layernorm.",
     r"(linear_fc\d)\.weight(\d)": r"local_experts.\2.\1.weight",
 }
+FUSED = {"use_transformer_engine_op_fuser": True, "fused_single_qkv_rope": True}
 CAUSAL = AttnMaskType.causal
 
 
@@ -48,14 +49,19 @@ def local_twin(gpt, settings):
     return twin
 
 
-def gradients(model):
-    setup.start()
-    gpt = setup.build(setup.MODELS[model] | setup.FUSIONS)
-    twin, (arguments, labels) = local_twin(gpt, setup.MODELS[model]), inputs()
+def gradients(model, **settings):
+    """Several ranks are tensor-parallel. Ottava's side then has sequence parallelism and overlap too."""
+    parallel, several = {"tensor_model_parallel_size": dist.get_world_size()}, dist.get_world_size() > 1
+    setup.start(**parallel)
+    settings |= setup.FUSIONS | {"sequence_parallel": several, "tp_comm_overlap": several}
+    gpt = setup.build(setup.MODELS[model] | parallel | settings)
+    twin, (arguments, labels) = local_twin(gpt, setup.MODELS[model] | parallel), inputs()
     got, want = (each(*arguments, labels=labels) for each in (gpt, twin))
     (got.mean() + want.mean()).backward()
     assert error(got, want) < 1e-5
     for name, weight in gpt.named_parameters():
+        if getattr(weight, "sequence_parallel", False):
+            dist.all_reduce(weight.grad)
         assert error(weight.grad, twin.get_parameter(local_name(name)).grad) < 1e-5, name
 
 
@@ -90,6 +96,8 @@ def contiguous():
 CHECKS = {
     "dense": functools.partial(gradients, "dense"),
     "moe": functools.partial(gradients, "moe"),
+    "fused-dense": functools.partial(gradients, "dense", **FUSED),
+    "fused-moe": functools.partial(gradients, "moe", **FUSED),
     "inference": inference,
     "contiguous": contiguous,
 }

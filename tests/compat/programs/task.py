@@ -20,6 +20,6 @@ def torch_model():
     return nn.Sequential(nn.Embedding(VOCABULARY, 128), *layers)
 
 
-def finish(losses, report):
+def finish(losses, report, **more):
     decisions = [(decision.op, decision.problem, decision.backend) for decision in report]
-    print(json.dumps({"losses": losses, "decisions": decisions}), flush=True)
+    print(json.dumps({"losses": losses, "decisions": decisions, **more}), flush=True)

@@ -82,14 +82,16 @@ def loss_of(model, step):
 
 
 def train(model, optimizer, step):
+    """The loss of all ranks, and the norm of the gradient."""
     model.zero_grad_buffer()
     optimizer.zero_grad()
     loss = loss_of(model, step)
     loss.backward()
     finalize_model_grads([model])
-    assert optimizer.step()[0]
+    stepped, norm, _ = optimizer.step()
+    assert stepped
     dist.all_reduce(total := loss.detach())
-    return total.item() / dist.get_world_size()
+    return total.item() / dist.get_world_size(), float(norm)
 
 
 def check_logits(layer, args, result):
@@ -101,9 +103,10 @@ def check_logits(layer, args, result):
 def check_resuming(gpt, job):
     with tempfile.TemporaryDirectory() as folder:
         dist_checkpointing.save(gpt.sharded_state_dict(), folder)
-        resumed = build(job if job.feature == "fp32-logits" else job._replace(feature=""))
+        resumed = build(job._replace(feature="") if job.feature == "graphs" else job)
         resumed.load_state_dict(dist_checkpointing.load(resumed.sharded_state_dict(), folder))
-    if job.storage != "fp8":  # those are stored in BF16, which rounds them
+    # FP8 parameters are saved in BF16, which rounds them. Megatron does not save the scales of the fuser's ops.
+    if job.storage != "fp8" and (job.feature, job.recipe) != ("fuser", "delayed"):
         assert loss_of(resumed, task.STEPS).item() == loss_of(gpt, task.STEPS).item()
 
 
@@ -122,17 +125,18 @@ def run(job):
     before = weight.detach().float()
     model, optimizer = distributed(gpt, job)
     with ottava.explain() as report:
-        losses = [train(model, optimizer, step) for step in range(3)]
+        steps = [train(model, optimizer, step) for step in range(3)]
         if job.feature == "graphs":
             TECudaGraphHelper([model], gpt.config, 32, 4, [optimizer]).create_cudagraphs()
             assert all(layer.cuda_graphs for layer in gpt.decoder.layers)
-        losses += [train(model, optimizer, step) for step in range(3, task.STEPS)]
+        steps += [train(model, optimizer, step) for step in range(3, task.STEPS)]
     if job.feature != "fsdp":  # which frees the whole weights between their uses
         assert (weight.float() != before).float().mean() > 0.9
         if dist.get_world_size() == 1:
             check_resuming(gpt, job)
     if dist.get_rank() == 0:
-        task.finish(losses, report)
+        losses, norms = zip(*steps)
+        task.finish(losses, report, norms=norms)
 
 
 def main(jobs):
