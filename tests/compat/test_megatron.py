@@ -10,6 +10,7 @@ from support.programs import ottava_run
 
 pytestmark = pytest.mark.slow
 DENSE, MOE = "dense,delayed,bf16", "moe,delayed,bf16"
+STATELESS = ["dense,tensorwise,bf16", "moe,tensorwise,bf16"]
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def test_fp32_logits_come_from_our_gemm(device, newest):
 
 
 def test_the_op_fuser_gets_our_fused_mlps(device, newest):
-    for got, want in with_and_without(device, ["dense,tensorwise,bf16", "moe,tensorwise,bf16"], "fuser"):
+    for got, want in with_and_without(device, STATELESS, "fuser"):
         assert {backend for op, _, backend in got["decisions"] if op == "fusion"} == {"fused"}
         assert_start_alike(got, want, 2e-2)
 
@@ -71,8 +72,9 @@ def test_tp_comm_overlap_changes_no_loss(device, newest):
 
 
 def test_megatron_fsdp_follows_its_ddp(device, newest):
-    """Under delayed scaling the program has weight gradients go to `main_grad`. Ranks cannot share a GPU for this."""
-    for got, want in with_and_without(device, [DENSE, MOE], "fsdp", ranks=1 if torch.cuda.device_count() == 1 else 2):
+    """Each microbatch gathers and casts the weights anew, which gives DDP's codes unless the scales are delayed."""
+    ranks = 1 if torch.cuda.device_count() == 1 else 2  # its coalesced collectives need NCCL on a GPU
+    for got, want in with_and_without(device, STATELESS, "fsdp", ranks):
         assert_start_alike(got, want, 2e-3)
 
 

@@ -57,7 +57,7 @@ def build(job):
     gpt = setup.build(setup.MODELS[job.model] | setup.FUSIONS | setup.BF16 | fp8 | FEATURES[job.feature], **options)
     for layer in gpt.decoder.modules():  # the setting for this would make the output layer ask for Apex
         if hasattr(layer, "fuse_wgrad_accumulation"):
-            layer.fuse_wgrad_accumulation = job.recipe == "delayed"
+            layer.fuse_wgrad_accumulation = job.storage == "bf16"
     return gpt
 
 
@@ -74,24 +74,28 @@ def distributed(gpt, job):
     return model, optimizer
 
 
-def loss_of(model, step):
+def losses_of(model, step, microbatches=1):
+    """This rank's loss in each microbatch."""
     replica, replicas = parallel_state.get_data_parallel_rank(), parallel_state.get_data_parallel_world_size()
-    tokens, labels = (x.chunk(replicas)[replica].to(setup.DEVICE) for x in task.batch(step))
+    shares = (x.chunk(replicas)[replica].to(setup.DEVICE).chunk(microbatches) for x in task.batch(step))
     model.set_is_first_microbatch()
-    return model(tokens, None, None, labels=labels).mean()
+    for tokens, labels in zip(*shares):
+        yield model(tokens, None, None, labels=labels).mean() / microbatches
 
 
 def train(model, optimizer, step):
-    """The loss of all ranks, and the norm of the gradient."""
+    """The loss of all ranks, and the norm of the gradient. Several ranks also take several microbatches."""
     model.zero_grad_buffer()
     optimizer.zero_grad()
-    loss = loss_of(model, step)
-    loss.backward()
+    total, ranks = 0, dist.get_world_size()
+    for loss in losses_of(model, step, microbatches=ranks):
+        loss.backward()
+        total += loss.detach() / ranks
     finalize_model_grads([model])
     stepped, norm, _ = optimizer.step()
     assert stepped
-    dist.all_reduce(total := loss.detach())
-    return total.item() / dist.get_world_size(), float(norm)
+    dist.all_reduce(total)
+    return total.item(), float(norm)
 
 
 def check_logits(layer, args, result):
@@ -107,7 +111,7 @@ def check_resuming(gpt, job):
         resumed.load_state_dict(dist_checkpointing.load(resumed.sharded_state_dict(), folder))
     # FP8 parameters are saved in BF16, which rounds them. Megatron does not save the scales of the fuser's ops.
     if job.storage != "fp8" and (job.feature, job.recipe) != ("fuser", "delayed"):
-        assert loss_of(resumed, task.STEPS).item() == loss_of(gpt, task.STEPS).item()
+        assert next(losses_of(resumed, task.STEPS)) == next(losses_of(gpt, task.STEPS))
 
 
 def run(job):
@@ -119,7 +123,7 @@ def run(job):
     if job.feature == "tp-overlap":
         from megatron.training.initialize import _initialize_tp_communicators
 
-        _initialize_tp_communicators(gpt.config, sequence_length=32, micro_batch_size=4)
+        _initialize_tp_communicators(gpt.config, sequence_length=32, micro_batch_size=2)
     weight = gpt.decoder.layers[0].self_attention.linear_qkv.weight
     assert isinstance(weight, QuantizedTensor) == (job.storage == "fp8")
     before = weight.detach().float()

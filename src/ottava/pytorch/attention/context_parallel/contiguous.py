@@ -5,8 +5,10 @@ work the later its tokens come in their sequences.
 """
 
 import functools
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.attention import Span
@@ -49,7 +51,7 @@ def _within(starts: Tensor, ends: Tensor, tokens: int, rank: int) -> tuple[Tenso
 
 def _own_sequences(whole: Sequences, tokens: int, rank: int) -> Sequences:
     """Each sequence with this rank's queries alone, and all its keys. One that has no queries here has no keys."""
-    span = Span(*whole.table.T)
+    span: Any = Span(*whole.table.T)  # each field is a column
     starts, queries, earlier = _within(span.query_start, span.query_start + span.queries, tokens, rank)
     keys, diagonal = span.keys * (queries > 0), (span.diagonal + earlier) * (queries > 0)
     table = torch.stack((starts, queries, span.key_start, keys, diagonal, span.behind, span.ahead), 1)
@@ -64,4 +66,4 @@ def place(whole: rope.Place, tokens: int) -> rope.Place:
     ends = whole.offsets[1:] if whole.bounds is None else starts + whole.bounds.diff()
     _, lengths, earlier = _within(starts, ends, tokens, whole.cp_rank)
     offsets = (whole.offsets - whole.cp_rank * tokens).clamp(0, tokens)
-    return rope.Place(earlier * (lengths > 0), offsets, bounds=torch.nn.functional.pad(lengths.cumsum(0), (1, 0)))
+    return rope.Place(earlier * (lengths > 0), offsets, bounds=F.pad(lengths.cumsum(0), (1, 0)))
