@@ -5,6 +5,7 @@ A layer's *twin* is the subclass of it that `transformer_engine.pytorch` offers 
 
 import functools
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class _Gemm(_Plain):
     """Adds Transformer Engine's FP8 attributes to a GEMM layer, and saves its delayed scales as `_extra_state`."""
 
     _ottava: LayerState
+    _wgrad_hooks: list[Callable[[], object]]
     num_gemms: int
     ub_name = None
 
@@ -61,6 +63,22 @@ class _Gemm(_Plain):
         if num_gemms != self.num_gemms:
             raise ValueError(f"num_gemms={num_gemms}, but this layer has {self.num_gemms}; pass that")
 
+    @property
+    def wgrad_store(self) -> None:
+        """Megatron-Core hands this on to the fused op that replaces the layer. Here each keeps a queue of its own."""
+
+    @wgrad_store.setter
+    def wgrad_store(self, store: object) -> None:
+        if store is not None:
+            raise NotImplementedError(
+                f"wgrad_store cannot become a {type(store).__name__}; turn moe_virtual_expert_load_balance off"
+            )
+
+    def _trigger_wgrad_accumulation_and_reduce_hooks(self) -> None:
+        """For Megatron-Core, once the fused op that replaces the layer has run `backward_dw`."""
+        for hook in self._wgrad_hooks:
+            hook()
+
     def get_extra_state(self) -> Tensor:
         if self._scaling is None:
             return super().get_extra_state()
@@ -75,6 +93,17 @@ class _Gemm(_Plain):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in KEYS:
             destination.pop(prefix + key, None)
+
+
+class _Attention(_Plain):
+    """What Megatron-Core expects of `DotProductAttention`."""
+
+    _ignores_full_masks = True  # it passes one beside a causal type, and counts on the type alone deciding
+
+    @functools.cached_property
+    def fused_attention(self) -> nn.Module:
+        """The module of Transformer Engine's cuDNN backend. It takes hooks, but as an unchosen backend never runs."""
+        return nn.Module()
 
 
 def _twin(layer: type, *mixins: type, **members: Any) -> type:
@@ -98,7 +127,6 @@ def _composite(layer: Any) -> type:
 TWINS: dict[type, type] = {
     **{layer: _twin(layer, _Gemm) for layer in (te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.GroupedLinear)},
     **{layer: _twin(layer, _Plain) for layer in (te.LayerNorm, te.RMSNorm)},
-    # Megatron-Core passes a full mask beside a causal type, and counts on the type alone deciding.
-    te.DotProductAttention: _twin(te.DotProductAttention, _Plain, _ignores_full_masks=True),
+    te.DotProductAttention: _twin(te.DotProductAttention, _Attention),
     **{layer: _composite(layer) for layer in (te.MultiheadAttention, te.TransformerLayer)},
 }
