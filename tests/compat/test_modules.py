@@ -174,3 +174,8 @@ def test_a_fused_op_may_stand_for_a_layer_but_no_other_store_may(te):
     assert calls == ["reduce"] and layer.wgrad_store is None
     with pytest.raises(NotImplementedError, match="wgrad_store cannot become a list"):
         layer.wgrad_store = []
+
+
+def test_an_add_in_place_overwrites_its_extra_input(te):
+    x, extra = torch.ones(2), torch.ones(2)
+    assert te.ops.AddExtraInput(in_place=True)(x, extra) is extra and extra.tolist() == [2, 2]

@@ -15,6 +15,7 @@ import ottava.pytorch as te
 from ottava.common.recipe import DelayedScaling
 from ottava.compat.state import FP8GlobalStateManager
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.ops.basic import OverwritingAdd
 from ottava.pytorch.scaling.delayed_state import KEYS, Scaling
 
 
@@ -129,4 +130,5 @@ TWINS: dict[type, type] = {
     **{layer: _twin(layer, _Plain) for layer in (te.LayerNorm, te.RMSNorm)},
     te.DotProductAttention: _twin(te.DotProductAttention, _Attention),
     **{layer: _composite(layer) for layer in (te.MultiheadAttention, te.TransformerLayer)},
+    te.ops.AddExtraInput: OverwritingAdd,  # programs for Transformer Engine may read the sum from the extra input
 }

@@ -49,11 +49,17 @@ _EXTRAS: dict[str, dict[str, Any]] = {
     ),
     "module.base": _named(TransformerEngineBaseModule, buffers.get_dummy_wgrad) | _BUFFERS,
     "quantization": _QUANTIZATION,
-    "quantized_tensor": _ours("QuantizedTensor", "Quantizer"),
-    "tensor.float8_blockwise_tensor": _ours("Float8BlockQuantizer", "Float8BlockwiseQTensor"),
-    "tensor.float8_tensor": _ours("Float8CurrentScalingQuantizer", "Float8Quantizer", "Float8Tensor"),
-    "tensor.mxfp8_tensor": _ours("MXFP8Quantizer", "MXFP8Tensor"),
-    "tensor.nvfp4_tensor": _ours("NVFP4Quantizer", "NVFP4Tensor"),
+    "quantized_tensor": _ours(
+        "QuantizedTensor", "QuantizedTensorStorage", "Quantizer", "prepare_for_saving", "restore_from_saved"
+    ),
+    "tensor.float8_blockwise_tensor": _ours(
+        "Float8BlockQuantizer", "Float8BlockwiseQTensor", "Float8BlockwiseQTensorStorage"
+    ),
+    "tensor.float8_tensor": _ours(
+        "Float8CurrentScalingQuantizer", "Float8Quantizer", "Float8Tensor", "Float8TensorStorage"
+    ),
+    "tensor.mxfp8_tensor": _ours("MXFP8Quantizer", "MXFP8Tensor", "MXFP8TensorStorage"),
+    "tensor.nvfp4_tensor": _ours("NVFP4Quantizer", "NVFP4Tensor", "NVFP4TensorStorage"),
     "transformer": _ours("TransformerLayer"),
     "utils": _named(graph.make_weak_ref),
 }
