@@ -62,7 +62,7 @@ def test_cuda_graph_follows_sizes_and_weights(device, name):
         assert_identical(captured, expert_step(module, x, sizes, probs, name, grad=x))
 
 
-def test_padding_replay_kept_casts_and_the_histogram_never_wait(device):
+def test_padding_replay_kept_casts_and_the_histogram_do_not_wait(device):
     layer = te.MoE(256, 256, 8, 2, score_function="sigmoid", shared_ffn_hidden_size=256, params_dtype=BF16)
     ottava.prepare(layer, FORMATS["block"](), keep_casts=True)
     x, padding = torch.randn(999, 256, device=device, dtype=BF16), torch.rand(999, device=device) < 0.3
@@ -77,7 +77,8 @@ def test_padding_replay_kept_casts_and_the_histogram_never_wait(device):
         te.router.fused_topk_with_score_function(logits, 2, False, None, None, None, "sigmoid", bias, **balancing)
         return y, again, torch.autograd.grad(again.sum() + loss, list(layer.parameters()))
 
-    first = microbatch()
+    first = microbatch()  # the first step waits
+    torch.optim.SGD(layer.parameters()).step()  # with no gradients, it only ends the step
     torch.cuda.set_sync_debug_mode("error")
     try:
         later = microbatch()

@@ -168,16 +168,62 @@ def test_no_change_leaves_a_stale_cast(device, kind):
     assert reason(compare(keeping, plain, x)[0]) is None
 
 
+def train(keeping, plain, x, microbatches, update=CHANGES["sgd"]):
+    for _ in range(microbatches):
+        compare(keeping, plain, x)
+    update(keeping), update(plain)
+
+
+def updated_by_hand(layer):
+    for parameter in layer.parameters():
+        parameter.data.sub_(parameter.grad.sign(), alpha=0.01)
+
+
+def test_a_loop_that_updates_through_data(device):
+    keeping, plain, x = twins(device)
+    for microbatches in (3, 1, 2, 4):
+        train(keeping, plain, x, microbatches, updated_by_hand)
+    assert [casts(compare(keeping, plain, x)[0]) for _ in range(2)] == [3, 2]
+
+
+def test_weights_that_are_merged_for_an_evaluation_in_the_middle_of_a_step(device):
+    keeping, plain, x = twins(device)
+    train(keeping, plain, x, microbatches=3)
+    compare(keeping, plain, x)
+    updated_by_hand(keeping), updated_by_hand(plain)
+    with torch.no_grad():
+        assert_identical(keeping(x), plain(x))
+    compare(keeping, plain, x)
+
+
+def test_only_the_first_step_waits(device):
+    keeping, plain, x = twins(device)
+    for waits in (2, 0):
+        with mock.patch.object(kept, "torch", wraps=torch) as seen:
+            seen.uint8 = torch.uint8
+            train(keeping, plain, x, microbatches=3)
+        assert seen.equal.call_count == waits
+
+
+def test_new_memory_at_the_old_address(device):
+    """As a GPU's allocator gives it, after `layer.half().float()`."""
+    keeping, plain, x = twins(device)
+    train(keeping, plain, x, microbatches=2)
+    compare(keeping, plain, x)
+    for layer in keeping, plain:
+        layer.weight.data = torch.from_dlpack(layer.weight.data.mul_(1.1))
+    compare(keeping, plain, x)
+
+
 @pytest.mark.parametrize("kind", ["stacked", "experts", "separate"])
 @pytest.mark.parametrize("where", [(..., -1), (..., -1, slice(None))], ids=["a column", "a row"])
-def test_a_write_through_data_is_refused(kind, where):
+def test_a_write_through_data_that_breaks_the_routine_is_refused(kind, where):
     """On the CPU, since a GPU would not survive its assertion."""
     keeping, plain, x = twins("cpu", kind)
+    train(keeping, plain, x, microbatches=2)
     compare(keeping, plain, x)
     for layer in keeping, plain:
         last_weight(layer).data[where] += 1
-    with torch.no_grad():
-        assert_identical(keeping(x), plain(x))
     with pytest.raises(RuntimeError, match="changed unseen"):
         keeping(x)
     compare(ottava.prepare(keeping, RECIPES["current"](), keep_casts=True), plain, x)

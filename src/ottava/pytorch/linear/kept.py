@@ -1,11 +1,15 @@
 """`keep_casts`: a layer's weight cache, with no caller to say when a step begins.
 
 A cast is kept only where a new one would have the same bits, and only until the weight's `stamp` changes. A write
-through `.data` changes no stamp, so each reuse also compares the weight's edges with those that were cast.
+through `.data` changes no stamp, so each reuse also compares the weight's edges with those that were cast. To cast
+again after such a write, the host must wait for that comparison; `_History` says when it does.
 """
 
 import functools
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -42,6 +46,8 @@ def cache_for(state: LayerState, use: Use) -> Cache | None:
     if use.plan.weight == Casts():
         return None
     lasting = _obstacle(use)
+    if not internals.training():
+        _history(state, use).evaluated = True
     # A graph's replay runs no Python, and a selective checkpoint expects the same ops in both of its passes.
     recorded = "a CUDA graph or a dispatch mode is recording" if is_capturing() or internals.dispatch_modes() else None
     if _dispatcher.choose(_Problem(lasting or recorded), hardware_of(use.parts[0].device)).run():
@@ -92,17 +98,59 @@ class _Kept(NamedTuple):
     edges: Tensor
 
 
+@dataclass
+class _History:
+    """What the training loop has done with one weight.
+
+    A loop that writes through `.data` does so at the same point of each step, or around an evaluation. So the host
+    waits on each occasion that it has not met before, and always once it has found a write. On the others the device
+    asserts, which ends the CUDA context.
+    """
+
+    reuses: int = 0  # of the latest cast
+    evaluated: bool = False  # a call under `no_grad` has come since the last use
+    met: set[tuple[int, bool]] = field(default_factory=set)  # the occasions: pairs of those two
+    written: bool = False
+
+    def is_unchanged(self, before: Tensor, now: Tensor) -> bool:
+        """Whether a cast may serve once more, given the weight's edges then and now."""
+        self.reuses += 1
+        occasion = self.reuses, self.evaluated
+        if occasion in self.met and not self.written:
+            internals.assert_on_device((before == now).all(), _UNSEEN_WRITE)
+            return True
+        self.met.add(occasion)
+        unchanged = torch.equal(before, now)
+        self.written = self.written or not unchanged
+        return unchanged
+
+
+_histories: weakref.WeakKeyDictionary[LayerState, defaultdict[int, _History]] = weakref.WeakKeyDictionary()
+
+
+def _history(state: LayerState, use: Use) -> _History:
+    return _histories.setdefault(state, defaultdict(_History))[use.linear]
+
+
 def _lookup(state: LayerState, use: Use, cast: Callable[[], Copies]) -> Copies:
-    owners, edges = tuple(map(_owner, use.parts)), _edges(use.parts, state.experts)
+    owners, edges, history = tuple(map(_owner, use.parts)), _edges(use.parts, state.experts), _history(state, use)
     views = [
         (part.storage_offset(), part.shape, part.stride())
         for part, owner in zip(use.parts, owners)
         if part is not owner
     ]
-    form = use.plan.weight, use.dtype, use.padded, views
-    kept = state.cache.lookup(use.linear, form, owners, False, lambda: _Kept(cast(), edges))
-    if kept.edges is not edges:
-        internals.assert_on_device((kept.edges == edges).all(), _UNSEEN_WRITE)
+    # A stamp has only addresses, and after `layer.half().float()` the allocator may well have given out the same.
+    storages = [weakref.ref(owner.untyped_storage()) for owner in owners]
+    form = use.plan.weight, use.dtype, use.padded, views, storages
+
+    def afresh() -> _Kept:
+        history.reuses = 0
+        return _Kept(cast(), edges)
+
+    kept = state.cache.lookup(use.linear, form, owners, False, afresh)
+    if kept.edges is not edges and not history.is_unchanged(kept.edges, edges):
+        kept = state.cache.lookup(use.linear, form, owners, True, afresh)
+    history.evaluated = False
     return kept.copies
 
 
