@@ -394,6 +394,39 @@ def test_delayed_weight_gradients_outlast_later_replays(device, kind, recipe, fu
     assert len(hooked) == 4
 
 
+@pytest.mark.parametrize("together", [True, False], ids=["one graph", "two graphs"])
+def test_a_weight_that_only_one_of_its_layers_delays(device, together):
+    options = {"params_dtype": BF16, "device": device, "fuse_wgrad_accumulation": True, "bias": False}
+    layers = torch.nn.ModuleList(
+        [te.Linear(128, 128, delay_wgrad_compute=delays, **options) for delays in (True, False)]
+    )
+    layers[1].weight = layers[0].weight
+    (layers, eager), x = with_twin(layers), noise(device)
+
+    def chained(first, second):
+        return lambda x, is_first_microbatch: second(
+            first(x, is_first_microbatch=is_first_microbatch), is_first_microbatch=is_first_microbatch
+        )
+
+    if together:
+        graphed = te.make_graphed_callables(chained(*layers), (x,), 1, cache_quantized_params=True)
+    else:
+        graphed = chained(*te.make_graphed_callables(tuple(layers), ((x,), (x,)), 1, cache_quantized_params=True))
+    for first in (True, False, True):
+        for call, (delaying, _) in (graphed, layers), (chained(*eager), eager):
+            call(x, is_first_microbatch=first).square().sum().backward()
+            delaying.backward_dw()
+        assert_identical(layers[0].weight.main_grad, eager[0].weight.main_grad)
+    if not together:
+        late = graphed(x, is_first_microbatch=True)
+        with torch.no_grad():
+            layers[0].weight.add_(0)  # so that a later microbatch runs eagerly
+        layers[0](x, is_first_microbatch=False).sum().backward()
+        layers[0].backward_dw()
+        with pytest.raises(RuntimeError, match="would overwrite a gradient"):
+            late.sum().backward()
+
+
 @pytest.mark.parametrize("form", ["module", "function", "pipeline"])
 def test_every_result_has_backward_dw(device, form):
     options = {"params_dtype": BF16, "device": device, "delay_wgrad_compute": True}

@@ -201,6 +201,7 @@ class _Replay(torch.autograd.Function):
                 "this backward pass leaves out weights whose gradients the graph adds to main_grad; ask for all "
                 "gradients in one pass, or capture without fuse_wgrad_accumulation"
             )
+        passes.wgrads.overwrite()
         _copy(passes.incoming, incoming)
         passes.pool.replay(passes.backward)
         _set_fused(passes.fused)

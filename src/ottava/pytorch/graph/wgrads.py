@@ -13,7 +13,7 @@ from ottava.pytorch.graph import warmup
 from ottava.pytorch.graph.pool import unowned
 from ottava.pytorch.linear import weights
 from ottava.pytorch.linear.job import Wgrad
-from ottava.pytorch.linear.weights import Sink, Weights, WgradQueue
+from ottava.pytorch.linear.weights import STALE, Sink, Weights, WgradQueue
 from ottava.pytorch.runtime import tree
 
 
@@ -48,13 +48,16 @@ class DelayedWgrads:
     def __init__(self) -> None:
         self.puts: list[_Put] = []
         self.begun: list[Tensor] = []  # the weights of a first microbatch, whose next gradient overwrites `main_grad`
+        self.overwritten: list[Tensor] = []  # those for which the graph does that, as a layer that shares them runs
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Note what a pass would do to the layers, which are left as they were."""
+        """Note what forward, and then backward, would do to the layers, which are left as they were."""
         listeners = [_Listener(layer, self.puts) for layer in warmup.delaying_layers()]
         parameters = dict.fromkeys(p for listener in listeners for p in listener.layer.parameters())
-        stale = {p: vars(p).pop(weights._STALE, False) for p in parameters}
+        stale = {p: vars(p).pop(STALE, False) for p in parameters}
+        for parameter in self.begun:
+            setattr(parameter, STALE, True)
         for listener in listeners:
             listener.layer._ottava.queue = listener
         try:
@@ -62,9 +65,10 @@ class DelayedWgrads:
         finally:
             for listener in listeners:
                 listener.layer._ottava.queue = listener.queue
-            self.begun += [p for p in parameters if getattr(p, weights._STALE, False)]
+            self.overwritten = [p for p in self.begun if not getattr(p, STALE)]
+            self.begun = self.begun or [p for p in parameters if getattr(p, STALE, False)]
             for parameter, was_stale in stale.items():
-                setattr(parameter, weights._STALE, was_stale)
+                setattr(parameter, STALE, was_stale)
 
     def disown(self) -> None:
         """Let later captures take the operands' memory: a replay copies them at once."""
@@ -84,6 +88,16 @@ class DelayedWgrads:
         if self.begun:
             weights.begin_step(tuple(self.begun))
         return sinks
+
+    def overwrite(self) -> None:
+        """Before a backward replay, which brings the step's first gradient of each weight in `overwritten`."""
+        if not all(getattr(weight, STALE, False) for weight in self.overwritten):
+            raise RuntimeError(
+                "this graph would overwrite a gradient in the main_grad of a weight that layers share; give all of "
+                "them delay_wgrad_compute, or call backward_dw() after their backward passes"
+            )
+        for weight in self.overwritten:
+            setattr(weight, STALE, False)
 
     def queue(self, sinks: list[Sink]) -> None:
         """After a backward replay, with the result of that call's `begin`."""

@@ -23,7 +23,7 @@ Deliver = Callable[[Weights, Wgrad, int], object]  # (weights, wgrad, id of the 
 Sink = Callable[[Wgrad], tuple[Tensor | None, ...]]
 
 # Marks on a parameter, so that layers which share it share them too.
-_STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
+STALE = "_main_grad_is_stale"  # a step has begun, and no gradient of it has arrived yet
 _WRITTEN_IN = "_main_grad_written_in"  # the id of the backward pass that last wrote it
 _STEPPED_BY_GRAPH = "_stepped_by_a_graph"  # a captured optimizer step updates it, unseen by Python
 ADDED = "grad_added_to_main_grad"  # Megatron-Core's flag
@@ -33,7 +33,7 @@ def begin_step(parts: Weights) -> None:
     """A first microbatch: the next gradient to arrive overwrites `main_grad`. A recomputation begins no step."""
     if internals.training() and not internals.in_backward():
         for part in parts:
-            setattr(part, _STALE, True)
+            setattr(part, STALE, True)
 
 
 def sink(parts: Weights, to_main_grad: bool, queue: "WgradQueue | None", index: int) -> Sink | None:
@@ -236,7 +236,7 @@ def _into_main_grad(weights: Weights, wgrad: Wgrad, backward_id: int, asked: lis
             (target.copy_ if _overwrites(weights[index], backward_id) else target.add_)(grads[index])
     for index in targets:
         marks = vars(weights[index])
-        marks[_STALE], marks[_WRITTEN_IN] = False, backward_id
+        marks[STALE], marks[_WRITTEN_IN] = False, backward_id
         if hasattr(weights[index], ADDED):
             setattr(weights[index], ADDED, True)
 
@@ -246,7 +246,7 @@ def _overwrites(weight: Tensor, backward_id: int) -> bool:
 
     True for the first gradient of a step, or under `overwrite_main_grad` for the first of a backward pass.
     """
-    if getattr(weight, _STALE, False):
+    if getattr(weight, STALE, False):
         return True
     if not getattr(weight, "overwrite_main_grad", False):
         return False
