@@ -198,3 +198,22 @@ def test_a_checkpoint_never_replays_from_the_sum(reentrant):
     op, x, extra = OverwritingAdd(in_place=True), torch.ones(1, requires_grad=True), torch.ones(1)
     torch.utils.checkpoint.checkpoint(lambda *args: op(*args).square(), x, extra, use_reentrant=reentrant).backward()
     assert x.grad.item() == 4
+
+
+@pytest.mark.parametrize("kind", ["alone", "fused", "grouped"])
+def test_a_parametrization_runs_once_in_a_call(device, kind):
+    """Spectral normalization, for one, advances its state in each run."""
+    runs = []
+
+    class Counting(torch.nn.Module):
+        def forward(self, weight):
+            runs.append(weight)
+            return 2 * weight
+
+    grouped = kind == "grouped"
+    linear = ops.GroupedLinear(1, 16, 16, device=device) if grouped else ops.BasicLinear(16, 16, device=device)
+    torch.nn.utils.parametrize.register_parametrization(linear, "weight0" if grouped else "weight", Counting())
+    around = [ops.RMSNorm(16, device=device), linear, ops.ReLU(), ops.BasicLinear(16, 16, device=device)]
+    runs.clear()
+    (ops.Sequential(*around) if kind == "fused" else linear)(torch.ones(4, 16, device=device), *[[4]] * grouped)
+    assert len(runs) == 1

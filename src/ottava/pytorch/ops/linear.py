@@ -35,11 +35,6 @@ from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 KAIMING = functools.partial(nn.init.kaiming_uniform_, a=math.sqrt(5))  # as in torch.nn.Linear
 
 
-def first_weight(op: TransformerEngineBaseModule) -> Tensor:
-    """The weight of a linear, or of its first expert."""
-    return op._tensors(op._names[0].weights[:1])[0]
-
-
 def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
     """`x` in the weight's dtype, unless `torch.autocast` chooses. What is no float is left for the layer to refuse."""
     if not isinstance(x, Tensor) or x.dtype == weight.dtype or x.dtype not in FLOATS or weight.dtype not in FLOATS:
@@ -83,7 +78,11 @@ class BasicLinear(TransformerEngineBaseModule, BasicOperation):
         self._add_linear({"": self.out_features}, self.in_features, False, placement(device, dtype), KAIMING, mode)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._forward(in_dtype_of(self.weight, input), Chain(split=self._split))
+        return self._multiply(input, self._stage_inputs())
+
+    def _multiply(self, x: Tensor, tensors: StageInputs) -> Any:
+        inputs = Inputs(in_dtype_of(tensors.weights[0], x), (tensors,))
+        return calls.run((self._layer(),), Chain(split=self._split), inputs)
 
     def _new_context(self, requires_grad: bool) -> linear_passes.LinearContext:
         return linear_passes.LinearContext(self, requires_grad)
@@ -134,9 +133,7 @@ class Linear(FusedOperation):
 
     def forward(self, input: Tensor) -> Any:
         linear: Any = self.basic_ops[0]
-        tensors = StageInputs((self.weight,), () if self.bias is None else (self.bias,))
-        inputs = Inputs(in_dtype_of(tensors.weights[0], input), (tensors,))
-        return calls.run((linear._layer(),), Chain(split=linear._split), inputs)
+        return linear._multiply(input, StageInputs((self.weight,), () if self.bias is None else (self.bias,)))
 
 
 class GroupedLinear(ExpertLinears, BasicOperation):
@@ -179,10 +176,11 @@ class GroupedLinear(ExpertLinears, BasicOperation):
     ) -> Tensor:
         """`output`, `[rows, out_features]`, and `grad_input`, `[rows, in_features]`, are buffers to write those to."""
         begin_call(self, 1 + len(scales))
-        x = in_dtype_of(first_weight(self), input)
+        tensors = self._unscaled_inputs()
+        x = in_dtype_of(tensors.weights[0], input)
         out = self._checked_buffer(OUTPUT_BUFFER_KEY, output, x)
         dgrad_out = self._checked_buffer(GRAD_INPUT_BUFFER_KEY, grad_input, x)
-        inputs = Inputs(x, (self._unscaled_inputs(),), out=out, dgrad_out=dgrad_out)
+        inputs = Inputs(x, (tensors,), out=out, dgrad_out=dgrad_out)
         y = run_grouped((self._layer(),), Chain(), inputs, split_sizes)
         return self._with_scaled_bias(y, split_sizes, *scales, in_place=out is not None)
 

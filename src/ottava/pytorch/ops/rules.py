@@ -13,7 +13,7 @@ from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
-from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, first_weight, in_dtype_of, run_grouped
+from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of, run_grouped
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -45,8 +45,15 @@ class Rule(NamedTuple):
     run: Callable[..., Tensor]
 
 
-def _dtypes_decline(earlier: Tensor, later: Tensor) -> str | None:
+def _stored_weight(op: Any) -> Tensor:
+    """The parameter behind its first weight. To read a parametrized one would run the parametrization once more."""
+    name = "weight" if isinstance(op, (LayerNorm, RMSNorm)) else op._names[0].weights[0]
+    return op._parameters[name] if name in op._parameters else next(op.parameters())
+
+
+def _dtypes_decline(first: Step, second: Step) -> str | None:
     """Each linear runs in its weight's dtype, and a chain has one dtype. Under `torch.autocast` all have that one's."""
+    earlier, later = _stored_weight(first.op), _stored_weight(second.op)
     if earlier.dtype == later.dtype or torch.is_autocast_enabled(later.device.type):
         return None
     return "needs weights of one dtype, or torch.autocast"
@@ -55,7 +62,7 @@ def _dtypes_decline(earlier: Tensor, later: Tensor) -> str | None:
 def _activation_declines(first: Step, activation: Step, second: Step) -> str | None:
     if activation.op.cache_quantized_input:
         return "keeps the activation's input in 16 bits, against cache_quantized_input=True"
-    if reason := _dtypes_decline(first_weight(first.op), first_weight(second.op)):
+    if reason := _dtypes_decline(first, second):
         return reason
     fits = activation.op._width_after(first.op.out_features) == second.op.in_features
     return None if fits else "needs the activation's output to fit the second linear"
@@ -98,7 +105,7 @@ def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tenso
 def _linear_declines(norm: Step | None, linear: Step, bias: Step | None) -> str | None:
     if norm is not None and norm.op.normalized_shape != (linear.op.in_features,):
         return "needs a norm over the linear's input features alone"
-    if norm is not None and (reason := _dtypes_decline(norm.op.weight, first_weight(linear.op))):
+    if norm is not None and (reason := _dtypes_decline(norm, linear)):
         return reason
     return None if bias is None or bias.op.size == linear.op.out_features else "needs a bias as wide as the output"
 
