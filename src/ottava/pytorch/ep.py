@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from ottava.pytorch.parallel.collectives import Ranks, ranks_of
-from ottava.pytorch.parallel.experts import Exchange, Room, plan_exchange
+from ottava.pytorch.parallel.experts import Exchange, Room, eager_only, plan_exchange
 from ottava.pytorch.runtime.checks import check_float, check_sizes
 from ottava.pytorch.tensor.quantized import dequantized
 
 __all__ = ["EpBuffer", "EpConfig", "ep_bootstrap", "ep_combine", "ep_dispatch", "ep_finalize", "is_ep_bootstrapped"]
-
-eager_only = torch.compiler.disable(reason="the number of rows that a rank receives is known only at run time")
 
 
 class _Sized:

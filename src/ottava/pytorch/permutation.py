@@ -152,7 +152,7 @@ def moe_unpermute(
     return combine(y, _padded(row_id_map.contiguous(), pad_offsets), weights)
 
 
-def chunk_routes(x: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
+def _chunk_routes(x: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """The route map that puts chunks of rows in the given order."""
     _check("split_sizes", split_sizes, (None,), split_sizes)
     _check("sorted_index", sorted_index, split_sizes.shape, sorted_index)
@@ -168,7 +168,7 @@ def chunk_routes(x: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor
 def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Tensor) -> Tensor:
     """`inp` cut into chunks of `split_sizes` rows, and joined in the order of `sorted_index`."""
     x = _matrix(inp)
-    return spread(x, chunk_routes(x, split_sizes, sorted_index), None, x.shape[0])
+    return spread(x, _chunk_routes(x, split_sizes, sorted_index), None, x.shape[0])
 
 
 def moe_sort_chunks_by_index_with_probs(
@@ -177,5 +177,5 @@ def moe_sort_chunks_by_index_with_probs(
     """`moe_sort_chunks_by_index` of `inp`, `[rows, columns]`, and of `probs`, `[rows]`."""
     x = _matrix(inp)
     _check("probs", probs, x.shape[:1], x)
-    routes, rows = chunk_routes(x, split_sizes, sorted_index), x.shape[0]
+    routes, rows = _chunk_routes(x, split_sizes, sorted_index), x.shape[0]
     return spread(x, routes, None, rows), spread(probs[:, None], routes, None, rows).view(rows)

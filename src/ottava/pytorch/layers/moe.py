@@ -14,7 +14,6 @@ from ottava.pytorch import router
 from ottava.pytorch.functional.permute import by_row, combine, sort_routes, spread
 from ottava.pytorch.functional.reference import without_autocast
 from ottava.pytorch.functional.router import weigh
-from ottava.pytorch.layers import expert_parallel
 from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
 from ottava.pytorch.module.settings import Configured
@@ -23,6 +22,7 @@ from ottava.pytorch.ops.activation import ActivationOperation, ScaledActivation
 from ottava.pytorch.ops.fuser import fuses_whole
 from ottava.pytorch.ops.op import basics
 from ottava.pytorch.parallel.collectives import ranks_of
+from ottava.pytorch.parallel.experts import Room, eager_only, plan_exchange
 from ottava.pytorch.parallel.tensor import local_size
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.checks import Device, check_sizes, compute_dtype
@@ -138,8 +138,8 @@ class MoE(Configured, Initialized):
         else:
             raise ValueError("expert_bias shifts a choice that chosen_experts has made already; pass only one")
         routed = chosen if padding is None else chosen.masked_fill(padding, NO_EXPERT)
-        x, routes = x.to(dtype), sort_routes(routed, self.num_experts)
-        y = self._mix(x, routes, probs.gather(1, chosen.long()))
+        x, mix = x.to(dtype), self._mix if self._ranks.size == 1 else self._mix_across_ranks
+        y, routes = mix(x, routed, probs.gather(1, chosen.long()))
         y = y if self.shared_expert is None else y + self.shared_expert(x)
         y = y if padding is None else y.masked_fill(padding, 0)  # which also stops whatever gradient padding gets
         results = y.view(inp.shape), self._aux_loss(logits, routes.sizes, padding)
@@ -158,19 +158,23 @@ class MoE(Configured, Initialized):
         )
         return weigh(logits, mask, self.routing), chosen.int()
 
-    def _mix(self, x: Tensor, routes: Routes, weights: Tensor) -> Tensor:
-        """For each token, the sum of its experts' outputs times `weights`, `[tokens, topk]`."""
-        if self._ranks.size == 1 and self._is_plain_mlp() and fuses_whole("routed experts", self.experts):
+    def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Routes]:
+        """Each token's sum of its `chosen` experts' outputs times `weights`, `[tokens, topk]`; and the routes."""
+        routes = sort_routes(chosen, self.num_experts)
+        if self._is_plain_mlp() and fuses_whole("routed experts", self.experts):
             ops: Any = self.experts
             up, middle, down = ops
             layers, linears = (up._layer(), down._layer()), (up._stage_inputs(), down._stage_inputs())
-            return routed_mlp(layers, x, routes, weights, linears, middle.activation)
+            return routed_mlp(layers, x, routes, weights, linears, middle.activation), routes
         rows, probs = spread(x, routes.by_token, None, weights.numel()), by_row(weights, routes)
-        if self._ranks.size == 1:
-            rows = self._run_experts(rows, routes.sizes, probs)
-        else:
-            rows = expert_parallel.across_ranks(self._run_experts, rows, routes.sizes, probs, self._ranks)
-        return combine(rows, routes.by_token, None)
+        return combine(self._run_experts(rows, routes.sizes, probs), routes.by_token, None), routes
+
+    @eager_only
+    def _mix_across_ranks(self, x: Tensor, chosen: Tensor, weights: Tensor) -> tuple[Tensor, Routes]:
+        """`_mix`, where each rank holds its run of the experts."""
+        exchange = plan_exchange(chosen, self._ranks, Room(self.num_experts // self._ranks.size))
+        rows, probs = exchange.dispatch(x, weights)
+        return exchange.combine(self._run_experts(rows, exchange.sizes, probs)), exchange.leaving
 
     def _is_plain_mlp(self) -> bool:
         """Whether the experts are the three operations that they were built as, with no bias and no option."""

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from ottava.pytorch.ep import EpBuffer, EpConfig, eager_only
+from ottava.pytorch.ep import EpBuffer, EpConfig
 from ottava.pytorch.ops.op import BasicOperation, begin_call
+from ottava.pytorch.parallel.experts import eager_only
 
 _SIZES = ("top_k", "hidden_dim", "num_local_experts", "max_tokens_per_rank", "recv_capacity_per_rank", "alignment")
 

@@ -15,14 +15,16 @@ from ottava.pytorch.functional.permute import by_row, combine, routes_to, sort_r
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
 
+eager_only = torch.compiler.disable(reason="the number of rows that a rank receives is known only at run time")
+
 
 class Room(NamedTuple):
     """How each rank lays out the rows that it receives."""
 
     experts: int  # on each rank
-    alignment: int  # each expert's rows are padded to a multiple of this
-    capacity: int | None  # the fixed number of rows, or None for as many as it takes
-    drops: bool  # rows past the capacity are dropped, and otherwise raise
+    alignment: int = 1  # each expert's rows are padded to a multiple of this
+    capacity: int | None = None  # the fixed number of rows, or None for as many as it takes
+    drops: bool = False  # rows past the capacity are dropped, and otherwise raise
 
 
 class Exchange(NamedTuple):
