@@ -1,12 +1,14 @@
 """`GroupedLinear` against separate `Linear`s, and its parameters, hooks and errors."""
 
 import copy
+import functools
 import pickle
 
 import pytest
 import torch
 from support.common import assert_identical, error, output_grad, scaling_of, step, under
 from support.experts import FORMATS, randomized
+from torch.utils.checkpoint import checkpoint
 
 import ottava
 import ottava.pytorch as te
@@ -146,6 +148,21 @@ def test_buffers_keep_the_rows_of_no_expert(device, chosen, as_tensor):
     with under(chosen):
         y = layer(x.requires_grad_(), sizes, out=out, dgrad_out=dx)
     assert y.data_ptr() == out.data_ptr() and torch.autograd.grad(y.sum(), x)[0].data_ptr() == dx.data_ptr()
+
+
+@pytest.mark.parametrize("rows", [50, 60])
+@pytest.mark.parametrize("way", ["leaf", "view", "sum", "checkpoint"])
+def test_an_accumulated_gradient_does_not_lie_in_the_buffer(device, rows, way):
+    layer, grads = grouped(device), []
+    given = tokens(device, rows).view(2, -1, 40)
+    for buffers in {}, {"dgrad_out": given.new_zeros(rows, 40)}:
+        x, call = given.clone().requires_grad_(), functools.partial(layer, m_splits=SIZES, **buffers)
+        for factor in (1, 5):
+            taken = x.view(rows, 40) if way == "view" else x + 1 if way == "sum" else x
+            y = checkpoint(call, taken, use_reentrant=True) if way == "checkpoint" else call(taken)
+            (factor * y).sum().backward()
+        grads.append(x.grad)
+    assert_identical(*grads)
 
 
 def test_buffers_have_the_dtype_of_autocast(device):

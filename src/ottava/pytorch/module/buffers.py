@@ -33,14 +33,32 @@ def run(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microb
     assert experts is not None
     rows, on_device = x.numel() // x.shape[-1], calls.device_sizes(sizes, experts, x)
     inputs = inputs._replace(sizes=on_device)
+    lends_grad = inputs.dgrad_out is not None and x.requires_grad and torch.is_grad_enabled()
+    if lends_grad:
+        x = _LentGrad.apply(x)
     if (not isinstance(sizes, Tensor) or sizes.is_cpu) and sum(sizes) == rows:
-        return calls.run(layers, chain, inputs, is_first_microbatch)
+        return calls.run(layers, chain, inputs._replace(x=x), is_first_microbatch)
     grouped = torch.arange(rows, device=x.device)[:, None] < on_device.sum()
-    if inputs.dgrad_out is not None and x.requires_grad and torch.is_grad_enabled():
-        x = x.to(inputs.dgrad_out.dtype).view(x.shape)  # a tensor of this call's own, for the hook
+    if inputs.dgrad_out is not None and lends_grad:
+        x = x.to(inputs.dgrad_out.dtype)
         x.register_hook(functools.partial(_copied_into, inputs.dgrad_out, grouped))
     y = calls.run(layers, chain, inputs._replace(x=x, out=None, dgrad_out=None), is_first_microbatch)
     return y if inputs.out is None else StraightThrough.apply(y, functools.partial(_copied_into, inputs.out, grouped))
+
+
+class _LentGrad(torch.autograd.Function):
+    """The identity. No `.grad` may adopt its gradient, which lies in a buffer that the next backward overwrites."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        base = internals.viewed_tensor(x)
+        ctx.views_leaf = base is not None and base.is_leaf and base.requires_grad
+        return x.view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        ctx.held = grad  # autograd copies a gradient that something else holds, but adopts a new view of one
+        return grad.clone() if ctx.views_leaf else grad
 
 
 def _copied_into(buffer: Tensor, grouped: Tensor, result: Tensor) -> Tensor:
