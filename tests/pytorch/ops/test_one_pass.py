@@ -165,3 +165,13 @@ def test_nothing_is_skipped_silently(device):
     model[0].register_forward_hook(lambda *_: None)
     with pytest.raises(NotImplementedError, match="would skip the hooks of ConstantScale"):
         model(x, x)
+
+
+def test_a_parametrized_weight_is_refused(device):
+    """Its stored parameter would get the gradient of the computed one."""
+    linear = torch.nn.utils.parametrize.register_parametrization(
+        ops.BasicLinear(32, 16, device=device), "weight", torch.nn.Tanh()
+    )
+    fuse_all(LinearSiLU)
+    with pytest.raises(NotImplementedError, match="in one pass only, which would skip its parametrization's gradient"):
+        ops.Sequential(linear, ops.SiLU())(torch.randn(8, 32, device=device))

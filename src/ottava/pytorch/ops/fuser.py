@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
@@ -230,6 +231,8 @@ def _check_runs_by_pass(op: nn.Module) -> None:
     if type(op).forward is FusibleOperation.forward:
         return
     reason = _must_be_called(op) if getattr(op, "_runs_by_pass", False) else "it cannot run apart"
+    if reason is None and parametrize.is_parametrized(op):
+        reason = "would skip its parametrization's gradient"
     if reason is not None:
         raise NotImplementedError(
             f"a fusion takes {type(op).__name__} in one pass only, which {reason}; fuse it in both"
