@@ -48,7 +48,8 @@ class Rule(NamedTuple):
 def _stored_weight(op: Any) -> Tensor:
     """The parameter behind its first weight. To read a parametrized one would run the parametrization once more."""
     name = "weight" if isinstance(op, (LayerNorm, RMSNorm)) else op._names[0].weights[0]
-    return op._parameters[name] if name in op._parameters else next(op.parameters())
+    parametrized = hasattr(type(op), name)  # torch then makes it a property
+    return next(op.parameters()) if parametrized else getattr(op, name)
 
 
 def _dtypes_decline(first: Step, second: Step) -> str | None:
