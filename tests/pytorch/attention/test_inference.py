@@ -5,14 +5,18 @@ import itertools
 
 import pytest
 import torch
+from support.attention import Case, textbook
 from support.common import error
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.recipe import Float8CurrentScaling
+from ottava.kernels.runtime.device import hardware_of
 
 # Sequence 0 finishes early, 3 takes its place, and the order of the batch changes.
 STEPS = [{0: 5, 1: 19, 2: 1}, {0: 1, 1: 1, 2: 1}, {2: 1, 3: 7, 1: 2}, {1: 1, 3: 1}]
 PAGED = {"is_paged": True, "total_num_pages": 10, "page_size": 4}
+FP8 = Float8CurrentScaling(fp8_dpa=True)
 
 
 def batched(pieces, layout):
@@ -79,6 +83,74 @@ def test_decode_kernel_splits_the_keys_of_a_cache(paged, kernel_device):
     want = (q[0, 590].double() @ k[0, :, 0].double().T / 32**0.5).softmax(1) @ v[0, :, 0].double()
     assert error(out.view(3, 32), want) < 1e-3
     assert torch.equal(cache.convert_paged_to_nonpaged(1)[0][:, :591], k)
+
+
+def generate_in_fp8(layout, paged, device, backend, unused):
+    """Yields each step's output, and q, k and v of its sequences so far. Slots that no sequence holds hold `unused`."""
+    torch.manual_seed(0)
+    sizes = torch.tensor([1.0, 300.0, 0.01, 1.0])[:, None, None, None]  # one scale for two sequences would not do
+    q, k, v = (torch.randn(4, 24, heads, 16) * sizes**power for heads, power in ((4, -1), (2, 1), (2, 1)))
+    texts = [x.to(device, torch.bfloat16) for x in (q, k, v)]
+    cache = te.InferenceParams(3, 24, 2, 16, torch.bfloat16, device=device, **(PAGED if paged else {}))
+    layer = te.DotProductAttention(4, 16, 2, qkv_format=layout, attn_mask_type="padding_causal", layer_number=1)
+    cache.allocate_memory(1)
+    for step in STEPS:
+        cache.pre_step(step)
+        free = torch.ones(cache.total_num_pages, cache.page_size, dtype=torch.bool, device=device)
+        for pages, before in zip(cache.page_table, cache.get_seqlens_pre_step().tolist()):
+            j = torch.arange(before, device=device)
+            free[pages[j // cache.page_size], j % cache.page_size] = False
+        for tensor in cache.cache[1]:
+            tensor[free] = unused
+        heads = [
+            [x[key, cache.sequences[key] - count : cache.sequences[key]] for key, count in step.items()] for x in texts
+        ]
+        with te.autocast(recipe=FP8), ottava.force(attention=backend), ottava.explain() as report:
+            out = layer(*(batched(pieces, layout) for pieces in heads), inference_params=cache)
+        assert report.backends("attention") == {backend} and "paged, causal, FP8" in str(report)
+        for key, piece in zip(step, unbatched(out, list(step.values()), layout)):
+            yield piece, [x[key : key + 1, : cache.sequences[key]] for x in texts]
+
+
+@pytest.mark.parametrize(
+    ("layout", "paged", "backend"),
+    [
+        ("bshd", False, "reference"),
+        ("thd", True, "reference"),
+        ("sbhd", True, "reference"),
+        pytest.param("thd", True, "triton", marks=pytest.mark.slow),
+        pytest.param("sbhd", False, "triton", marks=pytest.mark.slow),
+        pytest.param("bshd", True, "triton-decoded", marks=pytest.mark.slow),
+    ],
+)
+def test_fp8_generation_reads_only_its_own_slots(layout, paged, backend, device, request):
+    if backend != "reference" and hardware_of(request.getfixturevalue("kernel_device")).capability < 90:
+        backend = "triton-decoded"
+    runs = [list(generate_in_fp8(layout, paged, device, backend, unused)) for unused in (0.0, 1e30, torch.nan)]
+    errors, allowed = [], []
+    for (got, (q, k, v)), *others in zip(*runs):
+        assert all(torch.equal(got, other) for other, _ in others)
+        case, tensors = Case((q.shape[1],), dims=(16, 16), fp8=True), {"q": q, "k": k, "v": v, "grad": q.flatten(2)}
+        exact, plain = (textbook(case, tensors, dtype)["out"][0, -len(got) :] for dtype in (torch.float64, q.dtype))
+        errors.append(error(got, exact))
+        allowed.append(error(plain, exact))
+    assert 0.01 < max(errors) <= 2 * max(allowed)  # 16 bits would be closer
+
+
+def test_the_fp8_kernel_splits_the_keys_of_a_cache(kernel_device):
+    cache = te.InferenceParams(2, 600, 1, 32, torch.float16, None, True, 45, 16, device=kernel_device)
+    q, k, v = (torch.randn(1, 591, heads, 32, device=kernel_device).half() for heads in (3, 1, 1))
+    cache.pre_step({6: 20, 7: 590})  # the first pages keep the large values of a sequence that then ends
+    cache.step(1, *(torch.cat((1e3 * x, x))[:, :590] for x in (k, v)), "bshd")
+    cache.pre_step({7: 1})
+    layer = te.DotProductAttention(3, 32, 1, qkv_format="bshd", attn_mask_type="padding_causal", layer_number=1)
+    with te.autocast(recipe=FP8):
+        with ottava.explain() as report:
+            got = layer(q[:, 590:], k[:, 590:], v[:, 590:], inference_params=cache)
+        assert torch.equal(got, layer(q[:, 590:], k, v, attn_mask_type="causal_bottom_right"))
+    assert report.backends("attention") <= {"triton", "triton-decoded"} and "decode" in str(report)
+    want = (q[0, 590].double() @ k[0, :, 0].double().T / 32**0.5).softmax(1) @ v[0, :, 0].double()
+    assert error(got.view(3, 32), want) < 0.1
 
 
 @pytest.mark.parametrize(

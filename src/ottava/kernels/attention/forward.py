@@ -29,6 +29,7 @@ from ottava.kernels.attention.scores import (
     broadcast,
     dot,
     dropped,
+    in_cache,
     keys_seen,
     load_heads,
     on_edge,
@@ -37,6 +38,7 @@ from ottava.kernels.attention.scores import (
     span_of,
     spec_of,
     store_heads,
+    strided_pages,
     strided_scales,
 )
 from ottava.kernels.runtime.device import hardware_of
@@ -72,8 +74,7 @@ def _key_tokens(pages: tl.tuple, n: tl.tensor, j: tl.tensor, span: SequenceSpan)
     if pages is None:
         return n, span.key_start + j
     else:
-        table, sequence_stride, page_size = pages
-        return tl.load(table + n * sequence_stride + j // page_size, j < span.keys, other=0), j % page_size
+        return in_cache(pages, n, j, j < span.keys)
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "tiles"])
@@ -113,7 +114,8 @@ def forward_kernel(
     if SPEC.fp8:
         q_scales, k_scales, v_scales = scales
         unit = tl.load(pointers(q_scales, n, token, head), real, other=1.0)
-        unit *= tl.load(pointers(k_scales, n, span.key_start, key_head), span.keys > 0, other=1.0)
+        first_page, first_place = _key_tokens(pages, n, n * 0, span)  # the first key's scales are those of all
+        unit *= tl.load(pointers(k_scales, first_page, first_place, key_head), span.keys > 0, other=1.0)
 
     start, end = keys_seen(span, first, COUNT)
     share = tl.cdiv(tl.maximum(end - start, 0), tl.num_programs(2) * TILE.streamed) * TILE.streamed
@@ -138,7 +140,7 @@ def forward_kernel(
 
     factor = tl.where(total == 0, 0.0, 1 / (1 - SPEC.plan.dropout) / total)
     if SPEC.fp8:
-        factor *= tl.load(pointers(v_scales, n, span.key_start, key_head), span.keys > 0, other=1.0) / 2**LIFT
+        factor *= tl.load(pointers(v_scales, first_page, first_place, key_head), span.keys > 0, other=1.0) / 2**LIFT
     head += split * tl.num_programs(1) * SHARED
     store_heads(out, Tokens(n, token, head), real, SPEC.value_dim, acc * factor[:, None])
     tl.store(pointers(lse, n, token, head), (peak + tl.log2(total)) / LOG2E, real)
@@ -176,7 +178,7 @@ def forward(call: Call) -> Result:
         *map(strided, (q, k, v, call.by_sequence(result.out), call.rows(result.lse))),
         None if result.peaks is None else strided(call.rows(result.peaks)),
         call.table,
-        None if call.pages is None else (call.pages, call.pages.stride(0), k.shape[1]),
+        strided_pages(call),
         *map(broadcast, call.terms),
         strided_scales(call),
         queries,

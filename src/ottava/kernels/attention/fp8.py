@@ -2,6 +2,7 @@
 
 Scales are powers of two, so decoding is exact and backward sees the very operands that forward multiplied. A query
 has its own. Keys and values have one for each sequence and head, since a tile's scale must factor out of its sums.
+The codes and scales of a cache lie in pages as it does. Slots that no sequence holds are neither read nor written.
 """
 
 import functools
@@ -11,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ottava.common.attention import KEYS
 from ottava.common.formats import Element, ceil_div
 from ottava.kernels.attention.records import SMALLEST_SCALE, Call, headroom
-from ottava.kernels.attention.scores import Tokens, View, load_heads, pointers, store_heads
+from ottava.kernels.attention.scores import Tokens, View, in_cache, load_heads, pointers, store_heads, strided_pages
 from ottava.kernels.runtime.launch import Launch, strided
 
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
@@ -26,6 +28,7 @@ def cast_kernel(
     scales: tl.tuple,
     amaxes: tl.tensor,
     bounds: tl.tuple,
+    pages: tl.tuple,
     tokens: tl.tensor,
     heads: tl.tensor,
     tiles: tl.tensor,
@@ -44,9 +47,12 @@ def cast_kernel(
         starts, stride = bounds  # a column of the table; the lengths are in the next
         real = token < tl.load(starts + n * stride + 1)
         token += tl.load(starts + n * stride)
-    x = load_heads(source, Tokens(n, token, head), real, DIM, WIDTH).to(tl.float32)
+    row = n
+    if pages is not None:
+        row, token = in_cache(pages, n, token, real)
+    x = load_heads(source, Tokens(row, token, head), real, DIM, WIDTH).to(tl.float32)
     if View(*source).base.dtype.element_ty.is_fp8():
-        x *= tl.load(pointers(scales, n, token, head), real)[:, None]
+        x *= tl.load(pointers(scales, row, token, head), real)[:, None]
     else:
         # Exponent bits order like magnitudes, and those of Inf and NaN come out on top.
         exponent = tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, 1)
@@ -60,9 +66,9 @@ def cast_kernel(
             if scales is None:
                 x = x.to(tl.float32) * scale[:, None]
             else:
-                tl.store(pointers(scales, n, token, head), scale, real)
+                tl.store(pointers(scales, row, token, head), scale, real)
     if target is not None:
-        store_heads(target, Tokens(n, token, head), real, DIM, x)
+        store_heads(target, Tokens(row, token, head), real, DIM, x)
 
 
 @functools.cache
@@ -73,14 +79,17 @@ def _launch(dim: int, element: Element) -> tuple[Launch, int]:
 
 
 def cast(call: Call, side: int, element: Element, source: Tensor, target: Tensor, scales: Tensor | None) -> None:
-    """`side` is 0 for tensors that are laid out like the queries, and 1 for keys and values."""
-    (launch, rows), tokens = _launch(source.shape[-1], element), call.longest[side]
-    by_sequence = call.by_sequence(source)
-    (count, _, heads, _), given = by_sequence.shape, strided(by_sequence)
-    others = [None if x is None else strided(call.by_sequence(x)) for x in (target, scales)]
-    bounds = None if call.table is None else (call.table[:, 2 * side :], call.table.stride(0))
+    """`side` is `QUERIES` for tensors that are laid out like those, and `KEYS` for keys and values."""
+    (launch, rows), tokens, table = _launch(source.shape[-1], element), call.longest[side], call.table
+    pages = strided_pages(call) if side == KEYS else None
+    given, *others = [
+        x if x is None else strided(x if pages else call.by_sequence(x)) for x in (source, target, scales)
+    ]
+    count, heads = source.shape[call.plan.layout.index("b")] if table is None else table.shape[0], source.shape[-2]
+    bounds = None if table is None else (table[:, 2 * side :], table.stride(0))
     tiles, amaxes = ceil_div(tokens, rows), None
-    if side == 1 and source.itemsize > 1:
+    grid, extent = (count * tiles * heads,), (bounds, pages, tokens, heads, tiles)
+    if side == KEYS and source.itemsize > 1:
         amaxes = source.new_zeros(count, heads, dtype=torch.int32)
-        launch(source.device, (count * tiles * heads,), given, None, None, amaxes, bounds, tokens, heads, tiles)
-    launch(source.device, (count * tiles * heads,), given, *others, amaxes, bounds, tokens, heads, tiles)
+        launch(source.device, grid, given, None, None, amaxes, *extent)
+    launch(source.device, grid, given, *others, amaxes, *extent)

@@ -99,9 +99,18 @@ class Call(NamedTuple):
         return x.transpose(0, 1) if self.plan.layout == "sbhd" else x
 
     def heads(self) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v by sequence; or the last two by page, if they are a cache."""
         if self.pages is not None:
             return self.by_sequence(self.q), self.k, self.v
         return self.by_sequence(self.q), self.by_sequence(self.k), self.by_sequence(self.v)
+
+    def scale_views(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The scales of FP8 heads, which lie like `heads`."""
+        assert self.scales is not None
+        q, k, v, _ = self.scales
+        if self.pages is not None:
+            return self.by_sequence(q), k, v
+        return self.by_sequence(q), self.by_sequence(k), self.by_sequence(v)
 
     def in_layout(self, statistic: Tensor) -> Tensor:
         """A `[batch, heads, tokens]` statistic, with its dimensions in the order of the plan's layout."""

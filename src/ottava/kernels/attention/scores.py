@@ -118,8 +118,13 @@ def spec_of(call: Call) -> Spec:
 
 def strided_scales(call: Call) -> Any:
     """The kernel argument for the scales of FP8 queries, keys and values, or None."""
-    scales = call.scales
-    return scales and tuple([strided(call.by_sequence(scale)) for scale in (scales.q, scales.k, scales.v)])
+    return call.scales and tuple(map(strided, call.scale_views()))
+
+
+def strided_pages(call: Call) -> Any:
+    """The kernel argument for a cache's table of pages, with its stride and the size of a page; or None."""
+    pages = call.pages
+    return None if pages is None else (pages, pages.stride(0), call.k.shape[1])
 
 
 def broadcast(x: Tensor | None) -> Any:
@@ -173,6 +178,13 @@ def pointers(x: tl.tuple, n: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl
     view = View(*x)
     start = view.base + n.to(tl.int64) * view.sequence_stride + head.to(tl.int64) * view.head_stride
     return start + token.to(tl.int64) * view.token_stride
+
+
+@triton.jit
+def in_cache(pages: tl.tuple, n: tl.tensor, j: tl.tensor, real: tl.tensor) -> tuple:
+    """The pages that hold keys `j` of sequence `n`, and their places in those."""
+    table, sequence_stride, page_size = pages
+    return tl.load(table + n * sequence_stride + j // page_size, real, other=0), j % page_size
 
 
 @triton.jit

@@ -179,7 +179,7 @@ class DotProductAttention(Configured, Initialized):
         if self._context is not None and (inference_params is not None or score_mod is not None):
             raise NotImplementedError("inference_params and score_mod are not implemented for context parallelism")
         mask, band = self._mask(layout, attn_mask_type, window_size, bottom_right_diagonal, policies)
-        fp8 = self._resolve_fp8(bf16_backward, fp8_output, inference_params is not None)
+        fp8 = self._resolve_fp8(bf16_backward, fp8_output)
 
         sequences, offsets = None, None
         if inference_params is not None:
@@ -336,11 +336,10 @@ class DotProductAttention(Configured, Initialized):
             raise NotImplementedError("score_mod combines with causal masks and windows only; put the rest inside it")
         return flex.run(call, score_mod)
 
-    def _resolve_fp8(self, bf16_backward: bool, fp8_output: bool, cached: bool) -> Fp8 | None:
+    def _resolve_fp8(self, bf16_backward: bool, fp8_output: bool) -> Fp8 | None:
         fp8 = self._ottava_precision.resolve(bf16_backward)
-        if fp8 is not None and (fp8_output or cached):
-            other = "fp8_output=True" if fp8_output else "inference_params"
-            raise NotImplementedError(f"FP8 attention with {other} is not implemented; set fp8_dpa=False for this call")
+        if fp8 is not None and fp8_output:
+            raise NotImplementedError("FP8 attention with fp8_output=True is not implemented; pass fp8_output=False")
         return fp8
 
 

@@ -40,8 +40,7 @@ class Tile(NamedTuple):
         """The tile's keys, with the heads second. With `pages`, a copy from `[pages, page size, heads, dim]`."""
         if pages is None:
             return x[self.samples].narrow(1, self.span.key_start + self.keys.start, len(self.keys)).transpose(1, 2)
-        j = torch.arange(self.keys.start, self.keys.stop, device=x.device)
-        return x[pages[self.samples, j // x.shape[1]], j % x.shape[1]].transpose(1, 2)
+        return x[_in_cache(pages[self.samples], self.keys, x)].transpose(1, 2)
 
     def of_scores(self, x: Tensor) -> Tensor:
         """The tile's view of a tensor that broadcasts to `[sequences, heads, queries, keys]`."""
@@ -52,6 +51,12 @@ class Tile(NamedTuple):
         """The positions in their sequence of the queries, `[queries, 1]`, and of the keys, `[keys]`."""
         i, j = (torch.arange(r.start, r.stop, device=device) for r in (self.queries, self.keys))
         return i[:, None], j
+
+
+def _in_cache(pages: Tensor, keys: range, cache: Tensor) -> tuple[Tensor, Tensor]:
+    """The index into `cache`, `[pages, page size, ...]`, of these keys of each sequence that has a row in `pages`."""
+    j = torch.arange(keys.start, keys.stop, device=cache.device)
+    return pages[:, j // cache.shape[1]], j % cache.shape[1]
 
 
 def declines(problem: Problem, hardware: Hardware) -> str | None:
@@ -101,7 +106,7 @@ def _operands(call: Call, tile: Tile) -> list[Tensor]:
     heads = shares(*call.heads())
     if call.scales is None:
         return heads
-    scales = shares(*map(call.by_sequence, (call.scales.q, call.scales.k, call.scales.v)))
+    scales = shares(*call.scale_views())
     return [x * scale[..., None] for x, scale in zip(heads, scales)]
 
 
@@ -197,18 +202,23 @@ def cast(call: Call, side: int, element: Element, source: Tensor, target: Tensor
 
     With `scales` it encodes and fills them, or decodes by them if `source` is FP8. Without, it rounds to `element`.
     """
+    pages = call.pages if side == KEYS else None
+    if pages is None:
+        source, target = call.by_sequence(source), call.by_sequence(target)
+        scales = None if scales is None else call.by_sequence(scales)
     for samples, span in spans(call):
         start, count = (span.key_start, span.keys) if side == KEYS else (span.query_start, span.queries)
-        x, into, unit = (
-            None if t is None else call.by_sequence(t)[samples, start : start + count] for t in (source, target, scales)
+        at = (
+            (samples, slice(start, start + count)) if pages is None else _in_cache(pages[samples], range(count), source)
         )
-        assert x is not None and into is not None
-        if unit is not None and x.itemsize == 1:
-            into.copy_(x.float() * unit[..., None])
+        x = source[at].float()
+        if scales is not None and source.itemsize == 1:
+            target[at] = (x * scales[at][..., None]).to(target.dtype)
         elif x.numel():
-            exponent = (x.float().view(torch.int32) & 0x7F800000).amax((1, 3) if side == KEYS else 3, keepdim=True)
+            exponent = (x.view(torch.int32) & 0x7F800000).amax((1, 3) if side == KEYS else 3, keepdim=True)
             scale = (exponent.view(torch.float32) * headroom(element)).clamp_min(SMALLEST_SCALE)
             codes = (x / scale).to(CODE_DTYPES[element])
-            into.copy_(codes.float() * scale if unit is None else codes)
-            if unit is not None:
-                unit.copy_(scale[..., 0])
+            if scales is None:
+                target[at] = (codes.float() * scale).to(target.dtype)
+            else:
+                target[at], scales[at] = codes, scale[..., 0]
