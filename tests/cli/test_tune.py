@@ -12,6 +12,7 @@ from support.common import error
 from support.ranks import on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import ottava
 from ottava.cli import main
 
 transformers = pytest.importorskip("transformers")
@@ -86,6 +87,17 @@ def test_passes_and_recompute_change_only_the_rounding(flags):
     whole = losses(f"{flags} --steps 3")
     assert losses(f"{flags} --steps 3 --accumulate 4") == pytest.approx(whole, rel=1e-3)
     assert losses(f"{flags} --steps 3 --recompute") == whole
+
+
+@pytest.mark.slow
+def test_fp8_attention_runs_or_is_refused(flags, folder, tmp_path):
+    flags += " --recipe current --fp8-attention --steps 1"
+    with ottava.explain() as report:
+        losses(f"{flags} --model {folder}/wide")
+    assert {"FP8" in decision.problem for decision in report if decision.op == "attention"} == {True}
+    assert "--fp8-attention" in (tmp_path / "out/ottava-train.json").read_text()
+    status, _, err = run(f"{flags} --model {model_folder(tmp_path / 'bloom', 'bloom', weights=False, **WIDE)}")
+    assert status == 2 and "cannot take over the attention" in err
 
 
 def test_the_optimizer_follows_fp32_adamw_in_steps_that_bf16_cannot_hold(device):

@@ -1,13 +1,14 @@
 """The flags of `ottava train` and `ottava bench`, and what they name."""
 
 import argparse
+import dataclasses
 import importlib.util
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from ottava.common.recipe import RECIPES
+from ottava.common.recipe import RECIPES, Recipe
 
 
 class Preset(NamedTuple):
@@ -31,6 +32,7 @@ PRESETS["moe"] = PRESETS["tiny"]._replace(ffn=192, experts=8)  # as much arithme
 
 AXES = ("dp", "ep", "cp", "tp")  # of the device mesh; the last has the nearest ranks
 CHECKPOINT_EVERY = 100
+WITH_FP8_ATTENTION = ("delayed", "current", "mxfp8", "nvfp4")  # the recipes that take `fp8_dpa=True`
 _NEED_A_MODEL = "data held_out out export lr lora frozen_fp8 context batch accumulate recompute"
 
 
@@ -48,6 +50,7 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: the sources of Python's standard library)")
     recipes = f"of {', '.join(RECIPES)} (default: bf16,current; with --model, the one that suits the device)"
     add("--recipe", type=_recipes, metavar="A,B", help=recipes)
+    add("--fp8-attention", action="store_true", help="run attention in FP8 too, in every recipe but bf16")
     add("--size", choices=PRESETS, help="the model (default: base on a GPU, else tiny)")
     add("--steps", type=_integer(1, 10**7), help="optimizer steps for each recipe (default: the size's, or one pass)")
     add("--seed", type=_integer(0, 2**32 - 1), default=0, help="of the weights and the order of batches")
@@ -84,6 +87,8 @@ def check_train_flags(arguments: argparse.Namespace) -> None:
     """Refuse each flag that this kind of run would ignore."""
     if arguments.checkpoint_every and not arguments.checkpoint:
         raise UsageError("--checkpoint-every has nowhere to save; add --checkpoint DIR")
+    if arguments.fp8_attention and arguments.recipe:
+        check_fp8_attention(arguments.recipe)
     if arguments.model is None:
         for name in _NEED_A_MODEL.split():
             if getattr(arguments, name) is not None:
@@ -107,6 +112,20 @@ def check_train_flags(arguments: argparse.Namespace) -> None:
     for package in ("transformers", "peft") if arguments.lora else ("transformers",):
         if importlib.util.find_spec(package) is None:
             raise UsageError(f"this run needs {package}; install Ottava with its [transformers] extra")
+
+
+def check_fp8_attention(names: list[str]) -> None:
+    """Refuse `--fp8-attention` unless these recipes take it. bf16 may stand beside them, as their baseline."""
+    for name in [name for name in names if name != "bf16"] or names:
+        if name not in WITH_FP8_ATTENTION:
+            choices = ", ".join(WITH_FP8_ATTENTION)
+            raise UsageError(f"--fp8-attention does not apply to the recipe {name}; choose --recipe from {choices}")
+
+
+def training_recipe(name: str, fp8_attention: bool) -> Recipe | None:
+    """The recipe of one name in `--recipe`, which is None for bf16."""
+    recipe: Any = RECIPES[name]()
+    return dataclasses.replace(recipe, fp8_dpa=True) if fp8_attention and recipe is not None else recipe
 
 
 def add_bench_options(parser: argparse.ArgumentParser) -> None:

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 import ottava
-from ottava.cli.options import CHECKPOINT_EVERY, PRESETS, Preset, UsageError, check_train_flags
+from ottava.cli.options import CHECKPOINT_EVERY, PRESETS, Preset, UsageError, check_train_flags, training_recipe
 from ottava.cli.train import results, text
 from ottava.cli.train.loop import Loop, device_name, peak_gib
 from ottava.cli.train.mesh import Mesh, checked_sizes, joined
 from ottava.cli.train.model import ByteModel, build
 from ottava.cli.train.results import Result
-from ottava.common.recipe import RECIPES
 from ottava.kernels.runtime.device import default_device
 
 
@@ -31,6 +30,7 @@ class Job(NamedTuple):
     corpus: text.Corpus
     steps: int
     seed: int
+    fp8_attention: bool
     device: torch.device
     mesh: Mesh
     checkpoint: Path | None
@@ -50,7 +50,8 @@ def main(arguments: argparse.Namespace) -> int:
         device = default_device()
         corpus = text.load(arguments.text, preset.context, preset.batch, device)
         saving = arguments.checkpoint, arguments.checkpoint_every or CHECKPOINT_EVERY
-        job = Job(size, corpus, arguments.steps or preset.steps, arguments.seed, device, mesh, *saving)
+        steps = arguments.steps or preset.steps
+        job = Job(size, corpus, steps, arguments.seed, arguments.fp8_attention, device, mesh, *saving)
         return _compare(job, arguments)
 
 
@@ -80,12 +81,10 @@ def train(job: Job, recipe: str, show: Callable[[int, Tensor], None]) -> Result:
     if job.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(job.seed)
-    model = ottava.prepare(build(job.preset, job.device, job.mesh), RECIPES[recipe]())
+    model = ottava.prepare(build(job.preset, job.device, job.mesh), training_recipe(recipe, job.fp8_attention))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     losses = torch.zeros(job.steps, device=job.device)
-    done, save = (
-        (0, None) if job.checkpoint is None else _resume(job, job.checkpoint / recipe, model, optimizer, losses)
-    )
+    done, save = (0, None) if job.checkpoint is None else _resume(job, recipe, model, optimizer, losses)
     batches = itertools.islice(job.corpus.batches(job.preset.batch, job.seed), done, None)
 
     def take_step(step: int, share: float) -> Tensor:
@@ -101,14 +100,16 @@ def train(job: Job, recipe: str, show: Callable[[int, Tensor], None]) -> Result:
 
 
 def _resume(
-    job: Job, folder: Path, model: ByteModel, optimizer: torch.optim.Optimizer, losses: Tensor
+    job: Job, recipe: str, model: ByteModel, optimizer: torch.optim.Optimizer, losses: Tensor
 ) -> tuple[int, Callable[[int], None]]:
     """Load the latest checkpoint, if there is one. Returns the steps that are done, and what saves a later one."""
     from ottava.cli.train.checkpoints import Checkpoints, placed_state  # slow to import
 
     digest = zlib.crc32(job.corpus.train.cpu().numpy().tobytes())
-    run = f"--size {job.size} --steps {job.steps} --seed {job.seed}, on a text with CRC {digest:08x}"
-    checkpoints = Checkpoints(folder, run, job.mesh)
+    flags = f"--size {job.size} --steps {job.steps} --seed {job.seed}"
+    flags += " --fp8-attention" * (job.fp8_attention and recipe != "bf16")
+    assert job.checkpoint is not None
+    checkpoints = Checkpoints(job.checkpoint / recipe, f"{flags}, on a text with CRC {digest:08x}", job.mesh)
     state = functools.partial(placed_state, job.mesh, model, optimizer, losses)
     if done := checkpoints.latest():
         checkpoints.load(done, state())

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor
 
 import ottava
-from ottava.cli.options import CHECKPOINT_EVERY, UsageError
+from ottava.cli.options import CHECKPOINT_EVERY, UsageError, check_fp8_attention
 from ottava.cli.train import results
 from ottava.cli.train.loop import Loop, device_name, peak_gib
 from ottava.cli.train.mesh import Mesh, axis_sizes, joined
@@ -47,7 +47,7 @@ class Job(NamedTuple):
         """All that tells this run from others, but for its steps. The ranks and passes change only its rounding."""
         lora = f" --lora {self.method.lora}" if self.method.lora else ""
         flags = f"--recipe {self.method.recipe}{lora} --lr {self.learning_rate} --seed {self.seed}"
-        flags += " --frozen-fp8" * self.method.frozen_fp8
+        flags += " --frozen-fp8" * self.method.frozen_fp8 + " --fp8-attention" * self.method.fp8_attention
         flags += f" --batch {self.batch} --context {self.train.context}"
         tokens = f"{self.train.pieces.crc:08x} and {self.held_out.pieces.crc:08x}"
         return f"{flags}, from the model {self.source.identity}, on tokens with the CRCs {tokens}"
@@ -117,8 +117,13 @@ def _method(arguments: argparse.Namespace, source: Source, rows_at_once: int) ->
             raise UsageError(f"--frozen-fp8 needs --recipe block, current or delayed, not {recipe}") from error
     if arguments.recompute and not source.outline.supports_gradient_checkpointing:
         raise UsageError(f"transformers cannot recompute the layers of --model {source.name}; drop --recompute")
+    if arguments.fp8_attention:
+        check_fp8_attention([recipe])
+        if not source.has_our_attention(recipe):
+            raise UsageError(f"Ottava cannot take over the attention of --model {source.name}; drop --fp8-attention")
     return Method(
         recipe=recipe,
+        fp8_attention=arguments.fp8_attention,
         lora=arguments.lora,
         frozen_fp8=bool(arguments.frozen_fp8),
         recompute=bool(arguments.recompute),

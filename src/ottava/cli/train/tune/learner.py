@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 import ottava
+from ottava.cli.options import training_recipe
 from ottava.cli.train.mesh import Mesh
 from ottava.cli.train.tune.optimizer import Optimizer
 from ottava.cli.train.tune.rows import Batch, Rows
@@ -22,6 +23,7 @@ class Method(NamedTuple):
     """How to train."""
 
     recipe: str
+    fp8_attention: bool
     lora: int | None  # the adapters' rank
     frozen_fp8: bool
     recompute: bool
@@ -40,7 +42,8 @@ class Learner:
         layer_kinds = set(self.model._no_split_modules or ())
         if method.lora:
             self.model = _with_adapters(self.model, method.lora)
-        self.conversion = ottava.convert(self.model, method.recipe, frozen_fp8=method.frozen_fp8)
+        recipe = training_recipe(method.recipe, method.fp8_attention) or "bf16"
+        self.conversion = ottava.convert(self.model, recipe, frozen_fp8=method.frozen_fp8)
         if mesh.devices is not None:
             _shard(self.model, layer_kinds, mesh)
         self.optimizer = Optimizer(self.model)

@@ -89,18 +89,22 @@ class Source:
         if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder or sees_ahead:
             raise UsageError(f"--model {self.name} is a {self.config.model_type}; pass a causal language model")
 
-    def packs(self, recipe: str) -> bool:
-        """Whether documents may share a row. Then only our attention may mix tokens: nothing else knows the bounds."""
+    def has_our_attention(self, recipe: str) -> bool:
+        """Whether `convert` takes over the model's attention."""
         outline = self.outline
         try:
-            report = ottava.convert(outline, recipe)
+            return "attention" in ottava.convert(outline, recipe).fused
         except ValueError as error:
             cure = "another model" if recipe == "bf16" else "--recipe bf16 if they are too small"
             raise UsageError(f"--model {self.name} has no linears that Ottava can convert; pass {cure}") from error
+
+    def packs(self, recipe: str) -> bool:
+        """Whether documents may share a row. Then only our attention may mix tokens: nothing else knows the bounds."""
+        outline = self.outline
         plain = set(getattr(self.text_config, "layer_types", None) or ()) <= _PLAIN_LAYERS
         convolves = any(isinstance(module, torch.nn.Conv1d) for module in outline.modules())
         takes_positions = "position_ids" in inspect.signature(outline.forward).parameters
-        return "attention" in report.fused and plain and takes_positions and not convolves
+        return self.has_our_attention(recipe) and plain and takes_positions and not convolves
 
     @contextlib.contextmanager
     def _explained(self, part: str) -> Iterator[None]:
