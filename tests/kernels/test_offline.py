@@ -13,7 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
-from ottava.common.recipe import NVFP4BlockScaling
+from ottava.common.recipe import Float8CurrentScaling, NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -107,6 +107,38 @@ def attention(sm, name):
     return {"forward"}
 
 
+def cached(sm, name):
+    """FP8 attention on a paged cache, for a prompt and then for one token."""
+    cache = te.InferenceParams(2, 600, 2, 128, torch.bfloat16, None, True, 80, 16, device="meta")
+    layer = te.DotProductAttention(8, 128, 2, qkv_format="bshd", attn_mask_type="padding_causal", layer_number=1)
+    for tokens in (200, 1):
+        cache.pre_step({0: tokens, 1: tokens})
+        with te.autocast(recipe=Float8CurrentScaling(fp8_dpa=True)):
+            layer(*(empty(2, tokens, heads, 128) for heads in (8, 2, 2)), inference_params=cache)
+    return {"cast", "forward"}
+
+
+def by_head(sm, dim):
+    """Hopper's kernels with softcap, ALiBi and dropout, alone and together. No inner loop stores to the stack."""
+    from support.offline import compiling
+
+    options = {"softcap": 50.0, "bias": "alibi", "dropout": 0.1}
+    together = Case(**PACKED, window=(9, 0), **options)
+    with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
+        for case in (
+            *(Case(**{name: value}) for name, value in options.items()),
+            together,
+            together._replace(fp8=True),
+        ):
+            case = case._replace(dims=(int(dim), int(dim)))
+            ours(case, draw(case, "meta"))
+    for kernel in [kernel for kernel in built if "maxnreg" in kernel.constants]:
+        loops = kernel.product_loops()
+        assert len(loops) == 2 and kernel.shared <= GPUS[sm].shared_memory, kernel
+        assert not any("STL" in loop for loop in loops), kernel
+    return set()
+
+
 def queries(sm, name):
     """Hopper's forward kernel loads these into registers. It must fence before it lets TMA overwrite their stage."""
     from support.offline import compiling
@@ -181,6 +213,7 @@ EVERYWHERE += [(loss, "current")]
 HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
+JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales

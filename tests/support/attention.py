@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import ottava
@@ -128,15 +129,18 @@ def _in_fp8(x, dtype=torch.float8_e4m3fn):
 def _kept(case, n, i, j):
     """Dropout's draw is arbitrary, so this repeats the library's hash."""
 
-    def mix(x):
-        for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-            x = (x % 2**32 ^ x % 2**32 >> shift) * factor % 2**32
-        return x ^ x >> 15
+    def hashed(seed, *indices):
+        for index in indices:
+            high, low = divmod(((seed + index * 0x9E3779B9) % 2**32) ** 2, 2**32)
+            seed = high ^ low | 1
+        return seed
 
     torch.manual_seed(1)
-    seed = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=i.device).long()
-    head = torch.arange(case.heads[0], device=i.device)[:, None, None]
-    return mix(mix(mix(mix(seed[0] ^ n) + head) + i) ^ mix(seed[1] ^ j)) >> 8 >= int(case.dropout * 2**24)
+    first, second = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=i.device).tolist()
+    rows = [[hashed(first, n, head, query) for query in range(len(i))] for head in range(case.heads[0])]
+    columns = [hashed(second, n, key) for key in range(len(j))]
+    draws = np.array(rows, np.uint32)[..., None] * np.array(columns, np.uint32)
+    return torch.from_numpy(draws >= int(case.dropout * 2**32)).to(i.device)
 
 
 def _slopes(heads):

@@ -40,6 +40,14 @@ class Built:
     def sass(self):
         return _inspect(self.asm["cubin"], triton.knobs.nvidia.nvdisasm.path, "-c")
 
+    def product_loops(self):
+        """The SASS of each innermost loop that has a wgmma. Branches back from after the last EXIT are retries."""
+        text = self.sass().rpartition("EXIT")[0]
+        labels = {found[1]: found.start() for found in re.finditer(r"^(\.L_x_\d+):", text, re.MULTILINE)}
+        jumps = [(labels.get(found[1], len(text)), found.end()) for found in re.finditer(r"BRA.*\((\.L_x_\d+)\)", text)]
+        loops = [(start, end) for start, end in jumps if "GMMA" in text[start:end]]
+        return [text[a:b] for a, b in loops if not any(a <= c and d <= b for c, d in set(loops) - {(a, b)})]
+
     def __str__(self):
         return f"{self.name}: {self.registers} registers, {self.stack} B stack, {self.shared} B shared"
 

@@ -43,15 +43,28 @@ SCORED = [
     Case((50, 9), **PACKED, bias="post_scale_bias", bias_dims="hqk", dropout=0.25, softcap=4.0, softmax="off-by-one"),
     Case((3, 2), (700, 520), mask="padding", bias="alibi", heads=(6, 3), dropout=0.1),
 ]
+ALL_THREE = {"softcap": 3.0, "bias": "alibi", "dropout": 0.2}
+# Hopper's kernels have other loops for each width, and again in FP8. The windows start tiles at odd keys.
+BY_HEAD = [
+    case._replace(dims=(dim, dim))
+    for dim in (64, 128, 256)
+    for case in (
+        Case((270, 270), dropout=0.6),
+        Case((270,), layout="sbhd", softcap=2.0, max_logit=True, dtype=torch.float16),
+        Case((150,), (290,), mask="no_mask", bias="alibi", heads=(6, 2)),
+        Case((300, 0, 77), (330, 9, 50), "thd", "padding_causal_bottom_right", window=(141, 0), gap=3, **ALL_THREE),
+        Case((300, 77), **PACKED, window=(141, 0), fp8=True, **ALL_THREE),
+    )
+]
 CHOSEN = {
     "cudnn": PLAIN,
     "cudnn-frontend": PLAIN + BANDED[:4] + BANDED[5:],
-    "hopper": PLAIN + BANDED + RAGGED,
-    "triton": PLAIN + BANDED + RAGGED + SCORED,
-    "reference": PLAIN + BANDED + RAGGED + SCORED,
+    "hopper": PLAIN + BANDED + RAGGED + BY_HEAD,
+    "triton": PLAIN + BANDED + RAGGED + SCORED + BY_HEAD[:5],
+    "reference": PLAIN + BANDED + RAGGED + SCORED + BY_HEAD[:5],
 }
 # How many random cases each backend gets on a GPU, and without one.
-DRAWS = {"cudnn": (8, 0), "cudnn-frontend": (10, 0), "hopper": (16, 0), "triton": (16, 8), "reference": (40, 60)}
+DRAWS = {"cudnn": (8, 0), "cudnn-frontend": (10, 0), "hopper": (32, 0), "triton": (16, 8), "reference": (40, 60)}
 
 
 def random_case(backend, seed):
@@ -72,6 +85,7 @@ def random_case(backend, seed):
 
     reach = rng.randint(0, longest // 2), 0 if "causal" in mask else rng.randint(1, 50)
     sizes = [(64, 64), (128, 128), (256, 256), (80, 80), (192, 128), (32, 96), (20, 7)][: [5, 5, 6, 7][level]]
+    tensor_biases = ["pre_scale_bias", "post_scale_bias"] if level > 2 else []
     return Case(
         lengths(), some(2, None, lengths()), layout, mask, rng.choice([(2, 2), (4, 2), (3, 1)]), rng.choice(sizes),
         dtype=rng.choice([BF16, BF16, torch.float16, torch.float32][: 3 + (level > 2)]),
@@ -79,11 +93,11 @@ def random_case(backend, seed):
         bottom_right=rng.choice([None, False]),
         gap=rng.choice([0, 3]) * padded,
         fused=rng.random() < 0.5,
-        bias=some(3, "no_bias", "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"),
+        bias=some(2, "no_bias", "no_bias", *tensor_biases, "alibi"),
         bias_dims=rng.choice(["bhqk", "hqk", "bqk", "qk", "bk"]),
-        softcap=some(3, 0.0, 0.0, 3.0),
+        softcap=some(2, 0.0, 0.0, 3.0),
         softmax=rng.choice(["vanilla", "vanilla", "off-by-one", "learnable"]),
-        dropout=some(3, 0.0, 0.0, 0.2),
+        dropout=some(2, 0.0, 0.0, 0.2),
         max_logit=some(2, False, True),
         recompute=rng.random() < 0.2,
         fp8=some(2, False, False, False, True),
@@ -94,7 +108,8 @@ def suite():
     for backend, chosen in CHOSEN.items():
         marks = [] if backend in ("triton", "reference") else [pytest.mark.gpu]
         for case in chosen + [random_case(backend, seed) for seed in range(DRAWS[backend][not ON_GPU])]:
-            slow = backend == "triton" and max(case.dims) > 128 and sum(case.queries) > 100  # in the interpreter
+            large = (max(case.dims) > 128 and sum(case.queries) > 100) or case in BY_HEAD
+            slow = backend == "triton" and large  # in the interpreter
             yield pytest.param(backend, case, marks=marks + [pytest.mark.slow] * slow, id=f"{backend}:{case}")
 
 
@@ -124,6 +139,18 @@ def test_workspace_in_many_rounds(case, device, monkeypatch):
         pytest.skip("needs Hopper")
     monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
     conforms(case, device, "hopper")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize(("forward", "backward"), [("hopper", "triton"), ("triton", "hopper")])
+def test_the_passes_agree_on_dropout_across_backends(forward, backward, dim, device):
+    if hardware_of(device).capability != 90:
+        pytest.skip("needs Hopper")
+    case = Case((1500, 1500), dims=(dim, dim), heads=(16, 4), dropout=0.1)  # several tiles for each multiprocessor
+    tensors = draw(case, device)
+    with ottava.force(attention=forward, attention_grad=backward):
+        check(case, tensors, ours(case, tensors))
 
 
 @pytest.mark.gpu

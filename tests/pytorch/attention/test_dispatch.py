@@ -90,6 +90,17 @@ def test_choice(changes, hardware, backend):
     assert chosen(TRAINING._replace(**changes), hardware) == backend
 
 
+@pytest.mark.parametrize("problem", [TRAINING, INFERENCE])
+@pytest.mark.parametrize("feature", ["ALiBi", "dropout", "softcap"])
+def test_hopper_takes_what_it_has_not_run_only_if_forced(feature, problem):
+    problem = problem._replace(features=(feature,))
+    with ottava.explain() as report:
+        assert chosen(problem, gpu(90)) == "triton"
+    assert f"has not run on a GPU with {feature}" in str(report)
+    with ottava.force(attention="hopper", attention_grad="hopper"):
+        assert chosen(problem, gpu(90)) == "hopper"
+
+
 def test_backward_keeps_the_switches_of_its_forward(monkeypatch):
     layer, x = te.DotProductAttention(2, 8), torch.randn(5, 1, 2, 8, requires_grad=True)
     out = layer(x, x, x)

@@ -8,7 +8,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -80,19 +80,25 @@ def _lengths(count: int, shortest: int, longest: int) -> list[int]:
     return [draw.randint(shortest, longest) for _ in range(count)]
 
 
-def _dense_attention(dim: int) -> Workload:
+def _dense_attention(dim: int, **options: Any) -> Workload:
     """The second half of each sequence's last tile of 128 queries lies past its end."""
     heads = tuple(noise(32, 700, 2, dim) for _ in range(3))
-    return Workload(te.DotProductAttention(2, dim, qkv_format="bshd"), heads, {})
+    return Workload(te.DotProductAttention(2, dim, qkv_format="bshd", **options), heads, {})
 
 
-def _packed_attention(dim: int, window: tuple[int, int] | None = None) -> Workload:
+def _packed_attention(dim: int, **options: Any) -> Workload:
     ends = list(itertools.accumulate(_lengths(36, 20, 900)))
     bounds = torch.tensor([0, *ends], dtype=torch.int32)
     heads = tuple(noise(ends[-1], count, dim) for count in (16, 4, 4))
-    layer = te.DotProductAttention(16, dim, 4, qkv_format="thd", attn_mask_type="padding_causal", window_size=window)
+    layer = te.DotProductAttention(16, dim, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
     lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 900, "max_seqlen_kv": 900}
     return Workload(layer, heads, lengths)
+
+
+def _scored_attention(dim: int) -> Workload:
+    """Packed, in a window, with softcap, ALiBi and dropout."""
+    layer, heads, lengths = _packed_attention(dim, window_size=(200, 0), softcap=3.0, attention_dropout=0.1)
+    return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
 
 
 def _mlp() -> Workload:
@@ -168,7 +174,14 @@ def _attention_reruns() -> Iterator[Rerun]:
         yield Rerun(f"attention, {dim} wide", partial(_passes, partial(_dense_attention, dim)), hopper, unordered)
         yield Rerun(f"attention, {dim} wide, packed", partial(_passes, packed), hopper, unordered)
         yield Rerun(f"attention, {dim} wide, packed, FP8", partial(_passes, packed, fp8), hopper, unordered)
-    windowed = partial(_passes, partial(_packed_attention, 128, (200, 0)))
+        for label, build, recipe in (
+            ("dropout", partial(_dense_attention, dim, attention_dropout=0.1), None),
+            ("softcap", partial(_dense_attention, dim, softcap=3.0), None),
+            ("softcap, ALiBi and dropout", partial(_scored_attention, dim), None),
+            ("softcap, ALiBi and dropout, FP8", partial(_scored_attention, dim), fp8),
+        ):
+            yield Rerun(f"attention, {dim} wide, {label}", partial(_passes, build, recipe), hopper, unordered)
+    windowed = partial(_passes, partial(_packed_attention, 128, window_size=(200, 0)))
     yield Rerun("attention, in a window", windowed, hopper, (QUERY_GRADIENT,))
     yield Rerun("attention, in a window, portable", windowed, portable)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
+from ottava.kernels.attention.dropout import dropped, rescaled_delta, rescaled_lse, score_grads
 from ottava.kernels.attention.forward import Tile, fitted
 from ottava.kernels.attention.records import Call, Grads, Result, empty_grads
 from ottava.kernels.attention.scores import (
@@ -24,7 +25,7 @@ from ottava.kernels.attention.scores import (
     Tokens,
     broadcast,
     dot,
-    dropped,
+    head_terms,
     keys_seen,
     load_heads,
     on_edge,
@@ -35,16 +36,17 @@ from ottava.kernels.attention.scores import (
     span_of,
     spec_of,
     store_heads,
+    strided_terms,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 
 
 @triton.jit
-def load_lse(lse: tl.tuple, at: Tokens, real: tl.tensor) -> tl.tensor:
+def load_lse(lse: tl.tuple, at: Tokens, real: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """The log-sum-exps `[rows]` in base 2. A query that saw nothing gets +inf, which makes its probabilities 0."""
     value = tl.load(pointers(lse, at.sequence, at.token, at.head), real, other=INF)
-    return tl.where(value == -INF, INF, value * LOG2E)
+    return tl.where(value == -INF, INF, rescaled_lse(value * LOG2E, SPEC))
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "tiles"])
@@ -56,8 +58,7 @@ def query_kernel(
     table: tl.tensor,
     bias: tl.tuple,
     hidden: tl.tuple,
-    slopes: tl.tuple,
-    seed: tl.tuple,
+    by_head: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
     tiles: tl.tensor,
@@ -66,14 +67,16 @@ def query_kernel(
 ) -> None:
     """Writes dQ for a tile of queries, adds to the bias's gradient, and leaves `delta = sum(out * grad)`."""
     q, k, v, grads, lses, deltas = operands
-    terms = TermViews(bias, hidden, slopes, seed)
+    terms = TermViews(bias, hidden)
     n, head, first = tl.program_id(0) // tiles, tl.program_id(1), (tiles - 1 - tl.program_id(0) % tiles) * TILE.held
     span, i = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
     here, real = Tokens(n, span.query_start + i, head), i < span.queries
-    query, lse = load_heads(q, here, real, SPEC.dim, SPEC.width), load_lse(lses, here, real)
+    query, lse = load_heads(q, here, real, SPEC.dim, SPEC.width), load_lse(lses, here, real, SPEC)
     grad = load_heads(grads, here, real, SPEC.value_dim, SPEC.value_width)
     delta = tl.sum(load_heads(out, here, real, SPEC.value_dim, SPEC.value_width).to(tl.float32) * grad, 1)
+    delta = rescaled_delta(delta, SPEC)
     tl.store(pointers(deltas, n, span.query_start + i, head), delta, real)
+    own = head_terms(by_head, n, head, SPEC)
 
     acc = tl.full((TILE.held, SPEC.width), 0.0, tl.float32)
     start, end = keys_seen(span, first, TILE.held)
@@ -83,9 +86,10 @@ def query_kernel(
         key_tile = load_heads(k, there, j < span.keys, SPEC.dim, SPEC.width)
         value = load_heads(v, there, j < span.keys, SPEC.value_dim, SPEC.value_width)
         edge = on_edge(span, first, TILE.held, key, TILE.streamed)
-        z, slope = scores(dot(query, key_tile.T), at, span, terms, edge, SPEC)
-        dp = dropped(dot(grad, value.T), at, terms, SPEC) * (1 / (1 - SPEC.plan.dropout))
-        dz = tl.exp2(z - lse[:, None]) * (dp - delta[:, None])
+        z, slope = scores(dot(query, key_tile.T), at, span, terms, own, edge, SPEC)
+        dp = dot(grad, value.T)
+        p = tl.exp2(z - lse[:, None])
+        dz = score_grads(p, dropped(p, own.seeds, at.query, at.key, SPEC), dp, delta[:, None], SPEC)
         if dbias is not None:
             share = dz * slope * SPEC.plan.scale if SPEC.plan.bias_first else dz
             tl.atomic_add(score_pointers(dbias, at), share, real[:, None] & (j < span.keys)[None, :], sem="relaxed")
@@ -101,8 +105,7 @@ def key_kernel(
     table: tl.tensor,
     bias: tl.tuple,
     hidden: tl.tuple,
-    slopes: tl.tuple,
-    seed: tl.tuple,
+    by_head: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
     tiles: tl.tensor,
@@ -111,7 +114,7 @@ def key_kernel(
 ) -> None:
     """Writes dK and dV for a tile of keys, from every head of their group. Scores are transposed: a row is a key."""
     q, k, v, grads, lses, deltas = operands
-    terms = TermViews(bias, hidden, slopes, seed)
+    terms = TermViews(bias, hidden)
     n, key_head, first = tl.program_id(0) // tiles, tl.program_id(1), tl.program_id(0) % tiles * TILE.held
     span, j = span_of(table, n, queries, keys, SPEC), first + tl.arange(0, TILE.held)
     here, real = Tokens(n, span.key_start + j, key_head), j < span.keys
@@ -128,19 +131,15 @@ def key_kernel(
         query = load_heads(q, there, i < span.queries, SPEC.dim, SPEC.width)
         grad = load_heads(grads, there, i < span.queries, SPEC.value_dim, SPEC.value_width)
         delta = tl.load(pointers(deltas, n, span.query_start + i, head), i < span.queries, other=0.0)
-        edge = on_edge(span, row, TILE.streamed, first, TILE.held)
-        z, slope = scores(dot(key_tile, query.T), at, span, terms, edge, SPEC)
-        p = tl.exp2(z - load_lse(lses, there, i < span.queries)[None, :])
-        kept = dropped(p, at, terms, SPEC)
+        own, edge = head_terms(by_head, n, head, SPEC), on_edge(span, row, TILE.streamed, first, TILE.held)
+        z, slope = scores(dot(key_tile, query.T), at, span, terms, own, edge, SPEC)
+        p = tl.exp2(z - load_lse(lses, there, i < span.queries, SPEC)[None, :])
+        kept = dropped(p, own.seeds, at.query, at.key, SPEC)
         value_acc = dot(kept.to(grad.dtype), grad, value_acc)
-        dp = dot(value, grad.T)
-        if SPEC.plan.dropout > 0:
-            dz = kept * dp * (1 / (1 - SPEC.plan.dropout)) - p * delta[None, :]
-        else:
-            dz = p * (dp - delta[None, :])
+        dz = score_grads(p, kept, dot(value, grad.T), delta[None, :], SPEC)
         key_acc = dot((dz * slope).to(query.dtype), query, key_acc)
     store_heads(dk, here, real, SPEC.dim, key_acc * SPEC.plan.scale)
-    store_heads(dv, here, real, SPEC.value_dim, value_acc * (1 / (1 - SPEC.plan.dropout)))
+    store_heads(dv, here, real, SPEC.value_dim, value_acc)
 
 
 # By the widest head: the tiles of the query kernel and of the key kernel.
@@ -169,7 +168,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     grads = empty_grads(call, for_bias, blank=call.sequences is not None)
     out, dout, dq, dk, dv = (strided(call.by_sequence(x)) for x in (result.out, grad, grads.q, grads.k, grads.v))
     operands = *map(strided, (q, k, v)), dout, strided(call.rows(lse)), strided(call.rows(torch.empty_like(lse)))
-    common = call.table, *map(broadcast, call.terms), queries, keys
+    common = call.table, *strided_terms(call), queries, keys
     (for_queries, rows), (for_keys, columns) = _launches(spec_of(call), q.itemsize, hardware_of(q.device))
     tiles, dbias = ceil_div(queries, rows), broadcast(grads.bias)
     for_queries(q.device, (len(q) * tiles, q.shape[2]), operands, out, dq, dbias, *common, tiles)

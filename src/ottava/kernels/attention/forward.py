@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
+from ottava.kernels.attention.dropout import dropped
 from ottava.kernels.attention.records import DECODE, Call, Result, empty_result
 from ottava.kernels.attention.scores import (
     FLOOR,
@@ -26,9 +27,8 @@ from ottava.kernels.attention.scores import (
     Spec,
     TermViews,
     Tokens,
-    broadcast,
     dot,
-    dropped,
+    head_terms,
     in_cache,
     keys_seen,
     load_heads,
@@ -40,6 +40,7 @@ from ottava.kernels.attention.scores import (
     store_heads,
     strided_pages,
     strided_scales,
+    strided_terms,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
@@ -89,8 +90,7 @@ def forward_kernel(
     pages: tl.tuple,
     bias: tl.tuple,
     hidden: tl.tuple,
-    slopes: tl.tuple,
-    seed: tl.tuple,
+    by_head: tl.tuple,
     scales: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -102,13 +102,13 @@ def forward_kernel(
     """SHARED heads have their queries in one tile. Split s of the keys writes the results of head `s * heads + h`."""
     n, head, split = tl.program_id(0) // tiles, tl.program_id(1) * SHARED, tl.program_id(2)
     key_head, span = head // SPEC.group, span_of(table, n, queries, keys, SPEC)
-    terms = TermViews(bias, hidden, slopes, seed)
     COUNT: tl.constexpr = TILE.held // SHARED
     first, row = (tiles - 1 - tl.program_id(0) % tiles) * COUNT, tl.arange(0, TILE.held)  # long rows start first
     i, heads = first + row // SHARED, head
     if SHARED > 1:
         head += row % SHARED
         heads = head[:, None]
+    terms, own = TermViews(bias, hidden), head_terms(by_head, n, heads, SPEC)
     real, token = (i < span.queries) & (row < COUNT * SHARED), span.query_start + i
     query = load_heads(q, Tokens(n, token, head), real, SPEC.dim, SPEC.width)
     if SPEC.fp8:
@@ -129,14 +129,14 @@ def forward_kernel(
         if SPEC.fp8:
             products *= unit[:, None]
         at = Pairs(n, heads, i[:, None], j[None, :])
-        z, _slope = scores(products, at, span, terms, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)
+        z, _slope = scores(products, at, span, terms, own, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)
         risen = tl.maximum(peak, tl.max(z, 1))
         p, decay = tl.exp2(z - risen[:, None]), tl.exp2(peak - risen)
         peak, total = risen, total * decay + tl.sum(p, 1)
         value = load_heads(v, Tokens(page, place, key_head), j < span.keys, SPEC.value_dim, SPEC.value_width)
         if SPEC.fp8:
             p *= 2**LIFT
-        acc = dot(dropped(p, at, terms, SPEC).to(value.dtype), value, acc * decay[:, None])
+        acc = dot(dropped(p, own.seeds, at.query, at.key, SPEC).to(value.dtype), value, acc * decay[:, None])
 
     factor = tl.where(total == 0, 0.0, 1 / (1 - SPEC.plan.dropout) / total)
     if SPEC.fp8:
@@ -179,7 +179,7 @@ def forward(call: Call) -> Result:
         None if result.peaks is None else strided(call.rows(result.peaks)),
         call.table,
         strided_pages(call),
-        *map(broadcast, call.terms),
+        *strided_terms(call),
         strided_scales(call),
         queries,
         keys,

@@ -15,6 +15,7 @@ from torch import Tensor
 from ottava.common.formats import ceil_div, round_up
 from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.backward import load_lse
+from ottava.kernels.attention.dropout import rescaled_delta
 from ottava.kernels.attention.hopper_keys import backward_kernel
 from ottava.kernels.attention.hopper_layouts import Heads, key_origin, scratch_row
 from ottava.kernels.attention.records import Call, Grads, Result, empty_grads
@@ -28,6 +29,7 @@ from ottava.kernels.attention.scores import (
     span_of,
     spec_of,
     store_heads,
+    strided_head_terms,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
@@ -87,9 +89,9 @@ def prepare_kernel(
     if first // 128 * 128 < span.queries:
         i = tl.arange(0, 64)
         at, real = Tokens(n, span.query_start + first + i, head), first + i < span.queries
-        delta = load_heads(out, at, real, SPEC.value_dim, WIDTH).to(tl.float32)
-        tl.store(stats + 2 * row + 64 + i, tl.sum(delta * load_heads(grad, at, real, SPEC.value_dim, WIDTH), 1))
-        tl.store(stats + 2 * row + i, load_lse(lse, at, real))
+        outputs, deltas = load_heads(out, at, real, SPEC.value_dim, WIDTH).to(tl.float32), stats + 2 * row + 64 + i
+        tl.store(deltas, rescaled_delta(tl.sum(outputs * load_heads(grad, at, real, SPEC.value_dim, WIDTH), 1), SPEC))
+        tl.store(stats + 2 * row + i, load_lse(lse, at, real, SPEC))
         if sums is not None:
             tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
 
@@ -222,7 +224,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
         tiles = ceil_div(min(stripe, keys - start), key_rows)
         section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
         schedule = queries, keys, key_heads, tiles, section, processors, step, pitch, start, rows
-        main(device, (count * key_heads * tiles,), work, *tensors, call.table, *schedule)
+        main(device, (count * key_heads * tiles,), work, *tensors, call.table, strided_head_terms(call), *schedule)
 
     if width < 256:
         run(describe_matrix(sums, width // 8, 256, swizzled=False), 0)

@@ -12,7 +12,15 @@ from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.hopper_layouts import interleaved, scratch_row
 from ottava.kernels.attention.hopper_queries import forward_kernel
 from ottava.kernels.attention.records import Call, Result, empty_result
-from ottava.kernels.attention.scores import Spec, Tokens, load_heads, span_of, spec_of, strided_scales
+from ottava.kernels.attention.scores import (
+    Spec,
+    Tokens,
+    load_heads,
+    span_of,
+    spec_of,
+    strided_head_terms,
+    strided_scales,
+)
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.sm90 import hopper
@@ -75,6 +83,7 @@ def forward(call: Call) -> Result:
         tuple([strided(call.rows(x)) for x in (result.lse, result.peaks) if x is not None]),
         call.table,
         strided_scales(call),
+        strided_head_terms(call),
         *(tiles, queries, keys, heads, section, step),
     )
     return result

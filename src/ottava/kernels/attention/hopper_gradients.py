@@ -5,13 +5,24 @@ Each step takes 64 queries Q and the gradient dO of their outputs. Tiles of scor
     P  = exp2(K @ Q.T * scale - lse)      dV += P @ dO
     dS = P * (V @ dO.T - delta)           dK += dS @ Q        dQ += dS.T @ K
 
-dK and dQ are multiplied by the softmax's scale at the end.
+dK and dQ are multiplied by the softmax's scale at the end. A softcap multiplies dS by its derivative. Dropout
+takes from the P of dV, and from the P that multiplies `V @ dO.T`.
 """
 
 from typing import Any, NamedTuple
 
-from ottava.kernels.attention.hopper_layouts import Heads, Origin, as_operand, banded, key_origin, mma_layout
-from ottava.kernels.attention.scores import LOG2E, SequenceSpan
+from ottava.kernels.attention.dropout import as_signed, score_grads, signed_grads
+from ottava.kernels.attention.hopper_layouts import (
+    Heads,
+    Origin,
+    as_operand,
+    banded,
+    dropped,
+    key_origin,
+    mma_layout,
+    positions,
+)
+from ottava.kernels.attention.scores import LOG2E, HeadTerms, SequenceSpan, cap_slope, capped, head_terms, with_alibi
 from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, release, stage_of, write_tile
@@ -79,6 +90,14 @@ class Stripe(NamedTuple):
     rows: gl.tensor
 
 
+class Probabilities(NamedTuple):
+    """One step's P."""
+
+    p: gl.tensor
+    kept: gl.tensor  # `p` after dropout
+    slope: gl.tensor  # the derivative of the softcap, or 1
+
+
 class KeyGrads(NamedTuple):
     """The FP32 sums `[64, width]` of a warpgroup's keys."""
 
@@ -115,12 +134,21 @@ def _product(left: "gl.tensor | Shared", right: Shared) -> Any:
 
 
 @gluon.jit
+def _step_terms(by_head: gl.tuple, job: Job, n: gl.tensor, SPEC: gl.constexpr) -> HeadTerms:
+    """The terms of step `n`'s head. Loading them afresh, behind a product in flight, spares registers."""
+    return head_terms(by_head, job.sequence, job.key_head * SPEC.group + step_of(job, n, SPEC).head, SPEC)
+
+
+@gluon.jit
 def _probabilities(
-    s: gl.tensor, lse: gl.tensor, job: Job, n: gl.tensor, OFFSET: gl.constexpr, SPEC: gl.constexpr
-) -> gl.tensor:
+    s: gl.tensor, lse: gl.tensor, own: HeadTerms, job: Job, n: gl.tensor, OFFSET: gl.constexpr, SPEC: gl.constexpr
+) -> Probabilities:
     """P of step `n`, from the products `s` of the job's keys from `OFFSET` on. Missing queries have `lse` = inf."""
     first, span = job.key + OFFSET, job.span
-    apart, keys = first - step_of(job, n, SPEC).query, span.keys - first
+    query = step_of(job, n, SPEC).query
+    if SPEC.plan.softcap > 0:
+        s = capped(s, SPEC, hopper.reciprocal)
+    apart, keys = first - query, span.keys - first
     lowest, highest = apart - span.highest, apart - span.lowest
     edge = (lowest > -63) | (keys < 64)
     if SPEC.looks_back:
@@ -128,7 +156,18 @@ def _probabilities(
     if edge:
         rows = gl.arange(0, 64, gl.SliceLayout(1, SCORES))
         s = banded(s, gl.where(rows < keys, rows + lowest, 64), rows + highest, True, SPEC.looks_back)
-    return gl.exp2(s * (SPEC.plan.scale * LOG2E) - lse)
+    z = s if SPEC.plan.softcap > 0 else s * (SPEC.plan.scale * LOG2E)
+    j, i = positions(s, first, query)
+    j = hopper.opaque(j + (n >> 30))  # n >> 30 is zero. What follows from constant keys would be hoisted, and spill
+    p = gl.exp2(with_alibi(z, own, i + span.diagonal, j, SPEC) - lse)
+    return Probabilities(p, dropped(p, own.seeds, i, j, SPEC), cap_slope(z, SPEC))
+
+
+@gluon.jit
+def _operand(x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, SPEC: gl.constexpr) -> gl.tensor:
+    """`as_operand`. With dropout it is rounded here and now, since there is no room to keep it in FP32."""
+    operand = as_operand(x, acc, DTYPE)
+    return hopper.pinned(operand) if SPEC.plan.dropout > 0 else operand
 
 
 # Heads of 256 channels.
@@ -142,15 +181,18 @@ def _wide_product(held: gl.tensor, left: Shared, right: Shared) -> Any:
 
 
 @gluon.jit
-def value_consumer(outputs: Outputs, rings: Rings, p_ring: Ring, job: Job, SPEC: gl.constexpr) -> None:
-    """Publish each step's P, and write dV."""
+def value_consumer(
+    outputs: Outputs, rings: Rings, p_ring: Ring, job: Job, by_head: gl.tuple, SPEC: gl.constexpr
+) -> None:
+    """Publish each step's P, and write dV. What it publishes has the softcap's derivative, and dropout as a sign."""
     k, dv = acquire(rings.k, 0), gl.zeros([64, 256], gl.float32, mma_layout(256))
     held = pipeline.peek(k.slice(0, 128, 1), gl.DotOperandLayout(0, SCORES, 2))
     for n in range(job.steps):
         s = _wide_product(held, k, acquire(rings.q, n))
         lse = pipeline.read_before_publish(rings.lses.index(stage_of(rings.q, n)), PER_QUERY)[None, :]
-        p = _probabilities(hopper.mma_wait(0, [s]), lse, job, n, 0, SPEC)
-        operand = as_operand(p, dv, k.dtype)
+        own = _step_terms(by_head, job, n, SPEC)
+        p, kept, slope = _probabilities(hopper.mma_wait(0, [s]), lse, own, job, n, 0, SPEC)
+        p, operand = as_signed(p, kept, SPEC) * slope, _operand(kept, dv, k.dtype, SPEC)
         dv = hopper.mma(operand, acquire(rings.do, n), dv, is_async=True)
         pipeline.publish(p_ring, n, p)  # after which the key consumer releases the queries
         dv, operand = hopper.mma_wait(0, [dv, operand])
@@ -169,9 +211,9 @@ def key_consumer(
     for n in range(job.steps):
         dp = _wide_product(held, v, acquire(rings.do, n))
         delta = pipeline.read(rings.deltas.index(stage_of(rings.do, n)), PER_QUERY)[None, :]
-        dp = hopper.mma_wait(0, [dp]) - delta
+        excess = hopper.mma_wait(0, [dp]) - delta
         release(rings.do, n)
-        ds = as_operand(dp * pipeline.peek(acquire(p_ring, n), SCORES), dk, v.dtype)
+        ds = as_operand(signed_grads(pipeline.peek(acquire(p_ring, n), SCORES), excess, delta, SPEC), dk, v.dtype)
         dk = hopper.mma(ds, acquire(rings.q, n), dk, is_async=True)
         release(p_ring, n)
         step = step_of(job, n, SPEC)
@@ -215,6 +257,7 @@ def _joint_step(
     ds_ring: Ring,
     staging: Shared,
     job: Job,
+    by_head: gl.tuple,
     grads: KeyGrads,
     held: gl.tensor,
     n: gl.tensor,
@@ -227,11 +270,18 @@ def _joint_step(
     k, v = rings.k.buffers.index(n >> 30), rings.v.buffers.index(n >> 30)
     q, do = acquire(rings.q, n), acquire(rings.do, n)
     s, dp = _product(k.slice(64 * SIDE, 64), q.permute((1, 0))), _product(v.slice(64 * SIDE, 64), do.permute((1, 0)))
+    own = _step_terms(by_head, job, n, SPEC)
     s = hopper.mma_wait(1, [s])
+    CROWDED: gl.constexpr = SPEC.plan.dropout > 0 and not SPEC.proportional  # what is computed behind dP would spill
+    if CROWDED:
+        dp = hopper.mma_wait(0, [dp])
     lse = pipeline.read_before_publish(rings.lses.index(stage_of(rings.q, n)), PER_QUERY)[None, :]
-    p = _probabilities(s, lse, job, n, 64 * SIDE, SPEC)
+    p, kept, slope = _probabilities(s, lse, own, job, n, 64 * SIDE, SPEC)
     delta = pipeline.read_before_publish(rings.deltas.index(stage_of(rings.do, n)), PER_QUERY)[None, :]
-    ds, p = as_operand(p * (hopper.mma_wait(0, [dp]) - delta), grads.dk, k.dtype), as_operand(p, grads.dv, k.dtype)
+    if not CROWDED:
+        dp = hopper.mma_wait(0, [dp])
+    ds = score_grads(p, kept, dp, delta, SPEC) * slope
+    ds, p = _operand(ds, grads.dk, k.dtype, SPEC), _operand(kept, grads.dv, k.dtype, SPEC)
     if not FIRST:
         dq = _query_product(ds_ring, n - 1, k, held, SIDE)
     dv, dk = hopper.mma(p, do, grads.dv, is_async=True), hopper.mma(ds, q, grads.dk, is_async=True)
@@ -248,7 +298,14 @@ def _joint_step(
 
 @gluon.jit
 def joint_consumer(
-    outputs: Outputs, rings: Rings, ds_ring: Ring, staging: Shared, job: Job, SPEC: gl.constexpr, SIDE: gl.constexpr
+    outputs: Outputs,
+    rings: Rings,
+    ds_ring: Ring,
+    staging: Shared,
+    job: Job,
+    by_head: gl.tuple,
+    SPEC: gl.constexpr,
+    SIDE: gl.constexpr,
 ) -> None:
     """Write dK and dV of this warpgroup's 64 keys, and add its share of each step's dQ."""
     k, sums = acquire(rings.k, 0), outputs.work
@@ -257,9 +314,11 @@ def joint_consumer(
     held = pipeline.peek(k.permute((1, 0)), gl.DotOperandLayout(0, mma_layout(32), 2)) if WIDTH == 64 else 0
     pipeline.wait(rings.v, 0)
     grads = KeyGrads(zeros, zeros)
-    grads = _joint_step(sums, rings, ds_ring, staging, job, grads, held, gl.to_tensor(0), SPEC, SIDE, FIRST=True)
+    grads = _joint_step(
+        sums, rings, ds_ring, staging, job, by_head, grads, held, gl.to_tensor(0), SPEC, SIDE, FIRST=True
+    )
     for n in range(1, job.steps):
-        grads = _joint_step(sums, rings, ds_ring, staging, job, grads, held, n, SPEC, SIDE, FIRST=False)
+        grads = _joint_step(sums, rings, ds_ring, staging, job, by_head, grads, held, n, SPEC, SIDE, FIRST=False)
     dq = hopper.mma_wait(0, [_query_product(ds_ring, job.steps - 1, k, held, SIDE)])
     _add_dq(sums, staging, dq, step_of(job, job.steps - 1, SPEC).row, SIDE)
     buffer, key = pipeline.reused(staging, outputs.dk.desc), job.key + 64 * SIDE

@@ -115,6 +115,7 @@ def backward_kernel(
     DV: Descriptor,
     strides: gl.tuple,
     table: gl.tensor,
+    by_head: gl.tuple,
     queries: gl.tensor,
     keys: gl.tensor,
     key_heads: gl.tensor,
@@ -144,8 +145,8 @@ def backward_kernel(
             ds_ring, staging = make_ring(ds, 2, WRITERS=2, READERS=2), tile_buffers(WORK, 2)
             gl.warp_specialize(
                 [
-                    (joint_consumer, (outputs, rings, ds_ring, staging.index(0), job, SPEC, gl.constexpr(0))),
-                    (joint_consumer, (outputs, rings, ds_ring, staging.index(1), job, SPEC, gl.constexpr(1))),
+                    (joint_consumer, (outputs, rings, ds_ring, staging.index(0), job, by_head, SPEC, gl.constexpr(0))),
+                    (joint_consumer, (outputs, rings, ds_ring, staging.index(1), job, by_head, SPEC, gl.constexpr(1))),
                     (_produce, (inputs, rings, job, SPEC)),
                 ],
                 [4, 1],
@@ -156,7 +157,7 @@ def backward_kernel(
             p_ring, staging = make_ring(p, 1, WRITERS=1, READERS=1), tile_buffers(WORK, 1).index(0)
             gl.warp_specialize(
                 [
-                    (value_consumer, (outputs, rings, p_ring, job, SPEC)),
+                    (value_consumer, (outputs, rings, p_ring, job, by_head, SPEC)),
                     (key_consumer, (outputs, staging, rings, p_ring, job, Stripe(start, stripe_rows), SPEC)),
                     (_produce, (inputs, rings, job, SPEC)),
                 ],

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.formats import round_up
+from ottava.kernels.attention.dropout import Seeds, draws, where_kept
 from ottava.kernels.attention.records import Call
 from ottava.kernels.attention.scores import INF, SequenceSpan, padded
 from ottava.kernels.sm90 import hopper
@@ -98,6 +99,22 @@ def banded(s: gl.tensor, lowest: gl.tensor, highest: gl.tensor, LOWER: gl.conste
     if UPPER:
         s = gl.where(fixed <= highest[:, None] - own, s, -INF)
     return s
+
+
+@gluon.jit
+def positions(s: gl.tensor, row: gl.tensor, column: gl.tensor) -> tuple:
+    """The indices `[64, 1]` and `[1, columns]` of a tile of scores whose first lies at `row` and `column`."""
+    columns = hopper.indices(s, 1)
+    own, fixed = columns & 6, columns & ~6  # as in `banded`: a thread's columns differ by constants
+    return (row + hopper.indices(s, 0))[:, None], (hopper.opaque(column + own) + fixed)[None, :]
+
+
+@gluon.jit
+def dropped(p: gl.tensor, seeds: Seeds, i: gl.tensor, j: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """`dropout.dropped`, kept scalar. LLVM would pack the comparisons into bits, for three more instructions each."""
+    if SPEC.plan.dropout > 0:
+        p = hopper.opaque(where_kept(p, hopper.opaque(draws(seeds, i, j)), SPEC))
+    return p
 
 
 @gluon.jit

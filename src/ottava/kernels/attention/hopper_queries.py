@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from ottava.kernels.attention.hopper_layouts import Heads, key_origin, mma_layout, query_origin, scratch_row
 from ottava.kernels.attention.hopper_sweeps import Queries, Reach, Rings, Sums, Walk, per_row, sweep
-from ottava.kernels.attention.scores import INF, LIFT, LOG2E, SequenceSpan, keys_seen, pointers, span_of
+from ottava.kernels.attention.scores import INF, LIFT, LOG2E, SequenceSpan, head_terms, keys_seen, pointers, span_of
 from ottava.kernels.sm90 import pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, fill, tile_ring
@@ -141,7 +141,7 @@ def _finish(
         peak = gl.where(total == 0, -INF, peak / LOG2E)
         gl.store(pointers(outputs.peaks, job.sequence, span.query_start + rows, job.head), peak, rows < span.queries)
     origin = query_origin(outputs.out, job.sequence, job.head, span)
-    factor = gl.where(total == 0, 0.0, unit / total)
+    factor = gl.where(total == 0, 0.0, unit * (1 / (1 - SPEC.plan.dropout)) / total)
     for i in gl.static_range(len(sums.parts)):
         part = sums.parts[i] * per_row(factor, sums.parts[i])
         pipeline.write_tile(outputs.out.desc, origin, query, 128 * i, staging, part)
@@ -154,6 +154,7 @@ def _consume(
     staging: Shared,
     table: gl.tensor,
     scales: gl.tuple,
+    by_head: gl.tuple,
     sizes: Sizes,
     SPEC: gl.constexpr,
     SIDE: gl.constexpr,
@@ -169,7 +170,8 @@ def _consume(
         job = _job(wave, table, sizes, KEYS, SPEC)
         if job.steps > 0:
             span, query = job.span, job.query + 64 * SIDE
-            scale, unit = SPEC.plan.scale * LOG2E, 1.0
+            scale = SPEC.plan.scale * LOG2E if SPEC.proportional else 1.0
+            own, unit = head_terms(by_head, job.sequence, job.head, SPEC), 1.0
             reach = Reach(query + span.lowest, query + span.highest, span.keys - 1)
             if SPEC.fp8:
                 q_scales, k_scales, v_scales = scales
@@ -182,7 +184,8 @@ def _consume(
                 q = pipeline.take(rings.q[SIDE], done, gl.DotOperandLayout(0, SCORES, 32 // BITS))
             else:
                 q = pipeline.acquire(rings.q[SIDE], done)  # the sweep releases them
-            sums = sweep(Queries(q, scale, reach, done), rings, Walk(n, job.key, job.steps), SPEC, SIDE)
+            queries = Queries(q, scale, query, span.diagonal, own, reach, done)
+            sums = sweep(queries, rings, Walk(n, job.key, job.steps), SPEC, SIDE)
             _finish(outputs, staging, job, query, sums, unit, SPEC)
             n += job.steps
             done += 1
@@ -199,6 +202,7 @@ def forward_kernel(
     statistics: gl.tuple,
     table: gl.tensor,
     scales: gl.tuple,
+    by_head: gl.tuple,
     tiles: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
@@ -216,8 +220,8 @@ def forward_kernel(
     staging = pipeline.tile_buffers(OUT, 2)
     gl.warp_specialize(
         [
-            (_consume, (outputs, rings, staging.index(0), table, scales, sizes, SPEC, gl.constexpr(0))),
-            (_consume, (outputs, rings, staging.index(1), table, scales, sizes, SPEC, gl.constexpr(1))),
+            (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, gl.constexpr(0))),
+            (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, gl.constexpr(1))),
             (_produce, (inputs, rings, table, sizes, SPEC)),
         ],
         [4, 1],

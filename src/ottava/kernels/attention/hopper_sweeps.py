@@ -3,12 +3,13 @@
 There are three loops, which differ in what they overlap: one for 16 bits, and two for FP8. In all of them, `s` is a
 `[64, keys]` tile of products of queries and keys, `p` its unnormalized probabilities, and `o` the sum of `p @ values`.
 When a row's `peak` rises, what it has summed so far must be multiplied by `decay`.
+Softcap, ALiBi and dropout are compile-time options of `_probabilities`, which all three call.
 """
 
 from typing import NamedTuple
 
-from ottava.kernels.attention.hopper_layouts import as_operand, banded, mma_layout
-from ottava.kernels.attention.scores import FLOOR, LIFT
+from ottava.kernels.attention.hopper_layouts import as_operand, banded, dropped, mma_layout, positions
+from ottava.kernels.attention.scores import FLOOR, LIFT, HeadTerms, capped, with_alibi
 from ottava.kernels.sm90 import hopper
 from ottava.kernels.sm90.hopper import Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, buffer_of, pass_turn, release, wait
@@ -32,7 +33,12 @@ class Queries(NamedTuple):
     """The 64 queries of a warpgroup."""
 
     q: gl.tensor | Shared  # `[64, width]`, in registers or still in their ring
-    scale: gl.tensor  # from products to scores in base 2: a scalar, or `[64]` in FP8
+    # A scalar, or `[64]` in FP8. It takes products to scores in base 2 if those are `proportional`, and otherwise only
+    # undoes the scales of FP8.
+    scale: gl.tensor
+    first: gl.tensor  # counted from the start of the sequence
+    diagonal: gl.tensor  # as in `SequenceSpan`
+    own: HeadTerms
     reach: Reach
     item: gl.tensor  # their number in their ring
 
@@ -108,6 +114,27 @@ def _softmax_step(
 
 
 @gluon.jit
+def _probabilities(
+    s: gl.tensor,
+    queries: Queries,
+    key: gl.tensor,
+    peak: gl.tensor,
+    total: gl.tensor,
+    SPEC: gl.constexpr,
+    SIDE: gl.constexpr = None,
+) -> tuple:
+    """`_softmax_step` for the products with the keys from `key` on. Dropout takes from `p`, but not from `total`."""
+    scale = queries.scale
+    i, j = positions(s, queries.first, key)
+    if not SPEC.proportional:
+        z = capped(s * scale[:, None] if SPEC.fp8 else s, SPEC, hopper.reciprocal)
+        s = with_alibi(z, queries.own, i + queries.diagonal, j, SPEC)
+        scale = gl.full_like(scale, 1.0) if SPEC.fp8 else 1.0
+    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, total, scale, SPEC, SIDE)
+    return dropped(p, queries.own.seeds, i, j, SPEC), peak, total, decay
+
+
+@gluon.jit
 def _products(q: "gl.tensor | Shared", keys: Ring, n: gl.tensor, ASYNC: gl.constexpr) -> gl.tensor:
     """`q @ k.T` for item `n` of the keys, which has arrived: `[64, keys]`, or with `ASYNC` a wgmma in flight."""
     KEYS: gl.constexpr = keys.buffers.shape[1]
@@ -134,8 +161,7 @@ def _step(
     pass_turn(SIDE)
     s = hopper.mma_wait(1, [s])
     release(rings.k, n + 1)
-    s = _masked(s, queries.reach, key, SPEC)
-    p, peak, total, decay = _softmax_step(s, progress.peak, progress.total, queries.scale, SPEC)
+    p, peak, total, decay = _probabilities(s, queries, key, progress.peak, progress.total, SPEC)
     wait(rings.v, n)  # passes at once, but is a branch: ptxas would hoist the wait for the wgmma above the softmax
     o, _operand, p = hopper.mma_wait(0, [o, progress.p, p])
     release(rings.v, n)
@@ -152,7 +178,7 @@ def _sweep_16_bits(
     wait(rings.k, n)
     s, o = _products(q, rings.k, n, False), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
     release(rings.k, n)
-    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, 0.0, queries.scale, SPEC)
+    p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC)
     progress = Progress(as_operand(p, o, q.dtype), o, peak, total, decay)
     for _ in range(walk.steps - 1):
         key -= rings.k.buffers.shape[1]
@@ -190,7 +216,7 @@ def _sweep_wide_fp8(
         s = _products(q, rings.k, n, False)
         release(rings.k, n)
         await_turn(SIDE)
-        p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, total, queries.scale, SPEC)
+        p, peak, total, decay = _probabilities(s, queries, key, peak, total, SPEC)
         codes, values = as_operand(p, left, q.dtype), acquire(rings.v, n)
         pass_turn(SIDE)
         left = _promoted(left, decay, codes, values.slice(0, PART))
@@ -212,7 +238,7 @@ def _sweep_narrow_fp8(
     wait(rings.k, n)
     s, o = _products(q, rings.k, n, False), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
     release(rings.k, n)
-    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, 0.0, queries.scale, SPEC, SIDE)
+    p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC, SIDE)
     for _ in range(walk.steps - 1):
         key -= 128
         wait(rings.k, n + 1)
@@ -221,8 +247,7 @@ def _sweep_narrow_fp8(
         product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
         next_s = hopper.mma_wait(1, [in_flight])
         release(rings.k, n + 1)
-        next_s = _masked(next_s, queries.reach, key, SPEC)
-        p, peak, total, decay = _softmax_step(next_s, peak, total, queries.scale, SPEC, SIDE)
+        p, peak, total, decay = _probabilities(next_s, queries, key, peak, total, SPEC, SIDE)
         wait(rings.v, n)  # keeps the next wait below the softmax, as in `_step`
         product, p = hopper.mma_wait(0, [product, p])
         release(rings.v, n)

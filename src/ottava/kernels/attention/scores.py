@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.attention import FAR, HIDING_SCORE, AttentionPlan, Span
+from ottava.kernels.attention.dropout import Seeds, seeds_of
 from ottava.kernels.attention.records import Call
 from ottava.kernels.runtime.launch import strided
 
@@ -48,6 +49,21 @@ class Spec(NamedTuple):
     @property
     def value_width(self) -> int:
         return padded(self.value_dim)
+
+    @property
+    def proportional(self) -> bool:
+        """Whether a score, bias aside, is its product times the scale."""
+        return not (self.plan.softcap or self.alibi)
+
+    @property
+    def least_draw(self) -> int:
+        """The smallest 32-bit draw that dropout keeps."""
+        return int(self.plan.dropout * 2**32)
+
+    @property
+    def log2_kept(self) -> float:
+        """The logarithm of the share of scores that dropout keeps."""
+        return math.log2(1 - self.plan.dropout)
 
 
 class SequenceSpan(NamedTuple):
@@ -91,12 +107,17 @@ class ScoreView(NamedTuple):
 
 
 class TermViews(NamedTuple):
-    """`records.Terms` inside a kernel. Each is a pointer and its strides, or None."""
+    """The terms that have a value for each score. Each is a `ScoreView`, or None."""
 
-    bias: tl.tuple  # a `ScoreView`
-    hidden: tl.tuple  # another
-    slopes: tl.tuple
-    seed: tl.tuple
+    bias: tl.tuple
+    hidden: tl.tuple
+
+
+class HeadTerms(NamedTuple):
+    """The terms that follow from a few numbers for each head. One that the call lacks is 0."""
+
+    alibi: tl.tensor  # the slope, in base 2
+    seeds: Seeds  # of dropout
 
 
 class Pairs(NamedTuple):
@@ -130,6 +151,19 @@ def strided_pages(call: Call) -> Any:
 def broadcast(x: Tensor | None) -> Any:
     """Like `strided`, with a stride of 0 along each dimension of 1."""
     return None if x is None else (x, *(stride * (size > 1) for size, stride in zip(x.shape, x.stride())))
+
+
+def strided_terms(call: Call) -> tuple[Any, ...]:
+    """The portable kernels' arguments `bias`, `hidden` and `by_head`."""
+    return broadcast(call.terms.bias), broadcast(call.terms.hidden), strided_head_terms(call)
+
+
+def strided_head_terms(call: Call) -> Any:
+    """The kernel argument for `head_terms`: ALiBi's slopes and then dropout's seed, each if there is one; or None."""
+    _, _, slopes, seed = call.terms
+    if slopes is None and seed is None:
+        return None
+    return tuple([broadcast(x) for x in (slopes, seed) if x is not None])
 
 
 @triton.jit
@@ -229,26 +263,73 @@ def score_pointers(x: tl.tuple, at: Pairs) -> tl.tensor:
 
 
 @triton.jit
+def head_terms(by_head: tl.tuple, n: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> HeadTerms:
+    """Load the terms of a head in sequence `n`, from the result of `strided_head_terms`."""
+    alibi, seeds = 0.0, 0
+    if SPEC.alibi:
+        slopes, sequence_stride, head_stride = by_head[0]
+        alibi = tl.load(slopes + n * sequence_stride + head * head_stride) * LOG2E
+    if SPEC.plan.dropout > 0:
+        seeds = seeds_of(by_head[-1], n, head)
+    return HeadTerms(alibi, seeds)
+
+
+@triton.jit
+def _reciprocal(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
+def capped(products: tl.tensor, SPEC: tl.constexpr, reciprocal: tl.constexpr) -> tl.tensor:
+    """Scores from products of queries and keys, by the scale and any softcap. `reciprocal` gets numbers from 1 up."""
+    if SPEC.plan.softcap > 0:
+        CAP: tl.constexpr = SPEC.plan.softcap * LOG2E
+        growth = tl.exp2(products * (2 * LOG2E * SPEC.plan.scale / SPEC.plan.softcap))
+        return CAP - 2 * CAP * reciprocal(growth + 1)  # CAP * tanh
+    else:
+        return products * (SPEC.plan.scale * LOG2E)
+
+
+@triton.jit
+def cap_slope(z: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The softcap's derivative, from the scores that `capped` gave. It is 0 at -inf, so they may be masked first."""
+    if SPEC.plan.softcap > 0:
+        tanh = z * (1 / (SPEC.plan.softcap * LOG2E))
+        return tl.maximum(1 - tanh * tanh, 0.0)
+    else:
+        return 1.0
+
+
+@triton.jit
+def with_alibi(z: tl.tensor, own: HeadTerms, level: tl.tensor, j: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """The scores `z` of keys `j`, less any ALiBi penalty for their distance from the keys `level` with the queries."""
+    if SPEC.alibi:
+        z -= own.alibi * tl.abs((level - j).to(tl.float32))
+    return z
+
+
+@triton.jit
 def scores(
-    products: tl.tensor, at: Pairs, span: SequenceSpan, terms: TermViews, edge: tl.tensor, SPEC: tl.constexpr
+    products: tl.tensor,
+    at: Pairs,
+    span: SequenceSpan,
+    terms: TermViews,
+    own: HeadTerms,
+    edge: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> tuple:
     """A tile of scores from its products of queries and keys, -inf where hidden, and the derivative of their cap."""
-    n, head, i, j = at
+    i, j = at.query, at.key
     inside = (i < span.queries) & (j < span.keys)
     if SPEC.bias:
         bias = tl.load(score_pointers(terms.bias, at), inside, other=0.0).to(tl.float32)
         if SPEC.plan.bias_first:
             products += bias
-    if SPEC.plan.softcap > 0:
-        tanh = 1 - 2 / (tl.exp2(products * (2 * LOG2E * SPEC.plan.scale / SPEC.plan.softcap)) + 1)
-        z, slope = tanh * (SPEC.plan.softcap * LOG2E), 1 - tanh * tanh
-    else:
-        z, slope = products * (SPEC.plan.scale * LOG2E), 1.0
+    z = capped(products, SPEC, _reciprocal)
+    slope = cap_slope(z, SPEC)
     if SPEC.bias and not SPEC.plan.bias_first:
         z += bias * LOG2E
-    if SPEC.alibi:
-        slopes, sequence_stride, head_stride = terms.slopes
-        z -= tl.load(slopes + n * sequence_stride + head * head_stride) * LOG2E * tl.abs(i + span.diagonal - j)
+    z = with_alibi(z, own, i + span.diagonal, j, SPEC)
     if SPEC.bias:
         z = tl.where(z <= _HIDING, -INF, z)
     if SPEC.hidden:
@@ -256,24 +337,3 @@ def scores(
     if edge:
         z = tl.where((j >= i + span.lowest) & (j <= tl.minimum(i + span.highest, span.keys - 1)), z, -INF)
     return z, slope
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    """A 32-bit hash of each integer."""
-    x = x.to(tl.uint32)
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def dropped(x: tl.tensor, at: Pairs, terms: TermViews, SPEC: tl.constexpr) -> tl.tensor:
-    """`x` after dropout, but not yet rescaled. The draw is a hash of the position, which the reference repeats."""
-    if SPEC.plan.dropout > 0:
-        n, head, i, j = at
-        seed, _stride = terms.seed
-        stream = _mix(_mix(tl.load(seed) ^ n) + head.to(tl.uint32))
-        draw = _mix(_mix(stream + i.to(tl.uint32)) ^ _mix(tl.load(seed + 1) ^ j))
-        x = tl.where((draw >> 8).to(tl.int32) >= SPEC.plan.dropout * 2**24 // 1, x, 0.0)
-    return x

@@ -126,6 +126,24 @@ def unpacked(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def reciprocal(x: gl.tensor) -> gl.tensor:
+    """`1 / x` in one instruction. A division spends four more on results below 2^-126, which are 0 here."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def opaque(x: gl.tensor) -> gl.tensor:
+    """32-bit `x`, at no cost. LLVM cannot regroup or vectorize the arithmetic before it with the arithmetic after."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, True, 1)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """16-bit `x`, marked impure: the compiler would keep it in FP32, and round it only where it is used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, 2)
+
+
+@gluon.jit
 def pinned_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
     """`a * b + c`, marked impure: the compiler would sink it below the next wgmma, keep two products, and spill."""
     return gl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], gl.float32, False, 1)

@@ -14,13 +14,15 @@ from ottava import kernels
 from ottava.common.attention import AttentionPlan, Problem
 from ottava.common.dispatch import Backend
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import DECODE, Call, Grads, Result, empty_grads, empty_result
+from ottava.kernels.attention.records import DECODE, Call, Grads, Result, Terms, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
 from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime.op import Op, short
 from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
+# The Hopper kernels have these, but have not run with them. Once a GPU passes their tests, remove this and its use.
+_NOT_RUN = ("ALiBi", "dropout", "softcap")
 
 
 def _aligned(x: Tensor) -> bool:
@@ -75,7 +77,8 @@ def _kernels_decline(problem: Problem, hardware: Hardware) -> str | None:
 
 
 def _hopper_declines(problem: Problem, hardware: Hardware) -> str | None:
-    if reason := _kernels_decline(problem, hardware) or problem.lacks("FP8", "max logit", "bands by sequence"):
+    features = "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence"
+    if reason := _kernels_decline(problem, hardware) or problem.lacks(*features):
         return reason
     if reason := hardware.without_gluon():
         return reason
@@ -90,6 +93,8 @@ def _hopper_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
     """Why the Hopper kernels, which could run this, leave it to a later backend; or None."""
+    if not_run := [feature for feature in problem.features if feature in _NOT_RUN]:
+        return f"has not run on a GPU with {' or '.join(not_run)}, so it must be forced"
     if problem.size == "decode":
         return "does not split the keys"
     if cudnn.op_declines(problem, hardware) is not None:
@@ -120,14 +125,17 @@ def _kernel(module: str, function: str) -> Callable[..., Any]:
 
 
 def _sample(problem: Problem, noise: Noise) -> Call:
-    """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask, dropout or cache."""
+    """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask or cache."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
     layout, tokens, groups = "bshd" if dense else "thd", (2, 300) if dense else (600,), 2 - problem.grouped
     q, k, v = (noise(*tokens, *head, dtype=dtype) for head in ((2, dim), (groups, dim), (groups, value_dim)))
     softcap, max_logit = 3.0 * ("softcap" in problem.features), "max logit" in problem.features
-    plan = AttentionPlan(layout, problem.band, dim**-0.5, softcap=softcap, max_logit=max_logit)
+    slopes = torch.tensor([[0.1, 0.01]], dtype=torch.float32, device=q.device) if "ALiBi" in problem.features else None
+    seed = torch.tensor([12345, 67890], dtype=torch.int32, device=q.device) if "dropout" in problem.features else None
+    plan = AttentionPlan(layout, problem.band, dim**-0.5, softcap, 0.0 if seed is None else 0.2, max_logit=max_logit)
     lengths = Lengths(torch.tensor([0, 190, 600], device=q.device), None, 410)
-    call = Call(q, k, v, plan, None if dense else packed(q, k, lengths, lengths, problem.band, None))
+    sequences = None if dense else packed(q, k, lengths, lengths, problem.band, None)
+    call = Call(q, k, v, plan, sequences, Terms(slopes=slopes, seed=seed))
     return fp8.encoded(call) if "FP8" in problem.features else call
 
 

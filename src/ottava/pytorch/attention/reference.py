@@ -133,23 +133,22 @@ def _scores(call: Call, tile: Tile, q: Tensor, k: Tensor) -> tuple[Tensor, Tenso
     return z.masked_fill_(outside_band(tile, q.device), -torch.inf), slope
 
 
-def _mix(x: Tensor) -> Tensor:
-    x = x & 0xFFFFFFFF
-    x = (x ^ x >> 16) * 0x21F0AAAD & 0xFFFFFFFF
-    x = (x ^ x >> 15) * 0x735A2D97 & 0xFFFFFFFF
-    return x ^ x >> 15
+def _hashed(seed: Tensor, index: Tensor) -> Tensor:
+    """A uint32 for each int64 index. The square may wrap round, which keeps all its 64 bits."""
+    square = (seed + index * 0x9E3779B9 & 0xFFFFFFFF).square()
+    return (square ^ square >> 32) & 0xFFFFFFFF | 1
 
 
 def _dropout(call: Call, tile: Tile) -> Tensor | float:
-    """The factor of each probability. The hash is that of the kernels."""
+    """The factor of each probability. The draws are those of `kernels.attention.dropout`."""
     seed, rate = call.terms.seed, call.plan.dropout
     if seed is None:
         return 1.0
     n = torch.arange(tile.samples.start, tile.samples.stop, device=seed.device)[:, None, None, None]
     head = torch.arange(call.q.shape[-2], device=seed.device)[:, None, None]
     i, j = tile.positions(seed.device)
-    draw = _mix(_mix(_mix(_mix(seed[0] ^ n) + head) + i) ^ _mix(seed[1] ^ j))
-    return (draw >> 8 >= int(rate * 2**24)).float() / (1 - rate)
+    of_queries, of_keys = _hashed(_hashed(_hashed(seed[0], n), head), i), _hashed(_hashed(seed[1], n), j)
+    return (of_queries * of_keys & 0xFFFFFFFF >= int(rate * 2**32)).float() / (1 - rate)
 
 
 def _exp(z: Tensor, offset: Tensor) -> Tensor:
