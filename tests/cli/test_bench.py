@@ -7,7 +7,9 @@ import torch
 
 import ottava
 from ottava import cli
-from ottava.cli.bench import models
+from ottava.cli import bench
+from ottava.cli.bench import models, shapes
+from ottava.kernels.runtime.device import default_device
 
 pytest.importorskip("triton")
 
@@ -35,6 +37,17 @@ def test_bench_replays_graphs_on_a_gpu_and_refuses_them_elsewhere(capsys):
 )
 def test_bench_refuses_bad_flags(flags, message, capsys):
     assert cli.main(["bench", *flags]) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("label", shapes.ATTENTION_OPTIONS)
+def test_each_option_of_attention_reaches_the_core(label, monkeypatch):
+    small = shapes.ATTENTION_OPTIONS[label]._replace(length=20, heads=2, kv_heads=2)
+    monkeypatch.setitem(shapes.ATTENTION_OPTIONS, label, small)
+    with ottava.explain() as report, default_device():
+        dict(bench.LIBRARIES["ottava"].cases())[f"attention/{label}/bf16"]()()
+    word = {"full": "unmasked", "alibi": "ALiBi", "128": "d=192/128"}.get(option := label.partition("-")[2], option)
+    assert {decision.op for decision in report if word in decision.problem} == {"attention", "attention_grad"}
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_bench_trains_a_converted_model_beside_the_plain_one(capsys, monkeypatch):

@@ -20,7 +20,6 @@ RECIPES = {
     "mxfp8": "MXFP8BlockScaling",
     "nvfp4": "NVFP4BlockScaling",
 }
-BOUNDS = [0, 300, 1500, 1600, 6000, 8192, 9000, 16384]  # of the packed sequences
 _PLAIN: dict[str, Any] = {"bias": False, "params_dtype": torch.bfloat16}
 _LLAMA: dict[str, Any] = {"normalization": "RMSNorm", "activation": "swiglu", **_PLAIN}
 
@@ -54,8 +53,10 @@ class Engine:
             yield f"attention/{label}/bf16", partial(self.attention, attention)
             yield f"attention/{label}-forward/bf16", partial(self.attention, attention, "forward")
             if attention.window < 0:
-                yield f"attention/{label}-thd/bf16", partial(self.attention, attention, "thd")
+                yield f"attention/{label}-thd/bf16", partial(self.attention, attention._replace(packed=shapes.PACKED))
                 yield f"attention/{label}/fp8", partial(self.attention, attention, "fp8")
+        for label, attention in shapes.ATTENTION_OPTIONS.items():
+            yield f"attention/{label}/bf16", partial(self.attention, attention)
 
     def _scope(self, name: str, **options: Any) -> Callable[[], Any]:
         kind = RECIPES[name]
@@ -120,15 +121,21 @@ class Engine:
         return training_step(partial(self.te.linear_cross_entropy, x, weight, target), [x, weight], self._scope(recipe))
 
     def attention(self, shape: Attention, variant: str = "") -> Step:
-        heads, layout, mask = shape.leaves(), "bshd", "causal"
-        lengths: dict[str, Any] = {}
-        if variant == "thd":
-            heads, layout, mask = [x.detach().flatten(0, 1).requires_grad_() for x in heads], "thd", "padding_causal"
-            bounds = torch.tensor(BOUNDS, dtype=torch.int32)
-            lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 7384, "max_seqlen_kv": 7384}
-        options = {"qkv_format": layout, "attn_mask_type": mask, "window_size": (shape.window, 0)}
-        module = self.te.DotProductAttention(shape.heads, shape.dim, num_gqa_groups=shape.kv_heads, **options)
-        forward = partial(module, *heads, **lengths)
+        """`variant` is "forward", "fp8", or nothing for both passes in BF16."""
+        return shape.built(partial(self._attention, shape, variant))
+
+    def _attention(self, shape: Attention, variant: str) -> Step:
+        heads, layout, mask = shape.leaves(), "bshd", "causal" if shape.causal else "no_mask"
+        arguments: dict[str, Any] = {"core_attention_bias_type": "alibi"} if shape.alibi else {}
+        if shape.packed:
+            layout, mask = "thd", "padding_causal" if shape.causal else "padding"
+            arguments |= dict.fromkeys(["cu_seqlens_q", "cu_seqlens_kv"], shape.bounds())
+            arguments |= dict.fromkeys(["max_seqlen_q", "max_seqlen_kv"], max(shape.packed))
+        options: dict[str, Any] = {"qkv_format": layout, "attn_mask_type": mask, "attention_dropout": shape.dropout}
+        options |= {"window_size": (shape.window, 0)} if shape.causal else {}
+        options |= {"softcap": shape.softcap} if shape.softcap else {}
+        module = self.te.DotProductAttention(shape.heads, shape.dims, num_gqa_groups=shape.kv_heads, **options)
+        forward = partial(module, *heads, **arguments)
         if variant == "forward":
             return torch.no_grad()(forward)
         scope = self._scope("delayed", fp8_dpa=True) if variant == "fp8" else contextlib.nullcontext

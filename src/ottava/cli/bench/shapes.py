@@ -1,6 +1,7 @@
 """The sizes that speed is judged on, and what the workloads of all libraries share."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -47,10 +48,31 @@ class Attention(NamedTuple):
     heads: int
     kv_heads: int
     dim: int
-    window: int = -1
+    window: int = -1  # the earlier keys that a query sees, or -1 for all
+    value_dim: int | None = None  # if it is not `dim`
+    causal: bool = True
+    dropout: float = 0.0
+    softcap: float = 0.0
+    alibi: bool = False
+    deterministic: bool = False
+    packed: tuple[int, ...] = ()  # lengths of sequences, which together hold the batch's tokens
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.dim, self.value_dim or self.dim
 
     def leaves(self) -> list[Tensor]:
-        return [leaf(self.batch, self.length, count, self.dim) for count in (self.heads, self.kv_heads, self.kv_heads)]
+        """q, k and v, as `[batch, length, heads, dim]`, or packed as `[tokens, heads, dim]`."""
+        tokens, (dim, value_dim) = (sum(self.packed),) if self.packed else (self.batch, self.length), self.dims
+        return [leaf(*tokens, *head) for head in ((self.heads, dim), (self.kv_heads, dim), (self.kv_heads, value_dim))]
+
+    def bounds(self) -> Tensor:
+        """The prefix sums of the packed lengths."""
+        return torch.tensor([0, *itertools.accumulate(self.packed)], dtype=torch.int32)
+
+    def built(self, build: Callable[[], Step]) -> Step:
+        """The step that `build` makes. If this shape is deterministic, both run in torch's deterministic mode."""
+        return _deterministic()(_deterministic()(build)()) if self.deterministic else build()
 
 
 class Loss(NamedTuple):
@@ -94,6 +116,15 @@ ATTENTION = {
     "d128-window1024": Attention(2, 8192, 32, 8, 128, 1024),
     "d256-window1024": Attention(2, 8192, 16, 4, 256, 1024),
 }
+PACKED = (300, 1200, 100, 4400, 2192, 808, 7384)  # 2x8192 tokens
+ATTENTION_OPTIONS = {
+    "d128-full": ATTENTION["d128"]._replace(causal=False),
+    "d128-dropout": ATTENTION["d128"]._replace(dropout=0.1),
+    "d128-alibi": ATTENTION["d128"]._replace(alibi=True),
+    "d128-deterministic": ATTENTION["d128"]._replace(deterministic=True),
+    "d192-128": Attention(2, 8192, 16, 16, 192, value_dim=128),
+    "d256-softcap": Attention(2, 8192, 16, 8, 256, softcap=50.0),
+}
 LOSS = {
     "llama8b": Loss(16384, 4096, 128256),
     # No kernel was tuned on this:
@@ -104,6 +135,20 @@ BF16: dict[str, Any] = {"dtype": torch.bfloat16}
 
 def leaf(*shape: int) -> Tensor:
     return torch.randn(shape, **BF16, requires_grad=True)
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    """Torch's deterministic mode, without its filling of each new tensor with NaN, which is a debugging aid."""
+    options: Any = torch.utils.deterministic
+    enabled, fills = torch.are_deterministic_algorithms_enabled(), options.fill_uninitialized_memory
+    torch.use_deterministic_algorithms(True)
+    options.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled)
+        options.fill_uninitialized_memory = fills
 
 
 def training_step(

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,9 +62,9 @@ def cases(mode: str) -> Cases:
         yield f"moe/{label}/{mode}", partial(_experts, mode, experts)
     for label, loss in shapes.LOSS.items() if mode != "torchao" else ():
         yield f"loss/{label}/{mode}", partial(_loss, mode, loss)
-    for label, attention in shapes.ATTENTION.items() if mode == "bf16" else ():
-        if attention.window < 0:
-            yield f"attention/{label}/{mode}", partial(_attention, attention)
+    for label, shape in (shapes.ATTENTION | shapes.ATTENTION_OPTIONS).items() if mode == "bf16" else ():
+        if shape.window < 0 and not (shape.softcap or shape.alibi):
+            yield f"attention/{label}/{mode}", partial(attention, shape)
 
 
 def _prepared(mode: str, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -108,6 +109,25 @@ def _loss(mode: str, shape: Loss) -> Step:
     return training_step(partial(_prepared(mode, forward), x, weight), [x, weight])
 
 
-def _attention(shape: Attention) -> Step:
-    heads = shape.leaves()
-    return training_step(partial(_causal, *heads), heads)
+def attention(shape: Attention) -> Step:
+    """`scaled_dot_product_attention`, which takes a window as a mask, and packed sequences as jagged tensors."""
+    if shape.softcap or shape.alibi or (shape.packed and shape.window >= 0):
+        raise NotImplementedError(f"scaled_dot_product_attention has no softcap, ALiBi or packed window, as in {shape}")
+    heads, bounds = shape.leaves(), shape.bounds()
+    options: dict[str, Any] = {"dropout_p": shape.dropout, "enable_gqa": shape.heads != shape.kv_heads}
+    if shape.window < 0:
+        options["is_causal"] = shape.causal
+    else:
+        options["attn_mask"] = torch.ones(shape.length, shape.length, dtype=torch.bool).tril_().triu_(-shape.window)
+
+    def by_sequence(x: Tensor) -> Tensor:
+        if not shape.packed:
+            return x
+        return torch.nested.nested_tensor_from_jagged(x, bounds, None, 1, min(shape.packed), max(shape.packed))
+
+    def forward() -> Tensor:
+        q, k, v = (by_sequence(x).transpose(1, 2) for x in heads)
+        out = F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+        return out.values() if shape.packed else out
+
+    return shape.built(partial(training_step, forward, heads))
