@@ -158,7 +158,8 @@ def _probabilities(
         s = banded(s, gl.where(rows < keys, rows + lowest, 64), rows + highest, True, SPEC.looks_back)
     z = s if SPEC.plan.softcap > 0 else s * (SPEC.plan.scale * LOG2E)
     j, i = positions(s, first, query)
-    j = hopper.opaque(j + (n >> 30))  # n >> 30 is zero. What follows from constant keys would be hoisted, and spill
+    if SPEC.proportional:  # n >> 30 is zero. Part of the keys' hashes would be hoisted out of the loop, and spill
+        j = hopper.opaque(j + (n >> 30))
     p = gl.exp2(with_alibi(z, own, i + span.diagonal, j, SPEC) - lse)
     return Probabilities(p, dropped(p, own.seeds, i, j, SPEC), cap_slope(z, SPEC))
 
