@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.attention import FAR, HIDING_SCORE, AttentionPlan, Span
-from ottava.kernels.attention.dropout import Seeds, seeds_of
+from ottava.kernels.attention.dropout import seeds_of
 from ottava.kernels.attention.records import Call
 from ottava.kernels.runtime.launch import strided
 
@@ -117,7 +117,7 @@ class HeadTerms(NamedTuple):
     """The terms that follow from a few numbers for each head. One that the call lacks is 0."""
 
     alibi: tl.tensor  # the slope, in base 2
-    seeds: Seeds  # of dropout
+    seeds: Any  # dropout's `Seeds`
 
 
 class Pairs(NamedTuple):
