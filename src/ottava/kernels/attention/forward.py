@@ -15,6 +15,7 @@ import triton.language as tl
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
+from ottava.kernels.attention.dropout import dropped
 from ottava.kernels.attention.records import DECODE, Call, Result, empty_result
 from ottava.kernels.attention.scores import (
     FLOOR,
@@ -26,9 +27,9 @@ from ottava.kernels.attention.scores import (
     Spec,
     TermViews,
     Tokens,
-    broadcast,
     dot,
-    dropped,
+    head_terms,
+    in_cache,
     keys_seen,
     load_heads,
     on_edge,
@@ -37,7 +38,9 @@ from ottava.kernels.attention.scores import (
     span_of,
     spec_of,
     store_heads,
+    strided_pages,
     strided_scales,
+    strided_terms,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
@@ -72,8 +75,7 @@ def _key_tokens(pages: tl.tuple, n: tl.tensor, j: tl.tensor, span: SequenceSpan)
     if pages is None:
         return n, span.key_start + j
     else:
-        table, sequence_stride, page_size = pages
-        return tl.load(table + n * sequence_stride + j // page_size, j < span.keys, other=0), j % page_size
+        return in_cache(pages, n, j, j < span.keys)
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "tiles"])
@@ -88,8 +90,7 @@ def forward_kernel(
     pages: tl.tuple,
     bias: tl.tuple,
     hidden: tl.tuple,
-    slopes: tl.tuple,
-    seed: tl.tuple,
+    by_head: tl.tuple,
     scales: tl.tuple,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -101,19 +102,20 @@ def forward_kernel(
     """SHARED heads have their queries in one tile. Split s of the keys writes the results of head `s * heads + h`."""
     n, head, split = tl.program_id(0) // tiles, tl.program_id(1) * SHARED, tl.program_id(2)
     key_head, span = head // SPEC.group, span_of(table, n, queries, keys, SPEC)
-    terms = TermViews(bias, hidden, slopes, seed)
     COUNT: tl.constexpr = TILE.held // SHARED
     first, row = (tiles - 1 - tl.program_id(0) % tiles) * COUNT, tl.arange(0, TILE.held)  # long rows start first
     i, heads = first + row // SHARED, head
     if SHARED > 1:
         head += row % SHARED
         heads = head[:, None]
+    terms, own = TermViews(bias, hidden), head_terms(by_head, n, heads, SPEC)
     real, token = (i < span.queries) & (row < COUNT * SHARED), span.query_start + i
     query = load_heads(q, Tokens(n, token, head), real, SPEC.dim, SPEC.width)
     if SPEC.fp8:
         q_scales, k_scales, v_scales = scales
         unit = tl.load(pointers(q_scales, n, token, head), real, other=1.0)
-        unit *= tl.load(pointers(k_scales, n, span.key_start, key_head), span.keys > 0, other=1.0)
+        first_page, first_place = _key_tokens(pages, n, n * 0, span)  # the first key's scales are those of all
+        unit *= tl.load(pointers(k_scales, first_page, first_place, key_head), span.keys > 0, other=1.0)
 
     start, end = keys_seen(span, first, COUNT)
     share = tl.cdiv(tl.maximum(end - start, 0), tl.num_programs(2) * TILE.streamed) * TILE.streamed
@@ -127,18 +129,18 @@ def forward_kernel(
         if SPEC.fp8:
             products *= unit[:, None]
         at = Pairs(n, heads, i[:, None], j[None, :])
-        z, _slope = scores(products, at, span, terms, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)
+        z, _slope = scores(products, at, span, terms, own, on_edge(span, first, COUNT, key, TILE.streamed), SPEC)
         risen = tl.maximum(peak, tl.max(z, 1))
         p, decay = tl.exp2(z - risen[:, None]), tl.exp2(peak - risen)
         peak, total = risen, total * decay + tl.sum(p, 1)
         value = load_heads(v, Tokens(page, place, key_head), j < span.keys, SPEC.value_dim, SPEC.value_width)
         if SPEC.fp8:
             p *= 2**LIFT
-        acc = dot(dropped(p, at, terms, SPEC).to(value.dtype), value, acc * decay[:, None])
+        acc = dot(dropped(p, own.seeds, at.query, at.key, SPEC).to(value.dtype), value, acc * decay[:, None])
 
     factor = tl.where(total == 0, 0.0, 1 / (1 - SPEC.plan.dropout) / total)
     if SPEC.fp8:
-        factor *= tl.load(pointers(v_scales, n, span.key_start, key_head), span.keys > 0, other=1.0) / 2**LIFT
+        factor *= tl.load(pointers(v_scales, first_page, first_place, key_head), span.keys > 0, other=1.0) / 2**LIFT
     head += split * tl.num_programs(1) * SHARED
     store_heads(out, Tokens(n, token, head), real, SPEC.value_dim, acc * factor[:, None])
     tl.store(pointers(lse, n, token, head), (peak + tl.log2(total)) / LOG2E, real)
@@ -176,8 +178,8 @@ def forward(call: Call) -> Result:
         *map(strided, (q, k, v, call.by_sequence(result.out), call.rows(result.lse))),
         None if result.peaks is None else strided(call.rows(result.peaks)),
         call.table,
-        None if call.pages is None else (call.pages, call.pages.stride(0), k.shape[1]),
-        *map(broadcast, call.terms),
+        strided_pages(call),
+        *strided_terms(call),
         strided_scales(call),
         queries,
         keys,
