@@ -24,6 +24,11 @@ class Hardware(NamedTuple):
         """Whether tensor cores apply the scales of MX formats and NVFP4."""
         return self.capability >= 100
 
+    @property
+    def has_scaled_dot(self) -> bool:
+        """Whether `tl.dot_scaled` compiles to those tensor cores. Elsewhere Triton decodes its tiles to BF16."""
+        return self.has_microscaling and (self.capability != 121 or self.triton >= (3, 9))
+
     def without_triton(self) -> str | None:
         """Why Triton kernels cannot run here, if they cannot."""
         if self.kind != "cuda":

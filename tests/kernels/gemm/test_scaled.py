@@ -139,8 +139,6 @@ def test_codes_that_lie_as_transformer_engine_stores_them(device):
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
 def test_nan_reaches_its_own_row_only(device, name):
-    if name == "mxfp8" and hardware_of(device).capability == 90:
-        pytest.xfail("forced on Hopper, where Triton emulates the instruction, it loses a NaN of E5M2")
     x = uneven(20, 64, device)
     scheme = PAIRS[name][0]._replace(keep_nonfinite=True)
     b = copy_of(x, scheme)
@@ -148,6 +146,12 @@ def test_nan_reaches_its_own_row_only(device, name):
     with ottava.force(gemm="scaled"):
         out = gemm(Product(copy_of(x, scheme), b, torch.float32))
     assert out[3].isnan().all() and out.isnan().sum() == 20
+
+
+def test_e5m2_is_widened_where_triton_would_decode_it(kernel_device):
+    if hardware_of(kernel_device).capability != 90:
+        pytest.skip("needs Hopper")
+    check_dense("mxfp8", (20, 9, 70), kernel_device, torch.float32)
 
 
 @pytest.mark.parametrize("name", ["mxfp8-hybrid", "nvfp4"])
@@ -169,6 +173,8 @@ def test_hopper_runs_it_only_if_forced_and_only_what_its_triton_compiles(kind):
         return grouped_gemm.op.dispatcher.choose(problem, hardware).name
 
     assert [choose(scheme, GPUS[90]) for scheme in (MXFP8, NVFP4)] == ["gluon-decoded"] * 2
+    sm121 = GPUS[120]._replace(capability=121)
+    assert choose(MXFP8, sm121) == "triton-decoded" and choose(MXFP8, sm121._replace(triton=(3, 9))) == "scaled"
     assert choose(BLOCK_1D._replace(rule="fp32"), GPUS[100]) == "triton"
     with ottava.force(grouped_gemm="scaled"):
         assert choose(MXFP8, GPUS[90]) == choose(NVFP4, GPUS[100]) == "scaled"

@@ -16,11 +16,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import Scheme, ceil_div
+from ottava.common.formats import E5M2, Scheme, ceil_div
 from ottava.kernels import spans
 from ottava.kernels.gemm import grouped
 from ottava.kernels.operands import Product, Quantized
 from ottava.kernels.quantize import codec
+from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, coded, strided
 from ottava.kernels.runtime.views import Strided
 from ottava.kernels.spans import SLAB, Span
@@ -33,6 +34,13 @@ class _Kind(NamedTuple):
     swizzled: bool
     slabbed: bool  # it has groups
     columnwise: bool  # its slabs follow each other along the contraction
+    # Its codes go to `tl.dot_scaled` as BF16. Where Triton decodes E5M2 itself, it shifts the bits and multiplies by
+    # 2^112, which makes finite numbers of NaN and Inf. By way of FP32 it uses the hardware's conversion.
+    widened: bool
+
+    @property
+    def format(self) -> str:
+        return "bf16" if self.widened else self.scheme.element.name
 
 
 class _Corner(NamedTuple):
@@ -63,13 +71,16 @@ def _slab(view: tl.tuple, corner: _Corner) -> Strided:
 
 @triton.jit
 def _codes(view: tl.tuple, corner: _Corner, live: tl.tensor, width: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """The bytes of 128 lines by 128 terms. They are zero in lines that are not `live`, and past `width` terms."""
+    """The codes of 128 lines by 128 terms. They are zero in lines that are not `live`, and past `width` terms."""
     PER_BYTE: tl.constexpr = 8 // KIND.scheme.element.bits
     base, line_stride, byte_stride = _slab(view, corner)
     line = (corner.line + tl.arange(0, SLAB)).to(tl.int64)[:, None]
     byte = (tl.arange(0, SLAB // PER_BYTE) + corner.term // 32 * (32 // PER_BYTE))[None, :]
     inside = byte < width // 32 * (32 // PER_BYTE)  # written so that Triton sees multiples of 16
-    return tl.load(base + line * line_stride + byte.to(tl.int64) * byte_stride, live[:, None] & inside, other=0.0)
+    codes = tl.load(base + line * line_stride + byte.to(tl.int64) * byte_stride, live[:, None] & inside, other=0.0)
+    if KIND.widened:
+        codes = codes.to(tl.float32).to(tl.bfloat16)
+    return codes
 
 
 @triton.jit
@@ -137,8 +148,8 @@ def scaled_gemm_kernel(
     """
     a_codes, a_scales, a_amax = a
     b_codes, b_scales, b_amax = b
-    A_ELEMENT: tl.constexpr = tl.constexpr(A.scheme.element.name)
-    B_ELEMENT: tl.constexpr = tl.constexpr(B.scheme.element.name)
+    A_ELEMENT: tl.constexpr = tl.constexpr(A.format)
+    B_ELEMENT: tl.constexpr = tl.constexpr(B.format)
     STACKED: tl.constexpr = A.columnwise or not A.slabbed  # each group's result has M rows
     span, m, n = spans.of_tile(table, tl.program_id(0), experts, M, tl.cdiv(N, SLAB), STACKED)
     group, top, left = span.group, m * SLAB, n * SLAB
@@ -184,7 +195,8 @@ def _kind(copy: Quantized, columnwise: bool) -> _Kind:
     scheme, slabbed = copy.scheme, copy.groups is not None
     block = (1, scheme.block[1]) if scheme.microscaled else scheme.block
     read = Scheme(scheme.element, block, scheme.rule, factor_max=scheme.factor_max)
-    return _Kind(read, copy.swizzled and scheme.microscaled, slabbed, slabbed and columnwise)
+    widened = scheme.element == E5M2 and not hardware_of(copy.data.device).has_scaled_dot
+    return _Kind(read, copy.swizzled and scheme.microscaled, slabbed, slabbed and columnwise, widened)
 
 
 def _operand(copy: Quantized) -> tuple[Any, ...]:

@@ -279,6 +279,7 @@ def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor,
     start = noise(m, n, dtype=problem.dtype)
     got, want = (each(product, start.clone(), problem.accumulate) for each in (run, in_fp32))
     yield got, want
+    yield from grouped_gemm.spread_of_nan(run, product)
 
 
 _dense = Op(

@@ -122,7 +122,7 @@ def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 def takes_codes(hardware: Hardware) -> bool:
     """Whether the grouped GEMM wants microscaled copies as codes with swizzled scales, and not decoded."""
-    return hardware.has_microscaling or forced_backend("grouped_gemm") == "scaled"
+    return hardware.has_scaled_dot or forced_backend("grouped_gemm") == "scaled"
 
 
 def _scaled(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -146,13 +146,13 @@ def _scaled_declines(problem: Problem, hardware: Hardware) -> str | None:
     a, b = problem.schemes
     if (a.element.bits, a.rule == "e4m3") != (b.element.bits, b.rule == "e4m3"):
         return f"has no kernel for {a} x {b}"
-    if a.rule == "e4m3" and not hardware.has_microscaling and hardware.triton < (3, 9):
+    if a.rule == "e4m3" and not hardware.has_scaled_dot and hardware.triton < (3, 9):
         return f"needs Triton 3.9 for NVFP4 on SM{hardware.capability}"
     return None
 
 
 def _scaled_yields(problem: Problem, hardware: Hardware) -> str | None:
-    return None if hardware.has_microscaling else f"would decode its tiles on SM{hardware.capability}"
+    return None if hardware.has_scaled_dot else f"would decode its tiles on SM{hardware.capability}"
 
 
 SCALED = Backend("scaled", _scaled, _scaled_declines, yields=_scaled_yields)  # serves the dense GEMM too
@@ -238,11 +238,19 @@ def sample(problem: Problem, noise: Noise) -> Product:
     return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm)
 
 
+def spread_of_nan(run: Run, product: Product) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a trial, where a NaN among the E5M2 codes of `product.a` ends up. Loss scaling relies on it."""
+    if isinstance(product.a, Quantized) and product.a.data.dtype == torch.float8_e5m2:
+        product.a.data.view(torch.uint8).view(-1)[5] = 0x7F
+        yield run(product, None, False).isnan(), in_fp32(product, None, False).isnan()
+
+
 def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     product = sample(problem, noise)
     want = in_fp32(product, None, False)
     for promote in (True, False):
         yield run(product._replace(promote=promote), None, False), want
+    yield from spread_of_nan(run, product)
 
 
 def takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:

@@ -1,6 +1,7 @@
 """On a GPU or under a Triton release where a backend has not run, it first meets its reference on a small case."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -79,8 +80,10 @@ def distance(got: Tensor, want: Tensor) -> float:
     """The relative error in norm or, if that is more, that of the worst row over `ROW_SPREAD`.
 
     A few wrong rows vanish in a norm. Each row is set against its own size, or against a typical row's if it is
-    smaller. Equal infinities agree, and NaN gives NaN.
+    smaller. Equal infinities agree, and NaN gives NaN. Integers and masks must be equal.
     """
+    if not want.is_floating_point():
+        return 0.0 if torch.equal(got, want) else math.inf
     if not want.numel():
         return 0.0
     got, want = (x.double().reshape(-1, x.shape[-1] if x.ndim else 1) for x in (got, want))
