@@ -148,10 +148,9 @@ def test_nan_reaches_its_own_row_only(device, name):
     assert out[3].isnan().all() and out.isnan().sum() == 20
 
 
-def test_e5m2_is_widened_where_triton_would_decode_it(kernel_device):
-    if hardware_of(kernel_device).capability != 90:
-        pytest.skip("needs Hopper")
-    check_dense("mxfp8", (20, 9, 70), kernel_device, torch.float32)
+def test_e5m2_is_widened_where_triton_would_decode_it(device, monkeypatch):
+    monkeypatch.setitem(hardware_by_device, device, hardware_of(device)._replace(capability=90))
+    check_dense("mxfp8", (20, 9, 70), device, torch.float32)
 
 
 @pytest.mark.parametrize("name", ["mxfp8-hybrid", "nvfp4"])

@@ -138,7 +138,7 @@ def _slab_scale_input(
 
 
 @triton.jit
-def _cast_slab(
+def cast_slab(
     x: tl.tensor,
     copy: tl.tuple,
     scale_input: tl.tensor,
@@ -248,12 +248,12 @@ def grouped_cast_kernel(
             codec.raise_amax(amax + slot, tile_cast.peak_of(x))
         x, place = in_order(x, TILING), Place(top, begin, height, end)
         if ROWWISE is not None:
-            _cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE, REQUEST)
+            cast_slab(x, rowwise, row_scale_input, place, slab, slot, row_seed, DTYPE, ROWWISE, REQUEST)
             if row_slab_amax is not None and by_row(ROWWISE):
                 _keep_row_amaxes(x, row_scale_input, place, row_slab_amax + slab * SLAB)
         if COLUMNWISE is not None:
             x, place = tl.trans(x), transposed(place)
-            _cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE, REQUEST)
+            cast_slab(x, columnwise, column_scale_input, place, slab, slot, column_seed, DTYPE, COLUMNWISE, REQUEST)
             if column_slab_amax is not None and by_row(COLUMNWISE):
                 _keep_row_amaxes(x, column_scale_input, place, column_slab_amax + slab * width)
 

@@ -1,6 +1,6 @@
 """A GEMM, the activation or activation gradient that follows it, and the cast of that, as one op."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend, is_forced
-from ottava.common.formats import ROW, TENSOR, Casts, Scheme, needing_amax
+from ottava.common.formats import ROW, TENSOR, Casts, Scheme, ceil_div, needing_amax
 from ottava.common.functions import Activation
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
@@ -151,22 +151,39 @@ def _unfused(args: _Args, amax: Tensor | None, into: Finished | None) -> Finishe
     return Finished(result, scales, product if args.source.preactivation is None else None)
 
 
-def _gluon(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
-    if (measured := _measured(args.scale_inputs)) != Casts():
-        return _gluon_then_cast(args, measured)
+def _in_one_kernel(
+    launch: Callable[[Product, Tensor, Fused], None], args: _Args, amax: Tensor | None, into: Finished | None
+) -> Finished:
+    """Allocate the results, and fill them by `launch(product, preactivation, fused)`."""
     (product, activation, factors, preactivation), made = args.source, _empty(args, amax, into)
     (rows, columns), result, parts = product.shape, made.result, None
     if result.factor_grad is not None:
-        parts = torch.empty(columns // 128, rows, dtype=torch.float32, device=product.device)
+        parts = torch.empty(ceil_div(columns, 128), rows, dtype=torch.float32, device=product.device)
     if product.groups is None:
         product, result = _as_one_group(product, result)
     epilogue = Epilogue(activation, preactivation is not None, args.request._replace(factor_grad=parts is not None))
     fused = Fused(epilogue, factors, made.scale_inputs, amax, result, parts)
     out = made.preactivation if preactivation is None else preactivation  # written in forward, read in backward
-    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), out, False, fused)
+    assert out is not None
+    launch(product, out, fused)
     if parts is not None:
         kernels.norm.sum_partials(parts, result.factor_grad)
     return made
+
+
+def _scaled(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
+    grouped_gemm.check_codes(args.source.product)
+    return _in_one_kernel(kernels.gemm.scaled_epilogue.gemm, args, amax, into)
+
+
+def _launch_gluon(product: Product, out: Tensor, fused: Fused) -> None:
+    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), out, False, fused)
+
+
+def _gluon(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:
+    if (measured := _measured(args.scale_inputs)) != Casts():
+        return _gluon_then_cast(args, measured)
+    return _in_one_kernel(_launch_gluon, args, amax, into)
 
 
 def _gluon_then_cast(args: _Args, measured: Casts) -> Finished:
@@ -242,7 +259,26 @@ def _gluon_declines_dense(problem: _Problem, hardware: Hardware) -> str | None:
     return _gluon_declines(problem._replace(gemm=problem.gemm._replace(gemm="fprop")), hardware)
 
 
-def _gluon_yields(problem: _Problem, hardware: Hardware) -> str | None:
+def _scaled_declines(problem: _Problem, hardware: Hardware) -> str | None:
+    if reason := grouped_gemm.SCALED.declines(problem.gemm, hardware):
+        return reason
+    activation, _, request = problem.epilogue
+    if problem.measured != Casts() or any(s.rule != "e8m0" for s in (*problem.schemes, *request.schemes)):
+        return "reads and writes MX formats only"
+    if any(scheme.stochastic or scheme.hadamard is not None for scheme in request.schemes):
+        return "has no stochastic rounding or Hadamard transform"
+    if problem.gemm.dtype.itemsize != 2 or not problem.aligned:
+        return "needs a 16-bit activation, and its input and factors contiguous"
+    if problem.width % 64 or activation.interleave not in _INTERLEAVES:
+        return f"needs an activation whose width is a multiple of 64, and whose interleaving is one of {_INTERLEAVES}"
+    return None
+
+
+def _scaled_yields(problem: _Problem, hardware: Hardware) -> str | None:
+    return grouped_gemm.SCALED.yields(problem.gemm, hardware) or _yields(problem, hardware)
+
+
+def _yields(problem: _Problem, hardware: Hardware) -> str | None:
     """The kernel could run, but gives way to a forced op."""
     return "would stand in for an op that is forced" if problem.steered else None
 
@@ -256,7 +292,12 @@ def _attempt(run: Run, problem: _Problem, noise: Noise) -> Iterator[tuple[Tensor
         scale = noise(1, dtype=torch.float32).fill_(1 / 64)
         scales = ScaleInputs(scale, scale)
     args = _Args(ActivatedProduct(product, activation, noise(rows, dtype=torch.float32), x), request, scales)
-    return zip(*(values_of(backend(args, None, None).result) for backend in (run, _unfused)))
+
+    def results(backend: Run) -> list[Tensor]:
+        made = backend(args, None, None)
+        return values_of(made.result) + ([] if gradient else [made.preactivation])
+
+    return zip(results(run), results(_unfused))
 
 
 def _op(name: str, *fused: Backend) -> Op:
@@ -264,6 +305,6 @@ def _op(name: str, *fused: Backend) -> Op:
     return Op(name, _problem, _empty, backends, mutates=("amax", "into"))
 
 
-_fused = grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_gluon_yields)
-_grouped = _op("grouped_epilogue", *_fused)
+_fused = grouped_gemm.native_and_decoded("gluon", _gluon, _gluon_declines, yields=_yields)
+_grouped = _op("grouped_epilogue", *_fused, Backend("scaled", _scaled, _scaled_declines, yields=_scaled_yields))
 _dense = _op("epilogue", Backend("gluon", _gluon, _gluon_declines_dense))

@@ -122,12 +122,16 @@ def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 def takes_codes(hardware: Hardware) -> bool:
     """Whether the grouped GEMM wants microscaled copies as codes with swizzled scales, and not decoded."""
-    return hardware.has_scaled_dot or forced_backend("grouped_gemm") == "scaled"
+    return hardware.has_scaled_dot or "scaled" in (forced_backend("grouped_gemm"), forced_backend("grouped_epilogue"))
+
+
+def check_codes(product: Product) -> None:
+    if any(isinstance(x, Quantized) and x.decoded for x in (product.a, product.b)):
+        raise BackendError("grouped_gemm: scaled takes codes, but these copies are decoded; force it in forward too")
 
 
 def _scaled(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    if any(isinstance(x, Quantized) and x.decoded for x in (product.a, product.b)):
-        raise BackendError("grouped_gemm: scaled takes codes, but these copies are decoded; force it in forward too")
+    check_codes(product)
     kernels.gemm.scaled.gemm(product, out := empty_product(product, into, accumulate), accumulate)
     return out
 
