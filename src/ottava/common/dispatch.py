@@ -10,7 +10,7 @@ from ottava.common.hardware import Hardware
 Objection = Callable[[Any, Hardware], str | None]  # a sentence against running this problem here, or None
 
 
-def _none(problem: Any, hardware: Hardware) -> None:
+def _none(problem: Any, hardware: Hardware, args: Any = ()) -> None:
     return None
 
 
@@ -26,7 +26,8 @@ class Backend(NamedTuple):
     declines: Objection = _none  # why it cannot
     emulated: bool = False  # low-precision operands are decoded and multiplied in a wider type
     yields: Objection = _none  # why it runs only if forced
-    fails: Objection = _none  # what a trial run found; asked only of the backend that is about to be chosen
+    # fails(problem, hardware, args): what a trial run found; asked only of the backend that is about to be chosen.
+    fails: Callable[..., str | None] = _none
 
 
 _dispatchers: dict[str, list["Dispatcher"]] = {}
@@ -41,23 +42,26 @@ class Dispatcher:
         self._choices: dict[Hashable, tuple[Backend, report.Decision]] = {}
         _dispatchers.setdefault(op, []).append(self)
 
-    def choose(self, problem: Hashable, hardware: Hardware) -> Backend:
+    def choose(self, problem: Hashable, hardware: Hardware, args: tuple[Any, ...] = ()) -> Backend:
+        """`args` are those of the call. If it is the first with this problem, a trial may take its settings."""
         key = problem, hardware, _forced.get(self.op)
         choice = self._choices.get(key)
         if choice is None:
-            choice = self._choices[key] = self._decide(*key)
+            choice = self._choices[key] = self._decide(*key, args)
         for listener in report.listeners:
             listener.add(choice[1])
         return choice[0]
 
-    def _decide(self, problem: Hashable, hardware: Hardware, forced: str | None) -> tuple[Backend, report.Decision]:
+    def _decide(
+        self, problem: Hashable, hardware: Hardware, forced: str | None, args: tuple[Any, ...]
+    ) -> tuple[Backend, report.Decision]:
         reasons = {backend.name: backend.declines(problem, hardware) for backend in self.backends}
         if forced is not None and forced not in reasons:
             raise BackendError(f"force({self.op}={forced!r}) is for another framework; choose from {list(reasons)}")
         for backend in self.backends if forced is None else ():
             reasons[backend.name] = reasons[backend.name] or backend.yields(problem, hardware)
         for chosen in [b for b in self.backends if reasons[b.name] is None and forced in (None, b.name)]:
-            reasons[chosen.name] = chosen.fails(problem, hardware)
+            reasons[chosen.name] = chosen.fails(problem, hardware, args)
             if reasons[chosen.name] is None:
                 break
         else:

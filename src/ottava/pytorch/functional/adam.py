@@ -1,6 +1,7 @@
 """One step of Adam on lists of tensors. The arithmetic is FP32, whatever they store."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.rows import Batch, Columns, Kind, overwrite
+from ottava.pytorch.runtime.trial import Noise, Run, on_trial, side_by_side
 
 Rates = tuple[float, ...] | Tensor
 
@@ -119,5 +121,22 @@ def _declines(problem: Kind, hardware: Hardware) -> str | None:
     return hardware.without_triton() or (None if problem.contiguous else "needs contiguous tensors")
 
 
+def _attempt(run: Run, problem: Kind, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
+    """Steps as large as the parameters: a plain one, and one with every option and with its rates on the device."""
+
+    def row(size: int) -> tuple[Tensor, ...]:
+        grad, param, m, v, *master = (noise(size, dtype=dtype) for dtype in problem.dtypes)
+        return grad, param, m, v.abs() + 1, *(param.to(x.dtype) if x.is_floating_point() else x for x in master)
+
+    columns = tuple(zip(*map(row, (7, 20_000, 4096))))
+    zero = noise(1, dtype=torch.float32).zero_()
+    plain = Step(0.5, (0.9, 0.99), 1e-8, number=2, decoupled=True, bias_correction=True, weight_decay=0.5)
+    for step in plain, plain._replace(unscale=zero + 0.5, skip=zero, masters_follow=True, stores_grads=True):
+        options = {"masters_follow": step.masters_follow, "stores_grads": step.stores_grads}
+        args = columns, step.rule(), step.rates(zero.device), step.skip
+        pairs = side_by_side(partial(run, **options), partial(_reference, **options), args)
+        yield from (pair for pair in pairs if pair[1].is_floating_point())  # a remainder differs with any rounding
+
+
 _triton = Backend("triton", lambda *args, **options: kernels.adam.update(*args, **options), _declines)
-_adam = Dispatcher("adam", [_triton, Backend("reference", _reference)])
+_adam = Dispatcher("adam", [*on_trial("Adam", _attempt, _triton), Backend("reference", _reference)])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ottava.common.dispatch import Backend, Dispatcher, Objection
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.runtime import internals, tree
+from ottava.pytorch.runtime import internals, tree, trial
 
 _library = torch.library.Library("ottava", "DEF")
 stand_ins: list[Callable[..., Any]] = []  # while a model is exported, `stand_in(name, *args)` is traced for each op
@@ -23,6 +23,8 @@ class Op:
     Arguments are positional: tensors, plain values, and (named) tuples of these. Given the same arguments,
     `problem` returns the dispatch key and the device, and `empty` the result with its tensors uninitialised.
     A call either returns new tensors or writes into those of the arguments named in `mutates`, never both.
+
+    An op whose backends are "triton" and "reference" needs a small case for its trial, in `functional/cases.py`.
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class Op:
         backends: Sequence[Backend],
         mutates: Sequence[str] = (),
     ) -> None:
-        self.problem, self.empty, self.dispatcher = problem, empty, Dispatcher(name, backends)
+        self.problem, self.empty, self.dispatcher = problem, empty, Dispatcher(name, trial.on_cases(name, backends))
         self.mutated = [list(inspect.signature(problem).parameters).index(argument) for argument in mutates]
         self.returning = self._register(name, "Tensor[] written", "Tensor[]", lambda outputs: outputs)
         self.writing = self._register(f"{name}_", "Tensor(a!)[] written", "()", lambda outputs: None)
@@ -53,7 +55,7 @@ class Op:
 
     def _run(self, *args: Any) -> Any:
         problem, device = self.problem(*args)
-        return self.dispatcher.choose(problem, hardware_of(device)).run(*args)
+        return self.dispatcher.choose(problem, hardware_of(device), args).run(*args)
 
     def _call_registered(self, args: tuple[Any, ...]) -> Any:
         """Call the twin, which takes the skeleton of `args` as text, and their tensors and symbolic sizes as lists."""

@@ -5,7 +5,8 @@ follows from the plan and the tensors' shapes, so once these have recurred it is
 a tape pins no memory and takes new tensors on every call.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -63,6 +64,16 @@ def abandon() -> None:
     """Say that the running function does more than a tape can repeat."""
     if thread_state.recorder is not None:
         thread_state.recorder.abandoned = True
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For work that the running function does once, on tensors of its own, and that no repeat needs."""
+    recorder, thread_state.recorder = thread_state.recorder, None
+    try:
+        yield
+    finally:
+        thread_state.recorder = recorder
 
 
 def call_out(function: Callable[..., None], *arguments: object) -> None:
