@@ -108,12 +108,16 @@ def block_scaled(sm):
     with compiling(sm) as built:
         compile_ = launch.Launch.__call__
 
-        def gemms_only(self, *args):
-            return compile_(self, *args) if "gemm" in self.kernel.__name__ else None
+        def only(word):
+            """Launches of the kernels with this in their name compile, and the others do nothing."""
+            return mock.patch.object(
+                launch.Launch, "__call__", lambda self, *args: word in self.kernel.__name__ and compile_(self, *args)
+            )
 
-        with mock.patch.object(launch.Launch, "__call__", gemms_only):
+        with only("gemm"):
             for name in NAMES:
                 walk(name)
+        with only("epilogue"):
             for activation in te.ops.ScaledSwiGLU(32), te.ops.ScaledClampedQGeGLU(1), te.ops.ScaledSReLU():
                 experts_step("mxfp8-hybrid", activation, 192, bias=True)
     assert {kernel.name for kernel in built} == {"scaled_gemm_kernel", "scaled_gemm_epilogue_kernel"}

@@ -15,11 +15,12 @@ from ottava import kernels
 from ottava.cli import check
 from ottava.common import dispatch
 from ottava.common.attention import FAR, Band, Problem
-from ottava.common.formats import E2M1, Scheme
-from ottava.kernels.operands import Request
+from ottava.common.formats import E2M1, E4M3, E5M2, Casts, Scheme
+from ottava.common.functions import ACTIVATIONS
+from ottava.kernels.operands import Epilogue, Request
 from ottava.kernels.runtime.device import hardware_by_device, hardware_of
 from ottava.pytorch.attention import backends, reference
-from ottava.pytorch.functional import cast, grouped_gemm
+from ottava.pytorch.functional import cast, epilogue, gemm, grouped_gemm
 from ottava.pytorch.runtime import internals, trial
 
 pytest.importorskip("triton")
@@ -142,6 +143,42 @@ def test_on_a_new_gpu_a_backend_that_raises_and_one_that_is_wrong_give_way(new_g
         assert "not cublaslt: raised RuntimeError" in str(report) and "not scaled: was off by" in str(report)
         assert len(calls) == 1  # the second process reads the verdict
         afresh()
+
+
+def test_a_gemm_that_loses_nan_fails(afresh):
+    def finite(*args):
+        return grouped_gemm.in_fp32(*args).nan_to_num()
+
+    problem = grouped_gemm.Problem(*(Scheme(e, (1, 32), "e8m0") for e in (E5M2, E4M3)), torch.bfloat16, True, False)
+    kinds = dispatch.Backend("right", grouped_gemm.in_fp32), dispatch.Backend("wrong", finite)
+    for attempt, kind in (gemm._attempt, None), (grouped_gemm._attempt, "wgrad"):
+        right, wrong = trial.on_trial(f"{kind} GEMM", attempt, *kinds)
+        assert right.fails(problem._replace(gemm=kind), UNPROVEN) is None
+        with pytest.warns(UserWarning, match="wrong"):
+            assert wrong.fails(problem._replace(gemm=kind), UNPROVEN).startswith("was off by inf")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gradient", [False, True])
+def test_the_scaled_epilogue_passes_its_trial_or_gives_way(new_gpu, afresh, monkeypatch, tmp_path, gradient):
+    weight, scheme = Scheme(E4M3, (1, 32), "e8m0"), Scheme(E5M2 if gradient else E4M3, (1, 32), "e8m0")
+    product = grouped_gemm.Problem(scheme, weight, torch.bfloat16, True, False, "dgrad" if gradient else "fprop")
+    work = Epilogue(ACTIVATIONS["swiglu"], gradient, Request(scheme, scheme, swizzled=True, factor_grad=gradient))
+    problem = epilogue._Problem(product, work, Casts(), 256, aligned=True, whole_slabs=True, steered=False)
+
+    def chosen():
+        with ottava.force(grouped_gemm="reference", grouped_cast="reference"):
+            return epilogue._grouped.dispatcher.choose(problem, hardware_of(new_gpu)).name
+
+    def ignores_factors(product, out, fused, right=kernels.gemm.scaled_epilogue.gemm):
+        right(product, out, fused._replace(factors=None))
+
+    assert chosen() == "scaled"
+    afresh()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
+    monkeypatch.setattr(kernels.gemm.scaled_epilogue, "gemm", ignores_factors)
+    with pytest.warns(UserWarning, match="scaled GEMM with an epilogue"):
+        assert chosen() == "apart"
 
 
 def test_a_verdict_that_cannot_be_kept_or_read_is_found_again(afresh, monkeypatch, tmp_path):

@@ -112,15 +112,20 @@ def _router_histogram(
     noise: Noise, logits: Tensor, bias: Tensor, mask: Tensor, bounds: Tensor, counts: Tensor, routing: Routing
 ) -> Args:
     """Few bins, so that no rounding moves a token into the next."""
-    bounds, counts = bounds.new_tensor([-1, 4]), counts.new_zeros(len(counts), 3)
-    return _like(noise, logits, ROWS), _like(noise, bias), _mask(noise, logits, routing), bounds, counts, routing
+    logits = _like(noise, logits, ROWS)
+    bounds, counts = (
+        logits.new_tensor([-1, 4], dtype=bounds.dtype),
+        _below(noise, 9, len(counts), 3, dtype=counts.dtype),
+    )
+    return logits, _like(noise, bias), _mask(noise, logits, routing), bounds, counts, routing
 
 
 def _route_map(noise: Noise, given: Tensor) -> tuple[Tensor, int]:
     """One with as many slots as `given`, of which a token takes up to 8; and how many rows its routes lead to."""
     slots = given.shape[1] // 2
-    most, index = min(slots, 8), torch.arange(slots, device=given.device)
+    most = min(slots, 8)
     counts = most - _below(noise, 2, ROWS, 1, dtype=torch.int64)
+    index = torch.arange(slots, device=counts.device)
     rows = _shuffled(noise, ROWS, most)[:, index % most].where(index < counts, -1)
     return torch.cat((rows, noise(ROWS, slots, dtype=F32).argsort(1), counts), 1).int(), ROWS * most
 
@@ -182,7 +187,7 @@ def _cross_entropy_grad(noise: Noise, given: LogitGrad, into: Tensor) -> Args:
 
 @case_of("rescale")
 def _rescale(noise: Noise, values: Tensor, factor: Tensor) -> Args:
-    return noise(ROWS, 1003, dtype=values.dtype), torch.full_like(factor, 3)
+    return noise(ROWS, 1003, dtype=values.dtype), _like(noise, factor).fill_(3)
 
 
 # Scales and codes

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend, BackendError, Objection, forced_backend
-from ottava.common.formats import TENSOR, Scheme
+from ottava.common.formats import E5M2, TENSOR, Scheme
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Quantized, Request, Span, form_of
@@ -244,8 +244,8 @@ def sample(problem: Problem, noise: Noise) -> Product:
 
 def spread_of_nan(run: Run, product: Product) -> Iterator[tuple[Tensor, Tensor]]:
     """For a trial, where a NaN among the E5M2 codes of `product.a` ends up. Loss scaling relies on it."""
-    if isinstance(product.a, Quantized) and product.a.data.dtype == torch.float8_e5m2:
-        product.a.data.view(torch.uint8).view(-1)[5] = 0x7F
+    if isinstance(product.a, Quantized) and product.a.scheme.element == E5M2:
+        product.a.data.view(torch.uint8).view(-1)[4:6] = 0xFF  # NaN as codes, and as BF16 if they are decoded
         yield run(product, None, False).isnan(), in_fp32(product, None, False).isnan()
 
 
