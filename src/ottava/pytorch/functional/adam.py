@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -132,7 +132,7 @@ def _attempt(run: Run, problem: Kind, noise: Noise) -> Iterator[tuple[Tensor, Te
     zero = noise(1, dtype=torch.float32).zero_()
     plain = Step(0.5, (0.9, 0.99), 1e-8, number=2, decoupled=True, bias_correction=True, weight_decay=0.5)
     for step in plain, plain._replace(unscale=zero + 0.5, skip=zero, masters_follow=True, stores_grads=True):
-        options = {"masters_follow": step.masters_follow, "stores_grads": step.stores_grads}
+        options: dict[str, Any] = {"masters_follow": step.masters_follow, "stores_grads": step.stores_grads}
         args = columns, step.rule(), step.rates(zero.device), step.skip
         pairs = side_by_side(partial(run, **options), partial(_reference, **options), args)
         yield from (pair for pair in pairs if pair[1].is_floating_point())  # a remainder differs with any rounding

@@ -97,9 +97,10 @@ def _settings(value: Any) -> Any:
     """What a verdict holds for, of a call's arguments: dtypes and options, but no number that may count tokens."""
     if isinstance(value, Tensor):
         return value.dtype
-    if tree.may_hold_leaves(type(value)):
+    kind: type = type(value)
+    if tree.may_hold_leaves(kind):
         return tuple(map(_settings, value))
-    return None if type(value) is int else value
+    return None if kind is int else value
 
 
 def _fails(trial: _Trial, hardware: Hardware) -> str | None:
