@@ -53,10 +53,9 @@ def check(device, activation, gradient, request, gemm, width, sizes, factors=Tru
     source = epilogue.ActivatedProduct(product, activation, factor if factors else None, stored if gradient else None)
 
     def results(backend):
-        amax = torch.zeros(experts, device=device)
         with ottava.force(grouped_epilogue=backend, grouped_gemm="scaled"):
-            made = epilogue.finish(source, request._replace(factor_grad=gradient), ScaleInputs(stride=1), amax)
-        values = values_of(made.result._replace(factor_grad=None)) + [amax] + [made.preactivation] * (not gradient)
+            made = epilogue.finish(source, request._replace(factor_grad=gradient), ScaleInputs(), None)
+        values = values_of(made.result._replace(factor_grad=None)) + [made.preactivation] * (not gradient)
         return dict(enumerate(values)), made.result.factor_grad
 
     (got, got_factors), (want, want_factors) = results("scaled"), results("apart")

@@ -21,7 +21,7 @@ from ottava.kernels import spans
 from ottava.kernels.gemm import scaled
 from ottava.kernels.gemm.scaled import Kind, Lines, Views, apart
 from ottava.kernels.operands import Epilogue, Fused, Product, Quantized
-from ottava.kernels.quantize import codec, grouped_cast, sources, tile_cast
+from ottava.kernels.quantize import grouped_cast, sources
 from ottava.kernels.quantize.tiling import Place, transposed
 from ottava.kernels.runtime import views
 from ottava.kernels.runtime.device import hardware_of
@@ -49,7 +49,6 @@ class _Targets(NamedTuple):
     rowwise: tl.tuple  # from `grouped_cast.pointers`
     columnwise: tl.tuple
     plain: tl.tuple  # the members of a `Strided`
-    amax: tl.tensor  # points to this group's
 
 
 @triton.jit
@@ -79,8 +78,6 @@ def _emit(
     x = (x * rows.factor[:, None]).to(DTYPE).to(tl.float32)
     if REQUEST.plain:
         scaled.store(x, targets.plain, rows.index, left + tl.arange(0, x.shape[1]), rows.inside[:, None], False)
-    if targets.amax.dtype.is_ptr():
-        codec.raise_amax(targets.amax, tile_cast.peak_of(x))
     place = Place(tl.full((), 0, tl.int32), left, tl.full((), SLAB, tl.int32), left + x.shape[1])
     if ROWWISE is not None:
         grouped_cast.cast_slab(x, targets.rowwise, 0, place, rows.slab, 0, 0, DTYPE, ROWWISE, REQUEST)
@@ -153,7 +150,7 @@ def _differentiate(
     return share
 
 
-@triton.jit(do_not_specialize=["experts", "M", "K", "slot", "slot_stride"])
+@triton.jit(do_not_specialize=["experts", "M", "K"])
 def scaled_gemm_epilogue_kernel(
     a: tl.tuple,
     b: tl.tuple,
@@ -167,20 +164,16 @@ def scaled_gemm_epilogue_kernel(
     factors: tl.tensor,
     factor_grad_parts: tl.tensor,
     outputs: tl.tuple,
-    amax: tl.tensor,
-    slot: tl.tensor,
-    slot_stride: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
     """The product is `[M, N]`, over all groups. `preactivation` is written in forward, and read in backward.
 
-    `outputs` holds the first three members of `_Targets`, and `factor_grad_parts` is `[N / 128, M]`.
+    `outputs` holds the members of `_Targets`, and `factor_grad_parts` is `[N / 128, M]`.
     """
     FUNCTION: tl.constexpr = EPILOGUE.activation
-    a, b, stored = Views(*a), Views(*b), Strided(*preactivation)
-    rowwise, columnwise, plain = outputs
+    a, b, stored, targets = Views(*a), Views(*b), Strided(*preactivation), _Targets(*outputs)
     span, m, n = spans.of_tile(table, tl.program_id(0), experts, 0, tl.cdiv(N, SLAB), False)
     if m * SLAB >= span.size:  # a tile of a spare slab
         return
@@ -200,8 +193,6 @@ def scaled_gemm_epilogue_kernel(
     tile = tile.to(stored.base.dtype.element_ty)
     factor = tl.full((SLAB,), 1.0, tl.float32) if factors is None else tl.load(factors + row, live, 0.0).to(tl.float32)
     rows = _Rows(span.first_slab + m, row, down.live, live, factor)
-    slot += tl.minimum(span.group, experts - 1) * slot_stride  # the tail has none
-    targets = _Targets(rowwise, columnwise, plain, tl.zeros_like(slot) if amax is None else amax + slot)
     if EPILOGUE.gradient:
         quarters, share = _quarters(tile), tl.zeros((SLAB,), tl.float32)
         for quarter in tl.static_range(4):
@@ -221,7 +212,8 @@ def _launch(a: Kind, b: Kind, epilogue: Epilogue, capability: int) -> Launch:
     # Four warps read whole rows from SM100's tensor memory, so each gate is in the same thread as its value.
     # Any other epilogue would spill with so few.
     warps = 4 if pairs and 100 <= capability < 120 else 8
-    return Launch(scaled_gemm_epilogue_kernel, A=a, B=b, EPILOGUE=epilogue, num_warps=warps, num_stages=3)
+    options = {"num_warps": warps, "num_stages": 3, "maxnreg": 255}  # left to itself, ptxas may spill to stay at 128
+    return Launch(scaled_gemm_epilogue_kernel, A=a, B=b, EPILOGUE=epilogue, **options)
 
 
 def gemm(product: Product, preactivation: Tensor, fused: Fused) -> None:
@@ -236,5 +228,5 @@ def gemm(product: Product, preactivation: Tensor, fused: Fused) -> None:
     launch(
         preactivation.device, (groups.slabs * ceil_div(n, SLAB.value),),
         scaled.operand(a), scaled.operand(b), strided(preactivation), product.bias, *groups, n, k,
-        fused.factors, fused.factor_grad_parts, outputs, fused.amax, fused.scale_inputs.slot, fused.scale_inputs.stride,
+        fused.factors, fused.factor_grad_parts, outputs,
     )  # fmt: skip

@@ -101,6 +101,7 @@ class _Problem(NamedTuple):
     aligned: bool
     whole_slabs: bool  # the rows lie in slabs, or are a multiple of them
     steered: bool  # one of the ops that this one stands for is forced
+    records: bool = False  # an amax is raised, for delayed scaling
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -129,6 +130,7 @@ def _problem(args: _Args, amax: Tensor | None, into: Finished | None) -> tuple[_
         and (factors is None or factors.is_contiguous()),
         whole_slabs=product.groups is not None or (rows > 0 and rows % SLAB == 0),
         steered=is_forced("grouped_gemm", "grouped_cast", "grouped_amax"),
+        records=amax is not None,
     ), device
 
 
@@ -263,7 +265,8 @@ def _scaled_declines(problem: _Problem, hardware: Hardware) -> str | None:
     if reason := grouped_gemm.SCALED.declines(problem.gemm, hardware):
         return reason
     activation, _, request = problem.epilogue
-    if problem.measured != Casts() or any(s.rule != "e8m0" for s in (*problem.schemes, *request.schemes)):
+    takes_amax = problem.records or problem.measured != Casts()
+    if takes_amax or any(scheme.rule != "e8m0" for scheme in (*problem.schemes, *request.schemes)):
         return "reads and writes MX formats only"
     if any(scheme.stochastic or scheme.hadamard is not None for scheme in request.schemes):
         return "has no stochastic rounding or Hadamard transform"
