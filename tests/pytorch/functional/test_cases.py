@@ -162,7 +162,7 @@ def test_each_case_tells_right_from_wrong(calls, afresh):
 
         return run
 
-    assert len(calls) >= 24
+    assert set(trial.cases) - {dispatcher.op for dispatcher in calls} <= {"router_weights", "router_histogram"}
     for dispatcher, problems in calls.items():
         reference = dispatcher.backends[-1]
         for index, (problem, args) in enumerate(problems.items()):
