@@ -75,6 +75,12 @@ def test_same_bits_as_apart(device, gradient):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("gradient", [False, True])
+def test_an_ungated_activation_that_ends_inside_a_tile(device, gradient):
+    check(device, ACTIVATIONS["srelu"], gradient, both(MXFP8, plain=True), "fprop", 192, [3, 0, 130])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16))
 def test_any_activation_layout_and_request(device, seed):
     pick = random.Random(seed).choice

@@ -4,7 +4,7 @@ One program computes one 128x128 tile of the product, and rounds it as if it had
 out in pieces, which are 128 rows high and hold whole MX blocks both ways. Each is cast as in `grouped_cast`.
 
 - Forward, the tile is the activation's input, which is stored for backward. If the activation is gated, the tile takes
-  64 gates and their 64 values, however far apart they lie, and gives one piece. Otherwise each half gives one.
+  64 gates and their 64 values, however far apart they lie, and gives one piece. Otherwise each quarter does.
 - Backward, the tile is the gradient of the activation's output, and is never stored. Each quarter meets the stored
   input, and gives a piece of that input's gradient: one for the gates and one for the values, unless those alternate.
 """
@@ -99,11 +99,11 @@ def _activate(
         value, _slope, _u_slope = sources.gated(a.to(tl.float32), u.to(tl.float32), FUNCTION)
         _emit(value, left, rows, targets, tile.dtype, REQUEST)
     else:
-        halves = apart(tile, HALF)
-        for half in tl.static_range(2):
-            if left + half * HALF < N:
-                value, _slope = sources.ungated(halves[half].to(tl.float32), FUNCTION)
-                _emit(value, left + half * HALF, rows, targets, tile.dtype, REQUEST)
+        quarters = _quarters(tile)
+        for quarter in tl.static_range(4):
+            if left + quarter * QUARTER < N:
+                value, _slope = sources.ungated(quarters[quarter].to(tl.float32), FUNCTION)
+                _emit(value, left + quarter * QUARTER, rows, targets, tile.dtype, REQUEST)
 
 
 @triton.jit
