@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ottava import kernels
 from ottava.common.dispatch import Backend, BackendError, Objection, forced_backend
-from ottava.common.formats import TENSOR, Scheme
+from ottava.common.formats import E5M2, TENSOR, Scheme
 from ottava.common.hardware import Hardware
 from ottava.kernels.gemm import cublaslt
 from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Quantized, Request, Span, form_of
@@ -122,12 +122,16 @@ def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 def takes_codes(hardware: Hardware) -> bool:
     """Whether the grouped GEMM wants microscaled copies as codes with swizzled scales, and not decoded."""
-    return hardware.has_microscaling or forced_backend("grouped_gemm") == "scaled"
+    return hardware.has_scaled_dot or "scaled" in (forced_backend("grouped_gemm"), forced_backend("grouped_epilogue"))
+
+
+def check_codes(product: Product) -> None:
+    if any(isinstance(x, Quantized) and x.decoded for x in (product.a, product.b)):
+        raise BackendError("grouped_gemm: scaled takes codes, but these copies are decoded; force it in forward too")
 
 
 def _scaled(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    if any(isinstance(x, Quantized) and x.decoded for x in (product.a, product.b)):
-        raise BackendError("grouped_gemm: scaled takes codes, but these copies are decoded; force it in forward too")
+    check_codes(product)
     kernels.gemm.scaled.gemm(product, out := empty_product(product, into, accumulate), accumulate)
     return out
 
@@ -146,13 +150,13 @@ def _scaled_declines(problem: Problem, hardware: Hardware) -> str | None:
     a, b = problem.schemes
     if (a.element.bits, a.rule == "e4m3") != (b.element.bits, b.rule == "e4m3"):
         return f"has no kernel for {a} x {b}"
-    if a.rule == "e4m3" and not hardware.has_microscaling and hardware.triton < (3, 9):
+    if a.rule == "e4m3" and not hardware.has_scaled_dot and hardware.triton < (3, 9):
         return f"needs Triton 3.9 for NVFP4 on SM{hardware.capability}"
     return None
 
 
 def _scaled_yields(problem: Problem, hardware: Hardware) -> str | None:
-    return None if hardware.has_microscaling else f"would decode its tiles on SM{hardware.capability}"
+    return None if hardware.has_scaled_dot else f"would decode its tiles on SM{hardware.capability}"
 
 
 SCALED = Backend("scaled", _scaled, _scaled_declines, yields=_scaled_yields)  # serves the dense GEMM too
@@ -238,11 +242,19 @@ def sample(problem: Problem, noise: Noise) -> Product:
     return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm)
 
 
+def spread_of_nan(run: Run, product: Product) -> Iterator[tuple[Tensor, Tensor]]:
+    """For a trial, where a NaN among the E5M2 codes of `product.a` ends up. Loss scaling relies on it."""
+    if isinstance(product.a, Quantized) and product.a.scheme.element == E5M2:
+        product.a.data.view(torch.uint8).view(-1)[4:6] = 0xFF  # NaN as codes, and as BF16 if they are decoded
+        yield run(product, None, False).isnan(), in_fp32(product, None, False).isnan()
+
+
 def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor, Tensor]]:
     product = sample(problem, noise)
     want = in_fp32(product, None, False)
     for promote in (True, False):
         yield run(product._replace(promote=promote), None, False), want
+    yield from spread_of_nan(run, product)
 
 
 def takes_no_codes(problem: Problem, hardware: Hardware) -> str | None:
