@@ -172,7 +172,12 @@ def routing(sm, function):
     layer = te.MoE(64, 64, 8, 2, score_function=function, device="meta", params_dtype=torch.bfloat16)
     sum(result.sum() for result in layer(empty(100, 64).requires_grad_())).backward()
     te.moe_permute(empty(100, 64), empty(100, 8, dtype=torch.bool), 200)
-    return {"route", "route_grad", "count_routes", "place_routes", "compact", "spread", "combine"}
+    layer(empty(100, 64), chosen_experts=empty(100, 2, dtype=torch.int64))
+    balancing = empty(8, 100, dtype=torch.int32), empty(2, dtype=torch.float32), "fused_atomic"
+    options = 2, False, None, None, None, "sigmoid", empty(8), "bytemap", None
+    te.router.fused_topk_with_score_function(empty(100, 8), *options, *balancing)
+    routers = {"route", "route_grad", "route_weights", "route_histogram"}
+    return routers | {"count_routes", "place_routes", "compact", "spread", "combine"}
 
 
 def transposed(sm, name):

@@ -13,11 +13,11 @@ import ottava
 import ottava.pytorch as te
 from ottava import kernels
 from ottava.common import dispatch
-from ottava.common.functions import Heads, Norm
+from ottava.common.functions import Heads, Norm, Routing
 from ottava.common.recipe import Float8BlockScaling, Float8CurrentScaling
 from ottava.kernels.runtime.device import hardware_by_device, hardware_of, thread_state
 from ottava.pytorch.attention.heads import split_heads
-from ottava.pytorch.functional import norm
+from ottava.pytorch.functional import norm, router
 from ottava.pytorch.functional.merge import merge
 from ottava.pytorch.optimizers import FusedAdam
 from ottava.pytorch.runtime import op, tree, trial
@@ -63,6 +63,9 @@ def routing():
     backward(te.MoE(16, 16, 4, 2, params_dtype=BF16)(leaf(5, 16)))
     rows, routes = te.moe_permute(leaf(5, 16), torch.eye(5, 12, dtype=torch.bool), 5)
     backward(te.moe_unpermute(rows, routes, leaf(5, 12), (5, 16)))
+    logits, mask, how = leaf(5, 12), torch.eye(5, 12, dtype=torch.bool), Routing("sigmoid", 1, "none")
+    router.weigh(logits, mask, how)
+    router.count_margins(logits, torch.zeros(12), mask, torch.tensor([-1.0, 1.0]), torch.zeros(12, 8).int(), how)
 
 
 def losses():
@@ -150,19 +153,19 @@ def test_every_kernel_is_on_trial():
 
 def test_each_case_tells_right_from_wrong(calls, afresh):
     def spoiling(reference):
-        """It is wrong in the last tensor that it returns, or else in the first that it is given."""
+        """It is wrong in the last tensor that it returns, or else in the counts or the first tensor that it is given."""
 
         def run(*args):
             result = reference(*args)
             given = tree.flatten(args)[1]
             made = [x for x in tree.flatten(result)[1] if not any(x is y for y in given)]
-            target = made[-1] if made else given[0]
+            target = made[-1] if made else next((x for x in given if x.dtype == torch.int32), given[0])
             target.copy_(target.float() * 1.2 if target.is_floating_point() else target + 1)
             return result
 
         return run
 
-    assert set(trial.cases) - {dispatcher.op for dispatcher in calls} <= {"router_weights", "router_histogram"}
+    assert set(trial.cases) - {dispatcher.op for dispatcher in calls} == set()
     for dispatcher, problems in calls.items():
         reference = dispatcher.backends[-1]
         for index, (problem, args) in enumerate(problems.items()):

@@ -36,6 +36,8 @@ class DotProductAttention(Configured, Initialized):
     softmax_offset: Tensor | None
     cp_group: Any
     cp_comm_type: str
+    _balancing = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP
+    _ignored_keys = ("fused_attention._extra_state",)  # as Transformer Engine 1.6 and 1.7 wrote it
     _ignores_full_masks = False  # under causal types, as Megatron-Core expects of the stand-in
 
     def __init__(
@@ -112,10 +114,12 @@ class DotProductAttention(Configured, Initialized):
         cp_comm_type: str = "p2p",
         load_balancing_strategy: CPLoadBalancingStrategy = CPLoadBalancingStrategy.DUAL_CHUNK_SWAP,
     ) -> None:
-        """Each rank of `cp_group` then passes its share of the tokens, as `shard_tokens` cuts it. None turns it off."""
-        if load_balancing_strategy is not CPLoadBalancingStrategy.DUAL_CHUNK_SWAP:
-            raise NotImplementedError(f"{load_balancing_strategy} is not implemented; use DUAL_CHUNK_SWAP")
-        self._context = context.context_of(cp_group, cp_comm_type, *self._heads)
+        """Each rank of `cp_group` then passes its share of the tokens. None turns it off.
+
+        `shard_tokens` cuts that share. Under `NO_LOAD_BALANCE` it is one of the equal pieces of the packed batch.
+        """
+        self._context = context.context_of(cp_group, cp_comm_type, *self._heads, load_balancing_strategy)
+        self._balancing = load_balancing_strategy
         vars(self).update(cp_group=cp_group, cp_comm_type=cp_comm_type)  # together, since one may not fit the other
         self.cp_global_ranks, self.cp_stream = cp_global_ranks, cp_stream
 
@@ -123,7 +127,7 @@ class DotProductAttention(Configured, Initialized):
         if name == "tp_group":
             self.set_tensor_parallel_group(self.tp_group)
         elif name in ("cp_group", "cp_comm_type"):
-            self._context = context.context_of(self.cp_group, self.cp_comm_type, *self._heads)
+            self._context = context.context_of(self.cp_group, self.cp_comm_type, *self._heads, self._balancing)
         else:
             super()._rebuild(name)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ottava.pytorch.attention import rope
 from ottava.pytorch.attention.arguments import Heads
+from ottava.pytorch.attention.context_parallel import contiguous
 from ottava.pytorch.attention.dot_product import DotProductAttention
 from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.masks import Mask
@@ -179,10 +180,12 @@ class MultiheadAttention(Configured, Loadable):
         freqs = rotary_pos_emb if isinstance(rotary_pos_emb, (tuple, list)) else (rotary_pos_emb, rotary_pos_emb)
         if len(freqs) != 2:
             raise ValueError(f"rotary_pos_emb has {len(freqs)} entries; pass one table, or the queries' and the keys'")
-        place = self._place(cu_seqlens_q, cu_seqlens_q_padded)
+        place = self._place(projected, cu_seqlens_q, cu_seqlens_q_padded)
         if inference_params is not None:
             place = self._after_cache(inference_params)
-        key_place = place if self.attention_type == "self" else self._place(cu_seqlens_kv, cu_seqlens_kv_padded)
+        key_place = place
+        if self.attention_type == "cross" and encoder_output is not None:
+            key_place = self._place(encoder_output, cu_seqlens_kv, cu_seqlens_kv_padded)
         q, k, v = self._heads(projected, encoder_output, freqs, place, key_place, is_first_microbatch)
         attended = self.core_attention(
             q, k, v, attention_mask, None, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
@@ -201,10 +204,11 @@ class MultiheadAttention(Configured, Loadable):
     def set_context_parallel_group(self, *args: Any, **kwargs: Any) -> None:
         self.core_attention.set_context_parallel_group(*args, **kwargs)
 
-    def _place(self, bounds: Tensor | None, padded: Tensor | None) -> rope.Place:
+    def _place(self, x: Tensor, bounds: Tensor | None, padded: Tensor | None) -> rope.Place:
         context = self.core_attention._context
         size, rank = (1, 0) if context is None else (context.size, context.rank)
-        return rope.Place(None, bounds, size, rank) if padded is None else rope.Place(None, padded, size, rank, bounds)
+        place = rope.Place(None, bounds, size, rank) if padded is None else rope.Place(None, padded, size, rank, bounds)
+        return contiguous.place(place, len(x)) if context is not None and context.contiguous else place
 
     def _after_cache(self, cache: InferenceParams) -> rope.Place:
         if self.attention_type == "cross":

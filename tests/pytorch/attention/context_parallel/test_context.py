@@ -371,7 +371,6 @@ def refusals():
     layer = functools.partial(te.DotProductAttention, 4, 8, cp_group=world)
     packed = layer(qkv_format="thd", attn_mask_type="padding")
     bounds, even = torch.tensor([0, 14], device=DEVICE), x[:6]
-    contiguous = None, None, "all_gather", te.CPLoadBalancingStrategy.NO_LOAD_BALANCE
     bias = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": x.new_zeros(1)}
     with mock.patch.object(collectives, "_started", side_effect=AssertionError("a collective started")):
         for call, kind, message in [
@@ -381,7 +380,6 @@ def refusals():
             (lambda: layer(num_gqa_groups=1, cp_comm_type="a2a"), ValueError, "4 query and 1 key heads to 2 ranks"),
             (lambda: layer(cp_comm_type="a2a+p2p"), ValueError, r"needs \[a2a_group, p2p_group\]"),
             (lambda: layer(cp_comm_type="ring"), ValueError, "cp_comm_type='ring' is unknown"),
-            (lambda: layer().set_context_parallel_group(world, *contiguous), NotImplementedError, "DUAL_CHUNK_SWAP"),
             (lambda: layer(cp_group=2), TypeError, "cp_group is a int"),
             (lambda: layer(cp_comm_type="a2a")(even, even, even, **bias), NotImplementedError, "use dense input"),
             (lambda: layer()(even, even, even, score_mod=lambda s, *_: s), NotImplementedError, "score_mod"),
