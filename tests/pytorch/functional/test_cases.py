@@ -153,7 +153,7 @@ def test_every_kernel_is_on_trial():
 
 def test_each_case_tells_right_from_wrong(calls, afresh):
     def spoiling(reference):
-        """It is wrong in the last tensor that it returns, or else in the counts or the first tensor that it is given."""
+        """Wrong in the last tensor that it returns, or else in the counts or the first tensor that it is given."""
 
         def run(*args):
             result = reference(*args)
