@@ -183,10 +183,9 @@ class MultiheadAttention(Configured, Loadable):
         place = self._place(projected, cu_seqlens_q, cu_seqlens_q_padded)
         if inference_params is not None:
             place = self._after_cache(inference_params)
-        key_place = place
-        if self.attention_type == "cross" and encoder_output is not None:
-            key_place = self._place(encoder_output, cu_seqlens_kv, cu_seqlens_kv_padded)
-        q, k, v = self._heads(projected, encoder_output, freqs, place, key_place, is_first_microbatch)
+        memory = self._projected_memory(encoder_output, is_first_microbatch)
+        key_place = place if memory is None else self._place(memory, cu_seqlens_kv, cu_seqlens_kv_padded)
+        q, k, v = self._heads(projected, memory, freqs, place, key_place)
         attended = self.core_attention(
             q, k, v, attention_mask, None, cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded,
             max_seqlen_q, max_seqlen_kv, attn_mask_type, window_size, bottom_right_diagonal, softcap,
@@ -205,6 +204,7 @@ class MultiheadAttention(Configured, Loadable):
         self.core_attention.set_context_parallel_group(*args, **kwargs)
 
     def _place(self, x: Tensor, bounds: Tensor | None, padded: Tensor | None) -> rope.Place:
+        """Where the tokens of `x` lie. It is a projection's output, so sequence parallelism has gathered it."""
         context = self.core_attention._context
         size, rank = (1, 0) if context is None else (context.size, context.rank)
         place = rope.Place(None, bounds, size, rank) if padded is None else rope.Place(None, padded, size, rank, bounds)
@@ -215,6 +215,16 @@ class MultiheadAttention(Configured, Loadable):
             raise ValueError("inference_params caches self attention only; leave it out for attention_type='cross'")
         return rope.Place(cache.get_seqlens_pre_step(), cache.cu_seqlens_q, bounds=cache.cu_seqlens_q)
 
+    def _projected_memory(self, encoder_output: Tensor | None, first: bool | None) -> Tensor | None:
+        """The keys and values of cross attention, side by side. Self attention has none."""
+        if self.attention_type == "self":
+            if encoder_output is not None:
+                raise ValueError("encoder_output is given, but this is self attention; use attention_type='cross'")
+            return None
+        if encoder_output is None:
+            raise ValueError("encoder_output is None, but cross attention needs it")
+        return self.key_value(encoder_output, first)
+
     def _heads(
         self,
         projected: Tensor,
@@ -222,24 +232,17 @@ class MultiheadAttention(Configured, Loadable):
         freqs: Sequence[Any],
         query_place: rope.Place,
         key_place: rope.Place,
-        first: bool | None,
     ) -> Heads:
         """The queries, keys and values, normalized and rotated. `freqs` is the queries' table and the keys'."""
         layout, interleaved = self.core_attention.qkv_format, self.rotary_pos_interleaved
         rotates_late = self.q_norm is not None and self.qk_norm_before_rope and any(f is not None for f in freqs)
         tables = (None, None, None) if rotates_late else (*freqs, None)
-        if self.attention_type == "self" and memory is not None:
-            raise ValueError("encoder_output is given, but this is self attention; use attention_type='cross'")
-        if self.attention_type == "self":
+        if memory is None:
             q, k, v = rope.unpack(projected, self._parts, tables, layout, interleaved, query_place)
-        elif memory is None:
-            raise ValueError("encoder_output is None, but cross attention needs it")
         else:
             (q_part, k_part, v_part), (q_table, *kv_tables) = self._parts, tables
             (q,) = rope.unpack(projected, (q_part,), (q_table,), layout, interleaved, query_place)
-            k, v = rope.unpack(
-                self.key_value(memory, first), (k_part, v_part), kv_tables, layout, interleaved, key_place
-            )
+            k, v = rope.unpack(memory, (k_part, v_part), kv_tables, layout, interleaved, key_place)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotates_late:

@@ -9,9 +9,11 @@ from support import attention
 from support.attention import BF16, Case
 from support.common import error
 from support.ranks import DEVICE, on_ranks
+from torch.distributed.device_mesh import init_device_mesh
 
 import ottava
 import ottava.pytorch as te
+from ottava.pytorch.parallel.collectives import gathered, ranks_of
 
 UNBALANCED = te.CPLoadBalancingStrategy.NO_LOAD_BALANCE
 PACKED = Case((7, 0, 40, 24, 1), layout="thd", mask="padding_causal", dims=(16, 16), dtype=torch.float32)
@@ -133,6 +135,28 @@ def with_rope(gap):
 @pytest.mark.parametrize("gap", [0, 4])
 def test_rope_counts_from_the_start_of_each_sequence(gap):
     on_ranks(3, with_rope, gap)
+
+
+def with_rope_on_gathered_memory():
+    """Two pieces, each cut in two by sequence parallelism."""
+    mesh = init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("cp", "tp"))
+    options = {"attention_dropout": 0, "attn_mask_type": "padding", "qkv_format": "thd", "attention_type": "cross"}
+    parallel = {"set_parallel_mode": True, "sequence_parallel": True, "tp_group": mesh.get_group("tp")}
+    layer = te.MultiheadAttention(32, 2, init_method=torch.nn.init.xavier_normal_, **options, **parallel)
+    bounds = torch.tensor([0, 5, 38, 40], dtype=torch.int32, device=DEVICE)
+    given = {"rotary_pos_emb": te.RotaryPositionEmbedding(16)(33), "cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
+    torch.manual_seed(0)
+    x, memory = torch.randn(2, 40, 32, device=DEVICE)
+    half = mesh.get_local_rank("tp")
+    want = layer(x.chunk(2)[half], encoder_output=memory.chunk(2)[half], **given)
+    want = gathered(want, ranks_of("tp", mesh.get_group("tp")))
+    layer.set_context_parallel_group(mesh.get_group("cp"), None, None, "all_gather", UNBALANCED)
+    assert error(layer(share(x), encoder_output=share(memory), **given), share(want)) < 1e-5
+
+
+@pytest.mark.slow
+def test_rope_counts_the_keys_that_sequence_parallelism_gathers():
+    on_ranks(4, with_rope_on_gathered_memory)
 
 
 def kept_weights():
