@@ -15,9 +15,10 @@ from ottava import kernels
 from ottava.common import dispatch
 from ottava.common.functions import Heads, Norm, Routing
 from ottava.common.recipe import Float8BlockScaling, Float8CurrentScaling
+from ottava.kernels.operands import Scoring
 from ottava.kernels.runtime.device import hardware_by_device, hardware_of, thread_state
 from ottava.pytorch.attention.heads import split_heads
-from ottava.pytorch.functional import norm, router
+from ottava.pytorch.functional import cross_entropy, norm, router
 from ottava.pytorch.functional.merge import merge
 from ottava.pytorch.optimizers import FusedAdam
 from ottava.pytorch.runtime import op, tree, trial
@@ -153,7 +154,7 @@ def test_every_kernel_is_on_trial():
 
 def test_each_case_tells_right_from_wrong(calls, afresh):
     def spoiling(reference):
-        """It is wrong in the last tensor that it returns, or else in the counts or the first tensor that it is given."""
+        """It is wrong in the last tensor that it returns, or else in the given counts or the first given tensor."""
 
         def run(*args):
             result = reference(*args)
@@ -176,6 +177,39 @@ def test_each_case_tells_right_from_wrong(calls, afresh):
             assert right.fails(("right", problem), NEW_GPU, args) is None, dispatcher.op
             with contextlib.nullcontext() if index else pytest.warns(UserWarning, match=f"triton {dispatcher.op} "):
                 assert wrong.fails(("wrong", problem), NEW_GPU, args).startswith("was off"), dispatcher.op
+
+
+def test_no_case_minds_or_moves_the_users_settings(calls, device, afresh):
+    """Meta stands for any default device that is not the call's."""
+    streams = [torch.get_rng_state, *[torch.cuda.get_rng_state] * (device.type == "cuda")]
+    before = [state() for state in streams]
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        stack.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        torch.set_default_dtype(torch.float64)
+        torch.use_deterministic_algorithms(True)
+        for setting in torch.inference_mode(), torch.autocast(device.type, BF16), torch.device("meta"):
+            stack.enter_context(setting)
+        for dispatcher, problems in calls.items():
+            reference = dispatcher.backends[-1]
+            kernel, _ = trial.on_cases(dispatcher.op, [dispatch.Backend("triton", reference.run), reference])
+            for problem, args in problems.items():
+                assert kernel.fails(problem, NEW_GPU, args) is None, dispatcher.op
+    assert all(torch.equal(state(), old) for state, old in zip(streams, before))
+
+
+def test_a_softcap_that_is_off_by_one_rounding_passes_at_any_vocabulary(device, afresh):
+    """A GPU's fast `tanh` may err the same way for every logit, and a row's sum adds all those errors up."""
+    reference = cross_entropy.summarize.dispatcher.backends[-1]
+
+    def rounded_up(logits, columns, scoring):
+        summary = reference.run(logits, columns, scoring)
+        summary[2] += logits.shape[1] * scoring.cap * torch.finfo(torch.float32).eps
+        return summary
+
+    kernel, _ = trial.on_cases("cross_entropy", [dispatch.Backend("triton", rounded_up), reference])
+    gemma = torch.empty(1, 262_144, dtype=BF16), torch.zeros(1, dtype=torch.int64), Scoring(cap=30.0)
+    assert kernel.fails("bfloat16", NEW_GPU, gemma) is None
 
 
 @pytest.mark.slow

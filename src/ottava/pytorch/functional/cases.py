@@ -22,6 +22,7 @@ from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime.trial import Args, Noise, case_of
 
 ROWS = 19
+LOGITS = 4096  # in a tile of the cross entropy's kernel
 F32 = torch.float32
 
 
@@ -170,8 +171,11 @@ def _groups(noise: Noise, given: Tensor, _rows: int) -> Args:
 
 @case_of("cross_entropy")
 def _cross_entropy(noise: Noise, logits: Tensor, columns: Tensor, scoring: Scoring) -> Args:
-    """Each row adds up to 10. A large sum would hide an error in the other two results."""
-    width = logits.shape[1]
+    """Each row adds up to 10. A large sum would hide an error in the other two results.
+
+    It has at most two whole tiles, and the real row's last. Over a whole vocabulary, a softcap's roundings add up.
+    """
+    width = min(logits.shape[1], 2 * LOGITS + logits.shape[1] % LOGITS)
     x = 4 * noise(ROWS, width, dtype=F32)
     x += (10 - x.sum(1, keepdim=True)) / width
     return x.to(logits.dtype), _below(noise, width, ROWS, dtype=columns.dtype), scoring
@@ -182,7 +186,7 @@ def _cross_entropy_grad(noise: Noise, given: LogitGrad, into: Tensor) -> Args:
     logits, columns, scoring = _cross_entropy(noise, given.x, given.columns, given.scoring)
     lse = sources.scored(logits, scoring)[0].logsumexp(1)
     source = LogitGrad(logits, columns, lse, _like(noise, given.grad, ROWS), noise(ROWS, dtype=F32), scoring)
-    return source, logits if into is given.x else _like(noise, into, ROWS)
+    return source, logits if into is given.x else _like(noise, into, *logits.shape)
 
 
 @case_of("rescale")
