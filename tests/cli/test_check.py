@@ -6,6 +6,7 @@ import torch
 from ottava import cli
 from ottava.cli import check
 from ottava.pytorch.functional import gemm
+from ottava.pytorch.runtime import trial
 
 pytest.importorskip("triton")
 
@@ -31,6 +32,19 @@ def test_check_shows_a_reason_with_its_brackets(capsys, monkeypatch):
 def test_the_kernels_beside_the_layers_pass_their_cases(kernel_device, name):
     findings = [finding for case in check.all_cases() if case.name.startswith(name) for finding in check.examine(case)]
     assert findings and not any(finding.failed or finding.declined for finding in findings)
+
+
+@pytest.mark.slow
+def test_check_fails_on_a_kernel_that_draws_other_dropout(kernel_device, monkeypatch):
+    from ottava.kernels.attention import forward
+
+    def reseeded(call, run=forward.forward):
+        return run(call._replace(terms=call.terms._replace(seed=call.terms.seed + 1)))
+
+    monkeypatch.setattr(forward, "forward", reseeded)
+    monkeypatch.setattr(trial, "_fails", lambda *_: None)  # a self-check would find it first, and keep that verdict
+    case = next(case for case in check.all_cases() if "dropout" in case.name)
+    assert [finding[:2] for finding in check.examine(case) if finding.failed] == [("attention", "triton")]
 
 
 def test_check_fails_on_a_backend_that_is_a_little_off(capsys, monkeypatch):

@@ -100,6 +100,11 @@ def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
     return Workload(te.DotProductAttention(4, dim, 2, **options), heads, keywords)
 
 
+def _scored_attention() -> Workload:
+    layer, heads, lengths = _attention(64, packed=True, attention_dropout=0.1)
+    return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
+
+
 def _loss() -> Workload:
     logits, target = 4 * noise(33, 10007), torch.randint(10007, (33,))
     target[::5] = -100
@@ -145,6 +150,7 @@ def all_cases() -> Iterator[Case]:
     for dim in (64, 128):
         yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))
     yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
+    yield Case("attention, with ALiBi and dropout", _passes(_scored_attention))
     yield Case("attention, rotary", _passes(_rotary_attention))
     yield Case("heads, normed", _passes(normed_heads, 2, 33))
     for name in RECIPES:

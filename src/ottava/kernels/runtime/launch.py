@@ -47,10 +47,12 @@ class Launch:
     After the first call for each signature, calls skip Triton's argument binding and go to the compiled kernel. The
     signature is Triton's own: dtypes, alignment, and which integers are 1 or multiples of 16.
 
-    A kernel must keep three rules:
+    A kernel must keep four rules:
 
     - Its constants are its last parameters.
     - Its tuple arguments hold no None; a missing member is 0.
+    - It unpacks on entry any tuple that holds both tuples and other values. Past a branch or in a loop, Triton 3.6
+      takes a 1 in the inner tuples for None.
     - It binds a constant's nested record, such as `REQUEST.rowwise`, to a `tl.constexpr` name before passing it on.
     """
 
