@@ -22,11 +22,17 @@ def check(name: str, buffer: Tensor, x: Tensor, columns: int, dtype: torch.dtype
         raise ValueError(f"{name} is {found}; pass a buffer that is {needed} and needs no gradient")
 
 
-@torch.compiler.disable(reason="a compiled graph cannot write to the caller's buffers")
 def run(layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None, sizes: Sizes) -> Any:
-    """`calls.run`, for `inputs` that have buffers. The output aliases `out`, and the input's gradient `dgrad_out`.
+    """`calls.run`, for grouped linears. The output aliases any `out`, and the input's gradient any `dgrad_out`."""
+    buffered = inputs.out is not None or inputs.dgrad_out is not None
+    return (_run_buffered if buffered else calls.run)(layers, chain, inputs, is_first_microbatch, sizes)
 
-    A grouped GEMM zeroes the tail. So it writes into the buffers itself only if sizes on the host show that there is
+
+@torch.compiler.disable(reason="a compiled graph cannot write to the caller's buffers")
+def _run_buffered(
+    layers: tuple[Layer, ...], chain: Chain, inputs: Inputs, is_first_microbatch: bool | None, sizes: Sizes
+) -> Any:
+    """A grouped GEMM zeroes the tail. So it writes into the buffers itself only if sizes on the host show that there is
     none. Otherwise the groups' rows are copied there, with no wait for the device.
     """
     x, experts = inputs.x, layers[0].state.experts

@@ -177,8 +177,7 @@ class GroupedLinear(ExpertLinears):
         chain, tensors = Chain((Stage(saves_input=self.save_original_input),)), self._stage_inputs()
         applied = without_biases(tensors) if self.return_bias else tensors
         inputs = Inputs(inp, (applied,), out=out, dgrad_out=dgrad_out)
-        run = calls.run if out is None and dgrad_out is None else buffers.run
-        y: Any = run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
+        y = buffers.run((self._layer(),), chain, inputs, is_first_microbatch, m_splits)
         if not self.return_bias:
             return y
         biases = [bias.to(y.dtype) for bias in tensors.biases or (y.new_empty(0),) * self.num_gemms]

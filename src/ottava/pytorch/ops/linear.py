@@ -42,12 +42,6 @@ def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
     return x if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
 
 
-def run_grouped(layers: tuple[calls.Layer, ...], chain: Chain, inputs: Inputs, sizes: Sizes) -> Any:
-    """The output of a chain of grouped linears, whose `inputs` may have the caller's buffers."""
-    run = calls.run if inputs.out is None and inputs.dgrad_out is None else buffers.run
-    return run(layers, chain, inputs, None, sizes)
-
-
 class BasicLinear(TransformerEngineBaseModule, BasicOperation):
     """`x @ weight.T`, in the weight's dtype."""
 
@@ -181,7 +175,7 @@ class GroupedLinear(ExpertLinears, BasicOperation):
         out = self._checked_buffer(OUTPUT_BUFFER_KEY, output, x)
         dgrad_out = self._checked_buffer(GRAD_INPUT_BUFFER_KEY, grad_input, x)
         inputs = Inputs(x, (tensors,), out=out, dgrad_out=dgrad_out)
-        y = run_grouped((self._layer(),), Chain(), inputs, split_sizes)
+        y = buffers.run((self._layer(),), Chain(), inputs, None, split_sizes)
         return self._with_scaled_bias(y, split_sizes, *scales, in_place=out is not None)
 
     def _checked_buffer(self, key: str, buffer: Tensor | None, x: Tensor) -> Tensor | None:

@@ -9,11 +9,12 @@ from torch import Tensor
 from ottava.common.functions import Norm
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
+from ottava.pytorch.module import buffers
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
 from ottava.pytorch.ops.activation import ActivationOperation, row_factors
 from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
-from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of, run_grouped
+from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of
 from ottava.pytorch.parallel.tensor import Split
 
 
@@ -99,7 +100,7 @@ def _expert_mlp(x: Tensor, first: Step, activation: Step, second: Step) -> Tenso
     )
     stages = StageInputs(up.weights, up.biases, factors=probs), second.op._unscaled_inputs()
     inputs = Inputs(x, stages, None, out, dgrad_out)
-    y = run_grouped((first.op._layer(), second.op._layer()), chain, inputs, first.extras[0])
+    y = buffers.run((first.op._layer(), second.op._layer()), chain, inputs, None, first.extras[0])
     return second.op._with_scaled_bias(y, *second.extras, in_place=out is not None)
 
 
