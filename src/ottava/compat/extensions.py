@@ -12,7 +12,9 @@ from ottava.pytorch import DType, QuantizedTensor
 from ottava.pytorch.constants import TE_DType
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.functional.norm import normalize
-from ottava.pytorch.runtime.checks import check_choice, check_eps, check_float
+from ottava.pytorch.runtime.checks import check_choice, check_eps, check_float, refuse_given
+
+_MISSING = "is not implemented in cpp_extensions; leave it out, or use a layer"
 
 
 class GemmResult(NamedTuple):
@@ -49,8 +51,10 @@ def general_gemm(
     It is summed in FP32 and rounded once, to `out_dtype`. `out` is overwritten, or with `accumulate` added to. The
     leading dimensions of an operand count as rows. `use_split_accumulator` is a hint, since it concerns FP8 alone.
     """
-    _refuse(quantization_params=quantization_params, gelu=gelu, gelu_in=gelu_in, extra_output=extra_output)
-    _refuse(ub=ub, ub_type=ub_type, bulk_overlap=bulk_overlap)
+    refuse_given(
+        _MISSING, quantization_params=quantization_params, gelu=gelu, gelu_in=gelu_in, extra_output=extra_output
+    )
+    refuse_given(_MISSING, ub=ub, ub_type=ub_type, bulk_overlap=bulk_overlap)
     if grad and bias is not None:
         raise NotImplementedError(
             "grad=True with a bias asks for the bias's gradient; pass bias=None, and sum B's rows"
@@ -100,19 +104,13 @@ def rmsnorm_fwd(
     zero_centered_gamma: bool,
 ) -> tuple[Tensor, None, Tensor]:
     """The RMSNorm of the last dimension, None for the means, and each row's `1 / rms`. `sm_margin` is a hint."""
-    _refuse(ln_out=ln_out, quantizer=quantizer)
+    refuse_given(_MISSING, ln_out=ln_out, quantizer=quantizer)
     x, gamma = _matrix("input", input), _matrix("weight", weight)
     if otype != TE_DType[x.dtype]:
         raise NotImplementedError(f"{otype=}, but the input is {x.dtype}; cast the input to the dtype of the result")
     _check_like("weight", weight, x.shape[1:], weight.dtype, x.device)
     normalized, out, _ = normalize(x, gamma[0], None, Norm(False, check_eps(eps), zero_centered_gamma), True, False)
     return out.view(input.shape), None, normalized.rstd
-
-
-def _refuse(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None and value is not False:
-            raise NotImplementedError(f"{name} is not implemented in cpp_extensions; leave it out, or use a layer")
 
 
 def _matrix(name: str, x: Tensor) -> Tensor:

@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ottava.pytorch.parallel.collectives import Ranks, ranks_of
 from ottava.pytorch.parallel.experts import Exchange, Room, eager_only, plan_exchange
-from ottava.pytorch.runtime.checks import check_float, check_sizes
+from ottava.pytorch.runtime.checks import check_float, check_sizes, refuse_given
 from ottava.pytorch.tensor.quantized import dequantized
 
 __all__ = ["EpBuffer", "EpConfig", "ep_bootstrap", "ep_combine", "ep_dispatch", "ep_finalize", "is_ep_bootstrapped"]
+
+_ZERO_COPY = "needs symmetric memory, which Ottava does not use; leave it out"
 
 
 class _Sized:
@@ -83,12 +85,6 @@ def _combine(exchange: Exchange, rows: Tensor) -> Tensor:
     return exchange.combine(rows)
 
 
-def _refuse_zero_copy(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None and value is not False:
-            raise NotImplementedError(f"{name} needs symmetric memory, which Ottava does not use; leave it out")
-
-
 @dataclass(frozen=True)
 class EpConfig(_Sized):
     """Rank r of `ep_group` holds the r-th run of `num_local_experts` experts. None is one rank on its own."""
@@ -108,7 +104,7 @@ class EpConfig(_Sized):
 
     def __post_init__(self) -> None:
         self._check_settings()
-        _refuse_zero_copy(zero_copy=self.zero_copy)
+        refuse_given(_ZERO_COPY, zero_copy=self.zero_copy)
         ranks_of("ep_group", self.ep_group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "EpConfig":
@@ -173,7 +169,7 @@ def ep_bootstrap(
 ) -> None:
     """Name the ranks of `ep_dispatch`, for this process. The sizes are hints, since each `EpBuffer` has its own."""
     global _group
-    _refuse_zero_copy(zero_copy=zero_copy)
+    refuse_given(_ZERO_COPY, zero_copy=zero_copy)
     check_sizes(num_experts=num_experts)
     if _group is not None:
         raise RuntimeError("ep_bootstrap has already been called; call ep_finalize() first")
@@ -201,7 +197,7 @@ def ep_dispatch(
     recv_topk_weights: None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This rank's rows by expert, the FP32 weight of each, and the int64 number of rows of each local expert."""
-    _refuse_zero_copy(recv_tokens=recv_tokens, recv_topk_weights=recv_topk_weights)
+    refuse_given(_ZERO_COPY, recv_tokens=recv_tokens, recv_topk_weights=recv_topk_weights)
     if _group is None:
         raise RuntimeError("ep_dispatch has no ranks; call ep_bootstrap first")
     if buffer.num_local_experts * _group.ranks.size != _group.num_experts:
@@ -225,7 +221,7 @@ def ep_combine(
 
     By default the result is padded with zeros to `max_tokens_per_rank` rows.
     """
-    _refuse_zero_copy(grad_out=grad_out)
+    refuse_given(_ZERO_COPY, grad_out=grad_out)
     if (exchange := buffer._exchange) is None:
         raise RuntimeError("this buffer holds no routing; pass the one of the matching ep_dispatch, once")
     tokens = len(exchange.leaving.by_token)

@@ -39,6 +39,13 @@ def either(name: str, value: Any, older_name: str, older_value: Any) -> Any:
     return older_value if value is None else value
 
 
+def refuse_given(reason: str, **arguments: object) -> None:
+    """Raise for the first of `arguments` that is neither None nor False. The message is its name, and then `reason`."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{name} {reason}")
+
+
 def check_eps(eps: float) -> float:
     if not (isinstance(eps, (int, float)) and eps >= 0):
         raise ValueError(f"eps={eps!r} must be a number of at least 0")
