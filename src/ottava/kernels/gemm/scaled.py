@@ -21,6 +21,7 @@ from ottava.kernels import spans
 from ottava.kernels.gemm import grouped
 from ottava.kernels.operands import Product, Quantized
 from ottava.kernels.quantize import codec
+from ottava.kernels.runtime import views
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, coded, strided
 from ottava.kernels.runtime.views import Strided
@@ -189,11 +190,11 @@ def store(
     x: tl.tensor, out: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr
 ) -> None:
     """Write the FP32 tile `x` to those rows and columns of `out`, or add it to them."""
-    base, row_stride, column_stride = out
-    target = base + row.to(tl.int64)[:, None] * row_stride + column.to(tl.int64)[None, :] * column_stride
+    result = Strided(*out)
+    target = views.pointers(result, row[:, None], column[None, :])
     if ACCUMULATE:
         x += tl.load(target, mask).to(tl.float32)
-    tl.store(target, x.to(base.dtype.element_ty), mask)
+    tl.store(target, x.to(result.base.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["experts", "M", "K"])
