@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -43,3 +44,19 @@ def kernel_device(device, monkeypatch):
 
         interpreter.install(monkeypatch)
     return device
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Ottava answers to `import transformer_engine`, for one test only."""
+    from ottava import compat
+    from ottava.common import recipe
+
+    for name in ("path", "meta_path"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    for kind in (recipe.DelayedScaling, recipe.Format, recipe._FormatHelper):
+        monkeypatch.setattr(kind, "__module__", kind.__module__)
+    compat.install()
+    yield
+    for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
+        del sys.modules[name]

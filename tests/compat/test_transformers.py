@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.checkpoints import SMALL
 from support.common import assert_identical, error
 from torch import nn
 
@@ -39,16 +40,6 @@ def test_a_converted_model_trains_and_loads_without_us(model, device, tmp_path):
     loaded, notes = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(notes.values())
     assert_identical(dict(loaded.to(device).state_dict()), dict(model.state_dict()))
-
-
-SMALL = {
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "vocab_size": 256,
-}
 
 
 def built(family, kind="AutoModelForCausalLM", **options):

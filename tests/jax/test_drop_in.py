@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +13,14 @@ from flax.training.train_state import TrainState
 from jax.ad_checkpoint import print_saved_residuals
 from support.for_jax import draw, error
 
-import ottava.compat
 from ottava.common import recipe
 
 KEY, OVERWRITTEN = np.uint32([0, 0]), "_overwrite_with_gradient"
 
 
 @pytest.fixture
-def te(monkeypatch):
-    """Installed for one test only."""
-    for name in ("path", "meta_path"):
-        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    for kind in (recipe.DelayedScaling, recipe.Format, recipe._FormatHelper):
-        monkeypatch.setattr(kind, "__module__", kind.__module__)
-    ottava.compat.install()
-    yield importlib.import_module("transformer_engine.jax")
-    for name in [name for name in sys.modules if name.startswith("transformer_engine")]:
-        del sys.modules[name]
+def te(stand_in):
+    return importlib.import_module("transformer_engine.jax")
 
 
 def test_train_state_overwrites_the_scales_of_a_wrapped_dot_general(te):
