@@ -19,7 +19,7 @@ def test_forward_and_backward(kernel_device, norm, shape, backend):
     gamma, beta = torch.randn(2, width, device=kernel_device)
     with ottava.force(norm=backend, norm_grad=backend):
         normalized, out, amax = normalize(x, gamma, beta if norm.centered else None, norm, True, True)
-        grads = norm_grads(normalized, grad)
+        grads = norm_grads(normalized, grad, None)
 
     x, gamma, beta = (t.double().requires_grad_() for t in (x, gamma, beta))
     want = (

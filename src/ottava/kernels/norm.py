@@ -64,6 +64,7 @@ def norm_kernel(
 def norm_grad_kernel(
     source: tl.tuple,
     grads: tl.tuple,
+    addends: tl.tuple,
     gamma: tl.tensor,
     means: tl.tensor,
     rstds: tl.tensor,
@@ -76,7 +77,11 @@ def norm_grad_kernel(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Writes `dx`, and `partials`, which is `[programs, 1 or 2, width]`: shares of `dgamma`, and of `dbeta`."""
+    """Writes `dx`, and `partials`, which is `[programs, 1 or 2, width]`: shares of `dgamma`, and of `dbeta`.
+
+    `addends` is None, or a matrix to add to `dx`.
+    """
+    DTYPE: tl.constexpr = dx.dtype.element_ty
     column = tl.arange(0, WIDTH)[None, :]
     weight = tl.load(gamma + column, column < width, other=0.0)
     dgamma, dbeta = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
@@ -95,7 +100,10 @@ def norm_grad_kernel(
         correction = x * (tl.sum(grad * x, 1, keep_dims=True) / width)
         if NORM.centered:
             correction += tl.sum(grad, 1, keep_dims=True) / width
-        tl.store(dx + row * width + column, ((grad - correction) * rstd).to(dx.dtype.element_ty), mask)
+        total = ((grad - correction) * rstd).to(DTYPE)
+        if addends is not None:
+            total = (total.to(tl.float32) + views.load(Strided(*addends), row, column, mask).to(tl.float32)).to(DTYPE)
+        tl.store(dx + row * width + column, total, mask)
     partials += tl.program_id(0).to(tl.int64) * (1 + NORM.centered) * width + column
     tl.store(partials, tl.sum(dgamma, 0, keep_dims=True), column < width)
     if NORM.centered:
@@ -158,12 +166,18 @@ def forward(into: Normalized, out: Tensor | None, amax: Tensor | None) -> None:
     launch(x.device, (ceil_div(rows, step),), strided(x), gamma, beta, mean, rstd, out, amax, rows, width)
 
 
-def backward(normalized: Normalized, grad: Tensor, dx: Tensor, dgamma: Tensor, dbeta: Tensor | None) -> None:
-    """Fill the gradients `dx`, `[rows, width]`, and `dgamma` and `dbeta`, `[width]`, given the output's `grad`."""
+def backward(
+    normalized: Normalized, grad: Tensor, addend: Tensor | None, dx: Tensor, dgamma: Tensor, dbeta: Tensor | None
+) -> None:
+    """Fill the gradients `dx`, `[rows, width]`, and `dgamma` and `dbeta`, `[width]`, given the output's `grad`.
+
+    Any `addend` is added to `dx`.
+    """
     x, gamma, _, mean, rstd, norm = normalized
     (rows, width), device, parameters = x.shape, x.device, 1 + norm.centered
     launch, step, per_processor = _backward_launch(norm, width)
     programs = min(ceil_div(rows, step), per_processor * hardware_of(device).processors)
     partials = torch.empty(max(programs, 1), parameters, width, dtype=torch.float32, device=device)
-    launch(device, (programs,), strided(x), strided(grad), gamma, mean, rstd, dx, partials, rows, width)
+    addends = None if addend is None else strided(addend)
+    launch(device, (programs,), strided(x), strided(grad), addends, gamma, mean, rstd, dx, partials, rows, width)
     _sum_partials(device, (ceil_div(width, 32), parameters), partials, dgamma, dbeta, programs, width)

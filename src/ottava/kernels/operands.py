@@ -16,6 +16,7 @@ from ottava.common.functions import Activation, Norm
 CODE_DTYPES = {E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2, E2M1: torch.float4_e2m1fn_x2}
 SCALE_DTYPES = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}
 SLAB = 128  # rows
+STRIP = 256  # outputs in a row of an activation, for which forward notes the steepest slope
 
 
 class Span(NamedTuple):
@@ -367,7 +368,7 @@ Gemm = Literal["fprop", "dgrad", "wgrad"]
 
 
 class Product(NamedTuple):
-    """`a @ b.T + bias`, accumulated in FP32 and rounded once to `dtype`.
+    """`a @ b.T + bias`, accumulated in FP32 and rounded once to `dtype`. Any `residual` is added to that.
 
     With `groups`, which are those of the tokens, each expert has a product of its own. In fprop and dgrad, each group
     of `a`'s rows meets its expert's part of `b`, and `bias` holds each expert's in turn. In wgrad the groups lie along
@@ -384,6 +385,7 @@ class Product(NamedTuple):
     groups: Groups | None = None
     gemm: Gemm = "fprop"
     rounds_twice: bool = False  # if it is added to a 16-bit matrix, it may be rounded to 16 bits before that too
+    residual: Tensor | None = None  # in the shape and the dtype of the result; without groups only
 
     @property
     def forms(self) -> tuple[Form, Form]:

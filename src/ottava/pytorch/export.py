@@ -109,7 +109,8 @@ def _activation(job: Cast, *recording: Any) -> CastResult:
 
 def _gemm(product: Product, *target: Any) -> Tensor:
     x, weight = (m.data if isinstance(m, Quantized) else m.float() for m in (product.a, product.b))
-    return F.linear(x, weight, None if product.bias is None else product.bias.float()).to(product.dtype)
+    y = F.linear(x, weight, None if product.bias is None else product.bias.float()).to(product.dtype)
+    return y if product.residual is None else product.residual + y
 
 
 def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, *wanted: bool) -> NormResult:
@@ -157,6 +158,7 @@ def _attention(call: Call) -> Result:
 
 
 _STAND_INS: dict[str, Callable[..., Any]] = {
+    "activation_amax": lambda *args: (None, None),
     "amax": lambda *args: ScaleInputs(),  # `_rounded` takes its own
     "attention": _attention,
     "attention_sinks": add_sinks_reference,

@@ -146,7 +146,7 @@ def as_stored(x: tl.tensor, dtype: tl.constexpr, PRODUCER: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load(matrix: Pitched, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_tile(matrix: Pitched, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """The FP32 tile `[len(row), len(column)]`, zero where `mask` is false."""
     pointers = matrix.base + row.to(tl.int64)[:, None] * matrix.pitch + column[None, :]
     return tl.load(pointers, mask, other=0.0).to(tl.float32)
@@ -156,7 +156,7 @@ def _load(matrix: Pitched, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -
 def _load_stacked(
     inputs: Inputs, row: tl.tensor, column: tl.tensor, mask: tl.tensor, OTHERS: tl.constexpr
 ) -> tl.tensor:
-    """`_load`, with each row from the tensor that holds it."""
+    """`load_tile`, with each row from the tensor that holds it."""
     row = row.to(tl.int64)[:, None]
     starts = inputs.x.base + row * inputs.x.pitch
     for index in tl.static_range(OTHERS):
@@ -244,27 +244,39 @@ def gated(a: tl.tensor, u: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
-def _activate(
+def activate(
+    x: Pitched, row: tl.tensor, column: tl.tensor, columns: tl.tensor, mask: tl.tensor, FUNCTION: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile of the activation of `x`, which has `columns` outputs, and its derivatives as `gated` gives them.
+
+    Without a gate the two derivatives are the same.
+    """
+    if FUNCTION.gated:
+        run = FUNCTION.interleave if FUNCTION.interleave else columns  # `x` alternates between runs of `a` and of `u`
+        gate = column // run * (2 * run) + column % run if FUNCTION.interleave else column
+        value, slope, u_slope = gated(load_tile(x, row, gate, mask), load_tile(x, row, gate + run, mask), FUNCTION)
+    else:
+        value, slope = ungated(load_tile(x, row, column, mask), FUNCTION)
+        u_slope = slope
+    return value, slope, u_slope
+
+
+@triton.jit
+def _activation_or_grad(
     inputs: Inputs, row: tl.tensor, column: tl.tensor, columns: tl.tensor, mask: tl.tensor, PRODUCER: tl.constexpr
 ) -> Produced:
     """`produce` for an activation, or for the gradient of its input."""
     FUNCTION: tl.constexpr = PRODUCER.function
     # An unpaired gated gradient works out both slopes for each of its columns, and keeps one.
     PICKS: tl.constexpr = PRODUCER.kind == "activation_grad" and FUNCTION.gated and not PRODUCER.paired
-    # The input alternates between `run` columns of `a` and as many of `u`.
-    run = FUNCTION.interleave if FUNCTION.interleave else columns // (1 + PICKS)
+    outputs = columns // (1 + PICKS)
     if PICKS:  # from a column of the activation's input to that of its output
+        run = FUNCTION.interleave if FUNCTION.interleave else outputs
         is_up = (column // run % 2 == 1)[None, :]
         column = column // (2 * run) * run + column % run
-    if FUNCTION.gated:
-        gate = column // run * (2 * run) + column % run if FUNCTION.interleave else column
-        a, u = _load(inputs.x, row, gate, mask), _load(inputs.x, row, gate + run, mask)
-        value, slope, u_slope = gated(a, u, FUNCTION)
-    else:
-        value, slope = ungated(_load(inputs.x, row, column, mask), FUNCTION)
-        u_slope = slope
+    value, slope, u_slope = activate(inputs.x, row, column, outputs, mask, FUNCTION)
     if PRODUCER.kind == "activation_grad":
-        grad = _load(inputs.grad, row, column, mask)
+        grad = load_tile(inputs.grad, row, column, mask)
         if PICKS:  # two columns share each value, and the factors' gradient must count it once
             slope, value = tl.where(is_up, u_slope, slope), tl.where(is_up, 0.0, value)
         produced = Produced((grad * slope, grad * u_slope), grad * value)
@@ -292,12 +304,12 @@ def produce_unzipped(
     PAIRS: tl.constexpr = WIDTH // 2 if GRADIENT else WIDTH
     first, pairs = left // (1 + GRADIENT), columns // (1 + GRADIENT)
     column, live = 2 * first + tl.arange(0, 2 * PAIRS), (row < rows)[:, None]
-    x = _load(inputs.x, row, column, live & (column < 2 * pairs)[None, :])
+    x = load_tile(inputs.x, row, column, live & (column < 2 * pairs)[None, :])
     a, u = tl.split(x.reshape(row.shape[0], PAIRS, 2))
     value, slope, u_slope = gated(a, u, FUNCTION)
     if GRADIENT:
         pair = first + tl.arange(0, PAIRS)
-        grad = _load(inputs.grad, row, pair, live & (pair < pairs)[None, :])
+        grad = load_tile(inputs.grad, row, pair, live & (pair < pairs)[None, :])
         zipped = tl.join(grad * slope, grad * u_slope).reshape(row.shape[0], WIDTH)
         produced = Produced((zipped, zipped), grad * value)
     else:
@@ -316,7 +328,7 @@ def _normalize(
     NORM: tl.constexpr,
 ) -> tl.tensor:
     """The FP32 tile `[len(row), len(column)]` of a norm whose row statistics are known, zero past the edges."""
-    x = _load(inputs.x, row, column, mask)
+    x = load_tile(inputs.x, row, column, mask)
     if NORM.centered:
         x -= tl.load(inputs.mean + row, row < rows, other=0.0)[:, None]
     x *= tl.load(inputs.rstd + row, row < rows, other=0.0)[:, None]
@@ -342,7 +354,7 @@ def _logit_grad(
 ) -> tl.tensor:
     """The FP32 tile `[len(row), len(column)]` of a `LogitGrad`, zero past the edges."""
     loss, inside = Loss(*inputs.loss), row < rows
-    z, slope = scored(_load(inputs.x, row, column, mask), loss.scale, CAP)
+    z, slope = scored(load_tile(inputs.x, row, column, mask), loss.scale, CAP)
     softmax = tl.exp(z - tl.load(loss.lse + row, inside, other=0.0)[:, None])
     is_target = column[None, :] == tl.load(loss.columns + row, inside, other=0).to(tl.int32)[:, None]
     grad = tl.load(loss.grad + row, inside, other=0.0)[:, None]
@@ -365,7 +377,7 @@ def produce(
         if PRODUCER.gathers:
             row = tl.load(inputs.picks + row, row < rows, other=0)
         OTHERS: tl.constexpr = PRODUCER.others
-        x = _load_stacked(inputs, row, column, mask, OTHERS) if OTHERS else _load(inputs.x, row, column, mask)
+        x = _load_stacked(inputs, row, column, mask, OTHERS) if OTHERS else load_tile(inputs.x, row, column, mask)
         produced = Produced((x, x), x)
     elif PRODUCER.kind == "norm":
         x = _normalize(inputs, row, column, rows, columns, mask, FUNCTION)
@@ -375,5 +387,5 @@ def produce(
         x = _logit_grad(inputs, row, column, rows, mask, CAP)
         produced = Produced((x, x), x)
     else:
-        produced = _activate(inputs, row, column, columns, mask, PRODUCER)
+        produced = _activation_or_grad(inputs, row, column, columns, mask, PRODUCER)
     return produced

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ottava.common.attention import Band
-from ottava.common.formats import Element
+from ottava.common.formats import Element, Scheme
 from ottava.common.functions import Norm, Routing
 from ottava.kernels.attention.records import Call, Side
-from ottava.kernels.operands import SLAB, LogitGrad, Normalized, Scoring
+from ottava.kernels.operands import SLAB, Activated, ActivationGrad, LogitGrad, Normalized, Scoring
 from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.functional.heads import Projection
@@ -50,9 +50,24 @@ def _norm(noise: Noise, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Nor
 
 
 @case_of("norm_grad")
-def _norm_grad(noise: Noise, given: Normalized, grad: Tensor) -> Args:
+def _norm_grad(noise: Noise, given: Normalized, grad: Tensor, addend: Tensor | None) -> Args:
     x, gamma, beta = _like(noise, given.x, ROWS) + 1, _like(noise, given.gamma), _like(noise, given.beta)
-    return sources.with_statistics(x, gamma, beta, given.norm), _like(noise, grad, ROWS)
+    return sources.with_statistics(x, gamma, beta, given.norm), _like(noise, grad, ROWS), _like(noise, addend, ROWS)
+
+
+# Activations
+
+
+@case_of("activation_amax")
+def _activation_amax(noise: Noise, given: Activated, scheme: Scheme) -> Args:
+    return Activated(_like(noise, given.x, ROWS), given.activation), scheme
+
+
+@case_of("activation_grad_amax")
+def _activation_grad_amax(noise: Noise, given: ActivationGrad, scheme: Scheme, slopes: Tensor) -> Args:
+    """No slope of such an input comes near 100."""
+    source = ActivationGrad(_like(noise, given.x, ROWS), _like(noise, given.grad, ROWS), given.activation)
+    return source, scheme, _like(noise, slopes, ROWS).fill_(100)
 
 
 # RoPE and heads

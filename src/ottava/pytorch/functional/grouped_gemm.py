@@ -45,6 +45,7 @@ class Problem(NamedTuple):
     n: int = 0  # output columns: always a feature count
     work: cublaslt.Work | None = None
     rounds_twice: bool = False
+    residual: bool = False
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -54,7 +55,7 @@ class Problem(NamedTuple):
         operands = " x ".join(str(kind) if isinstance(kind, Scheme) else short(kind) for kind in (self.a, self.b))
         if self.gemm is not None:
             return f"{self.gemm}, {operands} -> {short(self.dtype)}"
-        extras = " + bias" * (self.bias is not None) + ", accumulated" * self.accumulate
+        extras = " + bias" * (self.bias is not None) + " + residual" * self.residual + ", accumulated" * self.accumulate
         return f"{operands} -> {self.n} columns of {short(self.dtype)}{extras}"
 
 

@@ -68,31 +68,34 @@ normalize = Op(
 )
 
 
-def _empty_grads(normalized: Normalized, grad: Tensor) -> NormGrads:
+def _empty_grads(normalized: Normalized, grad: Tensor, addend: Tensor | None) -> NormGrads:
     x, gamma, beta = normalized.x, normalized.gamma, normalized.beta
     return NormGrads(x.new_empty(x.shape), torch.empty_like(gamma), None if beta is None else torch.empty_like(beta))
 
 
-def _grads_triton(normalized: Normalized, grad: Tensor, into: NormGrads) -> None:
-    kernels.norm.backward(normalized, grad, *into)
+def _grads_triton(normalized: Normalized, grad: Tensor, addend: Tensor | None, into: NormGrads) -> None:
+    kernels.norm.backward(normalized, grad, addend, *into)
 
 
-def _grads_reference(normalized: Normalized, grad: Tensor) -> NormGrads:
-    grads, x, grad = _empty_grads(normalized, grad), sources.standardized(normalized), grad.float().contiguous()
+def _grads_reference(normalized: Normalized, grad: Tensor, addend: Tensor | None) -> NormGrads:
+    grads, x, grad = _empty_grads(normalized, grad, addend), sources.standardized(normalized), grad.float().contiguous()
     weighted = grad * sources.multiplier(normalized.gamma, normalized.norm)
     correction = x * (weighted * x).mean(1, keepdim=True)
     if grads.beta is not None:
         correction += weighted.mean(1, keepdim=True)
         grads.beta.copy_(grad.sum(0))
     grads.x.copy_((weighted - correction) * normalized.rstd[:, None])
+    if addend is not None:
+        grads.x.add_(addend)
     grads.gamma.copy_((grad * x).sum(0))
     return grads
 
 
-# norm_grads(normalized, grad): the gradients of x, gamma and beta, given the output's, `[rows, columns]`
+# norm_grads(normalized, grad, addend): the gradients of x, gamma and beta, given the output's, `[rows, columns]`.
+# `addend` is None, or another gradient of x, which is added to the rounded first as autograd would add it.
 norm_grads = Op(
     "norm_grad",
-    lambda normalized, grad: (_Problem(normalized.norm.centered, grad.shape[1]), grad.device),
+    lambda normalized, grad, addend: (_Problem(normalized.norm.centered, grad.shape[1]), grad.device),
     _empty_grads,
     triton_or_reference(filling(_empty_grads, _grads_triton), _grads_reference, _declines),
 )

@@ -3,11 +3,13 @@
 The gradient of each activation is the source of a cast, which also sums the gradients of the bias and of the factors.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ottava.kernels.operands import Gathered, Grouped, Product, Source
+from ottava.kernels.operands import ActivationGrad, Gathered, Grouped, Product, ScaleInputs, Source
+from ottava.pytorch.functional.activation_amax import measure_gradient, sole_amax
 from ottava.pytorch.functional.cast import materialize
 from ottava.pytorch.functional.copies import (
     ColumnwiseCopy,
@@ -31,6 +33,7 @@ class OutputGrads(NamedTuple):
     output: Tensor
     norm: Tensor | None
     dgrad_out: Tensor | None  # where the gradient of the input goes
+    residual: Tensor | None = None  # the input's gradient by way of a residual, which the first stage's norm adds
 
 
 class StageGrads(NamedTuple):
@@ -48,8 +51,15 @@ class InputGrads(NamedTuple):
     stages: tuple[StageGrads, ...]
 
 
-def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[Extras, ...]) -> InputGrads:
+Free = Callable[[Tensor], None]
+
+
+def backward(
+    job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[Extras, ...], free: Free | None = None
+) -> InputGrads:
     """The gradients that `job` wants. `extras` has an entry for each stage, or none at all.
+
+    `free` is called with each of `saved.intermediates()` after its last use.
 
     Across ranks, wgrad's operands arrive during dgrad, and dgrad's result is reduced during wgrad.
     """
@@ -63,6 +73,7 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
         linear, saved_stage = linears[index], saved.stages[index]
         dy = _grad_copies(linear, saved_stage, grad)
         grad = None  # frees it, or the operands of the GEMM that gave it
+        _let_go(free, saved_stage.preactivation)
         dy_columnwise, x_columnwise = start_gather(dy.columnwise), start_gather(saved_stage.x)
         if saved_stage.weight is not None:
             defer = index > 0 and linears[index - 1].has_epilogue
@@ -71,12 +82,14 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
             grad = summed(grad, routes.by_token, None)  # before wgrad, which can then have the rows' memory
         reduced = linear.column_parallel.reduce(grad) if linear.column_parallel and isinstance(grad, Tensor) else None
         weights = None if saved_stage.x is None else _weight_grad(linear, saved_stage, dy_columnwise(), x_columnwise())
+        _let_go(free, saved_stage.x_data if index > 0 else None)
         grads[index] = StageGrads(weights, biases=dy.sums, factors=dy.factor_grad)
         grad = reduced() if reduced else grad
         del dy, dy_columnwise, x_columnwise, reduced
         if saved_stage.normalized is not None and isinstance(grad, Tensor):
             grad = grad if index > 0 or incoming.norm is None else grad + as_matrix(incoming.norm)
-            grad, gamma, beta = norm_grads(saved_stage.normalized, grad)
+            addend = None if index > 0 or incoming.residual is None else as_matrix(incoming.residual)
+            grad, gamma, beta = norm_grads(saved_stage.normalized, grad, addend)
             grads[index] = grads[index]._replace(gamma=gamma, beta=beta)
     if not isinstance(grad, Tensor):
         return InputGrads(None, tuple(grads))
@@ -84,6 +97,11 @@ def backward(job: Job, saved: SavedChain, incoming: OutputGrads, extras: tuple[E
         quantized = as_quantized(grad, job.plans[0].grad_input, linears[0].slot("grad_input"), saved.shape)
         return InputGrads(quantized, tuple(grads))
     return InputGrads(internals.unflatten_rows(grad, saved.shape), tuple(grads))
+
+
+def _let_go(free: Free | None, tensor: Tensor | None) -> None:
+    if free is not None and tensor is not None:
+        tape.call_out(free, tensor)
 
 
 def _grad_copies(
@@ -102,11 +120,15 @@ def _grad_copies(
     linear.show("grad_output", source)
     wanted, treatment, slot = linear.wanted, linear.plan.grad_output, linear.slot("grad_output")
     needs = Needs(rowwise=wanted.input, columnwise=wanted.weights, sums=wanted.biases, factor_grad=wanted.factors)
+    known = None
+    if isinstance(source, ActivationGrad) and saved_stage.slopes is not None:
+        amax = measure_gradient(source, sole_amax(treatment), saved_stage.slopes)
+        known = ScaleInputs(amax, amax)
     if split is not None and split.sequence:
         assert not isinstance(source, ActivatedProduct)
-        return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks).start()
+        return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known).start()
     agree = agreement(treatment, linear.spread.tokens, linear.spread.outputs)
-    return copies(source, treatment, needs, linear.dtype, slot, agree=agree)
+    return copies(source, treatment, needs, linear.dtype, slot, known, agree)
 
 
 def _dgrad(

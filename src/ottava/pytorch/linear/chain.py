@@ -32,6 +32,7 @@ class Chain(NamedTuple):
     quantized_output: bool = False
     quantized_grad: bool = False  # return the input's gradient as a `QuantizedTensor`
     combines: bool = False  # with `Inputs.routes`, the output is the sum of each token's rows, and not the rows
+    returns_input: bool = False  # `x` is a second output, for a residual. The first norm's kernel adds its gradient
     spreads: tuple[Spread, ...] = ()  # for each stage, if its tensors are this rank's parts of DTensors
 
     def spread_over(self, spreads: tuple[Spread, ...]) -> "Chain":
@@ -58,9 +59,10 @@ class Inputs(NamedTuple):
     out: Tensor | None = None  # the caller's buffer for the output, as a matrix
     dgrad_out: Tensor | None = None  # and for the gradient of `x`
     routes: Routes | None = None  # `x` is `[tokens, in]`, from which the first cast gathers the experts' rows
+    residual: Tensor | None = None  # is added to the output, by the last GEMM. `linear/residuals.py` sets it
 
     def differentiable(self) -> list[Tensor | None]:
-        """All that may get a gradient: `x`, then each stage's factors, gamma, beta, biases, weights.
+        """All but `residual` that may get a gradient: `x`, then each stage's factors, gamma, beta, biases, weights.
 
         Only this and its inverse, `by_stage`, know that order.
         """

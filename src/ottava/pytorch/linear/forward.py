@@ -12,6 +12,7 @@ from torch import Tensor
 from ottava.common.formats import E4M3, TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment, bias_dtype
 from ottava.kernels.operands import (
+    Activated,
     Gathered,
     Grouped,
     Groups,
@@ -23,6 +24,7 @@ from ottava.kernels.operands import (
     data_of,
     describe,
 )
+from ottava.pytorch.functional.activation_amax import measure_activation, sole_amax
 from ottava.pytorch.functional.cast import materialize, measure
 from ottava.pytorch.functional.copies import (
     Copies,
@@ -76,6 +78,9 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
             returned = chain.returns_norm and not saved
             normalized, source, known = _normalize(linear, tensors, materialize(source), returned)
             norm_output = materialize(source) if returned else norm_output
+        elif isinstance(source, Activated) and (scheme := _scheme_with_slopes(linears[len(saved) - 1], linear)):
+            amax, slopes = measure_activation(source, scheme)
+            known, saved[-1] = ScaleInputs(amax, amax), saved[-1]._replace(slopes=slopes)
         linear.show("input", source)
         made = _input_copies(linear, source, known)
         if made.preactivation is not None:  # the previous stage's GEMM ran inside this cast
@@ -83,7 +88,8 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
         del source  # frees that GEMM's operands
         weight = _weight_copies(linear, tensors.weights, job.sharded)
         last = linear is linears[-1] and linear.stage.activation is None
-        source, preactivation = _fprop(linear, tensors, made, weight, inputs.out if last else None)
+        out, residual = (inputs.out, inputs.residual) if last else (None, None)
+        source, preactivation = _fprop(linear, tensors, made, weight, out, residual)
         assert not isinstance(made.columnwise, InFlight)
         saved.append(
             SavedStage(
@@ -131,6 +137,11 @@ def _normalize(
     source = normalized if out is None else out
     source = source if linear.groups is None else Grouped(source, linear.groups)
     return normalized, source, ScaleInputs(amax, amax) if measures else None
+
+
+def _scheme_with_slopes(before: StageContext, after: StageContext) -> Scheme | None:
+    """The scheme of the activation between two stages, if it needs one amax, and its gradient will need one too."""
+    return sole_amax(after.plan.input) if after.wanted.input and sole_amax(before.plan.grad_output) else None
 
 
 def _input_copies(
@@ -208,7 +219,12 @@ def _parts_of(weights: tuple[Tensor, ...], experts: int | None, transposed: bool
 
 
 def _fprop(
-    linear: StageContext, tensors: StageInputs, made: Copies | GatheredCopies, weight: Copies, out: Tensor | None
+    linear: StageContext,
+    tensors: StageInputs,
+    made: Copies | GatheredCopies,
+    weight: Copies,
+    out: Tensor | None,
+    residual: Tensor | None,
 ) -> tuple[Source | ActivatedProduct, Tensor | None]:
     """The stage's output, as the source of the next cast; and the activation's input, if the GEMM has run."""
     x, dtype, activation, groups = made.rowwise, linear.dtype, linear.stage.activation, linear.groups
@@ -225,6 +241,8 @@ def _fprop(
         bias = joined(tensors.biases) if groups is None else stacked(tensors.biases)
         bias = bias.to(bias_dtype(dtype, quantized, torch)).contiguous()
     product = Product(local, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups, linear.layout("fprop"))
+    if residual is not None:
+        product = product._replace(residual=as_matrix(residual))
     if activation is not None and linear.has_epilogue:
         return ActivatedProduct(product, activation, tensors.factors), None
     if linear.row_parallel is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
-from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Routes, Source
+from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Quantized, Routes, Source, data_of
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.copies import (
     ColumnwiseCopy,
@@ -155,6 +155,12 @@ class SavedStage(NamedTuple):
     factors: Tensor | None
     weight_dtype: torch.dtype
     row_shape: tuple[int, ...]
+    slopes: Tensor | None = None  # of the activation, if its gradient needs one amax (`activation_amax.py`)
+
+    @property
+    def x_data(self) -> Tensor | None:
+        """The values or the codes of `x`, if that copy has been made."""
+        return data_of(self.x) if isinstance(self.x, Tensor | Quantized) else None
 
 
 class SavedChain(NamedTuple):
@@ -165,3 +171,8 @@ class SavedChain(NamedTuple):
     groups: Groups | None
     stages: tuple[SavedStage, ...]
     routes: Routes | None
+
+    def intermediates(self) -> list[Tensor]:
+        """The large tensors that lie between the stages, each of which backward frees once it has used it."""
+        found = [stage.x_data for stage in self.stages[1:]] + [stage.preactivation for stage in self.stages]
+        return [tensor for tensor in found if tensor is not None]

@@ -27,7 +27,7 @@ from ottava.pytorch.runtime.tape import Taped
 from ottava.pytorch.scaling import snapshots
 from ottava.pytorch.scaling.snapshots import CallScales, TracedScales
 
-Outputs = Tensor | tuple[Tensor, Tensor]  # the second is the norm's, if the chain returns that
+Outputs = Tensor | tuple[Tensor, Tensor]  # the second is the norm's output or the input, if the chain returns one
 
 
 class Hooks(NamedTuple):
@@ -64,7 +64,7 @@ class Call(NamedTuple):
 
 def run(call: Call, inputs: Inputs) -> Outputs:
     """Run the chain, and record it for autograd."""
-    if call == _ORDINARY and inputs.sizes is None:
+    if call == _ORDINARY and inputs.sizes is None and inputs.residual is None:
         (weight, *more_weights), biases, dtype = inputs.stages[0].weights, inputs.stages[0].biases, inputs.x.dtype
         if not more_weights and weight.dtype == dtype and (not biases or biases[0].dtype == dtype):
             return _ordinary.choose("high precision", hardware_of(inputs.x.device)).run(call, inputs)
@@ -83,7 +83,7 @@ def _torch_linear(call: Call, inputs: Inputs) -> Tensor:
 
 
 def _chain(call: Call, inputs: Inputs) -> Outputs:
-    return _Node.apply(call, inputs, torch.is_grad_enabled(), *inputs.differentiable())
+    return _Node.apply(call, inputs, torch.is_grad_enabled(), inputs.residual, *inputs.differentiable())
 
 
 _ORDINARY = Call(Chain(), (HIGH_PRECISION,))
@@ -94,9 +94,11 @@ _taped_weight = Taped(cast_weight)
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, inputs: Inputs, grad_enabled: bool, x: Tensor, *rest: Tensor | None) -> Outputs:
-        """`x` and `rest` are `inputs.differentiable()`. The three arguments before them get no gradient."""
-        needs_grad = ctx.needs_input_grad[3:] if grad_enabled else (False,) * (1 + len(rest))
+    def forward(
+        ctx: Any, call: Call, inputs: Inputs, grad_enabled: bool, residual: Tensor | None, x: Tensor, *rest: Any
+    ) -> Outputs:
+        """`x` and `rest` are `inputs.differentiable()`. The three arguments before `residual` get no gradient."""
+        needs_grad = ctx.needs_input_grad[4:] if grad_enabled else (False,) * (1 + len(rest))
         joined, precision = inputs, ""
         layout = joined_layout = inputs.layout()
         if inputs.sizes is not None:
@@ -105,32 +107,57 @@ class _Node(torch.autograd.Function):
             precision = torch.backends.cuda.matmul.fp32_precision  # only our grouped GEMM reads it
         settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
         extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
-        output, norm, saved, run_backward = taped.run_forward(
-            settings, internals.arrived(x), inputs.sizes, inputs.routes, inputs.out, extras, *rest
+        output, norm, saved, intermediates, run_backward = taped.run_forward(
+            settings, internals.arrived(x), inputs.sizes, inputs.routes, inputs.out, residual, extras, *rest
         )
-        ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved)
+        spanned = residual is x and call.chain.stages[0].norm is not None  # its norm's kernel adds the two gradients
+        ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved), intermediates, spanned
         ctx.save_for_backward(*saved, *(() if joined is inputs else _aliased_weights(saved, joined, inputs)))
+        if call.chain.returns_input:
+            return output, x
         return output if norm is None else (output, norm)
 
     @staticmethod
     @internals.materializing
-    def backward(ctx: Any, grad: Tensor, norm_grad: Tensor | None = None) -> Grads:
-        call, layout, dgrad_out, run_backward, saved_count = ctx.for_backward
-        saved = tree.saved_tensors(ctx)[:saved_count]
-        # Three Nones are returned for `call`, `inputs` and `grad_enabled`. The None passed is `Taped`'s static key.
+    def backward(ctx: Any, grad: Tensor, second_grad: Tensor | None = None) -> Grads:
+        call, layout, dgrad_out, run_backward, saved_count, intermediates, spanned = ctx.for_backward
+        saved, free = tree.saved_tensors(ctx)[:saved_count], None
+        if intermediates and not (internals.dispatch_modes() or any(hooks.sink for hooks in call.hooks)):
+            saved, free = _taken_over(ctx, saved, intermediates), _free
+        if call.chain.returns_input:
+            incoming = grad, None, dgrad_out, second_grad, free
+        else:
+            incoming = grad, second_grad, dgrad_out, grad if spanned else None, free
+        leading = None, None, None, grad if ctx.needs_input_grad[3] and not spanned else None
         if not (call.delayed or call.hooks):
-            return None, None, None, *run_backward(None, grad, norm_grad, dgrad_out, (), *saved)
+            return *leading, *run_backward(None, *incoming, (), *saved)  # the None is `Taped`'s static key
 
         def gradients(scales: Sequence[Scales | None]) -> list[Tensor | None]:
             delivered: dict[int, Grads] = {}
             extras = _backward_extras(call, scales, delivered)
-            grads = list(run_backward(None, grad, norm_grad, dgrad_out, extras, *saved))
+            grads = list(run_backward(None, *incoming, extras, *saved))
             for index, weight_grads in delivered.items():
                 for position, weight_grad in zip(_weight_positions(layout)[index], weight_grads):
                     grads[position] = weight_grad
             return grads
 
-        return None, None, None, *snapshots.around_backward(call.delayed, grad, ctx.needs_input_grad[3:], gradients)
+        return *leading, *snapshots.around_backward(call.delayed, grad, ctx.needs_input_grad[4:], gradients)
+
+
+def _taken_over(ctx: Any, saved: tuple[Tensor, ...], positions: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """`saved`, with aliases at `positions`, so that `_free` can release their memory before the node has ended.
+
+    Whoever else holds such a tensor keeps it whole: a retained graph, or a hook on saved tensors.
+    """
+    ctx.maybe_clear_saved_tensors()
+    owned = list(saved)
+    for position in positions:
+        owned[position] = saved[position].data
+    return tuple(owned)
+
+
+def _free(alias: Tensor) -> None:
+    alias.set_()
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ottava.common.plan import LinearPlan
 from ottava.kernels.operands import Routes
-from ottava.pytorch.linear.backward import OutputGrads, backward
+from ottava.pytorch.linear.backward import Free, OutputGrads, backward
 from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
 from ottava.pytorch.linear.forward import forward
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, Wanted
@@ -38,6 +38,7 @@ class Result(NamedTuple):
     output: Tensor
     norm: Tensor | None
     saved: tuple[Tensor, ...]
+    intermediates: tuple[int, ...]  # where those of the `SavedChain` stand in `saved`
     backward: Taped[Grads]  # `_run_backward`, which takes the arguments from `_static` on
 
 
@@ -60,20 +61,22 @@ def run_forward(
     sizes: Tensor | None,
     routes: Routes | None,
     out: Tensor | None,
+    residual: Tensor | None,
     extras: tuple[Extras, ...],
     *rest: Tensor | None,
 ) -> Result:
     """`x` and `rest` are `Inputs.differentiable`. Each repeat returns the same `backward`, so that is taped too."""
     _, stages = by_stage((x, *rest), settings.joined_layout)
     job = Job(settings.chain, settings.plans, _wanted(settings), settings.sharded)
-    done = forward(job, Inputs(x, stages, sizes, out, routes=routes), extras)
+    done = forward(job, Inputs(x, stages, sizes, out, routes=routes, residual=residual), extras)
     skeleton, leaves = tree.flatten(done.saved)
     splitters = [
         (_splitter(stage.weights, weights), _splitter(stage.biases, biases))
         for stage, (biases, weights) in zip(stages, settings.layout)
     ]
     run_backward = Taped(functools.partial(_run_backward, job, skeleton, splitters), patience=1)
-    return Result(done.output, done.norm, tuple(leaves), run_backward)
+    intermediates = tuple([list(map(id, leaves)).index(id(tensor)) for tensor in done.saved.intermediates()])
+    return Result(done.output, done.norm, tuple(leaves), intermediates, run_backward)
 
 
 def _wanted(settings: Settings) -> tuple[Wanted, ...]:
@@ -93,11 +96,14 @@ def _run_backward(
     grad: Tensor,
     norm_grad: Tensor | None,
     dgrad_out: Tensor | None,
+    residual_grad: Tensor | None,
+    free: Free | None,
     extras: tuple[Extras, ...],
     *saved: Tensor,
 ) -> Grads:
     """The gradients, in the order of `Inputs.differentiable`."""
-    grads = backward(job, tree.fill(skeleton, saved), OutputGrads(grad, norm_grad, dgrad_out), extras)
+    incoming = OutputGrads(grad, norm_grad, dgrad_out, residual_grad)
+    grads = backward(job, tree.fill(skeleton, saved), incoming, extras, free)
     stages = tuple(
         StageInputs(split_weights(own.weights), split_biases(own.biases), own.gamma, own.beta, own.factors)
         for own, (split_weights, split_biases) in zip(grads.stages, splitters)

@@ -32,7 +32,7 @@ class _Normalize(torch.autograd.Function):
     @internals.materializing
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         normalized = tree.load(ctx)
-        dx, dgamma, dbeta = norm_grads(normalized, dequantized(grad).reshape(normalized.x.shape))
+        dx, dgamma, dbeta = norm_grads(normalized, dequantized(grad).reshape(normalized.x.shape), None)
         return dx.view(grad.shape), dgamma.view(ctx.shape), None if dbeta is None else dbeta.view(ctx.shape), None
 
 
