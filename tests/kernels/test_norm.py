@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.common import kernel_error
+from support.common import assert_identical, kernel_error
 
 import ottava
 from ottava.common.functions import Norm
@@ -33,6 +33,17 @@ def test_forward_and_backward(kernel_device, norm, shape, backend):
     assert kernel_error(grads.gamma, gamma.grad) < 1e-5
     torch.testing.assert_close(grads.x.double(), x.grad, rtol=1e-4, atol=1e-4)
     assert kernel_error(grads.beta, beta.grad) < 1e-5 if norm.centered else grads.beta is None
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize("centered", [True, False])
+def test_another_gradient_is_added_as_autograd_would(kernel_device, centered, backend):
+    x, grad, addend = (torch.randn(1000, 37, device=kernel_device).bfloat16().T for _ in range(3))
+    gamma, beta = torch.randn(2, 1000, device=kernel_device).bfloat16()
+    with ottava.force(norm_grad=backend):
+        normalized = normalize(x, gamma, beta if centered else None, Norm(centered, 1e-5, False), False, False)[0]
+        got, alone = norm_grads(normalized, grad, addend), norm_grads(normalized, grad, None)
+    assert_identical(got, alone._replace(x=alone.x + addend))
 
 
 def test_rows_too_wide_for_the_kernel_say_so(kernel_device):

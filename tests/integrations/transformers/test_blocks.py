@@ -82,6 +82,21 @@ def test_under_torchs_autocast(device, kind):
     assert all(error(p.grad, exact[name]) < 0.05 for name, p in ours.named_parameters())
 
 
+@pytest.mark.parametrize(("kind", "sums"), [("llama", 0), ("qwen3_moe", 1), ("gemma3_text", 2)])
+def test_residuals_join_the_chains_where_they_can(device, kind, sums):
+    """Experts, and norms at the end of a branch, leave their sums to autograd."""
+    ours, _ = pair(kind, device, RECIPES["current"]())
+    seen = []
+    ours.model.layers[-1].register_forward_hook(lambda module, args, output: seen.extend((args[0], output)))
+    ours(tokens(device))
+    nodes, found = {seen[1].grad_fn}, set()
+    while nodes := nodes - found - {None, seen[0].grad_fn}:
+        found |= nodes
+        nodes = {earlier for node in nodes for earlier, _ in node.next_functions}
+    assert sum(node.name() == "AddBackward0" for node in found) == sums
+    assert sum(earlier is seen[0].grad_fn for node in found for earlier, _ in node.next_functions) == 1
+
+
 def test_hidden_states_router_logits_and_attention_weights(device):
     (ours, theirs), ids = pair("mixtral", device), tokens(device)
     asked = {"output_hidden_states": True, "output_router_logits": True, "output_attentions": True}

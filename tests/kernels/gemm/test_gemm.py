@@ -135,6 +135,27 @@ def test_a_16_bit_weight_gradient_over_any_tokens(device, tokens):
     )
 
 
+@pytest.mark.parametrize("shape", [(132, 144, 256), pytest.param((4100, 3088, 4352), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)])
+@pytest.mark.parametrize("schemes", [None, *CUBLASLT, (MXFP8, MXFP8)], ids=str)
+def test_a_residual_is_added_and_left_whole(device, schemes, dtype, bias, shape):
+    m, n, k = shape
+    if schemes is None:
+        a, b = (torch.randn(rows, k, device=device).to(dtype) for rows in (m, n))
+        x, y = a.double(), b.double()
+    else:
+        (a, x), (b, y) = (operand(rows, k, scheme, device) for rows, scheme in zip((m, n), schemes))
+    bias = torch.randn(n, device=device).to(dtype) if bias else None
+    for residual in 8 * torch.randn(m, n, device=device).to(dtype), 8 * torch.randn(n, m, device=device).to(dtype).T:
+        want, before = x @ y.T + (0 if bias is None else bias.double()) + residual, residual.clone()
+        with ottava.explain() as report:
+            got = gemm(Product(a, b, dtype, bias, residual=residual))
+        assert kernel_error(got, want) < 2**0.5 * LIMITS[dtype]  # it is rounded twice
+        assert torch.equal(residual, before) and got.is_contiguous()
+    in_one = schemes in (CUBLASLT[:2] + CUBLASLT[3:]) or (schemes is None and dtype != torch.float32)
+    assert (report.backends("gemm") == {"cublaslt-direct"}) == (in_one and calls_cublaslt(device))
+
+
 def test_a_bias_that_broadcasts_is_left_to_torch(device):
     """Torch may round before it adds such a bias, so the sums are small integers, which BF16 holds exactly."""
     a = torch.randint(-1, 2, (2304, 64), device=device).bfloat16()

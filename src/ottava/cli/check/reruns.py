@@ -20,6 +20,8 @@ from ottava.common.recipe import Float8CurrentScaling, Recipe
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.attention.rope import apply_rotary_pos_emb
 from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.linear.residuals import Residual
+from ottava.pytorch.module import branch
 from ottava.pytorch.optimizers import FusedAdam
 
 Results = dict[str, Tensor]
@@ -104,6 +106,11 @@ def _scored_attention(dim: int) -> Workload:
 def _mlp() -> Workload:
     layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
     return Workload(layer, (noise(9001, 1024),), {})
+
+
+def _residual_mlp() -> Workload:
+    layer, inputs, _ = _mlp()
+    return Workload(lambda x: branch.call(layer, x, None, Residual(x, direct=True), last=True), inputs, {})
 
 
 def _experts() -> Workload:
@@ -195,6 +202,9 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
+    current = recipe_named("current")
+    yield Rerun("MLP, current", partial(_passes, _mlp, current), {"activation_grad_amax": "triton"})
+    yield Rerun("MLP with a residual", partial(_passes, _residual_mlp, current), {"norm_grad": "triton"})
     yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
     for name in ("mxfp8", "nvfp4"):

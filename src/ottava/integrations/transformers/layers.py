@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ottava.common.functions import Norm
 from ottava.integrations.transformers.families import Branch, Family, family_of
 from ottava.integrations.transformers.gates import gated_by
+from ottava.pytorch.linear.residuals import Residual, is_unwatched
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.tools import fusion
 from ottava.pytorch.tools.adoption import StandIn, is_exactly
@@ -42,7 +43,7 @@ class RMSNorm(Known, ConvertedNorm):
 
 
 class AfterNorm(Known, fusion.Sharer):
-    """A module whose `forward` takes `leading_norm`, a norm to apply to its input first."""
+    """A module whose `forward` takes `leading_norm`, to apply to its input first, and the `residual` around it."""
 
 
 class MLP(AfterNorm):
@@ -62,18 +63,18 @@ class MLP(AfterNorm):
     def sharing(self) -> tuple[str, ...]:
         return self._SHARING if self.obstacle() is None else ()
 
-    def forward(self, x: Tensor, leading_norm: ConvertedNorm | None = None) -> Tensor:
+    def forward(self, x: Tensor, leading_norm: ConvertedNorm | None = None, residual: Residual | None = None) -> Tensor:
         activation = gated_by(self.act_fn) if self.is_current() else None
         if activation is None or not fusion.shares(self, self._SHARING, x):
             return super().forward(x if leading_norm is None else leading_norm(x))
         gated = Step((self.gate_proj, self.up_proj), activation)
         if fusion.linear_obstacle(self.down_proj) is not None:
-            return self.down_proj(fusion.run(x, leading_norm, gated))
-        return fusion.run(x, leading_norm, gated, Step((self.down_proj,)))
+            return self.down_proj(fusion.run(x, leading_norm, gated, residual=residual))
+        return fusion.run(x, leading_norm, gated, Step((self.down_proj,)), residual=residual, last=True)
 
 
 class DecoderLayer(Known):
-    """It hands each leading norm to the module that follows, whose first cast computes it."""
+    """It hands each leading norm to the module that follows, whose first cast computes it; and so the residual."""
 
     self_attn: nn.Module
     mlp: nn.Module
@@ -83,23 +84,27 @@ class DecoderLayer(Known):
             return super().forward(hidden_states, *args, **kwargs)
         attention, mlp = self._family.attention_branch, self._family.mlp_branch
 
-        x, norm = self._enter(attention, self.self_attn, hidden_states)
-        update, _ = self.self_attn(hidden_states=x, **norm, **({"attention_mask": None} | kwargs))
-        hidden_states = hidden_states + self._leave(attention, update)
+        residual = Residual(hidden_states, direct=attention.after is None)
+        x, handed = self._enter(attention, self.self_attn, residual)
+        update, _ = self.self_attn(hidden_states=x, **handed, **({"attention_mask": None} | kwargs))
+        hidden_states = self._leave(attention, update, residual)
 
-        x, norm = self._enter(mlp, self.mlp, hidden_states)
-        update = self.mlp(x, **norm)
-        return hidden_states + self._leave(mlp, update[0] if self._family.mlp_returns_scores else update)
+        residual = Residual(hidden_states, direct=mlp.after is None)
+        x, handed = self._enter(mlp, self.mlp, residual)
+        update = self.mlp(x, **handed)
+        return self._leave(mlp, update[0] if self._family.mlp_returns_scores else update, residual)
 
-    def _enter(self, branch: Branch, module: nn.Module, x: Tensor) -> tuple[Tensor, dict[str, nn.Module]]:
-        """The input of a branch's module, and the keyword that asks it to apply the norm, if that is still to do."""
-        norm = getattr(self, branch.before)
-        if _hides_its_input(module) and fusion.can_bypass_norm(norm):
-            return x, {"leading_norm": norm}
-        return norm(x), {}
+    def _enter(self, branch: Branch, module: nn.Module, residual: Residual) -> tuple[Tensor, dict[str, Any]]:
+        """The input of a branch's module, and the keywords that hand it the norm and the residual, if any."""
+        x, norm = residual.value, getattr(self, branch.before)
+        if not (_hides_its_input(module) and fusion.can_bypass_norm(norm)):
+            return norm(x), {}
+        return x, {"leading_norm": norm, "residual": residual if is_unwatched(module) else None}
 
-    def _leave(self, branch: Branch, update: Tensor) -> Tensor:
-        return update if branch.after is None else getattr(self, branch.after)(update)
+    def _leave(self, branch: Branch, update: Tensor, residual: Residual) -> Tensor:
+        if residual.added:
+            return update
+        return residual.value + (update if branch.after is None else getattr(self, branch.after)(update))
 
 
 def _hides_its_input(module: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ottava.common.functions import Heads
 from ottava.integrations.transformers.layers import AfterNorm
 from ottava.pytorch.attention.heads import split_heads
+from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.tools import fusion
 from ottava.pytorch.tools.fusion import ConvertedNorm, Step
 from ottava.pytorch.tools.survey import whole_shape
@@ -21,6 +22,14 @@ class Tables(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+class Entry(NamedTuple):
+    """The module's input, and what its layer has handed it."""
+
+    x: Tensor
+    norm: ConvertedNorm | None
+    residual: Residual | None
 
 
 class Projected(NamedTuple):
@@ -68,20 +77,28 @@ class Attention(AfterNorm):
         return tuple([linear.name for linear in self._projections()]) if self.obstacle() is None else ()
 
     def forward(
-        self, hidden_states: Tensor, *args: Any, leading_norm: ConvertedNorm | None = None, **kwargs: Any
+        self,
+        hidden_states: Tensor,
+        *args: Any,
+        leading_norm: ConvertedNorm | None = None,
+        residual: Residual | None = None,
+        **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if args or not self._takes(hidden_states, kwargs):
             hidden_states = hidden_states if leading_norm is None else leading_norm(hidden_states)
             return super().forward(hidden_states, *args, **kwargs)
         tables, mask = Tables(*kwargs.pop("position_embeddings")), kwargs.pop("attention_mask", None)
         cache = kwargs.pop(self._cache_argument, None)
-        qkv = self._qkv(hidden_states, leading_norm, tables, cache, kwargs)
+        qkv = self._qkv(Entry(hidden_states, leading_norm, residual), tables, cache, kwargs)
 
         functions, eager = self._modeling.ALL_ATTENTION_FUNCTIONS, self._modeling.eager_attention_forward
         attend = functions.get_interface(self.config._attn_implementation, eager)
         dropout, options = self.attention_dropout if self.training else 0.0, self._family.options(self)
         out, weights = attend(self, *qkv, mask, dropout=dropout, scaling=self.scaling, **options, **kwargs)
-        return self.o_proj(out.reshape(*hidden_states.shape[:2], -1).contiguous()), weights
+        out = out.reshape(*hidden_states.shape[:2], -1).contiguous()
+        if residual is None or not residual.direct or fusion.linear_obstacle(self.o_proj) is not None:
+            return self.o_proj(out), weights
+        return fusion.run(out, None, Step((self.o_proj,)), residual=residual, last=True), weights
 
     def _takes(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         """Whether this is a call as the family's model makes it."""
@@ -114,9 +131,9 @@ class Attention(AfterNorm):
             projections.append(Projected(name, (Heads(_OPEN, dim, dim, False, settings),), (gamma,)))
         return *projections, Projected("v_proj", (Heads(_OPEN, dim),), (None,))
 
-    def _project(self, x: Tensor, norm: ConvertedNorm | None, tables: Tables) -> list[Tensor]:
+    def _project(self, entry: Entry, tables: Tables) -> list[Tensor]:
         """Every run of heads of `_projections`, as `[batch, length, heads, dim]`."""
-        projections = self._projections()
+        (x, norm, residual), projections = entry, self._projections()
         names = tuple([projection.name for projection in projections])
         if not fusion.shares(self, names, x):
             x = x if norm is None else norm(x)
@@ -124,10 +141,11 @@ class Attention(AfterNorm):
         linears = [getattr(self, name) for name in names]
         heads = [run for each, linear in zip(projections, linears) for run in _counted(each, linear.weight.shape[0])]
         gammas = [gamma for each in projections for gamma in each.gammas]
-        return list(split_heads(fusion.run(x, norm, Step(linears)), tuple(heads), tuple(gammas), *tables))
+        packed = fusion.run(x, norm, Step(linears), residual=residual)
+        return list(split_heads(packed, tuple(heads), tuple(gammas), *tables))
 
-    def _qkv(self, x: Tensor, norm: ConvertedNorm | None, tables: Tables, cache: Any, kwargs: dict[str, Any]) -> QKV:
-        queries, keys, values = (heads.transpose(1, 2) for heads in self._project(x, norm, tables))
+    def _qkv(self, entry: Entry, tables: Tables, cache: Any, kwargs: dict[str, Any]) -> QKV:
+        queries, keys, values = (heads.transpose(1, 2) for heads in self._project(entry, tables))
         if cache is not None:
             keys, values = self._update(cache, keys, values, kwargs)
         return QKV(queries, keys, values)
@@ -187,11 +205,11 @@ class LatentAttention(Attention):
             return self._queries("q_proj"), latent
         return Projected("q_a_proj", (Heads(1, self.q_lora_rank),), (None,)), latent
 
-    def _qkv(self, x: Tensor, norm: ConvertedNorm | None, tables: Tables, cache: Any, kwargs: dict[str, Any]) -> QKV:
+    def _qkv(self, entry: Entry, tables: Tables, cache: Any, kwargs: dict[str, Any]) -> QKV:
         if self.config.rope_interleave:  # it reads the first half of each table only
             pairs = self.qk_rope_head_dim // 2
             tables = Tables(tables.cos[..., :pairs], tables.sin[..., :pairs])
-        queries, latent, rotated = self._project(x, norm, tables)
+        queries, latent, rotated = self._project(entry, tables)
         if self.q_lora_rank is not None:
             expanded = _normed_linear(queries.squeeze(2), self.q_a_layernorm, self.q_b_proj)
             (queries,) = _split(expanded, self._queries("q_b_proj"), tables)

@@ -1,8 +1,8 @@
 """cuBLASLt's GEMM, called in the copy of the library that torch has loaded.
 
 Torch describes the product and asks for an algorithm on every call, which takes longer than a small GEMM does. It also
-cannot add an FP8 product to the result, or pick among the algorithms. Here a `_Plan` describes and picks once for each
-shape. The numbers are those of `cublasLt.h`.
+cannot add an FP8 product to another matrix, or pick among the algorithms. Here a `_Plan` describes and picks once for
+each shape. The numbers are those of `cublasLt.h`.
 """
 
 import ctypes
@@ -131,7 +131,7 @@ class _Product(NamedTuple):
     blocks: tuple[tuple[int, int], ...]  # of the scales of `a` and `b`, if they are quantized
     biased: bool
     promote: bool
-    accumulate: bool
+    accumulate: bool  # it is added to a matrix that lies as the result does, and may be the result
     work: Work
     distributed: bool
 
@@ -214,12 +214,14 @@ class _Plan:
         _check(status)
         return offers[: count.value]
 
-    def __call__(self, stream: int, a: int, b: int, out: int, workspace: int | None, *pointers: Any) -> None:
+    def __call__(
+        self, stream: int, a: int, b: int, out: int, addend: int, workspace: int | None, *pointers: Any
+    ) -> None:
         (handle, operation, a_layout, b_layout, layout, choice), (alpha, beta) = self.bound, self.factors
         with self.lock:  # the pointers are part of the shared descriptor
             self._point(pointers)
             _check(library().cublasLtMatmul(
-                handle, operation, alpha, b, b_layout, a, a_layout, beta, out, layout, out, layout,
+                handle, operation, alpha, b, b_layout, a, a_layout, beta, addend, layout, out, layout,
                 choice, workspace, self.workspace, stream,
             ))  # fmt: skip
 
@@ -253,21 +255,21 @@ def can_read(copy: Operand) -> bool:
     return block == TENSOR or scale.stride() == (round_up(ceil_div(width, 128), 4), 1)
 
 
-def gemm(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, promote: bool, accumulate: bool) -> None:
-    """`out = a @ b.T + bias`, or with `accumulate`, `+=`."""
+def gemm(a: Operand, b: Operand, out: Tensor, bias: Tensor | None, promote: bool, addend: Tensor | None) -> None:
+    """`out = a @ b.T + bias + addend`. The addend has the strides of `out`, and may be `out` itself."""
     index = out.device.index
     if index != gpu.current_index():
         with torch.cuda.device(index):
-            return gemm(a, b, out, bias, promote, accumulate)
+            return gemm(a, b, out, bias, promote, addend)
     stream = current_stream(index)
     copies, data = [x for x in (a, b) if isinstance(x, Quantized)], (data_of(a), data_of(b), out)
     matrices, blocks = tuple([_Matrix.of(x) for x in data]), tuple([copy.scheme.block for copy in copies])
     work = Work.of(out.numel(), data[0].shape[1], hardware_of(out.device))
     distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, accumulate, work, distributed))
+    plan = _plan(_Product(index, matrices, blocks, bias is not None, promote, addend is not None, work, distributed))
     size = plan.workspace
     workspace = torch.empty(size, dtype=torch.uint8, device=out.device) if size else None
-    tensors = *data, workspace, *(copy.scale for copy in copies), bias
+    tensors = *data, out if addend is None else addend, workspace, *(copy.scale for copy in copies), bias
     addresses: Any = [x if x is None else x.data_ptr() for x in tensors]
     plan(stream, *addresses)
     if thread_state.recorder is not None:

@@ -14,6 +14,8 @@ from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.masks import Mask
 from ottava.pytorch.attention.sequences import Policies
 from ottava.pytorch.functional.rope import Part
+from ottava.pytorch.linear.residuals import Residual
+from ottava.pytorch.module import branch
 from ottava.pytorch.module.linear import LayerNormLinear, Linear
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
@@ -173,9 +175,11 @@ class MultiheadAttention(Configured, Loadable):
         thd_attention_policies: Policies = None,
         thd_attention_policy_dispatch: str = "auto",
         softcap: float | None = None,
+        *,
+        _residual: Residual | None = None,  # `TransformerLayer`'s, around this module
     ) -> Any:
         """The output, followed in a tuple by the bias if `return_bias`, then the norm's output if that is returned."""
-        projected = getattr(self, self._first)(hidden_states, is_first_microbatch)
+        projected = branch.call(getattr(self, self._first), hidden_states, is_first_microbatch, _residual, last=False)
         projected, *normed = projected if self.returns_norm else (projected,)
         freqs = rotary_pos_emb if isinstance(rotary_pos_emb, (tuple, list)) else (rotary_pos_emb, rotary_pos_emb)
         if len(freqs) != 2:
@@ -192,7 +196,7 @@ class MultiheadAttention(Configured, Loadable):
             checkpoint_core_attention, core_attention_bias_type, core_attention_bias, alibi_slopes,
             inference_params=inference_params, thd_attention_policies=thd_attention_policies,
         )  # fmt: skip
-        out = self.proj(attended, is_first_microbatch)
+        out = branch.call(self.proj, attended, is_first_microbatch, _residual, last=True)
         return (*(out if self.return_bias else (out,)), *normed) if normed else out
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:

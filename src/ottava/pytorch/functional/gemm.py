@@ -1,6 +1,7 @@
 """The GEMM, with or without groups, and the backends of the dense one."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,10 @@ from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 
 def gemm(product: Product, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
-    """The matrix of `product.shape`. It is written over `into`, which must be contiguous, or added to it."""
+    """The matrix of `product.shape`. It is written over `into`, which must be contiguous, or added to it.
+
+    A product with a residual takes no `into`.
+    """
     return (_dense if product.groups is None else grouped_gemm.op)(product, into, accumulate)
 
 
@@ -40,6 +44,8 @@ def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[P
     a, b, bias, device = product.a, product.b, product.bias, product.device
     (m, k), n = data_of(a).shape, data_of(b).shape[0]
     standard = cublaslt.can_read(a) and cublaslt.can_read(b) and (bias is None or bias.shape == (n,))
+    if product.residual is not None and product.residual.shape != (m, n):
+        raise ValueError(f"a branch gives {n} features, but its input has {product.residual.shape[1]}; make them equal")
     return Problem(
         kind_of(a),
         kind_of(b),
@@ -52,6 +58,7 @@ def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[P
         n=n,
         work=cublaslt.Work.of(m * n, k, hardware_of(device)),
         rounds_twice=product.rounds_twice,
+        residual=product.residual is not None,
     ), device
 
 
@@ -157,7 +164,8 @@ def _quantized_declines(problem: Problem, hardware: Hardware) -> str | None:
 
 def _direct(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
     out = empty_product(product, into, accumulate)
-    cublaslt.gemm(product.a, product.b, out, product.bias, product.promote, accumulate)
+    residual = None if product.residual is None else _aligned(product.residual.contiguous())
+    cublaslt.gemm(product.a, product.b, out, product.bias, product.promote, out if accumulate else residual)
     return out
 
 
@@ -182,7 +190,7 @@ def _halves_decline(problem: Problem) -> str | None:
 
 
 def _direct_yields(problem: Problem, hardware: Hardware) -> str | None:
-    wins = problem.schemes or problem.work is cublaslt.Work.SHORT_SUMS
+    wins = problem.schemes or problem.residual or problem.work is cublaslt.Work.SHORT_SUMS
     return None if wins else f"beats torch in 16 bits only on many sums of up to {cublaslt.SHORT_SUM} terms"
 
 
@@ -282,23 +290,35 @@ def _attempt(run: Run, problem: Problem, noise: Noise) -> Iterator[tuple[Tensor,
     yield from grouped_gemm.spread_of_nan(run, product)
 
 
+def _then_residual(*backends: Backend) -> list[Backend]:
+    """`backends`, which know no residual, each followed by a kernel that adds it."""
+
+    def adding(run: Run, product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+        out = run(product, into, accumulate)
+        return out if product.residual is None else out.add_(product.residual)
+
+    return [backend._replace(run=partial(adding, backend.run)) for backend in backends]
+
+
 _dense = Op(
     "gemm",
     _problem,
     empty_product,
     [
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
-        Backend("torch", _torch, _torch_declines),
-        *on_trial("GEMM", _attempt, Backend("cublaslt", _cublaslt, _cublaslt_declines), triton=False),
-        *on_trial(
-            "GEMM",
-            _attempt,
-            grouped_gemm.SCALED,
-            Backend("triton", _triton, _triton_declines),
-            Backend("decoded", _decoded, _decoded_declines, emulated=True),
+        *_then_residual(
+            Backend("torch", _torch, _torch_declines),
+            *on_trial("GEMM", _attempt, Backend("cublaslt", _cublaslt, _cublaslt_declines), triton=False),
+            *on_trial(
+                "GEMM",
+                _attempt,
+                grouped_gemm.SCALED,
+                Backend("triton", _triton, _triton_declines),
+                Backend("decoded", _decoded, _decoded_declines, emulated=True),
+            ),
+            Backend("upcast", in_fp32, takes_no_codes),
+            Backend("reference", in_fp32, emulated=True),
         ),
-        Backend("upcast", in_fp32, takes_no_codes),
-        Backend("reference", in_fp32, emulated=True),
     ],
     mutates=("into",),
 )

@@ -12,6 +12,8 @@ from ottava.pytorch.attention.inference import InferenceParams
 from ottava.pytorch.attention.masks import Mask
 from ottava.pytorch.attention.multi_head import MultiheadAttention
 from ottava.pytorch.attention.sequences import Policies
+from ottava.pytorch.linear.residuals import Residual, is_unwatched
+from ottava.pytorch.module import branch
 from ottava.pytorch.module.loading import Loadable
 from ottava.pytorch.module.mlp import LayerNormMLP
 from ottava.pytorch.module.norm import LayerNorm, RMSNorm
@@ -20,6 +22,8 @@ from ottava.pytorch.module.settings import Configured, delegated
 from ottava.pytorch.parallel import rng
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.runtime.checks import Device, check_choice
+
+_ATTEND = MultiheadAttention.forward  # as we wrote it
 
 
 class TransformerLayer(Configured, Loadable):
@@ -224,25 +228,29 @@ class TransformerLayer(Configured, Loadable):
             self_pads = _pads(self.self_attention, self_attn_mask_type)
             if self_pads != _pads(self.inter_attention, enc_dec_attn_mask_type):
                 own, cross = (own, ()) if self_pads else ((), cross)
+        residual = self._residual(x, self.drop_path_rate)
         attended = self.self_attention(
             x, attention_mask, None, self_attn_mask_type, window_size, bottom_right_diagonal, first,
             checkpoint_core_attention, inference_params, rotary_pos_emb, *bias, *own,
             thd_attention_policies=thd_attention_policies, softcap=softcap,
+            **({} if self.parallel_attention_mlp else _offer(self.self_attention, residual)),
         )  # fmt: skip
         if self.parallel_attention_mlp:
-            return self._join(x, attended + self.layernorm_mlp(x, first), self.drop_path_rate)
-        x = self._join(x, attended, self.drop_path_rate)
+            return self._join(residual, attended + self.layernorm_mlp(x, first), self.drop_path_rate)
+        x = self._join(residual, attended, self.drop_path_rate)
         if self.inter_attention is not None:
+            residual = self._residual(x, 0.0)
             crossed = self.inter_attention(
                 x, enc_dec_attn_mask, encoder_output, enc_dec_attn_mask_type, enc_dec_window_size,
                 enc_dec_bottom_right_diagonal, first, checkpoint_core_attention, None, None, *bias, *cross,
-                softcap=softcap,
+                softcap=softcap, **_offer(self.inter_attention, residual),
             )  # fmt: skip
-            x = self._join(x, crossed, 0.0)
+            x = self._join(residual, crossed, 0.0)
         elif encoder_output is not None or enc_dec_attn_mask is not None:
             given = "enc_dec_attn_mask" if encoder_output is None else "encoder_output"
             raise ValueError(f"{given} is given, but this layer has no cross attention; use layer_type='decoder'")
-        x = self._join(x, self.layernorm_mlp(x, first), self.drop_path_rate)
+        residual = self._residual(x, self.drop_path_rate)
+        x = self._join(residual, branch.call(self.layernorm_mlp, x, first, residual, last=True), self.drop_path_rate)
         return x if self.layernorm is None else self.layernorm(x)
 
     def set_tensor_parallel_group(self, tp_group: Any) -> None:
@@ -256,9 +264,14 @@ class TransformerLayer(Configured, Loadable):
             if child is not None:
                 child.set_context_parallel_group(*args, **kwargs)
 
-    def _join(self, x: Tensor, branch: Tensor | tuple[Tensor, Tensor], drop_path_rate: float) -> Tensor:
-        """Add a branch to its input, or to the normalized input if the branch returned that too."""
-        out, residual = branch if isinstance(branch, tuple) else (branch, x)
+    def _residual(self, x: Tensor, drop_path_rate: float) -> Residual:
+        return Residual(x, direct=not (self.training and (self.hidden_dropout or drop_path_rate)))
+
+    def _join(self, residual: Residual, result: Tensor | tuple[Tensor, Tensor], drop_path_rate: float) -> Tensor:
+        """Add a branch's result to its input, or to the normalized input if the branch returned that too."""
+        out, x = result if isinstance(result, tuple) else (result, residual.value)
+        if residual.added:
+            return out
         if self.training and self.hidden_dropout:
             out = rng.dropout(out, self.hidden_dropout, self._token_ranks())
         if self.training and drop_path_rate:
@@ -266,11 +279,17 @@ class TransformerLayer(Configured, Loadable):
             samples = [size if axis in "bt" else 1 for axis, size in zip(layout, out.shape)]
             ranks = Ranks() if layout[0] == "s" else self._token_ranks()  # parts of one sample are dropped together
             out = out * rng.dropout(out.new_ones(samples), drop_path_rate, ranks)
-        return residual + out
+        return x + out
 
     def _token_ranks(self) -> Ranks:
         """The ranks that share the first dimension of the tokens, under sequence parallelism."""
         return self.layernorm_mlp._ranks if self.layernorm_mlp.sequence_parallel else Ranks()
+
+
+def _offer(attention: MultiheadAttention, residual: Residual) -> dict[str, Any]:
+    """The keyword that lets `attention` take over the residual, if it is the usual one and nobody could tell."""
+    usual = type(attention).forward is _ATTEND and not (attention.returns_norm or attention.return_bias)
+    return {"_residual": residual} if usual and is_unwatched(attention) else {}
 
 
 def _pads(attention: MultiheadAttention, name: str | None) -> bool:

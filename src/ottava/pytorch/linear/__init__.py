@@ -16,6 +16,7 @@ costs the host least. The Python behind a tape runs only until the tape is recor
     job.py       the passes' records: Job (with Wanted), Extras, StageContext, SavedChain and SavedStage
     weights.py   cached weights, `main_grad`, and queued weight gradients
     kept.py      `keep_casts`: when a weight's cast may serve later calls
+    residuals.py a residual's two sums, in the last GEMM and in the first norm's gradient
     dtensor.py   DTensors: the roles that their placements give the ranks, and their local parts
     agreement.py how ranks with parts of one matrix come to the same scales
     gather.py    sequence parallelism: what is all-gathered, and when it is quantized

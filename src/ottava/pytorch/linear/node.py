@@ -64,7 +64,7 @@ class Call(NamedTuple):
 
 def run(call: Call, inputs: Inputs) -> Outputs:
     """Run the chain, and record it for autograd."""
-    if call == _ORDINARY and inputs.sizes is None and inputs.residual is None:
+    if call == _ORDINARY and inputs.sizes is None:
         (weight, *more_weights), biases, dtype = inputs.stages[0].weights, inputs.stages[0].biases, inputs.x.dtype
         if not more_weights and weight.dtype == dtype and (not biases or biases[0].dtype == dtype):
             return _ordinary.choose("high precision", hardware_of(inputs.x.device)).run(call, inputs)
@@ -79,7 +79,8 @@ def run_compiled(call: Call, inputs: Inputs, scales: tuple[TracedScales | None, 
 
 def _torch_linear(call: Call, inputs: Inputs) -> Tensor:
     (tensors,) = inputs.stages
-    return F.linear(inputs.x, *tensors.weights, *tensors.biases)
+    y = F.linear(inputs.x, *tensors.weights, *tensors.biases)
+    return y if inputs.residual is None else inputs.residual + y
 
 
 def _chain(call: Call, inputs: Inputs) -> Outputs:

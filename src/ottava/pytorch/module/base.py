@@ -180,6 +180,11 @@ class TransformerEngineBaseModule(Configured, Holder, Initialized):
         biased = len(biases) > 0 and biases[0] is not None and biases[0].numel() > 0
         return StageInputs(self._tensors(names.weights), biases if biased else (), gamma, beta)
 
+    def _inputs(self, x: Tensor, gamma: Tensor | None, beta: Tensor | None) -> Inputs:
+        """The tensors of a chain of all the layer's linears. `gamma` and `beta` are those of a leading norm."""
+        later = [self._stage_inputs(index) for index in range(1, len(self._names))]
+        return Inputs(x, (self._stage_inputs(0, gamma, beta), *later))
+
     def _forward(
         self,
         inp: Tensor,
@@ -193,11 +198,11 @@ class TransformerEngineBaseModule(Configured, Holder, Initialized):
 
         `bias` is the last linear's, which is then not added to `y`. `norm` is the output of the first stage's norm.
         """
-        stages = [self._stage_inputs(0, gamma, beta), *[self._stage_inputs(i) for i in range(1, len(self._names))]]
-        biases = stages[-1].biases
+        inputs = self._inputs(inp, gamma, beta)
+        biases = inputs.stages[-1].biases
         if return_bias:
-            stages[-1] = without_biases(stages[-1])
-        result = calls.run((self._layer(),), chain, Inputs(inp, tuple(stages)), is_first_microbatch)
+            inputs = Inputs(inp, (*inputs.stages[:-1], without_biases(inputs.stages[-1])))
+        result = calls.run((self._layer(),), chain, inputs, is_first_microbatch)
         if not return_bias:
             return result
         y, *norm = result if isinstance(result, tuple) else (result,)

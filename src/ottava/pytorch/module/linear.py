@@ -117,9 +117,11 @@ class Linear(_OneLinear):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """`y`, or with `return_bias` the pair of `y` without its bias, and the bias."""
-        stages = (Stage(saves_input=self.save_original_input),)
-        chain = Chain(stages, self._split, quantized_output=fp8_output, quantized_grad=fp8_grad)
+        chain = Chain(self._stages(), self._split, quantized_output=fp8_output, quantized_grad=fp8_grad)
         return self._forward(inp, chain, return_bias=self.return_bias, is_first_microbatch=is_first_microbatch)
+
+    def _stages(self) -> tuple[Stage, ...]:
+        return (Stage(saves_input=self.save_original_input),)
 
 
 class LayerNormLinear(_OneLinear, WithNorm):
@@ -171,6 +173,9 @@ class LayerNormLinear(_OneLinear, WithNorm):
         self, inp: Tensor, is_first_microbatch: bool | None = None, fp8_output: bool = False, fp8_grad: bool = False
     ) -> Any:
         """`y`, followed in a tuple by the bias if `return_bias`, then by the norm's output if that is returned."""
-        chain = Chain((Stage(self._norm()),), self._split, self.return_layernorm_output, fp8_output, fp8_grad)
+        chain = Chain(self._stages(), self._split, self.return_layernorm_output, fp8_output, fp8_grad)
         gamma, beta = self.layer_norm_weight, self.layer_norm_bias
         return self._with_norm_gathered(self._forward(inp, chain, gamma, beta, self.return_bias, is_first_microbatch))
+
+    def _stages(self) -> tuple[Stage, ...]:
+        return (Stage(self._norm()),)

@@ -80,11 +80,14 @@ class LayerNormMLP(WithNorm):
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`y`, followed in a tuple by fc2's bias if `return_bias`, then by the norm's output if that is returned."""
-        chain = Chain((Stage(self._norm(), self._activation), Stage()), self._split, self.return_layernorm_output)
+        chain = Chain(self._stages(), self._split, self.return_layernorm_output)
         arguments = inp, chain, self.layer_norm_weight, self.layer_norm_bias, self.return_bias, is_first_microbatch
         if self.checkpoint:
             return self._with_norm_gathered(recompute.checkpoint(self._forward, *arguments, use_reentrant=False))
         return self._with_norm_gathered(self._forward(*arguments))
+
+    def _stages(self) -> tuple[Stage, ...]:
+        return Stage(self._norm(), self._activation), Stage()
 
     def extra_repr(self) -> str:
         hidden, ffn = self.fc2_weight.shape

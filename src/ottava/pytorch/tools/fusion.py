@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.functions import Activation, Norm
 from ottava.kernels.runtime.device import default_device, hardware_of
-from ottava.pytorch.linear import calls
+from ottava.pytorch.linear import calls, residuals
 from ottava.pytorch.linear.chain import Chain, Inputs, Stage, StageInputs
+from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.module.norm import apply_norm
 from ottava.pytorch.parallel.placements import only_fsdp_cuts
 from ottava.pytorch.runtime import internals
@@ -150,8 +151,13 @@ class Step(NamedTuple):
     activation: Activation | None = None
 
 
-def run(x: Tensor, norm: ConvertedNorm | None, *steps: Step) -> Tensor:
-    """`norm`, then the steps in turn. The caller has found that it may bypass all these modules."""
+def run(
+    x: Tensor, norm: ConvertedNorm | None, *steps: Step, residual: Residual | None = None, last: bool = False
+) -> Tensor:
+    """`norm`, then the steps in turn. The caller has found that it may bypass all these modules.
+
+    `residual` and `last` are as for `residuals.run`.
+    """
     if norm is not None and not _fits_in_cast(norm, x):
         x, norm = norm(x), None
     layers, stages, tensors = [], [], []
@@ -163,7 +169,8 @@ def run(x: Tensor, norm: ConvertedNorm | None, *steps: Step) -> Tensor:
         biases = tuple([bias for part in parts for bias in part.biases])
         tensors.append(StageInputs(weights, biases, None if norm is None else norm.weight))
         norm = None
-    y = calls.run(tuple(layers), Chain(tuple(stages)), Inputs(x, tuple(tensors)))
+    call = tuple(layers), Chain(tuple(stages)), Inputs(x, tuple(tensors))
+    y = calls.run(*call) if residual is None else residuals.run(*call, residual, last)
     assert isinstance(y, Tensor)
     return y
 
