@@ -21,7 +21,7 @@ from ottava.kernels.sm90.hopper import Shared, gl, gluon
 
 
 @gluon.constexpr_function
-def _swizzled() -> Any:
+def swizzled() -> Any:
     """The layout of a tile in shared memory, free of bank conflicts by rows and by columns.
 
     A transposing load takes rows 0 and 1 of four runs of 16, so those rows are shifted against each other.
@@ -32,7 +32,7 @@ def _swizzled() -> Any:
 
 
 @gluon.jit
-def _cast_rows(
+def cast_rows(
     tile: Shared, copy: Copy, place: Place, seed: gl.tensor, SCHEME: gl.constexpr, SWIZZLED: gl.constexpr
 ) -> None:
     """Load a `[128, 128]` tile from shared memory, quantize it along its rows, and store it at `place` in `copy`."""
@@ -71,16 +71,16 @@ def cast_hopper_kernel(
     width = columns * (1 + PRODUCER.paired)
     for half in gl.static_range(1 + PRODUCER.paired):
         x, place = produced.halves[half], Place(top, left + half * columns, rows, (half + 1) * columns)
-        staged += (gl.allocate_shared_memory(DTYPE, x.shape, _swizzled(), x.to(DTYPE)),)
+        staged += (gl.allocate_shared_memory(DTYPE, x.shape, swizzled(), x.to(DTYPE)),)
         tile_cast.write_uncast(x, row, column + half * columns, place, width, plain, sums, amax, slot)
     row_seed, column_seed = tile_cast.load_seeds(seeds)
     for half in gl.static_range(1 + PRODUCER.paired):
         place = Place(top, left + half * columns, rows, (half + 1) * columns)
         if ROWWISE is not None:
-            _cast_rows(staged[half], tile_cast.named(rowwise), place, row_seed, ROWWISE, REQUEST.swizzled)
+            cast_rows(staged[half], tile_cast.named(rowwise), place, row_seed, ROWWISE, REQUEST.swizzled)
         if COLUMNWISE is not None:
             by_columns, copy = staged[half].permute((1, 0)), tile_cast.named(columnwise)
-            _cast_rows(by_columns, copy, transposed(place), column_seed, COLUMNWISE, REQUEST.swizzled)
+            cast_rows(by_columns, copy, transposed(place), column_seed, COLUMNWISE, REQUEST.swizzled)
 
 
 def cast_tiling(producer: Producer, request: Request) -> Tiling:

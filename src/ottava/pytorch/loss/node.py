@@ -152,14 +152,17 @@ class _Loss(torch.autograd.Function):
 def _shares(divisor: Tensor, dtype: torch.dtype, plan: LinearPlan) -> tuple[Tensor, Tensor | None]:
     """`1 / divisor` as two factors: one for the logits' gradient in forward, and one, if any, that backward applies.
 
-    A second factor costs a pass over the gradients, and two cases need it. FP16 would underflow, as forward knows no
-    loss scale. And the targets' entries are nearly equal, so that under scales that are powers of two they would all
-    round the same way, by up to 6% in E4M3, unless they lie near a power of two themselves.
+    A second factor other than 1 costs a pass over the gradients, and two cases need one. FP16 would underflow, as
+    forward knows no loss scale. And the targets' entries are nearly equal, so that under scales that are powers of two
+    they would all round the same way, by up to 6% in E4M3, unless they lie near a power of two themselves.
     """
     share, casts = divisor.float().reciprocal(), plan.grad_output
     schemes = (casts.rowwise, casts.columnwise) if isinstance(casts, Casts) else ()
-    if dtype == torch.float16 or any(scheme is not None and scheme.rule in ("pow2", "e8m0") for scheme in schemes):
+    if dtype == torch.float16:
         return torch.full_like(share, _STAND_IN), share / _STAND_IN
+    if any(scheme is not None and scheme.rule in ("pow2", "e8m0") for scheme in schemes):
+        power = share.log2().round().exp2().clamp(2.0**-60, 2.0**60)
+        return power, share / power
     return share, None
 
 
