@@ -42,6 +42,7 @@ def backward(out):
 def norms():
     for kind in te.LayerNorm, te.RMSNorm:
         backward(kind(72, params_dtype=BF16)(leaf(3, 72)))
+    step(te.LayerNormMLP(16, 24, activation="swiglu", params_dtype=BF16), leaf(3, 16), "current")
 
 
 def heads():
@@ -102,7 +103,8 @@ def first_calls(device):
 
     def noting(self, *args):
         if self.dispatcher.op in trial.cases:
-            calls.setdefault(self.dispatcher, {}).setdefault(self.problem(*args)[0], args)
+            kept = tree.mapped(torch.Tensor.detach, args)  # backward empties some tensors once it has used them
+            calls.setdefault(self.dispatcher, {}).setdefault(self.problem(*args)[0], kept)
         return run(self, *args)
 
     with pytest.MonkeyPatch.context() as patch, device:
