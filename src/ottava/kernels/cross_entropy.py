@@ -1,10 +1,12 @@
 """Cross entropy, on logits that may be one rank's share of the vocabulary.
 
-One program streams one row through an online softmax, `TILE` columns at a time. The gradient is a source of the casts:
-see `LogitGrad`.
+One program streams one row through an online softmax, in tiles of `[DEPTH, LANES]`. Each lane has a maximum and a sum
+of its own, so threads meet only at the end of the row. The gradient is a source of the casts (`LogitGrad`). Where it is
+not quantized, the same program goes back over the row, which is still in the caches, and writes the gradient over it.
 """
 
 import functools
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,20 +14,53 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels.operands import Scoring
-from ottava.kernels.quantize.sources import scored
+from ottava.kernels.quantize.sources import Loss, exp, logit_grad, scored
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
 
 _FLOOR = tl.constexpr(-1e30)  # the running maximum starts finite, so that logits of -inf give no NaN
-_TILE, _WARPS = 4096, 4
+_DEPTH = 4
+_MOST_LANES = 8192  # with 8 for each thread. One program then fills a processor, so the rows under way fit the caches
+_RESCALED = 4096  # values in a tile of `rescale`
 _RESCALERS = 2048  # programs: enough to fill a GPU, and few enough to cost nothing where they all return at once
 
 
+class _Row(NamedTuple):
+    """One row of logits."""
+
+    start: tl.tensor
+    stride: tl.tensor
+    width: tl.tensor
+
+
+class _Lanes(NamedTuple):
+    """The scored logits `z` that each lane has seen. Each member is `[1, LANES]`."""
+
+    peak: tl.tensor
+    total: tl.tensor  # of `exp(z - peak)`
+    sums: tl.tensor  # of `z`
+
+
 @triton.jit
-def _absorb(peak: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A row's running maximum, and its sum of `exp(z - maximum)`, after one more tile."""
-    risen = tl.maximum(peak, tl.max(z))
-    return risen, total * tl.exp(peak - risen) + tl.sum(tl.exp(z - risen))
+def _absorb(
+    lanes: _Lanes, row: _Row, column: tl.tensor, scale: tl.tensor, CAP: tl.constexpr, LAST: tl.constexpr
+) -> _Lanes:
+    """`lanes` after one more tile. Only the last is masked, which at an odd width makes loads of single elements."""
+    inside = column < row.width if LAST else True
+    z = scored(tl.load(row.start + column.to(tl.int64) * row.stride, inside).to(tl.float32), scale, CAP)[0]
+    sums = lanes.sums + tl.sum(tl.where(inside, z, 0.0), 0, keep_dims=True)
+    z = tl.where(inside, z, -float("inf"))
+    peak = tl.maximum(lanes.peak, tl.max(z, 0, keep_dims=True))
+    return _Lanes(peak, lanes.total * exp(lanes.peak - peak) + tl.sum(exp(z - peak), 0, keep_dims=True), sums)
+
+
+@triton.jit
+def _overwrite(row: _Row, column: tl.tensor, loss: Loss, CAP: tl.constexpr, LAST: tl.constexpr) -> None:
+    """Replace a tile of logits by their gradient."""
+    pointers, inside = row.start + column.to(tl.int64) * row.stride, column < row.width if LAST else True
+    x = tl.load(pointers, inside, eviction_policy="evict_first")
+    grad = tl.where(loss.grad != 0, logit_grad(x.to(tl.float32), column, loss, CAP), 0.0)
+    tl.store(pointers, grad.to(x.dtype), inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -36,46 +71,55 @@ def summary_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    gradient: tl.tuple,
     CAP: tl.constexpr,
-    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LANES: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    matrix = Strided(*logits)
-    start, wanted = matrix.base + row * matrix.row_stride, tl.load(columns + row)
-    peak, total = tl.full((), _FLOOR, tl.float32), tl.full((), 0.0, tl.float32)
-    sums = tl.full((TILE,), 0.0, tl.float32)
-    # Whole tiles are loaded without a mask, which at an odd width would split each load into single elements.
-    for tile in range(width // TILE):
-        column = tile * TILE + tl.arange(0, TILE)
-        z = scored(tl.load(start + column.to(tl.int64) * matrix.column_stride).to(tl.float32), scale, CAP)[0]
-        peak, total = _absorb(peak, total, z)
-        sums += z
-    column = width // TILE * TILE + tl.arange(0, TILE)
-    rest = tl.load(start + column.to(tl.int64) * matrix.column_stride, column < width, other=0.0)
-    z = scored(rest.to(tl.float32), scale, CAP)[0]
-    peak, total = _absorb(peak, total, tl.where(column < width, z, -float("inf")))
-    sums += tl.where(column < width, z, 0.0)
+    """`gradient` is None, or the gradients of the rows' losses, `Scoring.target`, `Scoring.uniform` and the z-loss."""
+    TILE: tl.constexpr = DEPTH * LANES
+    index, matrix = tl.program_id(0).to(tl.int64), Strided(*logits)
+    row, wanted = _Row(matrix.base + index * matrix.row_stride, matrix.column_stride, width), tl.load(columns + index)
     is_here = (wanted >= 0) & (wanted < width)
-    picked = tl.load(start + wanted * matrix.column_stride, is_here, other=0.0).to(tl.float32)
-    tl.store(summary + row, peak + tl.log(total))
-    tl.store(summary + row + rows, tl.where(is_here, scored(picked, scale, CAP)[0], 0.0))
-    tl.store(summary + row + rows + rows, tl.sum(sums))
+    picked = tl.load(row.start + wanted * row.stride, is_here, other=0.0).to(tl.float32)
+    within, whole = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :], width // TILE
+    zeros = tl.zeros((1, LANES), tl.float32)
+    lanes = _Lanes(zeros + _FLOOR, zeros, zeros)
+    for tile in tl.range(whole, num_stages=STAGES):
+        lanes = _absorb(lanes, row, tile * TILE + within, scale, CAP, False)
+    lanes = _absorb(lanes, row, whole * TILE + within, scale, CAP, True)
+    # The barriers of these reductions also keep every read above ahead of the writes below.
+    tl.store(summary + index + rows, tl.where(is_here, scored(picked, scale, CAP)[0], 0.0))
+    peak = tl.max(tl.max(lanes.peak, 1), 0)
+    lse = peak + tl.log(tl.sum(tl.sum(lanes.total * exp(lanes.peak - peak), 1), 0))
+    tl.store(summary + index, lse)
+    tl.store(summary + index + rows + rows, tl.sum(tl.sum(lanes.sums, 1), 0))
+    if gradient is not None:
+        grads, target, uniform, z_loss = gradient
+        grad = tl.load(grads + index)
+        loss = Loss(wanted.to(tl.int32), lse, grad, grad + 2.0 * z_loss * grad * lse, scale, target, uniform)
+        _overwrite(row, whole * TILE + within, loss, CAP, True)
+        for tile in range(whole):
+            _overwrite(row, (whole - 1 - tile) * TILE + within, loss, CAP, False)
 
 
 @functools.cache
 def _summary_launch(width: int, cap: float | None) -> Launch:
-    tile = min(triton.next_power_of_2(width), _TILE)
-    return Launch(summary_kernel, CAP=cap, TILE=tile, num_warps=max(1, _WARPS * tile // _TILE))
+    lanes = min(triton.next_power_of_2(ceil_div(width, _DEPTH)), _MOST_LANES)
+    return Launch(summary_kernel, CAP=cap, DEPTH=_DEPTH, LANES=lanes, STAGES=1, num_warps=max(1, lanes // 256))
 
 
-def summarize(logits: Tensor, columns: Tensor, scoring: Scoring, summary: Tensor) -> None:
+def summarize(
+    logits: Tensor, columns: Tensor, scoring: Scoring, summary: Tensor, grad: Tensor | None = None, z_loss: float = 0.0
+) -> None:
     """Fill `summary`, `[3, rows]`, from the scored logits: each row's log-sum-exp, entry at `columns[row]`, and sum.
 
-    A column outside the row gives an entry of 0.
+    A column outside the row gives an entry of 0. Given `grad`, FP32 `[rows]`, the logits become their gradient.
     """
-    rows, width = logits.shape
-    launch = _summary_launch(width, scoring.cap)
-    launch(logits.device, (rows,), strided(logits), columns, summary, rows, width, scoring.scale)
+    (rows, width), launch = logits.shape, _summary_launch(logits.shape[1], scoring.cap)
+    gradient = None if grad is None else (grad, float(scoring.target), float(scoring.uniform), float(z_loss))
+    launch(logits.device, (rows,), strided(logits), columns, summary, rows, width, scoring.scale, gradient)
 
 
 @triton.jit
@@ -88,10 +132,10 @@ def rescale_kernel(values: tl.tensor, factor: tl.tensor, count: tl.tensor, TILE:
             tl.store(values + index, (x.to(tl.float32) * multiplier).to(x.dtype), index < count)
 
 
-_rescale_launch = Launch(rescale_kernel, TILE=_TILE, num_warps=_WARPS)
+_rescale_launch = Launch(rescale_kernel, TILE=_RESCALED, num_warps=4)
 
 
 def rescale(values: Tensor, factor: Tensor) -> None:
     """Multiply the contiguous `values` by the FP32 scalar `factor`. If that is 1, they are neither read nor written."""
     count = values.numel()
-    _rescale_launch(values.device, (min(ceil_div(count, _TILE), _RESCALERS),), values, factor, count)
+    _rescale_launch(values.device, (min(ceil_div(count, _RESCALED), _RESCALERS),), values, factor, count)

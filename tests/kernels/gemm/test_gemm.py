@@ -150,7 +150,7 @@ def test_a_residual_is_added_and_left_whole(device, schemes, dtype, bias, shape)
         want, before = x @ y.T + (0 if bias is None else bias.double()) + residual, residual.clone()
         with ottava.explain() as report:
             got = gemm(Product(a, b, dtype, bias, residual=residual))
-        assert kernel_error(got, want) < 2**0.5 * LIMITS[dtype]  # it is rounded twice
+        assert kernel_error(got, want) < 2**0.5 * LIMITS[dtype]  # it may be rounded twice
         assert torch.equal(residual, before) and got.is_contiguous()
     in_one = schemes in (CUBLASLT[:2] + CUBLASLT[3:]) or (schemes is None and dtype != torch.float32)
     assert (report.backends("gemm") == {"cublaslt-direct"}) == (in_one and calls_cublaslt(device))
@@ -181,6 +181,14 @@ def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
     assert fast.pick([first]) is first
     for change in {"work": cublaslt.Work.LONG_SUMS}, {"promote": True}, {"blocks": ((1, 128), (128, 128))}:
         assert fast._replace(**change).pick(offers) is first
+
+
+def test_a_promoted_sum_with_an_addend_takes_the_square_tile():
+    offers = first, square = [SimpleNamespace(tile=tile) for tile in (29, 20)]
+    adding = cublaslt._Product(0, (), (TENSOR, TENSOR), False, True, True, cublaslt.Work.SHORT_SUMS, False)
+    assert adding.pick(offers) is square
+    for change in {"accumulate": False}, {"blocks": ()}, {"work": cublaslt.Work.FEW_SUMS}:
+        assert adding._replace(**change).pick(offers) is first
 
 
 def test_cublaslt_is_asked_again_with_a_workspace_if_it_has_no_algorithm_without(monkeypatch):

@@ -1,11 +1,12 @@
 """Residuals inside chains against the same sums made apart, and the memory that backward frees early."""
 
+import contextlib
 import copy
 import weakref
 
 import pytest
 import torch
-from support.common import RECIPES, assert_identical, step, under
+from support.common import RECIPES, assert_identical, calls_cublaslt, error, step, under
 
 import ottava
 import ottava.pytorch as te
@@ -13,6 +14,11 @@ from ottava.common.recipe import Float8BlockScaling, Format
 from ottava.pytorch.linear import backward
 
 HYBRID_BLOCKS = Float8BlockScaling(fp8_format=Format.HYBRID)
+
+
+def rounding_twice(device):
+    """cuBLASLt adds a residual before it rounds. The other backends give the bits of a separate sum."""
+    return ottava.force(gemm="reference") if calls_cublaslt(device) else contextlib.nullcontext()
 
 
 def layer_and_input(device, **options):
@@ -31,7 +37,7 @@ def watched(layer):
 
 def seeded_step(layer, x, recipe, **keywords):
     torch.manual_seed(1)
-    with ottava.explain() as report:
+    with ottava.explain() as report, rounding_twice(x.device):
         results = step(layer, x, recipe, lambda x: layer(x, **keywords))
     return results, any("+ residual" in decision.problem for decision in report)
 
@@ -44,6 +50,18 @@ def test_fusing_changes_no_bit(device, recipe):
         (got, fused), (want, also) = seeded_step(layer, x, recipe), seeded_step(apart, x, recipe)
         assert_identical(got, want)
         assert fused and not also
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["none", "delayed", "current", "block", HYBRID_BLOCKS], ids=lambda r: str(r)[:10])
+def test_the_default_backends_are_as_accurate_fused_as_apart(device, recipe):
+    """It is large enough for the algorithms of large products, and repeats until a tape runs it."""
+    layer = te.TransformerLayer(1024, 4352, 8, hidden_dropout=0.0, attention_dropout=0.0, device=device)
+    x = torch.randn(1100, 4, 1024, device=device).bfloat16()
+    want = step(copy.deepcopy(layer.bfloat16()).float(), x.float(), grad=x.float())
+    fused, apart = ([step(each, x, recipe, grad=x) for _ in range(11)][-1] for each in (layer, watched(layer)))
+    for name in "out", "x", "layernorm_mlp.fc1_weight", "self_attention.layernorm_qkv.layer_norm_weight":
+        assert error(fused[name], want[name]) < 1.1 * error(apart[name], want[name])
 
 
 @pytest.mark.parametrize(
@@ -71,7 +89,8 @@ def test_every_arrangement_of_the_layer(device, options, in_gemm):
 def test_autograd_has_no_gradients_to_add(device, dropout):
     layer, x = layer_and_input(device, hidden_dropout=dropout)
     with under("current"):
-        nodes, edges = [layer(x.requires_grad_()).grad_fn], []
+        y = layer(x.requires_grad_())
+    nodes, edges = [y.grad_fn], []
     for node in nodes:
         earlier = [edge for edge in node.next_functions if edge[0] is not None]
         edges += dict.fromkeys(earlier)  # a chain adds the two gradients of an input that is also its residual
@@ -90,14 +109,14 @@ def test_whoever_looks_at_a_branch_sees_no_residual(device, monkeypatch, name, h
         seen.append(forward(self, *args, **keywords))
         return seen[-1]
 
-    want = layer(x)
+    want = watched(layer)(x)
     if how == "hook":
         module.register_forward_hook(lambda module, args, output: seen.append(output))
     elif how == "forward":
         module.forward = noting.__get__(module)
     else:
         monkeypatch.setattr(type(module), "forward", noting)
-    assert_identical(layer(x), want)
+    assert error(layer(x), want) < 2e-3
     assert len(seen) == 1 and seen[0].norm() < 0.2 * x.norm()
 
 
@@ -109,7 +128,7 @@ def test_with_frozen_parts(device, frozen, x_trains):
 
     def gradients(layer):
         leaves = [leaf for leaf in (x.requires_grad_(x_trains), *layer.parameters()) if leaf.requires_grad]
-        with under("delayed"):
+        with under("delayed"), rounding_twice(device):
             return torch.autograd.grad(layer(x), leaves, x.detach())
 
     apart = watched(layer)

@@ -33,6 +33,7 @@ _A_SCALE, _B_SCALE, _FAST_ACCUM, _A_SCALING, _B_SCALING = 17, 18, 25, 31, 32
 _MAX_WORKSPACE, _REDUCTIONS, _ALIGNMENTS, _TILE, _IN_FP32 = 1, 3, (5, 6, 7, 8), 1, 2
 _OFFERS = 8  # how many algorithms to ask for
 _PING_PONG_TILES = 29, 197, 201  # 128x160, 168x128 and 176x128
+_SQUARE_TILE = 20  # 128x128
 SHORT_SUM = 4096  # terms. Up to here those tiles save as much as 13% of an FP8 GEMM (H100, CUDA 13.0)
 ALIGNMENT, WORKSPACE = 16, 2**25  # bytes
 _ZERO, _ONE = c_float(0), c_float(1)
@@ -150,10 +151,13 @@ class _Product(NamedTuple):
         return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
-        """The offer to run: the library's first, or for short sums a ping-pong kernel.
+        """The offer to run: the library's first, unless that is known to be slow.
 
-        Such a kernel stores one tile while it sums the next, which the library underrates.
+        A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums. And the
+        promoting kernels with tiles larger than 128x128 read an addend slowly.
         """
+        if self.promotes and self.accumulate and self.work is not Work.FEW_SUMS:
+            return next((offer for offer in offers if offer.tile == _SQUARE_TILE), offers[0])
         if self.work is Work.SHORT_SUMS and not self.promotes:
             return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])
         return offers[0]

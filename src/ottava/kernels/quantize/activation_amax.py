@@ -82,7 +82,8 @@ def gradient_amax_kernel(
 
 
 def _tiling(producer: Producer, scheme: Scheme) -> Tiling:
-    return Tiling(32, STRIP, 8, shuffled=False)
+    """From a sweep on an H100."""
+    return Tiling(32 if producer.kind == "activation" else 16, STRIP, 4, shuffled=False)
 
 
 _forward, _backward = launches(activation_amax_kernel, _tiling), launches(gradient_amax_kernel, _tiling)
