@@ -50,6 +50,20 @@ def test_each_option_of_attention_reaches_the_core(label, monkeypatch):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+def test_a_common_part_sends_most_tokens_to_a_few_experts(monkeypatch):
+    small = shapes.MIXTURES["skewed"]._replace(tokens=256, hidden=64, ffn=16, experts=32, topk=2)
+    monkeypatch.setitem(shapes.MIXTURES, "skewed", small)
+    assert cli.main(["bench", "--only", "moe-layer/skewed/bf16", "--lib", "ottava"]) == 0
+    chosen = (small.input().float() @ torch.randn(small.hidden, small.experts)).topk(small.topk).indices
+    assert chosen.flatten().bincount().topk(4).values.sum() > chosen.numel() / 2
+
+
+@pytest.mark.gpu
+def test_bench_times_a_step_on_a_crowded_gpu():
+    figures = bench.run(lambda: shapes.Crowded(lambda: torch.ones(2**20, device="cuda").sum()))
+    assert list(figures) == ["ms"] and figures["ms"] > 0
+
+
 def test_bench_trains_a_converted_model_beside_the_plain_one(capsys, monkeypatch):
     pytest.importorskip("transformers")
     small = {"num_hidden_layers": 1, "hidden_size": 128, "intermediate_size": 128, "vocab_size": 64}

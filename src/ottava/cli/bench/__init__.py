@@ -21,13 +21,15 @@ from rich.table import Table
 
 from ottava.cli.bench import models, stock
 from ottava.cli.bench.engine import Engine
-from ottava.cli.bench.shapes import Cases, Step
+from ottava.cli.bench.shapes import Cases, Crowded, Step
 from ottava.cli.options import UsageError
 from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.tape import PATIENCE
 
 Figures = dict[str, Any]  # "ms" and "peak_gib", or "error"
 WARM_UP = PATIENCE + 3  # calls, after which every library's caches are warm
+CROWD = 8  # multiprocessors, about what one NCCL collective takes
 
 
 class Library(NamedTuple):
@@ -102,7 +104,8 @@ def run(build: Callable[[], Step], graph: bool = False) -> Figures:
     try:
         with default_device():
             step = build()
-        return {"ms": measure(_captured(step))["ms"]} if graph else measure(step)  # a replay allocates nothing
+        timer = measure_crowded if isinstance(step, Crowded) else measure
+        return {"ms": timer(_captured(step))["ms"]} if graph else timer(step)  # a replay allocates nothing
     except Exception as error:  # that a library cannot run a case is a result too
         return {"error": f"{type(error).__name__}: {error}".splitlines()[0][:140]}
 
@@ -135,6 +138,27 @@ def measure(step: Step) -> Figures:
         torch.cuda.reset_peak_memory_stats()
     ms = round(statistics.median(burst(calls) for _ in range(5)), 4)
     return {"ms": ms, "peak_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2)} if gpu else {"ms": ms}
+
+
+def measure_crowded(step: Step) -> Figures:
+    """The GPU's time for one call, while sleeping kernels hold `CROWD` multiprocessors."""
+    streams = [torch.cuda.Stream() for _ in range(CROWD)]
+
+    def once() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for stream in streams:
+            with torch.cuda.stream(stream):
+                internals.sleep_on_gpu(100_000_000)  # cycles: about 50 ms, which outlasts the step
+        internals.sleep_on_gpu(8_000_000)  # the host gets ahead meanwhile
+        start.record()
+        step()
+        end.record()
+        torch.cuda.synchronize()
+        return start.elapsed_time(end)
+
+    for _ in range(WARM_UP):
+        step()
+    return {"ms": round(statistics.median(once() for _ in range(5)), 4)}
 
 
 def _table(names: list[str], results: dict[str, dict[str, Figures]]) -> Table:

@@ -10,7 +10,20 @@ import torch
 from torch import Tensor
 
 from ottava.cli.bench import shapes
-from ottava.cli.bench.shapes import BF16, Attention, Cases, Experts, Layer, Linear, Loss, Step, leaf, training_step
+from ottava.cli.bench.shapes import (
+    BF16,
+    Attention,
+    Cases,
+    Crowded,
+    Experts,
+    Layer,
+    Linear,
+    Loss,
+    Mixture,
+    Step,
+    leaf,
+    training_step,
+)
 
 RECIPES = {
     "bf16": None,
@@ -46,8 +59,10 @@ class Engine:
                 yield f"moe/{label}-packed/{recipe}", packed
                 yield f"moe/{label}-ragged/{recipe}", partial(packed, unit=1)
                 yield f"moe/{label}-modules/{recipe}", partial(self.expert_modules, recipe, experts)
-        for label, loss in shapes.LOSS.items():
-            for recipe in ("bf16", "current", "block"):
+        for recipe in ("bf16", "current", "block"):
+            for label, mixture in shapes.MIXTURES.items():
+                yield f"moe-layer/{label}/{recipe}", partial(self.mixture, recipe, mixture)
+            for label, loss in shapes.LOSS.items():
                 yield f"loss/{label}/{recipe}", partial(self.loss, recipe, loss)
         for label, attention in shapes.ATTENTION.items():
             yield f"attention/{label}/bf16", partial(self.attention, attention)
@@ -57,6 +72,10 @@ class Engine:
                 yield f"attention/{label}/fp8", partial(self.attention, attention, "fp8")
         for label, attention in shapes.ATTENTION_OPTIONS.items():
             yield f"attention/{label}/bf16", partial(self.attention, attention)
+        yield "attention/d128-crowded/bf16", lambda: Crowded(self.attention(shapes.ATTENTION["d128"]))
+        yield "layer/llama8b-crowded/current", lambda: Crowded(self.layer("current", shapes.LAYER["llama8b"]))
+        deepseek = partial(self.experts, "block", shapes.EXPERTS["deepseek"], single_grouped_weight=True)
+        yield "moe/deepseek-crowded/block", lambda: Crowded(deepseek())
 
     def _scope(self, name: str, **options: Any) -> Callable[[], Any]:
         kind = RECIPES[name]
@@ -114,6 +133,21 @@ class Engine:
         x, probs = leaf(shape.tokens, shape.hidden), torch.rand(shape.tokens, **BF16, requires_grad=True)
         leaves = [x, probs, *up.parameters(), *down.parameters()]
         return training_step(lambda: down(activation(up(x, sizes), probs), sizes), leaves, self._scope(recipe))
+
+    def mixture(self, recipe: str, shape: Mixture) -> Step:
+        """Ottava only: a router, experts and their weighted sum, with the balance loss."""
+        module = self.te.MoE(shape.hidden, shape.ffn, shape.experts, shape.topk, **_PLAIN)
+        x, scope = shape.input(), self._scope(recipe)
+        grads = [torch.randn_like(x), None]
+
+        def step() -> None:
+            x.grad = None
+            module.zero_grad()
+            with scope():
+                outputs = module(x)
+            torch.autograd.backward(outputs, grads)
+
+        return step
 
     def loss(self, recipe: str, shape: Loss) -> Step:
         """Ottava only: an output head with its cross entropy."""

@@ -42,6 +42,30 @@ class Experts(NamedTuple):
         return torch.bincount(picks, minlength=self.experts) * unit
 
 
+class Mixture(NamedTuple):
+    """A whole MoE layer, with its router."""
+
+    tokens: int
+    hidden: int
+    ffn: int
+    experts: int
+    topk: int
+    shared: float = 0.0  # the size of a part that all tokens have in common, which sends most to a few experts
+
+    def input(self) -> Tensor:
+        common = self.shared * torch.randn(self.hidden, **BF16)
+        return (torch.randn(self.tokens, self.hidden, **BF16) + common).requires_grad_()
+
+
+class Crowded(NamedTuple):
+    """A step to be timed while other streams hold some multiprocessors, as a collective that overlaps it does."""
+
+    step: Step
+
+    def __call__(self) -> object:
+        return self.step()
+
+
 class Attention(NamedTuple):
     batch: int
     length: int
@@ -108,6 +132,15 @@ EXPERTS = {
     # No kernel was tuned on these:
     "mixtral": Experts(16384, 4096, 14336, 8),
     "fine256": Experts(131072, 2880, 512, 256),
+}
+MIXTURES = {
+    "8k": Mixture(8192, 2048, 768, 128, 8),
+    "32k": Mixture(32768, 2048, 768, 128, 8),
+    "narrow": Mixture(24576, 1536, 256, 128, 8),
+    # No kernel was tuned on these:
+    "eight": Mixture(8191, 4096, 3584, 8, 2),
+    "fine256": Mixture(12345, 2880, 512, 256, 8),
+    "skewed": Mixture(32768, 2048, 768, 128, 8, shared=2.0),
 }
 ATTENTION = {
     "d64": Attention(2, 8192, 32, 32, 64),

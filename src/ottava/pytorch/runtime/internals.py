@@ -30,6 +30,7 @@ fused_sgd: Callable[..., None]
 pin_memory: Callable[..., Tensor]  # the operator behind `Tensor.pin_memory`
 scaled_mm: Callable[..., Tensor]
 scaled_mm_v2: Callable[..., Tensor]  # `F.scaled_mm`, but with `out`
+sleep_on_gpu: Callable[[int], None]  # a kernel of one thread that spins for so many cycles
 to_copy: Callable[..., Tensor]  # the operator behind `Tensor.to`
 unsafe_view: Callable[..., Tensor]  # the operator behind `reshaped` and `unflatten_rows`
 without_autocast: Callable[[], AbstractContextManager[None]]
@@ -42,6 +43,7 @@ _IN_TORCH = {
     "pin_memory": "ops.aten._pin_memory.default",
     "scaled_mm": "_scaled_mm",
     "scaled_mm_v2": "_scaled_mm_v2",
+    "sleep_on_gpu": "cuda._sleep",
     "to_copy": "ops.aten._to_copy.default",
     "unsafe_view": "ops.aten._unsafe_view.default",
     "without_autocast": "_C._DisableAutocast",
