@@ -40,7 +40,7 @@ import ottava.pytorch as te
 from ottava.common import recipe
 
 DEVICE, BF16 = "cuda" if CUDA else "cpu", torch.bfloat16
-LEARNING_RATE = 1e-5
+LEARNING_RATE = 0.0  # so that every step sees the same routing
 WARM_UP = 12  # steps, by which tapes are recorded
 RECIPES = {  # by Megatron's names
     "tensorwise": recipe.Float8CurrentScaling,

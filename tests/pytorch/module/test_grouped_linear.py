@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import ottava
 import ottava.pytorch as te
 from ottava.common import recipe
+from ottava.pytorch.linear import weights
+from ottava.pytorch.runtime.tape import PATIENCE
 
 SIZES = [5, 44, 0, 1]
 VARIANTS = FORMATS | {
@@ -106,6 +108,22 @@ def test_main_grad_of_an_idle_expert(device, single, sizes, first):
     got = torch.stack([weight.main_grad for weight in layer.parameters()])
     assert error(got, want + 7 * (not first)) < 1e-6
     assert (got.view(4, -1)[3] == 7 * (not first)).all() and all(p.grad is None for p in layer.parameters())
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("chosen", [None, "current", "block", "mxfp8"])
+def test_the_gemm_writes_into_main_grads_that_lie_side_by_side(device, chosen, backwards, monkeypatch):
+    layer, x = grouped(device, bias=False), tokens(device)
+    want = torch.stack([grad for name, grad in run(layer, x, chosen).items() if "weight" in name])
+    layer.fuse_wgrad_accumulation, buffer = True, torch.full_like(want, 7)
+    for weight, part in zip(layer.parameters(), buffer.unbind()[:: -1 if backwards else 1]):
+        weight.main_grad = part
+    targets, compute = [], weights._compute
+    monkeypatch.setattr(weights, "_compute", lambda *args: (targets.append(args[2].joined), compute(*args))[1])
+    for call in range(2 * PATIENCE + 4 if x.is_cuda else 2):  # the last ones are taped
+        run(layer, x, chosen, is_first_microbatch=call % 2 == 0)
+        assert error(buffer.flip(0) if backwards else buffer, want * (1 + call % 2)) < 1e-6
+    assert {target.data_ptr() for target in targets} == {buffer.data_ptr()}
 
 
 def test_delayed_wgrad_and_saved_input(device):
@@ -245,6 +263,16 @@ def test_padding_round_trip(device):
     assert torch.equal(restored, 2 * x) and (x.grad == 2).all()
     with pytest.raises(ValueError, match="cover the input's 50 rows"):
         te.Fp8Unpadding(4)(x, SIZES)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 5)])
+def test_padding_keeps_any_shape_of_row(kernel_device, shape):
+    x = torch.randn(sum(SIZES), *shape, device=kernel_device, requires_grad=True)
+    padded, sizes = te.Fp8Padding(4, 16)(x, SIZES)
+    for part, whole in zip(x.split(SIZES), padded.split(sizes)):
+        assert torch.equal(whole[: len(part)], part) and not whole[len(part) :].any()
+    grad = torch.randn_like(padded)
+    assert torch.equal(*torch.autograd.grad(padded, x, grad), te.Fp8Unpadding(4, 16)(grad, SIZES))
 
 
 def test_glu_interleaving():

@@ -50,14 +50,14 @@ class Wgrad(NamedTuple):
     row_shape: tuple[int, ...]  # that of a weight parameter, less its first dimension
     transposed: bool = False  # the gradient is `[in, out]`
 
-    def run(self, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
-        """The gradients of the weight's parameters, joined along their first dimension. They are added to `into`."""
+    def run(self, dtype: torch.dtype, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
+        """The gradients of the weight's parameters, joined along their first dimension. `into` is as in `gemm`."""
         a, b = (self.x, self.dy) if self.transposed else (self.dy, self.x)
         product = Product(ready(a), ready(b), dtype, None, self.promote, self.groups, "wgrad")
         if self.groups is None:
-            return gemm(product, into, into is not None)
+            return gemm(product, into, accumulate)
         matrix = None if into is None else into.view(product.shape)
-        return gemm(product, matrix, into is not None).view(-1, *self.row_shape)
+        return gemm(product, matrix, accumulate).view(-1, *self.row_shape)
 
 
 class Extras(NamedTuple):

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ottava.kernels.operands import Groups
 from ottava.kernels.runtime.device import is_capturing
-from ottava.pytorch.functional.copies import Copies
+from ottava.pytorch.functional.copies import Copies, side_by_side
 from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear.job import Wgrad
 from ottava.pytorch.runtime import internals, tree
@@ -44,15 +45,33 @@ def sink(parts: Weights, to_main_grad: bool, queue: "WgradQueue | None", index: 
     return functools.partial(_main_grad_sink, parts, internals.backward_task()) if to_main_grad else None
 
 
-def _compute(dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
+class _Target(NamedTuple):
+    """Memory that a GEMM can fill with the gradients of all a weight's parameters."""
+
+    joined: Tensor | None = None  # None asks for a new tensor
+    accumulate: bool = False
+    backwards: bool = False  # it has the last expert first
+
+
+def _compute(dtype: torch.dtype, wgrad: Wgrad, target: _Target) -> Tensor:
     precision = None if wgrad.groups is None else torch.backends.cuda.matmul.fp32_precision
-    return _taped_wgrad(precision, dtype, wgrad, into)
+    return _taped_wgrad(precision, dtype, wgrad, target)
 
 
 @Taped
-def _taped_wgrad(fp32_precision: str | None, dtype: torch.dtype, wgrad: Wgrad, into: Tensor | None) -> Tensor:
+def _taped_wgrad(fp32_precision: str | None, dtype: torch.dtype, wgrad: Wgrad, target: _Target) -> Tensor:
     """Our grouped GEMM reads `fp32_precision` from torch. It is an argument so that a change records a new tape."""
-    return wgrad.run(dtype, into)
+    if target.backwards and wgrad.groups is not None:
+        wgrad = wgrad._replace(groups=_numbered_backwards(wgrad.groups))
+    return wgrad.run(dtype, target.joined, target.accumulate)
+
+
+def _numbered_backwards(groups: Groups) -> Groups:
+    """The same rows, for a weight gradient, whose GEMM puts each group's result where the number in its span says."""
+    assert groups.table is not None
+    table = groups.table.clone()
+    table[: groups.experts, 0] = groups.table[: groups.experts, 0].flip(0)
+    return groups._replace(table=table)
 
 
 class _OptimizerSteps:
@@ -207,7 +226,7 @@ class WgradQueue:
 def _into_grad(weights: Weights, wgrad: Wgrad, backward_id: int) -> None:
     """What autograd would have done."""
     dtypes = [weight.grad_dtype or weight.dtype for weight in weights]
-    whole = _compute(functools.reduce(torch.promote_types, set(dtypes)), wgrad, None)
+    whole = _compute(functools.reduce(torch.promote_types, set(dtypes)), wgrad, _Target())
     grads = whole.split([len(weight) for weight in weights])
     for weight, grad, dtype in zip(weights, grads, dtypes):
         if weight.requires_grad:
@@ -228,17 +247,31 @@ def _into_main_grad(weights: Weights, wgrad: Wgrad, backward_id: int, asked: lis
     if not targets:
         return
     dtype = next(iter(targets.values())).dtype
-    if len(weights) == 1 and not _overwrites(weights[0], backward_id):
-        _compute(dtype, wgrad, targets[0])
+    overwrites = {index: _overwrites(weights[index], backward_id) for index in targets}
+    alike = len(targets) == len(weights) and len(set(overwrites.values())) == 1
+    if alike and (whole := _as_one(tuple(targets.values()), not overwrites[0], wgrad)):
+        _compute(dtype, wgrad, whole)
     else:
-        grads = _compute(dtype, wgrad, None).split([len(weight) for weight in weights])
+        grads = _compute(dtype, wgrad, _Target()).split([len(weight) for weight in weights])
         for index, target in targets.items():
-            (target.copy_ if _overwrites(weights[index], backward_id) else target.add_)(grads[index])
+            (target.copy_ if overwrites[index] else target.add_)(grads[index])
     for index in targets:
         marks = vars(weights[index])
         marks[STALE], marks[_WRITTEN_IN] = False, backward_id
         if hasattr(weights[index], ADDED):
             setattr(weights[index], ADDED, True)
+
+
+def _as_one(main_grads: tuple[Tensor, ...], accumulate: bool, wgrad: Wgrad) -> _Target | None:
+    """The buffers as one, if they lie side by side. Megatron's DDP lays those of experts out in reverse."""
+    first = main_grads[0]
+    alike = all((each.shape, each.dtype) == (first.shape, first.dtype) for each in main_grads)
+    if not (alike and all_ordinary(main_grads) and first.is_contiguous()):
+        return None
+    for backwards in (False,) if wgrad.groups is None else (False, True):
+        if (joined := side_by_side(main_grads[::-1] if backwards else main_grads)) is not None:
+            return _Target(joined, accumulate, backwards)
+    return None
 
 
 def _overwrites(weight: Tensor, backward_id: int) -> bool:

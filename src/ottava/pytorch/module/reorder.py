@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ottava.common.formats import round_up
-from ottava.pytorch.runtime.checks import check_sizes
+from ottava.pytorch.functional.permute import combine, routes_to, spread
+from ottava.pytorch.linear.calls import device_sizes
+from ottava.pytorch.runtime.checks import check_float, check_sizes
 from ottava.pytorch.scaling.autocast import current_scope
+from ottava.pytorch.tensor.quantized import dequantized
 
 
 class _Aligning(nn.Module):
@@ -30,6 +33,19 @@ class _Aligning(nn.Module):
             raise ValueError(f"m_splits={sizes} must be {self.num_gemms} counts that cover the input's {len(inp)} rows")
         return sizes, aligned
 
+    def _routes(self, x: Tensor, sizes: list[int]) -> Tensor:
+        """The route map from each row to its place among the padded ones."""
+        assert self.align_size is not None
+        counts, rows = device_sizes(sizes, self.num_gemms, x), sum(sizes)
+        padding = -counts % self.align_size
+        shifts = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=rows)
+        return routes_to((torch.arange(rows, device=x.device) + shifts)[:, None])
+
+
+def _as_matrix(inp: Tensor) -> Tensor:
+    check_float("inp", inp.dtype)
+    return dequantized(inp).reshape(len(inp), -1)
+
 
 class Fp8Padding(_Aligning):
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> tuple[Tensor, list[int]]:
@@ -37,17 +53,18 @@ class Fp8Padding(_Aligning):
         sizes, aligned = self._sizes(inp, m_splits, padded=False)
         if sizes == aligned:
             return inp, aligned
-        zeros = inp.new_zeros(max(whole - size for size, whole in zip(sizes, aligned)), *inp.shape[1:])
-        pieces = [(part, zeros[: size - len(part)]) for part, size in zip(inp.split(sizes), aligned)]
-        return torch.cat([piece for pair in pieces for piece in pair]), aligned
+        x = _as_matrix(inp)
+        return spread(x, self._routes(x, sizes), None, sum(aligned)).view(-1, *inp.shape[1:]), aligned
 
 
 class Fp8Unpadding(_Aligning):
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Tensor:
         """Undo `Fp8Padding`, given the sizes from before it."""
         sizes, aligned = self._sizes(inp, m_splits, padded=True)
-        runs = [run for size, whole in zip(sizes, aligned) for run in (size, whole - size)]
-        return inp if sizes == aligned else torch.cat(inp.split(runs)[::2])
+        if sizes == aligned:
+            return inp
+        x = _as_matrix(inp)
+        return combine(x, self._routes(x, sizes), None).view(-1, *inp.shape[1:])
 
 
 def _check_runs(tensor: Tensor, interleave_size: int) -> None:
