@@ -234,7 +234,7 @@ def raises(*args, **options):
 def test_a_kernel_that_raises_and_one_that_is_wrong_give_way(new_gpu, afresh, monkeypatch):
     tried = []
     monkeypatch.setattr(kernels.norm, "forward", raises)
-    monkeypatch.setattr(kernels.norm, "backward", lambda *args: tried.append(args[1]) or [x.zero_() for x in args[2:]])
+    monkeypatch.setattr(kernels.norm, "backward", lambda *args: tried.append(args[1]) or [x.zero_() for x in args[3:]])
     layer, x = te.LayerNorm(72), torch.randn(3, 72)
     with ottava.force(norm="reference", norm_grad="reference"):
         want = step(layer, x, "none")

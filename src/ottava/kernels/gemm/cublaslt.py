@@ -145,10 +145,11 @@ class _Product(NamedTuple):
     def workspace(self) -> int:
         """The bytes of workspace to offer the library.
 
-        Without any, it hands out its tiles in a fixed order, which is 2 to 3% faster and saves a memset. It needs some
-        to split the sums of a small result, and to work around processors that a collective has taken.
+        It needs some to split the sums of a small result, and to work around processors that another stream has taken.
+        Without any, it deals its tiles in fixed shares, which saves a memset, and up to 3% in the kernels that do not
+        promote.
         """
-        return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed else 0
+        return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed or self.promotes else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
         """The offer to run: the library's first, unless that is known to be slow.
@@ -156,7 +157,7 @@ class _Product(NamedTuple):
         A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums. And the
         promoting kernels with tiles larger than 128x128 read an addend slowly.
         """
-        if self.promotes and self.accumulate and self.work is not Work.FEW_SUMS:
+        if self.promotes and self.accumulate and self.work is Work.SHORT_SUMS:
             return next((offer for offer in offers if offer.tile == _SQUARE_TILE), offers[0])
         if self.work is Work.SHORT_SUMS and not self.promotes:
             return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])

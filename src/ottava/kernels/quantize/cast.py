@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import ceil_div
+from ottava.common.formats import TENSOR, ceil_div
 from ottava.kernels.operands import CastResult, DenseSource, Quantized, Request, ScaleInputs, describe
 from ottava.kernels.quantize import sources, tile_cast
 from ottava.kernels.quantize.sources import Producer
@@ -73,6 +73,8 @@ def cast_tiling(producer: Producer, request: Request) -> Tiling:
         return Tiling(128, 128, 8, None if producer.paired else 128, shuffled)
     if request.columnwise is None and not request.sums and all(scheme.block[0] <= 1 for scheme in schemes):
         return Tiling(16, 256, 4, None, shuffled)
+    if producer.paired and not request.sums and all(scheme.block == TENSOR for scheme in schemes):
+        return Tiling(32, 64, 4, None, shuffled)
     return Tiling(64, 64, 4, None, shuffled)
 
 

@@ -125,10 +125,8 @@ class _Node(torch.autograd.Function):
         saved, free = tree.saved_tensors(ctx)[:saved_count], None
         if intermediates and not (internals.dispatch_modes() or any(hooks.sink for hooks in call.hooks)):
             saved, free = _taken_over(ctx, saved, intermediates), _free
-        if call.chain.returns_input:
-            incoming = grad, None, dgrad_out, second_grad, free
-        else:
-            incoming = grad, second_grad, dgrad_out, grad if spanned else None, free
+        norm_grad, residual_grad = (None, second_grad) if call.chain.returns_input else (second_grad, None)
+        incoming = grad, norm_grad, dgrad_out, grad if spanned else residual_grad, free
         leading = None, None, None, grad if ctx.needs_input_grad[3] and not spanned else None
         if not (call.delayed or call.hooks):
             return *leading, *run_backward(None, *incoming, (), *saved)  # the None is `Taped`'s static key
@@ -158,7 +156,7 @@ def _taken_over(ctx: Any, saved: tuple[Tensor, ...], positions: tuple[int, ...])
 
 
 def _free(alias: Tensor) -> None:
-    alias.set_()
+    alias.set_()  # type: ignore[call-overload]
 
 
 @functools.cache
