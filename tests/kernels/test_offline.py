@@ -21,7 +21,9 @@ from ottava.pytorch.functional.permute import sort_routes
 from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import StageInputs
+from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module import branch
 from ottava.pytorch.tensor.frozen import FrozenWeight
 
 triton = pytest.importorskip("triton")
@@ -73,6 +75,14 @@ def dense(sm, name):
         apply_fused_qkv_rotary_pos_emb(empty(8, 2, 2, 512), table, table, [256, 128, 128], interleaved=interleaved)
     in_blocks = sm == 90 and name in ("block", "mxfp8")  # the 4-bit recipes rotate, or have 2-D blocks
     return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
+
+
+def residual(sm, name):
+    """The norm's gradient with an addend needs most shared memory in FP32."""
+    mlp, x = te.LayerNormMLP(4096, 256, device="meta"), empty(64, 4096, dtype=torch.float32).requires_grad_()
+    with under(name):
+        branch.call(mlp, x, None, Residual(x, direct=True), last=True).backward(torch.empty_like(x))
+    return {"norm_grad", "activation_amax", "gradient_amax"}
 
 
 def grouped_kernel(sm):
@@ -221,6 +231,7 @@ JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
+JOBS += [(89, residual, "current")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]

@@ -1,7 +1,7 @@
 """LayerNorm and RMSNorm. A program holds whole rows in registers, so each pass reads its input once.
 
 Forward, one program takes a tile of `[ROWS, WIDTH]`, where `WIDTH` is the row's length padded to a power of two.
-Backward, a fixed number of programs loop over such tiles. Each sums its own share of the parameters' gradients, and a
+Backward, each program loops over several such tiles. Each sums its own share of the parameters' gradients, and a
 second kernel adds the shares up, so that no atomic makes the order of a sum vary.
 """
 
@@ -21,6 +21,8 @@ from ottava.kernels.runtime import views
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
+
+_MOST_TILES = 32  # of a program in backward, so that none is left with much to do where another stream delays it
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -150,10 +152,11 @@ def _forward_launch(norm: Norm, width: int) -> tuple[Launch, int]:
 
 
 @functools.cache
-def _backward_launch(norm: Norm, width: int) -> tuple[Launch, int, int]:
-    """The launch, the rows of its tile, and how many programs to run on each processor."""
+def _backward_launch(norm: Norm, width: int, itemsize: int) -> tuple[Launch, int, int]:
+    """The launch, the rows of its tile, and how many programs fill a processor."""
     rows, padded, warps = _shape(width, 4096)
-    stages, per_processor = (3, 2) if padded <= 4096 else (1, 1)
+    deepest = 3 if itemsize == 2 else 2  # SM89's shared memory holds no more, with an addend
+    stages, per_processor = (deepest, 2) if padded <= 4096 else (1, 1)
     launch = Launch(norm_grad_kernel, NORM=norm, ROWS=rows, WIDTH=padded, STAGES=stages, num_warps=min(warps, 16))
     return launch, rows, per_processor
 
@@ -175,8 +178,9 @@ def backward(
     """
     x, gamma, _, mean, rstd, norm = normalized
     (rows, width), device, parameters = x.shape, x.device, 1 + norm.centered
-    launch, step, per_processor = _backward_launch(norm, width)
-    programs = min(ceil_div(rows, step), per_processor * hardware_of(device).processors)
+    launch, step, per_processor = _backward_launch(norm, width, max(x.itemsize, grad.itemsize))
+    tiles = ceil_div(rows, step)
+    programs = min(tiles, max(per_processor * hardware_of(device).processors, ceil_div(tiles, _MOST_TILES)))
     partials = torch.empty(max(programs, 1), parameters, width, dtype=torch.float32, device=device)
     addends = None if addend is None else strided(addend)
     launch(device, (programs,), strided(x), strided(grad), addends, gamma, mean, rstd, dx, partials, rows, width)
