@@ -15,6 +15,23 @@ import ottava.kernels.quantize.cast
 """
 
 
+KEY_OF_THE_LAST = """
+import os, sys
+os.environ["TRITON_INTERPRET"] = "0"
+from ottava.kernels.quantize import cast, grouped_cast
+from ottava.kernels.runtime.triton_internals import hash_callees_first
+for name in sys.argv[1:]:
+    kernel = {"dense": cast.cast_kernel, "grouped": grouped_cast.grouped_cast_kernel}[name]
+    hash_callees_first(kernel)
+print(kernel.cache_key)
+"""
+
+
+@pytest.mark.slow
+def test_a_kernels_cache_key_does_not_depend_on_what_ran_before():
+    assert python("-c", KEY_OF_THE_LAST, "dense").stdout == python("-c", KEY_OF_THE_LAST, "grouped", "dense").stdout
+
+
 def test_kernels_import_without_a_private_name():
     python("-c", WITHOUT_THE_NAME)
 

@@ -36,7 +36,25 @@ specialize: Callable[..., Hashable] = _bind_specialize
 
 def compiled_for(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
     """The `CompiledKernel` of a `triton.jit` function for these arguments. Nothing is launched."""
+    hash_callees_first(kernel)
     return kernel.run(*args, grid=grid, warmup=True, **keywords)
+
+
+def hash_callees_first(function: Any, callers: tuple[Any, ...] = ()) -> None:
+    """Make a kernel's key in the disk cache independent of which kernels ran before it.
+
+    Before 3.8, Triton hashes in the constants of only those callees that it has hashed already. So a process that
+    launches its kernels in another order would compile them all again.
+    """
+    hashed = getattr(function, "hash", "") is not None
+    if hashed or any(function is caller for caller in callers) or not triton.__version__.startswith(("3.6.", "3.7.")):
+        return
+    from triton.runtime.jit import DependenciesFinder
+
+    finder = DependenciesFinder(function.__name__, function.__globals__, {}, function.src)
+    finder._update_hash = functools.partial(hash_callees_first, callers=(*callers, function))
+    finder.visit(function.parse())
+    hash(function)
 
 
 def entry_of(compiled: Any) -> Entry:
