@@ -26,6 +26,8 @@ mma, mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
 barrier = getattr(gl, "thread_barrier", None) or gl.barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_copy = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+arrive_after_copies = hopper.async_copy.mbarrier_arrive
 FAR = tl.constexpr(2**30)  # rows on the axis that `describe_ragged` bounds
 UNBOUNDED = 0x7FFF0000  # the extent of its other axes
 
@@ -100,6 +102,18 @@ def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
 def indices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     """`arange` over one axis of the matrix `x`, in the layout that broadcasts against it."""
     return gl.arange(0, x.shape[AXIS], gl.SliceLayout(1 - AXIS, x.type.layout))
+
+
+@gluon.jit
+def aligned_pointers(starts: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """Pointers `[starts, steps]`, marked as aligned to 16 bytes: Triton forgets that inside a warp partition."""
+    return gl.multiple_of(starts[:, None] + steps[None, :], [16, 16])
+
+
+@gluon.jit
+def prefetch(pointers: gl.tensor) -> None:
+    """Start bringing the memory at each pointer to L2."""
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

@@ -17,7 +17,8 @@ store shared memory themselves, and each way to do so here either fences or says
 
     read, take, publish, deposit     fence
     read_before_publish              shares the fence of the `publish` that follows
-    peek, post                       are for memory that neither TMA nor wgmma races with
+    copy                             its readers fence, in `wait_for_copies`, if wgmma is to read it
+    peek, post, announce             are for memory that neither TMA nor wgmma races with
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -201,6 +202,18 @@ def fill(
 
 
 @gluon.jit
+def copy(pointers: gl.tensor, mask: gl.tensor, buffer: Shared) -> None:
+    """Have threads start loading `buffer`, which is part of a reserved item's stage. It is zero outside `mask`."""
+    hopper.async_copy(buffer, pointers, mask)
+
+
+@gluon.jit
+def end_copies(ring: Ring, item: "Item") -> None:
+    """Each thread, as one of the ring's writers, completes its part of an item as soon as its copies have landed."""
+    hopper.arrive_after_copies(ring.full.index(stage_of(ring, item)), False)
+
+
+@gluon.jit
 def skip(ring: Ring, item: "Item") -> None:
     """Complete an item with nothing in it, which wakes its readers."""
     reserve(ring, item)
@@ -223,6 +236,15 @@ def post(buffer: Shared, value: gl.tensor) -> None:
     buffer.store(value)
 
 
+@gluon.jit
+def announce(ring: Ring, item: "Item", value: gl.tensor) -> None:
+    """`publish` an item that only threads read, so that it needs no fence."""
+    reserve(ring, item)
+    post(buffer_of(ring, item), value)
+    hopper.barrier()
+    mbarrier.arrive(ring.full.index(stage_of(ring, item)))
+
+
 # Reading a stage.
 
 
@@ -230,6 +252,13 @@ def post(buffer: Shared, value: gl.tensor) -> None:
 def wait(ring: Ring, item: "Item", wanted: gl.tensor = True) -> None:
     """Wait until an item is complete, if it is `wanted`."""
     mbarrier.wait(ring.full.index(stage_of(ring, item)), _phase_of(ring, item, 0), wanted)
+
+
+@gluon.jit
+def wait_for_copies(ring: Ring, item: "Item", wanted: gl.tensor) -> None:
+    """`wait` for an item that threads `copy`, and let this thread's wgmma see what they wrote."""
+    wait(ring, item, wanted)
+    fence_async_shared()
 
 
 @gluon.jit
@@ -243,6 +272,13 @@ def acquire(ring: Ring, item: "Item") -> Shared:
 def release(ring: Ring, item: "Item") -> None:
     """Give up an item. Every wgmma of this warpgroup that reads it must have been waited for."""
     mbarrier.arrive(ring.empty.index(stage_of(ring, item)))
+
+
+@gluon.jit
+def dismiss(ring: Ring, item: "Item") -> None:
+    """Give up an item that was announced, once all of this warpgroup's threads have peeked at it."""
+    hopper.barrier()
+    release(ring, item)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The inner loops of `grouped_hopper`: how one consumer warpgroup multiplies the stages of a tile.
+"""The inner loops of `hopper_gemm`: how one consumer warpgroup multiplies the stages of a tile.
 
 A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one half of `a`'s tile and one half of `b`'s.
 """
@@ -6,7 +6,7 @@ A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one half
 from typing import Any, NamedTuple
 
 from ottava.kernels.sm90 import hopper, pipeline
-from ottava.kernels.sm90.hopper import Shared, gl, gluon
+from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Cursor, Ring
 
 
@@ -17,6 +17,7 @@ class Stages(NamedTuple):
     b: Shared  # `[2 * stages, 128, step]`, likewise
     a_scale: Shared  # `[stages, 128]`
     b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`
+    whole_b: Shared
 
 
 class Totals(NamedTuple):
@@ -34,13 +35,43 @@ class Scales(NamedTuple):
 @gluon.constexpr_function
 def _a_half(side: int, total: int, config: Any) -> int:
     """The half of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns rows, else columns."""
-    return total if config.epilogue is None else side
+    return side if config.by_rows else total
 
 
 @gluon.constexpr_function
 def _b_half(side: int, total: int, config: Any) -> int:
     """The half of `b` that makes a consumer's total 0 or 1."""
-    return side if config.epilogue is None else total
+    return 0 if config.pingpong else total if config.by_rows else side
+
+
+@gluon.jit
+def make_stages(a: Descriptor, b: Descriptor, CONFIG: gl.constexpr) -> Stages:
+    """New shared memory for the ring, given the descriptors of half a tile of each operand."""
+    STAGES: gl.constexpr = CONFIG.stages
+    BY_TMA: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
+    a_tiles, b_tiles = pipeline.tile_buffers(a, 2 * STAGES), pipeline.tile_buffers(b, CONFIG.halves * STAGES)
+    a_scale, b_scale, whole_b = 0, 0, 0
+    if CONFIG.a.scaled_in_loop:
+        a_scale = gl.allocate_shared_memory(gl.float32, [STAGES, 128], BY_TMA)
+    if CONFIG.fine:
+        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.width], BY_TMA)
+    elif CONFIG.b.scaled_in_loop:
+        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.halves], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    if CONFIG.wide:
+        if CONFIG.b.columnwise and not CONFIG.b.slabbed:
+            whole_b = hopper.reinterpreted(b_tiles, b.dtype, [STAGES, CONFIG.step, 256], b_tiles.layout)
+        else:
+            whole_b = hopper.reinterpreted(b_tiles, b.dtype, [STAGES, 256, CONFIG.step], b_tiles.layout)
+    return Stages(a_tiles, b_tiles, a_scale, b_scale, whole_b)
+
+
+@gluon.jit
+def _wait(ring: Ring, at: Cursor, wanted: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """Wait until wgmma may read an item, if it is `wanted`."""
+    if CONFIG.gathers and CONFIG.fence:
+        pipeline.wait_for_copies(ring, at, wanted)
+    else:
+        pipeline.wait(ring, at, wanted)
 
 
 @gluon.jit
@@ -58,14 +89,14 @@ def _operands(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, C
     A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
     a = _oriented(ring.buffers.a.index(2 * at.stage + _a_half(SIDE, TOTAL, CONFIG)), A, False)
-    b = _oriented(ring.buffers.b.index(2 * at.stage + _b_half(SIDE, TOTAL, CONFIG)), B, True)
+    b = _oriented(ring.buffers.b.index(CONFIG.halves * at.stage + _b_half(SIDE, TOTAL, CONFIG)), B, True)
     return a, b
 
 
 @gluon.jit
 def _scale_buffers(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """Where a stage has the scales of those `_operands`: `[64]`, and `[1]` or `[128]`."""
-    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // 2
+    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // CONFIG.halves
     rows = ring.buffers.a_scale.index(at.stage).slice(64 * _a_half(SIDE, TOTAL, CONFIG), 64)
     return rows, ring.buffers.b_scale.index(at.stage).slice(WIDTH * _b_half(SIDE, TOTAL, CONFIG), WIDTH)
 
@@ -107,7 +138,7 @@ def _promote(total: gl.tensor, product: gl.tensor, scales: Scales) -> gl.tensor:
 
 
 @gluon.jit
-def promoted_totals(
+def _promoted_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
     """The totals of `steps` items from `at` on, of which the first has arrived, and the cursor after them.
@@ -132,17 +163,88 @@ def promoted_totals(
 
 
 @gluon.jit
-def direct_totals(
+def _direct_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
-    """Like `promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
+    """Like `_promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
     first, second = zeros, zeros
     for step in range(steps):
         current = at
         one = hopper.mma(*_operands(ring, current, SIDE, 0, CONFIG), first, is_async=True)
         two = hopper.mma(*_operands(ring, current, SIDE, 1, CONFIG), second, is_async=True)
         at = pipeline.advance(ring, current)
-        pipeline.wait(ring, at, step + 1 < steps)
+        _wait(ring, at, step + 1 < steps, CONFIG)
         first, second = hopper.mma_wait(0, [one, two])
         pipeline.release(ring, current)
     return Totals(first, second), at
+
+
+@gluon.jit
+def _wide_totals(
+    ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
+) -> tuple[Totals, Cursor]:
+    """Like `_promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
+    A: gl.constexpr = CONFIG.a
+    B: gl.constexpr = CONFIG.b
+    both = gl.zeros([64, 256], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, CONFIG.step // 4]))
+    for step in range(steps):
+        current = at
+        a = _oriented(ring.buffers.a.index(2 * at.stage + SIDE), A, False)
+        in_flight = hopper.mma(a, _oriented(ring.buffers.whole_b.index(at.stage), B, True), both, is_async=True)
+        at = pipeline.advance(ring, current)
+        _wait(ring, at, step + 1 < steps, CONFIG)
+        both = hopper.mma_wait(0, [in_flight])
+        pipeline.release(ring, current)
+    first, second = both.reshape([64, 2, 128]).permute(0, 2, 1).split()
+    MMA: gl.constexpr = zeros.type.layout
+    return Totals(gl.convert_layout(first, MMA, assert_trivial=True), gl.convert_layout(second, MMA, assert_trivial=True)), at
+
+
+@gluon.jit
+def _lagging_totals(
+    ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
+) -> tuple[Totals, Cursor]:
+    first, second, previous = zeros, zeros, at
+    for step in range(steps):
+        one = hopper.mma(*_operands(ring, at, SIDE, 0, CONFIG), first, is_async=True)
+        two = hopper.mma(*_operands(ring, at, SIDE, 1, CONFIG), second, is_async=True)
+        first, second = hopper.mma_wait(2, [one, two])
+        if step > 0:
+            pipeline.release(ring, previous)
+        previous = at
+        at = pipeline.advance(ring, at)
+        _wait(ring, at, step + 1 < steps, CONFIG)
+    first, second = hopper.mma_wait(0, [first, second])
+    if steps > 0:
+        pipeline.release(ring, previous)
+    return Totals(first, second), at
+
+
+@gluon.jit
+def pass_over(ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> Cursor:
+    """Release `steps` items without multiplying them, and return the cursor after them."""
+    for _ in range(steps):
+        pipeline.wait(ring, at)
+        pipeline.dismiss(ring, at)
+        for _turn in gl.static_range(2 * CONFIG.turns):
+            pipeline.await_turn(SIDE)
+            pipeline.pass_turn(SIDE)
+        at = pipeline.advance(ring, at)
+    return at
+
+
+@gluon.jit
+def multiply(
+    ring: Ring, at: Cursor, steps: gl.tensor, header, output, SIDE: gl.constexpr, CONFIG: gl.constexpr
+) -> tuple[Totals, Cursor]:
+    """This consumer's totals of `steps` items from `at` on, and the cursor after them."""
+    zeros = gl.zeros([64, 128], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4]))
+    _wait(ring, at, steps > 0, CONFIG)
+    if CONFIG.promote:
+        return _promoted_totals(ring, at, steps, zeros, SIDE, CONFIG)
+    elif CONFIG.pingpong:
+        return _lagging_totals(ring, at, steps, zeros, SIDE, CONFIG)
+    elif CONFIG.wide:
+        return _wide_totals(ring, at, steps, zeros, SIDE, CONFIG)
+    else:
+        return _direct_totals(ring, at, steps, zeros, SIDE, CONFIG)

@@ -1,4 +1,4 @@
-"""How the totals of Hopper's grouped GEMM leave it: as they are, or through an activation and a cast.
+"""How the totals of `hopper_gemm` leave it: as they are, or through an activation and a cast.
 
 In the second case a consumer holds 64 rows of 256 columns. Forward, they are the activation's input, which is stored
 for backward. Backward, they are the gradient of its output, which is never stored. Either way the results pass through
@@ -8,20 +8,12 @@ A columnwise copy reads both buffers, so the consumers meet before and after tha
 
 from typing import Any, NamedTuple
 
-from ottava.kernels.gemm.mainloop import Totals
+from ottava.kernels.gemm.hopper_mainloop import Totals
+from ottava.kernels.gemm.hopper_tiles import COLUMN, FACTOR, GROUP, LIVE, OWN_SLAB, ROW, Slabs, field, slabs_of
 from ottava.kernels.operands import Fused, Groups
 from ottava.kernels.quantize import codec, grouped_cast, sources, tile_cast
 from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon, indices
-
-# The fields of a tile's header, which the producer leaves in shared memory.
-ROW = gl.constexpr(0)  # the tile's first, in the result
-COLUMN = gl.constexpr(1)
-LIVE = gl.constexpr(2)  # how many rows from there on belong to its group
-STEPS = gl.constexpr(3)  # of its contraction
-GROUP = gl.constexpr(4)
-FACTOR = gl.constexpr(5)  # the bits of the product of the scales that span it
-SLAB = gl.constexpr(6)  # of its rows, in a quantized copy
 
 
 class Output(NamedTuple):
@@ -34,15 +26,6 @@ class Output(NamedTuple):
     bias: gl.tensor  # `[experts, columns]`, or 0
     experts: gl.tensor
     staging: tuple[Shared, Shared]  # for each consumer, `[1 or 2, 64, 128]`
-
-
-class Slabs(NamedTuple):
-    """The codes or the scales of a copy with groups: `[slabs, lines, steps of the contraction]`."""
-
-    base: gl.tensor
-    slab_stride: gl.tensor
-    line_stride: gl.tensor
-    step_stride: gl.tensor
 
 
 class Copy(NamedTuple):
@@ -76,12 +59,6 @@ class Place(NamedTuple):
 
 
 @gluon.jit
-def slabs_of(x: gl.tuple) -> Slabs:
-    """A kernel argument's pointer and strides by name. An absent argument stays 0."""
-    return Slabs(*x) if isinstance(x, gl.tuple) else x
-
-
-@gluon.jit
 def _copy_of(x: gl.tuple) -> Copy:
     if isinstance(x, gl.tuple):
         codes, scales = x
@@ -104,18 +81,6 @@ def _lines(itemsize: int) -> Any:
 
 
 @gluon.jit
-def field(header: Shared, FIELD: gl.constexpr) -> gl.tensor:
-    """One field of a tile's header, as an int32 scalar."""
-    return gl.sum(pipeline.peek(header.slice(FIELD, 1), gl.BlockedLayout([1], [32], [4], [0])), 0)
-
-
-@gluon.jit
-def _pointers(lines: gl.tensor, step: gl.tensor) -> gl.tensor:
-    """Pointers `[lines, steps]`, marked as aligned to 16 bytes: Triton forgets that inside a warp partition."""
-    return gl.multiple_of(lines[:, None] + step[None, :], [16, 16])
-
-
-@gluon.jit
 def _product(total: gl.tensor, left: gl.tensor, header: Shared, output: Output, CONFIG: gl.constexpr) -> gl.tensor:
     """A total `[64, 128]` whose first column is `left`, times the scales that span it, plus the bias."""
     if CONFIG.a.scaled_after or CONFIG.b.scaled_after:
@@ -133,7 +98,7 @@ def _store(
 ) -> None:
     """Write `[64, 128]` of the product, which is this consumer's total number `INDEX`."""
     top, live, left = place
-    if CONFIG.staged:
+    if CONFIG.buffers:
         BUFFERS: gl.constexpr = output.staging[SIDE].shape[0]
         if BUFFERS > 1 or live > 0:  # skipping a store would break the count of two buffers' stores in flight
             buffer = output.staging[SIDE].index(INDEX % BUFFERS)
@@ -188,7 +153,8 @@ def _cast(
             gl.store(line_scales + step // 128 * scales.step_stride, stored)
             factor = factor[:, None]
         codes = tile_cast.scaled_by(x, factor, SCHEME).to(data.base.dtype.element_ty)
-    gl.store(_pointers(data.base + slab * data.slab_stride + step + lines * data.line_stride, indices(x, 1)), codes)
+    starts = data.base + slab * data.slab_stride + step + lines * data.line_stride
+    gl.store(hopper.aligned_pointers(starts, indices(x, 1)), codes)
 
 
 @gluon.jit
@@ -207,7 +173,7 @@ def _emit(
     """
     ROWWISE: gl.constexpr = REQUEST.rowwise
     COLUMNWISE: gl.constexpr = REQUEST.columnwise
-    own, slab, top = output.staging[SIDE].index(0), field(header, SLAB).to(gl.int64), field(header, ROW)
+    own, slab, top = output.staging[SIDE].index(0), field(header, OWN_SLAB).to(gl.int64), field(header, ROW)
     group = gl.minimum(field(header, GROUP), output.experts - 1)  # the tail has no slot
     slot = fusion.slot + group * fusion.slot_stride
     pipeline.deposit(own, x)
@@ -301,8 +267,24 @@ def _inputs(output: Output, top: gl.tensor, live: gl.tensor, left: gl.tensor) ->
     """`[64, 128]` of the activation's stored input, with zeros past the live rows."""
     row = gl.arange(0, 64, gl.SliceLayout(1, _lines(2)))
     column = gl.arange(0, 128, gl.SliceLayout(0, _lines(2)))
-    pointers = _pointers(output.base + left + (top + row).to(gl.int64) * output.pitch, column)
+    pointers = hopper.aligned_pointers(output.base + left + (top + row).to(gl.int64) * output.pitch, column)
     return gl.load(pointers, (row < live)[:, None], 0.0)
+
+
+@gluon.jit
+def prefetch(header: Shared, output: Output, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    """Bring the `_inputs` of this consumer's rows to L2, while it multiplies."""
+    EPILOGUE: gl.constexpr = CONFIG.epilogue
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
+    top, live = _live_rows(header, output.experts, SIDE)
+    left, row = field(header, COLUMN), gl.minimum(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), live - 1)
+    starts = output.base + (top + row).to(gl.int64) * output.pitch
+    pointers = starts[:, None] + 32 * gl.arange(0, 4, gl.SliceLayout(0, LAYOUT))[None, :]
+    for column in range(left, gl.where(live > 0, gl.minimum(left + 256, output.columns), 0), 128):
+        near, far = _input_columns(column, output.columns, EPILOGUE)
+        hopper.prefetch(pointers + near)
+        if EPILOGUE.activation.gated:
+            hopper.prefetch(pointers + far)
 
 
 @gluon.jit
@@ -350,8 +332,13 @@ def finish(
     totals: Totals, header: Shared, output: Output, fusion: Fusion, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     """Write whatever comes of one consumer's totals. `fusion` is 0 if there is no activation."""
-    if CONFIG.epilogue is None:
-        top, live, left = field(header, ROW), field(header, LIVE), field(header, COLUMN) + 128 * SIDE
+    if CONFIG.epilogue is None and CONFIG.by_rows:
+        top, live, left = field(header, ROW) + 64 * SIDE, field(header, LIVE) - 64 * SIDE, field(header, COLUMN)
+        for half in gl.static_range(2):
+            product = _product(totals[half], left + 128 * half, header, output, CONFIG)
+            _store(product, Place(top, live, left + 128 * half), output, SIDE, half, CONFIG)
+    elif CONFIG.epilogue is None:
+        top, live, left = field(header, ROW), field(header, LIVE), field(header, COLUMN) + 128 * SIDE * (CONFIG.halves - 1)
         for half in gl.static_range(2):
             product = _product(totals[half], left, header, output, CONFIG)
             _store(product, Place(top + 64 * half, live - 64 * half, left), output, SIDE, half, CONFIG)
