@@ -77,7 +77,7 @@ def dense(sm, name):
 
 def grouped_kernel(sm):
     """On Blackwell, that of the recipes whose scales its tensor cores apply."""
-    return "scaled_gemm" if sm >= 100 else "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"
+    return "scaled_gemm" if sm >= 100 else "hopper_gemm" if sm == 90 else "grouped_gemm"
 
 
 def experts(sm, name):

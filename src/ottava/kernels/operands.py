@@ -346,6 +346,7 @@ class Form(NamedTuple):
     slabbed: bool  # it is quantized, and so lies in slabs
     columnwise: bool  # it is contracted over the rows of its groups
     block: tuple[int, int] | None  # of the scales that are still to apply
+    gathered: bool = False  # its tokens are listed
 
     @property
     def scaled_in_loop(self) -> bool:
@@ -356,9 +357,9 @@ class Form(NamedTuple):
         return self.block is not None and self.block[1] == 0
 
 
-def form_of(scheme: Scheme | None, columnwise: bool) -> Form:
+def form_of(scheme: Scheme | None, columnwise: bool, gathered: bool = False) -> Form:
     if scheme is None or scheme.rule == "e8m0":
-        return Form(scheme is not None, columnwise, None)
+        return Form(scheme is not None, columnwise, None, gathered)
     if scheme.rule == "e4m3":
         return Form(True, columnwise, ROW if scheme.row_scaled else TENSOR)
     return Form(True, columnwise, scheme.block)
@@ -372,7 +373,8 @@ class Product(NamedTuple):
 
     With `groups`, which are those of the tokens, each expert has a product of its own. In fprop and dgrad, each group
     of `a`'s rows meets its expert's part of `b`, and `bias` holds each expert's in turn. In wgrad the groups lie along
-    the contraction, and the experts' results are stacked.
+    the contraction, and the experts' results are stacked. An unquantized operand may hold each token only once:
+    its `picks` then list the token of each of the groups' rows, and the GEMM gathers them.
 
     `gemm` names a layout. A weight that is stored `[in, out]` has that of dgrad in forward, and of fprop in backward.
     """
@@ -386,10 +388,13 @@ class Product(NamedTuple):
     gemm: Gemm = "fprop"
     rounds_twice: bool = False  # if it is added to a 16-bit matrix, it may be rounded to 16 bits before that too
     residual: Tensor | None = None  # in the shape and the dtype of the result; without groups only
+    a_picks: Tensor | None = None  # `[groups.rows]`, contiguous
+    b_picks: Tensor | None = None  # in wgrad only
 
     @property
     def forms(self) -> tuple[Form, Form]:
-        return form_of(scheme_of(self.a), self.gemm == "wgrad"), form_of(scheme_of(self.b), self.gemm != "fprop")
+        a = form_of(scheme_of(self.a), self.gemm == "wgrad", self.a_picks is not None)
+        return a, form_of(scheme_of(self.b), self.gemm != "fprop", self.b_picks is not None)
 
     @property
     def device(self) -> torch.device:

@@ -22,6 +22,7 @@ from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
 
 WIDTH = tl.constexpr(1024)
+TOGETHER = tl.constexpr(4)  # routes whose rows are loaded at once
 SORTERS = 128  # the most programs of a sort
 
 
@@ -161,10 +162,13 @@ def combine_kernel(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     total = tl.zeros((WIDTH,), tl.float32)
-    for index in range(_count(routes, token, slots)):
-        row, weight, exists = _route(routes, token, index, slots, rows)
-        values = views.load(Strided(*y), row, column, exists & (column < columns)).to(tl.float32)
-        total += values if weights is None else values * tl.load(weights + weight, exists, other=0.0)
+    count = _count(routes, token, slots)
+    for first in range(0, count, TOGETHER):
+        for offset in tl.static_range(TOGETHER):
+            row, weight, exists = _route(routes, token, tl.minimum(first + offset, count - 1), slots, rows)
+            exists &= first + offset < count
+            values = views.load(Strided(*y), row, column, exists & (column < columns)).to(tl.float32)
+            total += values if weights is None else values * tl.load(weights + weight, exists, other=0.0)
     tl.store(out + token * columns + column, total.to(out.dtype.element_ty), column < columns)
 
 

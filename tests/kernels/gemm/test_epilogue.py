@@ -55,7 +55,7 @@ def hopper_launches(monkeypatch, name, activation="swiglu", width=128):
     module = expert_mlp(4, 128, width, "meta", BF16, ACTIVATIONS[activation]())
     x, sizes = torch.empty(300, 128, dtype=BF16, device="meta"), torch.empty(4, dtype=torch.int64, device="meta")
     expert_step(module, x, sizes, x[:, 0].clone(), FORMATS[name](), grad=x)
-    return [args for launch, _, _, *args in launches if launch.kernel.__name__ == "grouped_gemm_hopper_kernel"]
+    return [args for launch, _, _, *args in launches if launch.kernel.__name__ == "hopper_gemm_kernel"]
 
 
 @pytest.mark.parametrize("name", ["delayed", "block-hybrid"])

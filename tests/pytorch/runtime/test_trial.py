@@ -96,7 +96,7 @@ def test_the_grouped_trial_poses_each_problem(afresh, monkeypatch, device, name)
     monkeypatch.setattr(grouped_gemm.op, "problem", lambda *a: problems.append(problem_of(*a)[0]) or problem_of(*a))
     x = torch.randn(40, 32, device=device, dtype=torch.bfloat16)
     expert_step(expert_mlp(2, 32, 32, device, torch.bfloat16), x, [30, 10], x[:, 0], name)
-    monkeypatch.setattr("ottava.kernels.gemm.grouped_hopper.gemm", lambda product, out, *_: out.zero_())
+    monkeypatch.setattr("ottava.kernels.gemm.hopper_gemm.gemm", lambda product, out, *_: out.zero_())
     with pytest.warns(UserWarning, match="grouped GEMM"):
         assert {fails(grouped_gemm.op, "gluon", problem)[:12] for problem in set(problems)} == {"was off by 1"}
 

@@ -1,4 +1,4 @@
-"""GEMMs: calls of cuBLASLt, portable kernels, and Hopper's grouped kernel with its epilogues.
+"""GEMMs: calls of cuBLASLt, portable kernels, and Hopper's kernel with its epilogues.
 
 Each module but `cublaslt` needs Triton, and is imported on first use.
 """

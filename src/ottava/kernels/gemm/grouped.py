@@ -21,6 +21,7 @@ from ottava.common.hardware import Hardware
 from ottava.kernels import spans
 from ottava.kernels.operands import Form, Operand, Product, Quantized, data_of, scheme_of
 from ottava.kernels.quantize import codec
+from ottava.kernels.runtime import views
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
@@ -53,19 +54,23 @@ def _tile(
 
     `operand` is from `_operand`. Positions count from the start of the group at `span`.
     """
-    base, row_stride, line_stride, k_stride, columns = operand
+    base, row_stride, line_stride, k_stride, columns, picks = operand
     line, step = tl.arange(0, SLAB)[:, None], tl.arange(0, STEP)[None, :]
     row, column = (k, top) if FORM.columnwise else (top, k)
     if FORM.slabbed:
         base += (span.first_slab + row // SLAB).to(tl.int64) * row_stride + (
             k % 128 * k_stride if FORM.columnwise else 0
         )
-    else:
+    elif not FORM.gathered:
         base += (span.start + row).to(tl.int64) * row_stride
     base += tl.cast(column, tl.int64) * (line_stride if FORM.columnwise else k_stride)
     mask = column + (line if FORM.columnwise else step) < columns
     if not FORM.slabbed:
-        mask &= row + (step if FORM.columnwise else line) < span.size
+        token = row + (step if FORM.columnwise else line)
+        mask &= token < span.size
+    if FORM.gathered:
+        picked = tl.load(picks + span.start + token, token < span.size, other=0)
+        line, step = (line, picked) if FORM.columnwise else (picked, step)
     return tl.load(base + line.to(tl.int64) * line_stride + step.to(tl.int64) * k_stride, mask, other=0.0)
 
 
@@ -151,13 +156,7 @@ def grouped_gemm_kernel(
         total *= _scales(b_scale, b_span, left, 0, (column < N) & (length > 0), B)[None, :]
     if bias is not None:
         total += tl.load(bias + group * N + column, (column < N) & (group < experts), other=0.0).to(tl.float32)[None, :]
-    result = Strided(*out)
-    target = result.base + (start + row).to(tl.int64)[:, None] * result.row_stride
-    target += column.to(tl.int64)[None, :] * result.column_stride
-    mask = (row < rows)[:, None] & (column < N)[None, :]
-    if ACCUMULATE:
-        total += tl.load(target, mask).to(tl.float32)
-    tl.store(target, total.to(result.base.dtype.element_ty), mask)
+    views.store(total, Strided(*out), start + row, column, (row < rows)[:, None] & (column < N)[None, :], ACCUMULATE)
 
 
 def dimensions(product: Product) -> Dimensions:
@@ -213,15 +212,15 @@ def _kind(x: Operand, form: Form) -> _Kind:
     return _Kind(data_of(x).dtype, None if scheme is None else scheme.element, form)
 
 
-def _operand(x: Operand, form: Form, hardware: Hardware) -> tuple[Any, ...]:
-    """An operand as `_tile` takes it: pointer; strides of a row or slab, of a line and of the contraction; columns."""
+def _operand(x: Operand, picks: Tensor | None, form: Form, hardware: Hardware) -> tuple[Any, ...]:
+    """What `_tile` takes: pointer; strides of a row or slab, of a line and of the contraction; columns; picks or 0."""
     data = data_of(x)
     columns = data.shape[-2 if form.columnwise else -1]
     if data.itemsize == 1 and not hardware.has_fp8:
         data = data.view(torch.uint8)
     if form.slabbed:
-        return (*strided(data), columns)
-    return data, data.stride(1 if form.columnwise else 0), *data.stride(), columns
+        return (*strided(data), columns, 0)
+    return data, data.stride(1 if form.columnwise else 0), *data.stride(), columns, 0 if picks is None else picks
 
 
 def gemm(product: Product, out: Tensor, accumulate: bool) -> None:
@@ -233,6 +232,6 @@ def gemm(product: Product, out: Tensor, accumulate: bool) -> None:
     launch = _launch(hardware, _kind(a, a_form), _kind(b, b_form), tf32, product.promote, accumulate)
     launch(
         out.device, (row_tiles(product, size) * ceil_div(size.n, SLAB.value),),
-        _operand(a, a_form, hardware), _operand(b, b_form, hardware), scales_of(a, a_form), scales_of(b, b_form),
-        strided(out), product.bias, groups.table, groups.experts, *size,
+        _operand(a, product.a_picks, a_form, hardware), _operand(b, product.b_picks, b_form, hardware),
+        scales_of(a, a_form), scales_of(b, b_form), strided(out), product.bias, groups.table, groups.experts, *size,
     )  # fmt: skip

@@ -112,7 +112,7 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
         pipeline.pass_turn(SIDE)
     at, count = pipeline.first_to_read(), 0
     while hopper_tiles.has_tile(queue, count):
-        header = pipeline.buffer_of(queue.headers, count)
+        header = hopper_tiles.header_of(queue, count)
         steps = field(header, STEPS)
         if CONFIG.pingpong:
             if count % 2 == SIDE:

@@ -59,19 +59,27 @@ def _copying(warps: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _picks(listed: Listed, span: Span, first: gl.tensor) -> gl.tensor:
-    """The tokens `[64]` of a group's rows from `first` on, and -1 past its end."""
-    row = first + gl.arange(0, 64, gl.SliceLayout(1, _copying(gl.num_warps())))
-    return gl.load(listed.picks + span.start + row, row < span.size, -1)
+def _picks(listed: Listed, span: Span, first: gl.tensor, ABSENT: gl.constexpr) -> gl.tensor:
+    """The tokens `[64]` of a group's rows from `first` on, and `ABSENT` past its end."""
+    row = gl.arange(0, 64, gl.SliceLayout(1, _copying(gl.num_warps())))
+    return gl.load(listed.picks + (span.start + first) + row, row < span.size - first, ABSENT)
 
 
 @gluon.jit
-def _gather(listed: Listed, picks: gl.tensor, left: gl.tensor, buffer: Shared) -> None:
-    """Start copying these tokens, from column `left` on, to `buffer`. What does not exist becomes zero."""
+def _gather(listed: Listed, picks: gl.tensor, left: gl.tensor, buffer: Shared, WGRAD: gl.constexpr) -> None:
+    """Start copying these tokens, from column `left` on, to `buffer`. Terms that do not exist become zero.
+
+    Each mask costs the loader's few warps two instructions a copy, so it has only those that it needs.
+    """
     column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _copying(gl.num_warps())))
-    starts = listed.base + left + picks.to(gl.int64) * listed.pitch
-    inside = (picks >= 0)[:, None] & (column // 8 < (listed.columns - left) // 8)[None, :]
-    pipeline.copy(hopper.aligned_pointers(starts, column), inside, buffer)
+    pointers = hopper.aligned_pointers(hopper.rows_at(listed.base + left, picks, listed.pitch), column)
+    inside = (column // 8 < (listed.columns - left) // 8)[None, :]
+    if not WGRAD:
+        pipeline.copy(pointers, inside, buffer)
+    elif left + buffer.shape[1] <= listed.columns:
+        pipeline.copy(pointers, (picks >= 0)[:, None], buffer)
+    else:
+        pipeline.copy(pointers, (picks >= 0)[:, None] & inside, buffer)
 
 
 @gluon.jit
@@ -103,32 +111,32 @@ def load(ring: Ring, queue: Queue, a: Side, b: Side, listed: Listed, size: Size,
     stages, at, count = ring.buffers, pipeline.first_to_write(), 0
     gap = size.N // 2 if CONFIG.paired else 128  # between the two halves of `b`
     while hopper_tiles.has_tile(queue, count):
-        header = pipeline.buffer_of(queue.headers, count)
+        header = hopper_tiles.header_of(queue, count)
         span, top, left, steps = hopper_tiles.span_of(header), field(header, TOP), field(header, COLUMN), field(header, STEPS)
         pipeline.dismiss(queue.headers, count)
         b_span = hopper_tiles.span_of_b(span, size, CONFIG)
         if GATHERS and WGRAD:
-            upcoming = _picks(listed, span, 0)
+            upcoming = _picks(listed, span, 0, -1)
         elif GATHERS:
-            picks = _picks(listed, span, top), _picks(listed, span, top + 64)
+            picks = _picks(listed, span, top, 0), _picks(listed, span, top + 64, 0)
         for step in range(steps):
             hopper_tiles.ask_for_next(queue, count, steps - step, steps)
             k = step * CONFIG.step
             if GATHERS and WGRAD:  # each step has other tokens, which are looked up a step ahead
                 picks = upcoming, upcoming
-                upcoming = _picks(listed, span, k + CONFIG.step)
+                upcoming = _picks(listed, span, k + CONFIG.step, -1)
             pipeline.reserve(ring, at)
             pipeline.expect(ring, at, CONFIG.sent_bytes)
-            for half in gl.static_range(CONFIG.halves):
+            for half in gl.static_range(gl.constexpr(CONFIG.halves)):
                 line, buffer = left + gap * half, stages.b.index(CONFIG.halves * at.stage + half)
                 if B.gathered:
-                    _gather(listed, picks[half], line, buffer)
+                    _gather(listed, picks[half], line, buffer, WGRAD)
                 else:
                     pipeline.send(ring, at, b.tiles, _coordinates(b_span, line, k, size.N, B), buffer)
             for half in gl.static_range(2):
                 line, buffer = top + 64 * half, stages.a.index(2 * at.stage + half)
                 if A.gathered:
-                    _gather(listed, picks[half], line if WGRAD else k, buffer)
+                    _gather(listed, picks[half], line if WGRAD else k, buffer, WGRAD)
                 else:
                     pipeline.send(ring, at, a.tiles, _coordinates(span, line, k, size.M, A), buffer)
             if A.scaled_in_loop:

@@ -226,7 +226,7 @@ def pass_over(ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONF
     for _ in range(steps):
         pipeline.wait(ring, at)
         pipeline.dismiss(ring, at)
-        for _turn in gl.static_range(2 * CONFIG.turns):
+        for _turn in gl.static_range(gl.constexpr(2 * CONFIG.turns)):
             pipeline.await_turn(SIDE)
             pipeline.pass_turn(SIDE)
         at = pipeline.advance(ring, at)

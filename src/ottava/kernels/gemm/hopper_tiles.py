@@ -95,9 +95,15 @@ def span_of_b(span: Span, size: Size, CONFIG: gl.constexpr) -> Span:
 
 
 @gluon.jit
+def header_of(queue: Queue, count: gl.tensor) -> Shared:
+    return queue.headers.buffers.index(pipeline.stage_of(queue.headers, count))
+
+
+@gluon.jit
 def has_tile(queue: Queue, count: gl.tensor) -> gl.tensor:
     """Wait for header number `count`, and say whether it describes a tile."""
-    return field(pipeline.acquire(queue.headers, count), STEPS) >= 0
+    pipeline.wait(queue.headers, count)
+    return field(header_of(queue, count), STEPS) >= 0
 
 
 @gluon.jit
@@ -137,7 +143,7 @@ def _header(work: Work, tile: gl.tensor, across: gl.tensor, exists: gl.tensor, C
     fields = (span.group, span.start, span.size, span.first_slab, top, row, column, live, span.first_slab + m, steps, bits)
     lane = gl.arange(0, 16, gl.BlockedLayout([1], [32], [1], [0]))
     header = lane
-    for index in gl.static_range(len(fields)):
+    for index in gl.static_range(FACTOR + 1):
         header = gl.where(lane == index, fields[index], header)
     return header
 

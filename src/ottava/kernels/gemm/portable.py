@@ -18,6 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
+from ottava.kernels.runtime import views
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
@@ -118,12 +119,7 @@ def gemm_kernel(
             total *= _scales(b_scale, column, N, 0, B)[None, :]
         if bias is not None:
             total += tl.load(bias + column, column < N).to(tl.float32)[None, :]
-        target = result.base + row.to(tl.int64)[:, None] * result.row_stride
-        target += column.to(tl.int64)[None, :] * result.column_stride
-        mask = (row < M)[:, None] & (column < N)[None, :]
-        if ACCUMULATE:
-            total += tl.load(target, mask).to(tl.float32)
-        tl.store(target, total.to(result.base.dtype.element_ty), mask)
+        views.store(total, result, row, column, (row < M)[:, None] & (column < N)[None, :], ACCUMULATE)
 
 
 def config_for(hardware: Hardware, itemsize: int, narrow: bool) -> Config:

@@ -185,18 +185,6 @@ def apart(x: tl.tensor, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     return runs.permute(0, 1, 3, 2).reshape(x.shape[0], x.shape[1] // 2, 2).split()
 
 
-@triton.jit
-def store(
-    x: tl.tensor, out: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr
-) -> None:
-    """Write the FP32 tile `x` to those rows and columns of `out`, or add it to them."""
-    result = Strided(*out)
-    target = views.pointers(result, row[:, None], column[None, :])
-    if ACCUMULATE:
-        x += tl.load(target, mask).to(tl.float32)
-    tl.store(target, x.to(result.base.dtype.element_ty), mask)
-
-
 @triton.jit(do_not_specialize=["experts", "M", "K"])
 def scaled_gemm_kernel(
     a: tl.tuple,
@@ -234,7 +222,8 @@ def scaled_gemm_kernel(
     halves = apart(total, SLAB // 2)
     for half in tl.static_range(2):
         column = left + half * (SLAB // 2) + tl.arange(0, SLAB // 2)
-        store(halves[half], out, start + row, column, down.live[:, None] & (column < N)[None, :], ACCUMULATE)
+        mask = down.live[:, None] & (column < N)[None, :]
+        views.store(halves[half], Strided(*out), start + row, column, mask, ACCUMULATE)
 
 
 @functools.cache

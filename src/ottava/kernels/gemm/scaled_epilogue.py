@@ -77,7 +77,7 @@ def _emit(
     COLUMNWISE: tl.constexpr = REQUEST.columnwise
     x = (x * rows.factor[:, None]).to(DTYPE).to(tl.float32)
     if REQUEST.plain:
-        scaled.store(x, targets.plain, rows.index, left + tl.arange(0, x.shape[1]), rows.inside[:, None], False)
+        views.store(x, Strided(*targets.plain), rows.index, left + tl.arange(0, x.shape[1]), rows.inside[:, None], False)
     place = Place(tl.full((), 0, tl.int32), left, tl.full((), SLAB, tl.int32), left + x.shape[1])
     if ROWWISE is not None:
         grouped_cast.cast_slab(x, targets.rowwise, 0, place, rows.slab, 0, 0, DTYPE, ROWWISE, REQUEST)
@@ -201,7 +201,7 @@ def scaled_gemm_epilogue_kernel(
         if factor_grad_parts is not None:
             tl.store(factor_grad_parts + n.to(tl.int64) * M + row, share, rows.inside)
     else:
-        scaled.store(tile, stored, row, column, rows.inside[:, None] & across.live[None, :], False)
+        views.store(tile, stored, row, column, rows.inside[:, None] & across.live[None, :], False)
         _activate(tile, left, N, rows, targets, EPILOGUE)
 
 

@@ -20,7 +20,7 @@ from ottava import kernels
 from ottava.common.formats import Scheme, ceil_div
 from ottava.common.functions import Activation
 from ottava.kernels import spans
-from ottava.kernels.operands import CastResult, Grouped, Quantized, Request, ScaleInputs, describe, straddles
+from ottava.kernels.operands import CastResult, Gathered, Grouped, Quantized, Request, ScaleInputs, describe, straddles
 from ottava.kernels.quantize import cast, codec, sources, tile_cast
 from ottava.kernels.quantize.amax import by_row, measure_copy, measure_tiling, tile_amax
 from ottava.kernels.quantize.sources import Inputs, Produced, Producer
@@ -29,6 +29,8 @@ from ottava.kernels.quantize.tiling import Place, in_order, launches, shuffled_r
 from ottava.kernels.runtime.launch import coded, strided
 from ottava.kernels.runtime.views import Strided
 from ottava.kernels.spans import SLAB
+
+STRIP_BYTES = 2**23  # of the tokens, which stay in L2 while all experts gather them
 
 
 class Slabs(NamedTuple):
@@ -138,6 +140,28 @@ def _slab_scale_input(
 
 
 @triton.jit
+def own_tile(across: tl.tensor, strip: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's tile, as its index down and across. Programs finish one `strip` of columns before the next.
+
+    They go backwards, since whatever wrote or measured the source left its last tiles in L2.
+    """
+    tile, down = tl.num_programs(0) - 1 - tl.program_id(0), tl.num_programs(0) // across
+    first = tile // (down * strip) * strip
+    width, index = tl.minimum(across - first, strip), tile - first * down
+    return index // width, first + index % width
+
+
+@triton.jit
+def slab_of(copy: tl.tuple, slab: tl.tensor) -> tuple[Strided, Strided]:
+    """The codes and the scales of one slab of a copy, which is from `pointers`."""
+    data_view, scales_view = copy
+    data = Slabs(*data_view)
+    scales = Slabs(*scales_view)
+    codes = Strided(data.base + slab.to(tl.int64) * data.slab_stride, data.row_stride, 1)
+    return codes, Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
+
+
+@triton.jit
 def cast_slab(
     x: tl.tensor,
     copy: tl.tuple,
@@ -152,11 +176,7 @@ def cast_slab(
 ) -> None:
     """Quantize the FP32 tile `x` along its rows, and store it at `place` in one slab of `copy`, from `pointers`."""
     top, left, bottom, right = place
-    data_view, scales_view = copy
-    data = Slabs(*data_view)
-    scales = Slabs(*scales_view)
-    codes = Strided(data.base + slab.to(tl.int64) * data.slab_stride, data.row_stride, 1)
-    own = Strided(scales.base + slab.to(tl.int64) * scales.slab_stride, scales.row_stride, scales.column_stride)
+    codes, own = slab_of(copy, slab)
     if SCHEME.microscaled and REQUEST.decoded:
         row, column = top + tl.arange(0, x.shape[0]), left + tl.arange(0, x.shape[1])
         if SCHEME.row_scaled:
@@ -182,7 +202,7 @@ def _keep_row_amaxes(x: tl.tensor, amaxes: tl.tensor, place: Place, kept: tl.ten
     tl.store(kept + row, tile_cast.amaxes_of_rows(x, amaxes, place), row < place.bottom)
 
 
-@triton.jit(do_not_specialize=["rows", "experts", "slot", "slot_stride"])
+@triton.jit(do_not_specialize=["rows", "experts", "strip", "slot", "slot_stride"])
 def grouped_cast_kernel(
     source: tl.tuple,
     factors: tl.tensor,
@@ -190,6 +210,7 @@ def grouped_cast_kernel(
     experts: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    strip: tl.tensor,
     rowwise: tl.tuple,
     columnwise: tl.tuple,
     row_scale_inputs: tl.tensor,
@@ -216,11 +237,10 @@ def grouped_cast_kernel(
     DTYPE: tl.constexpr = inputs.x.base.dtype.element_ty
     ROWWISE: tl.constexpr = REQUEST.rowwise
     COLUMNWISE: tl.constexpr = REQUEST.columnwise
-    # Backwards, since whatever wrote or measured the source left its last tiles in L2.
-    tile, across = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(columns, TILING.columns)
+    down, across = own_tile(tl.cdiv(columns, TILING.columns), strip)
     DOWN: tl.constexpr = SLAB // TILING.rows
-    slab, top = tile // across // DOWN, tile // across % DOWN * TILING.rows
-    left, width = tile % across * TILING.columns, columns * (1 + PRODUCER.paired)
+    slab, top = down // DOWN, down % DOWN * TILING.rows
+    left, width = across * TILING.columns, columns * (1 + PRODUCER.paired)
     group, start, size, first_slab = spans.of_slab(table, slab, experts, rows // experts)
     if (slab - first_slab) * SLAB >= size:  # a spare slab: the grid is sized for any group sizes
         return
@@ -237,7 +257,7 @@ def grouped_cast_kernel(
     slot += group * slot_stride
     row_seed, column_seed = tile_cast.load_seeds(seeds)
     if factor_grad_parts is not None:
-        part = factor_grad_parts + (tile % across).to(tl.int64) * rows
+        part = factor_grad_parts + across.to(tl.int64) * rows
         tl.store(part + row, tl.sum(produced.factor_grad_terms, 1), inside)
     for half in tl.static_range(1 + PRODUCER.paired):
         x, begin, end = produced.halves[half], left + half * columns, (half + 1) * columns
@@ -280,6 +300,14 @@ def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, 
     )
 
 
+def strip_for(source: Grouped, tile_columns: int) -> int:
+    """How many tiles wide a strip is. Gathered tokens are read many times, and should come from memory only once."""
+    inner, across = source.source, ceil_div(describe(source).columns, tile_columns)
+    if not isinstance(inner, Gathered):
+        return across
+    return max(1, min(across, STRIP_BYTES // max(1, inner.x.shape[0] * tile_columns * inner.x.itemsize)))
+
+
 def pointers(copy: Quantized | None) -> tuple[Any, ...] | None:
     """A copy as a kernel takes it: its data and its scales, each the members of a `Slabs`."""
     return None if copy is None else (strided(coded(copy.data)), strided(coded(copy.scale)))
@@ -301,7 +329,7 @@ def quantize(
         factor_grad_parts = torch.empty(across, rows, dtype=torch.float32, device=device)
     launch(
         device, (groups.slabs * (SLAB.value // tiling.rows) * across,), arguments, source.factors, *groups, columns,
-        pointers(into.rowwise), pointers(into.columnwise), given.rowwise, given.columnwise,
+        strip_for(source, tiling.columns), pointers(into.rowwise), pointers(into.columnwise), given.rowwise, given.columnwise,
         into.rowwise and into.rowwise.amax, into.columnwise and into.columnwise.amax,
         into.plain, factor_grad_parts, amax, given.slot, given.stride, seeds,
     )  # fmt: skip

@@ -29,3 +29,14 @@ def pointers(matrix: Strided, row: tl.tensor, column: tl.tensor) -> tl.tensor:
 def load(matrix: Strided, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`matrix[row, column]` in the matrix's dtype, and zero where `mask` is false."""
     return tl.load(pointers(matrix, row, column), mask, other=0.0)
+
+
+@triton.jit
+def store(
+    x: tl.tensor, matrix: Strided, row: tl.tensor, column: tl.tensor, mask: tl.tensor, ACCUMULATE: tl.constexpr
+) -> None:
+    """Write the FP32 tile `x`, `[len(row), len(column)]`, to those rows and columns of `matrix`, or add it to them."""
+    target = pointers(matrix, row[:, None], column[None, :])
+    if ACCUMULATE:
+        x += tl.load(target, mask).to(tl.float32)
+    tl.store(target, x.to(matrix.base.dtype.element_ty), mask)

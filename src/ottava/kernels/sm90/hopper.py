@@ -111,6 +111,13 @@ def aligned_pointers(starts: gl.tensor, steps: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def rows_at(base: gl.tensor, rows: gl.tensor, pitch: gl.tensor) -> gl.tensor:
+    """`base + rows * pitch` for 16-bit elements, with a 64-bit offset, in one instruction where LLVM takes eight."""
+    operands = [rows, gl.to_tensor(2 * pitch), base]
+    return gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1).to(base.dtype)
+
+
+@gluon.jit
 def prefetch(pointers: gl.tensor) -> None:
     """Start bringing the memory at each pointer to L2."""
     gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)

@@ -240,7 +240,7 @@ def post(buffer: Shared, value: gl.tensor) -> None:
 def announce(ring: Ring, item: "Item", value: gl.tensor) -> None:
     """`publish` an item that only threads read, so that it needs no fence."""
     reserve(ring, item)
-    post(buffer_of(ring, item), value)
+    post(ring.buffers.index(stage_of(ring, item)), value)
     hopper.barrier()
     mbarrier.arrive(ring.full.index(stage_of(ring, item)))
 

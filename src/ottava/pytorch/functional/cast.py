@@ -39,6 +39,7 @@ class CastProblem(NamedTuple):
     straddles: bool = False  # a block or a row's padding would span both halves of a gated gradient
     dtype: torch.dtype = torch.float32
     strided: bool = False  # a copy's codes are to lie apart, as those of a columnwise one stored untransposed do
+    records: bool = False  # an amax is raised
 
     def __str__(self) -> str:
         request = self.request
@@ -209,7 +210,7 @@ def _cast_problem(job: Cast, amax: Tensor | None, into: CastResult | None) -> tu
     copies = () if into is None else (into.rowwise, into.columnwise)
     strided = any(copy is not None and copy.data.stride(-1) != 1 for copy in copies)
     straddling = not isinstance(source, Grouped) and straddles(source, request)
-    return CastProblem(sources.label(source), request, straddling, dtype, strided), device
+    return CastProblem(sources.label(source), request, straddling, dtype, strided, amax is not None), device
 
 
 def _cast_empty(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:
@@ -338,7 +339,26 @@ _cast = _cast_op(
     Backend("triton-unfused", _cast_unfused, needs_triton),
     grouped=False,
 )
-_cast_groups = _cast_op("grouped_cast", Backend("triton", _launching("grouped_cast"), needs_triton), grouped=True)
+
+
+def _cast_groups_gluon(job: Cast, amax: Tensor | None, _: CastResult | None, into: CastResult) -> None:
+    kernels.quantize.grouped_cast_hopper.quantize(job.source, job.request, into)
+
+
+def _gluon_declines_groups(problem: CastProblem, hardware: Hardware) -> str | None:
+    if problem.source not in ("tensor", "gathered rows") or problem.request.plain or problem.records:
+        return "only quantizes stored or gathered rows"
+    if any(scheme.block[1] != 128 or scheme.stochastic for scheme in problem.request.schemes):
+        return "is for blocks of 128, rounded to nearest"
+    return _gluon_declines(problem, hardware)
+
+
+_cast_groups = _cast_op(
+    "grouped_cast",
+    Backend("gluon", filling(_cast_empty, _cast_groups_gluon), _gluon_declines_groups),
+    Backend("triton", _launching("grouped_cast"), needs_triton),
+    grouped=True,
+)
 
 
 # Decoding

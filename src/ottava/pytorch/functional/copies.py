@@ -18,6 +18,7 @@ from ottava.common.formats import TENSOR, Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import (
     CastResult,
+    Gathered,
     Grouped,
     Groups,
     Operand,
@@ -27,11 +28,12 @@ from ottava.kernels.operands import (
     ScaleInputs,
     Source,
     Stacked,
+    data_of,
     describe,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import epilogue, grouped_gemm
-from ottava.pytorch.functional.cast import cast, dequantize, measure
+from ottava.pytorch.functional.cast import cast, dequantize, materialize, measure
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.functional.transpose import transposed
@@ -110,7 +112,7 @@ class Mirrored(NamedTuple):
     columns: int
 
 
-ColumnwiseCopy = Operand | Deferred | FromRowwise | Mirrored  # made, or still to be made
+ColumnwiseCopy = Operand | Deferred | FromRowwise | Mirrored | Gathered  # made, to be made, or left to the GEMM
 
 
 class Needs(NamedTuple):
@@ -131,6 +133,7 @@ class Copies(NamedTuple):
     sums: Tensor | None = None  # of the columns, in FP32: `[columns]`, or `[experts, columns]`
     factor_grad: Tensor | None = None  # `[rows]`: the gradient of the router probabilities
     preactivation: Tensor | None = None  # the result of an `ActivatedProduct`'s GEMM, if that is the activation's input
+    picks: Tensor | None = None  # `rowwise` holds each token once, and its GEMM gathers these
 
 
 def can_swap(treatment: Treatment) -> bool:
@@ -161,6 +164,8 @@ def copies(
     source = source.source_for(treatment) if isinstance(source, Parts) else source
     if not isinstance(treatment, Casts):
         return _custom_copies(source, treatment, needs, dtype)
+    if (listed := _left_to_gemm(source, treatment, needs, dtype)) is not None:
+        return Copies(listed.x if needs.rowwise else None, listed if needs.columnwise else None, picks=listed.picks)
     groups, device, columns, stored = _outline(source)
     chained = needs.columnwise and treatment.chained and treatment.rowwise is not None
     wants_rowwise = needs.rowwise or chained
@@ -199,6 +204,15 @@ def copies(
     sums = _sums_by_group(matrix, groups) if needs.sums and groups is not None and matrix is not None else result.sums
     rowwise_copy = result.rowwise or (matrix if wants_rowwise else None)
     return Copies(rowwise_copy, columnwise_copy, made.scale_inputs, sums, result.factor_grad, made.preactivation)
+
+
+def _left_to_gemm(source: Source | ActivatedProduct, casts: Casts, needs: Needs, dtype: torch.dtype) -> Gathered | None:
+    """The gathered rows that `source` stands for, if nothing but grouped GEMMs read them, and in high precision."""
+    if not isinstance(source, Grouped) or not isinstance(source.source, Gathered) or source.factors is not None:
+        return None
+    if casts.rowwise is not None or casts.columnwise is not None or needs.sums:
+        return None
+    return Gathered(source.source.x.to(dtype).contiguous(), source.source.picks)
 
 
 class _Outline(NamedTuple):
@@ -285,8 +299,16 @@ def _values(operand: Operand, columns: int, dtype: torch.dtype) -> Tensor:
 
 def ready(lazy: ColumnwiseCopy) -> Operand:
     """The columnwise copy, which is made now if that was still to do."""
+    copy, picks = ready_or_listed(lazy)
+    return copy if picks is None else materialize(Gathered(data_of(copy).T, picks)).T
+
+
+def ready_or_listed(lazy: ColumnwiseCopy) -> tuple[Operand, Tensor | None]:
+    """`ready`, for a GEMM that can gather: the operand, and its picks if it has any."""
+    if isinstance(lazy, Gathered):
+        return lazy.x.T, lazy.picks
     if isinstance(lazy, Mirrored):
-        return transposed(lazy.rowwise, lazy.columns)
+        return transposed(lazy.rowwise, lazy.columns), None
     if isinstance(lazy, FromRowwise):
         matrix, groups = dequantize(lazy.rowwise, lazy.columns, lazy.dtype), lazy.rowwise.groups
         source = matrix if groups is None else Grouped(matrix, groups)
@@ -294,9 +316,9 @@ def ready(lazy: ColumnwiseCopy) -> Operand:
     elif isinstance(lazy, Deferred):
         made = copies(lazy.source, lazy.treatment, Needs(columnwise=True), lazy.dtype, known=lazy.scale_inputs)
     else:
-        return lazy
+        return lazy, None
     assert made.columnwise is not None
-    return ready(made.columnwise)
+    return ready_or_listed(made.columnwise)
 
 
 def joined(parts: tuple[Tensor, ...]) -> Tensor:

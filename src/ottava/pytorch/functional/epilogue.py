@@ -179,7 +179,7 @@ def _scaled(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished
 
 
 def _launch_gluon(product: Product, out: Tensor, fused: Fused) -> None:
-    kernels.gemm.grouped_hopper.gemm(grouped_gemm.decoded(product), out, False, fused)
+    kernels.gemm.hopper_gemm.gemm(grouped_gemm.decoded(product), out, False, fused)
 
 
 def _gluon(args: _Args, amax: Tensor | None, into: Finished | None) -> Finished:

@@ -46,13 +46,15 @@ class Problem(NamedTuple):
     work: cublaslt.Work | None = None
     rounds_twice: bool = False
     residual: bool = False
+    gathered: tuple[bool, bool] = (False, False)  # whether `a` and `b` have picks
 
     @property
     def schemes(self) -> list[Scheme]:
         return [kind for kind in (self.a, self.b) if isinstance(kind, Scheme)]
 
     def __str__(self) -> str:
-        operands = " x ".join(str(kind) if isinstance(kind, Scheme) else short(kind) for kind in (self.a, self.b))
+        kinds = [str(kind) if isinstance(kind, Scheme) else short(kind) for kind in (self.a, self.b)]
+        operands = " x ".join(["gathered " * gathered + kind for gathered, kind in zip(self.gathered, kinds)])
         if self.gemm is not None:
             return f"{self.gemm}, {operands} -> {short(self.dtype)}"
         extras = " + bias" * (self.bias is not None) + " + residual" * self.residual + ", accumulated" * self.accumulate
@@ -70,7 +72,8 @@ def problem_of(product: Product, into: Tensor | None, accumulate: bool) -> tuple
     aligned = all(addressable(x, form.columnwise) for x, form in zip((a, b), product.forms) if isinstance(x, Tensor))
     aligned = aligned and (product.shape[1] * dtype.itemsize % 16 == 0 if into is None else addressable(into))
     empty = product.groups is not None and product.groups.rows == 0
-    return Problem(kind_of(a), kind_of(b), dtype, aligned, empty, product.gemm), product.device
+    gathered = product.a_picks is not None, product.b_picks is not None
+    return Problem(kind_of(a), kind_of(b), dtype, aligned, empty, product.gemm, gathered=gathered), product.device
 
 
 def empty_product(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -112,6 +115,8 @@ def gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
         return "takes no empty matrix"
     if not problem.aligned:
         return "needs contiguous rows that are multiples of 16 bytes apart"
+    if all(problem.gathered):
+        return "gathers only one operand"
     if not problem.schemes:
         return None if problem.a == problem.b and problem.a in HALVES else "needs 16-bit operands of one dtype"
     if len(problem.schemes) == 1 or problem.schemes[0].microscaled != problem.schemes[1].microscaled:
@@ -175,10 +180,11 @@ def native_and_decoded(name: str, run: Callable[..., Any], declines: Objection, 
     ]
 
 
-def _part(x: Operand, columnwise: bool, span: Span) -> Tensor:
+def _part(x: Operand, picks: Tensor | None, columnwise: bool, span: Span) -> Tensor:
     """One group of `x` in FP32, with the contraction last. It keeps any padding, which a Hadamard transform fills."""
     if isinstance(x, Tensor):
-        return (x[:, span.rows] if columnwise else x[span.rows]).float()
+        tokens = span.rows if picks is None else picks[span.rows]
+        return (x[:, tokens] if columnwise else x[tokens]).float()
     rows = slabs.values(x, columnwise, span.slabs)
     return rows.T if columnwise else rows[: span.size]
 
@@ -201,7 +207,8 @@ def _grouped_total(product: Product, groups: Groups) -> Tensor:
     (a_form, b_form), wgrad = product.forms, product.gemm == "wgrad"
     total = torch.zeros(product.shape, dtype=torch.float32, device=product.device)
     for span, b_span in zip(groups.spans(), (groups if wgrad else product.weight_groups).spans()):
-        x, y = _part(product.a, a_form.columnwise, span), _part(product.b, b_form.columnwise, b_span)
+        x = _part(product.a, product.a_picks, a_form.columnwise, span)
+        y = _part(product.b, product.b_picks, b_form.columnwise, b_span)
         target = total[span.group * len(x) :][: len(x)] if wgrad else total[span.rows]
         target += _linear(x, y, None)
         if product.bias is not None:
@@ -240,7 +247,8 @@ def sample(problem: Problem, noise: Noise) -> Product:
     wgrad = problem.gemm == "wgrad"
     a = _sample_operand(problem.a, tokens, wgrad, noise)
     b = _sample_operand(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", noise)
-    return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm)
+    a_picks, b_picks = (noise(tokens.rows, dtype=torch.float32).argsort().int() if g else None for g in problem.gathered)
+    return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm, a_picks=a_picks, b_picks=b_picks)
 
 
 def spread_of_nan(run: Run, product: Product) -> Iterator[tuple[Tensor, Tensor]]:
@@ -270,7 +278,7 @@ op = Op(
         *on_trial(
             "grouped GEMM",
             _attempt,
-            *native_and_decoded("gluon", _launching("grouped_hopper"), gluon_declines),
+            *native_and_decoded("gluon", _launching("hopper_gemm"), gluon_declines),
             SCALED,
             *native_and_decoded("triton", _launching("grouped"), needs_triton),
         ),

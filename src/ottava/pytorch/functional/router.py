@@ -7,9 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava import kernels
+from ottava.common.dispatch import Backend
 from ottava.common.functions import Routing
+from ottava.common.hardware import Hardware
+from ottava.pytorch.functional.reference import without_autocast
 from ottava.pytorch.runtime import internals, tree
-from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
+from ottava.pytorch.runtime.op import Op, filling, short, triton_or_reference
 
 
 class Choice(NamedTuple):
@@ -130,6 +133,42 @@ _count = Op(
 )
 
 
+def _logits_widened(x: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(x.float(), weight.float())
+
+
+def _needs_cuda(problem: str, hardware: Hardware) -> str | None:
+    return None if hardware.kind == "cuda" else "needs an NVIDIA GPU"
+
+
+_logits = Op(
+    "router_logits",
+    lambda x, weight: (short(x.dtype), x.device),
+    lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32),
+    [
+        Backend("torch", lambda x, weight: torch.mm(x, weight.T, out_dtype=torch.float32), _needs_cuda),
+        Backend("reference", _logits_widened),
+    ],
+)
+
+
+class _Logits(torch.autograd.Function):
+    """Products of BF16 values are exact in FP32, so tensor cores give FP32 logits without FP32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        tree.save(ctx, (x, weight))
+        return _logits(x, weight)
+
+    @staticmethod
+    @internals.materializing
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight) = tree.load(ctx), ctx.needs_input_grad
+        grad = grad.to(x.dtype)
+        with without_autocast(x):
+            return grad @ weight if for_x else None, grad.T @ x if for_weight else None
+
+
 class _Route(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, ...]:
@@ -153,6 +192,13 @@ class _Weigh(_Route):
     def forward(ctx: Any, logits: Tensor, mask: Tensor, routing: Routing) -> Tensor:  # type: ignore[override]
         tree.save(ctx, (logits, mask, routing))
         return _weigh(logits, mask, routing)
+
+
+@torch.compiler.allow_in_graph
+def logits_of(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in FP32. If both are BF16, the gradient of the result is rounded to that, as any linear's is."""
+    with without_autocast(x):
+        return _Logits.apply(x, weight) if x.dtype == weight.dtype == torch.bfloat16 else _logits_widened(x, weight)
 
 
 @torch.compiler.allow_in_graph

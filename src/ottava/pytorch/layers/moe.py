@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.common.functions import activation_named
 from ottava.kernels.operands import Routes
 from ottava.pytorch import router
 from ottava.pytorch.functional.permute import by_row, combine, sort_routes, spread
-from ottava.pytorch.functional.reference import without_autocast
-from ottava.pytorch.functional.router import weigh
+from ottava.pytorch.functional.router import logits_of, weigh
 from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.module.parameters import NORMAL, Init, Initialized, placement
 from ottava.pytorch.module.settings import Configured
@@ -128,8 +126,7 @@ class MoE(Configured, Initialized):
         if padding_mask is not None:
             padding = _by_token("padding_mask", padding_mask, inp, (), (torch.bool,))
             x = x.masked_fill(padding, 0)  # the router and the shared expert read every row
-        with without_autocast(x):
-            logits = F.linear(x.float(), self.router_weight.float())
+        logits = logits_of(x, self.router_weight)
         if chosen_experts is None:
             probs, _, chosen = router.choose(logits, self.routing, expert_bias)
         elif expert_bias is None:

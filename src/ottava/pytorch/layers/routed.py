@@ -20,8 +20,8 @@ def routed_mlp(
 ) -> Tensor:
     """For each token of `x`, the sum of its experts' outputs times `weights`, `[tokens, k]`. Without those, the rows.
 
-    The weights scale the activation, so the second linear must then have no bias. The casts gather the tokens, and
-    backward keeps `x` in place of its rows.
+    The weights scale the activation, so the second linear must then have no bias. The casts or the GEMMs gather
+    the tokens, and backward keeps `x` in place of its rows.
     """
     up, down = linears
     assert weights is None or not down.biases

@@ -139,6 +139,7 @@ def _dgrad(
     local = dy.rowwise.local if isinstance(dy.rowwise, InFlight) else dy.rowwise
     promote, layout = linear.plan.promote.dgrad, linear.layout("dgrad")
     product = Product(local, ready(weight), linear.dtype, None, promote, linear.groups, layout)
+    product = product._replace(a_picks=dy.picks) if isinstance(dy, Copies) else product
     return product if defer else overlap.after_gather(product, dy.rowwise, out)
 
 

@@ -58,7 +58,7 @@ class Inputs(NamedTuple):
     sizes: Tensor | None = None  # `[experts]`: how many rows of `x` each expert gets. None is a dense layer
     out: Tensor | None = None  # the caller's buffer for the output, as a matrix
     dgrad_out: Tensor | None = None  # and for the gradient of `x`
-    routes: Routes | None = None  # `x` is `[tokens, in]`, from which the first cast gathers the experts' rows
+    routes: Routes | None = None  # `x` is `[tokens, in]`, from which the first cast or GEMM gathers the experts' rows
     residual: Tensor | None = None  # is added to the output, by the last GEMM. `linear/residuals.py` sets it
 
     def differentiable(self) -> list[Tensor | None]:

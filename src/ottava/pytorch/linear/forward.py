@@ -229,8 +229,9 @@ def _fprop(
     """The stage's output, as the source of the next cast; and the activation's input, if the GEMM has run."""
     x, dtype, activation, groups = made.rowwise, linear.dtype, linear.stage.activation, linear.groups
     assert x is not None and weight.rowwise is not None
+    picks = made.picks if isinstance(made, Copies) else None
     if linear.plan.calibrating:
-        _calibrate(linear, "input", start_gather(x)(), groups)
+        _calibrate(linear, "input", start_gather(x)(), groups, picks)
         stored = data_of(weight.rowwise).T if linear.swapped else data_of(weight.rowwise)
         _calibrate(linear, "weight", stored, groups and Groups(None, groups.experts, stored.shape[0]))
     local, bias = x.local if isinstance(x, InFlight) else x, None
@@ -240,7 +241,8 @@ def _fprop(
         )
         bias = joined(tensors.biases) if groups is None else stacked(tensors.biases)
         bias = bias.to(bias_dtype(dtype, quantized, torch)).contiguous()
-    product = Product(local, weight.rowwise, dtype, bias, linear.plan.promote.fprop, groups, linear.layout("fprop"))
+    promote, layout = linear.plan.promote.fprop, linear.layout("fprop")
+    product = Product(local, weight.rowwise, dtype, bias, promote, groups, layout, a_picks=picks)
     if residual is not None:
         product = product._replace(residual=as_matrix(residual))
     if activation is not None and linear.has_epilogue:
@@ -255,10 +257,11 @@ def _fprop(
     return y if groups is None else Grouped(y, groups), None
 
 
-def _calibrate(linear: StageContext, role: str, matrix: object, groups: Groups | None) -> None:
+def _calibrate(linear: StageContext, role: str, matrix: object, groups: Groups | None, picks: Tensor | None = None) -> None:
     """Record the amax of an operand that stays in high precision."""
     slot = linear.slot(role)
     assert slot is not None and isinstance(matrix, Tensor)
-    amax = measure(matrix if groups is None else Grouped(matrix, groups), Scheme(E4M3, TENSOR, "fp32"), None).rowwise
+    rows = matrix if picks is None else Gathered(matrix, picks)
+    amax = measure(rows if groups is None else Grouped(rows, groups), Scheme(E4M3, TENSOR, "fp32"), None).rowwise
     assert amax is not None
     slot.record(amax)

@@ -14,7 +14,7 @@ from ottava.pytorch.functional.copies import (
     Copies,
     Slot,
     can_swap,
-    ready,
+    ready_or_listed,
 )
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.epilogue import ActivatedProduct
@@ -52,8 +52,8 @@ class Wgrad(NamedTuple):
 
     def run(self, dtype: torch.dtype, into: Tensor | None = None) -> Tensor:
         """The gradients of the weight's parameters, joined along their first dimension. They are added to `into`."""
-        a, b = (self.x, self.dy) if self.transposed else (self.dy, self.x)
-        product = Product(ready(a), ready(b), dtype, None, self.promote, self.groups, "wgrad")
+        (a, a_picks), (b, b_picks) = map(ready_or_listed, (self.x, self.dy) if self.transposed else (self.dy, self.x))
+        product = Product(a, b, dtype, None, self.promote, self.groups, "wgrad", a_picks=a_picks, b_picks=b_picks)
         if self.groups is None:
             return gemm(product, into, into is not None)
         matrix = None if into is None else into.view(product.shape)
