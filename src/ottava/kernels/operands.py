@@ -343,7 +343,7 @@ def _empty_microscales(
 class Form(NamedTuple):
     """What a grouped GEMM kernel knows of an operand when it is compiled. All but `scaled` decode microscales."""
 
-    slabbed: bool  # it lies in slabs, as a quantized one does unless it is gathered
+    slabbed: bool  # it is quantized, and so lies in slabs
     columnwise: bool  # it is contracted over the rows of its groups
     block: tuple[int, int] | None  # of the scales that are still to apply
     gathered: bool = False  # its tokens are listed
@@ -362,7 +362,7 @@ def form_of(scheme: Scheme | None, columnwise: bool, gathered: bool = False) -> 
         return Form(scheme is not None, columnwise, None, gathered)
     if scheme.rule == "e4m3":
         return Form(True, columnwise, ROW if scheme.row_scaled else TENSOR)
-    return Form(not gathered, columnwise, scheme.block, gathered)
+    return Form(True, columnwise, scheme.block)
 
 
 Gemm = Literal["fprop", "dgrad", "wgrad"]
@@ -373,8 +373,8 @@ class Product(NamedTuple):
 
     With `groups`, which are those of the tokens, each expert has a product of its own. In fprop and dgrad, each group
     of `a`'s rows meets its expert's part of `b`, and `bias` holds each expert's in turn. In wgrad the groups lie along
-    the contraction, and the experts' results are stacked. An operand may hold each token only once, if it is
-    unquantized, or rowwise in blocks of 1x128. Its `picks` then list the token of each row, and the GEMM gathers them.
+    the contraction, and the experts' results are stacked. An unquantized operand may hold each token only once:
+    its `picks` then list the token of each of the groups' rows, and the GEMM gathers them.
 
     `gemm` names a layout. A weight that is stored `[in, out]` has that of dgrad in forward, and of fprop in backward.
     """

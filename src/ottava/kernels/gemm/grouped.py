@@ -76,7 +76,7 @@ def _tile(
 
 @triton.jit
 def _scales(
-    scale: tl.tuple, operand: tl.tuple, span: Span, top: tl.tensor, k: tl.tensor, mask: tl.tensor, FORM: tl.constexpr
+    scale: tl.tuple, span: Span, top: tl.tensor, k: tl.tensor, mask: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """The `[128]` FP32 scales of an operand's lines from `top` on, at position `k` of the contraction."""
     base, slab_stride, line_stride, block_stride = scale
@@ -84,8 +84,6 @@ def _scales(
         slab, line, block = k // SLAB, top + tl.arange(0, SLAB), 0
     else:
         slab, line, block = top // SLAB, tl.arange(0, SLAB), k // 128
-    if FORM.gathered:
-        line = tl.load(operand[-1] + span.start + top + line, mask, other=0)
     line = line // FORM.block[0] if FORM.block[0] else line * 0
     return tl.load(
         base + (span.first_slab + slab).to(tl.int64) * slab_stride + line * line_stride + block * block_stride, mask, 0
@@ -144,18 +142,18 @@ def grouped_gemm_kernel(
         if A.scaled_in_loop or B.scaled_in_loop:
             product = tl.dot(x, y, input_precision=PRECISION)
             if A.scaled_in_loop:
-                product *= _scales(a_scale, a, span, top, k, row < rows, A)[:, None]
+                product *= _scales(a_scale, span, top, k, row < rows, A)[:, None]
             if B.scaled_in_loop:
-                product *= _scales(b_scale, b, b_span, left, k, column < N, B)[None, :]
+                product *= _scales(b_scale, b_span, left, k, column < N, B)[None, :]
             total += product
         elif PROMOTE:  # Hopper's FP8 tensor cores keep about 14 bits of a running sum
             total = tl.dot(x, y, total, max_num_imprecise_acc=STEP)
         else:
             total = tl.dot(x, y, total, input_precision=PRECISION)
     if A.scaled_after:
-        total *= _scales(a_scale, a, span, top, 0, (row < rows) & (length > 0), A)[:, None]
+        total *= _scales(a_scale, span, top, 0, (row < rows) & (length > 0), A)[:, None]
     if B.scaled_after:
-        total *= _scales(b_scale, b, b_span, left, 0, (column < N) & (length > 0), B)[None, :]
+        total *= _scales(b_scale, b_span, left, 0, (column < N) & (length > 0), B)[None, :]
     if bias is not None:
         total += tl.load(bias + group * N + column, (column < N) & (group < experts), other=0.0).to(tl.float32)[None, :]
     views.store(total, Strided(*out), start + row, column, (row < rows)[:, None] & (column < N)[None, :], ACCUMULATE)
@@ -179,9 +177,7 @@ def row_tiles(product: Product, size: Dimensions) -> int:
 
 def scales_of(x: Operand, form: Form) -> tuple[Any, ...] | int:
     """The pointer and strides of the scales that are still to apply to an operand, or 0."""
-    if not isinstance(x, Quantized) or form.block is None:
-        return 0
-    return strided(x.scale) if form.slabbed else (x.scale, 0, *x.scale.stride())
+    return strided(x.scale) if isinstance(x, Quantized) and form.block is not None else 0
 
 
 def _common_dtype(a: torch.dtype, b: torch.dtype, hardware: Hardware) -> torch.dtype | None:

@@ -328,18 +328,6 @@ def _differentiate(
 
 
 @gluon.jit
-def begin(totals: Totals, header: Shared, output: Output, SIDE: gl.constexpr, CONFIG: gl.constexpr):
-    top, live, left = field(header, ROW) + 64 * SIDE, field(header, LIVE) - 64 * SIDE, field(header, COLUMN)
-    _store(_product(totals.first, left, header, output, CONFIG), Place(top, live, left), output, SIDE, 0, CONFIG)
-    return hopper.packed(_product(totals.second, left + 128, header, output, CONFIG).to(output.desc.dtype)), top, live, left + 128
-
-
-@gluon.jit
-def flush(held, top, live, left, output: Output, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    _store(hopper.unpacked(held, output.desc.dtype), Place(top, live, left), output, SIDE, 0, CONFIG)
-
-
-@gluon.jit
 def finish(
     totals: Totals, header: Shared, output: Output, fusion: Fusion, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:

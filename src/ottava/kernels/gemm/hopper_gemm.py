@@ -59,7 +59,6 @@ class Config(NamedTuple):
     skips: bool = False
     prefetch: bool = False
     fence: bool = True
-    stash: bool = False
 
     @property
     def halves(self) -> int:
@@ -96,13 +95,13 @@ class Config(NamedTuple):
     @property
     def sent_bytes(self) -> int:
         """What TMA brings of each stage."""
-        a, b = 128 * (128 + 4 * self.a.scaled_in_loop), self.width * (128 + 4 * self.fine)
-        return a * (not self.a.gathered) + b * (not self.b.gathered)
+        lines = 128 * (not self.a.gathered) + self.width * (not self.b.gathered)
+        return 128 * lines + 4 * (128 * self.a.scaled_in_loop + self.width * self.fine)
 
     @property
     def registers(self) -> tuple[int, int]:
         """Those of a consumer's thread, and of any other."""
-        if self.gathers and not self.promote:
+        if self.gathers:
             return (216, 72) if self.loaders < 4 else (216, 56)
         return (240, 24) if self.fine else (232, 40)
 
@@ -112,9 +111,6 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
     if (CONFIG.turns or CONFIG.pingpong) and SIDE == 1:
         pipeline.pass_turn(SIDE)
     at, count = pipeline.first_to_read(), 0
-    if CONFIG.stash:
-        HALF: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4])
-        held, top, live, left = hopper.packed(gl.zeros([64, 128], output.desc.dtype, HALF)), 0, 0, 0
     while hopper_tiles.has_tile(queue, count):
         header = hopper_tiles.header_of(queue, count)
         steps = field(header, STEPS)
@@ -127,13 +123,6 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
             else:
                 far = at.stage + steps
                 at = pipeline.Cursor(far % CONFIG.stages, at.phase ^ (far // CONFIG.stages & 1))
-        elif CONFIG.stash:
-            both = gl.zeros([64, 256], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, CONFIG.step // 4]))
-            head = gl.minimum(steps, 2)
-            both, at = hopper_mainloop.wide_steps(ring, at, head, both, SIDE, CONFIG)
-            hopper_epilogues.flush(held, top, live, left, output, SIDE, CONFIG)
-            both, at = hopper_mainloop.wide_steps(ring, at, steps - head, both, SIDE, CONFIG)
-            held, top, live, left = hopper_epilogues.begin(hopper_mainloop.halves_of(both, HALF), header, output, SIDE, CONFIG)
         else:
             if CONFIG.skips and SIDE == 1:
                 idle = gl.where(field(header, LIVE) <= 64, steps, 0)
@@ -144,8 +133,6 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
             hopper_epilogues.finish(totals, header, output, fusion, SIDE, CONFIG)
         pipeline.dismiss(queue.headers, count)
         count += 1
-    if CONFIG.stash:
-        hopper_epilogues.flush(held, top, live, left, output, SIDE, CONFIG)
     pipeline.drain()
     if CONFIG.turns and SIDE == 0:  # take the last turn, so that the barrier ends as it began
         pipeline.await_turn(SIDE)
@@ -224,11 +211,10 @@ def _launch(*problem: Any) -> tuple[Launch, Config]:
 
 def _tiles(x: Operand, form: Form, lines: int, step: int) -> Any:
     """A descriptor of an operand, for tiles of `lines` by `step` of the contraction."""
-    data = data_of(x)
-    if form.slabbed:
-        slabs, height, width = data.shape
-        return hopper.describe(data, (slabs * height, width), (data.stride(1), 1), (lines, step))
-    return hopper.describe_rows(data.T, step, lines) if form.columnwise else hopper.describe_matrix(data, lines, step)
+    if isinstance(x, Quantized):
+        slabs, height, width = x.data.shape
+        return hopper.describe(x.data, (slabs * height, width), (x.data.stride(1), 1), (lines, step))
+    return hopper.describe_rows(x.T, step, lines) if form.columnwise else hopper.describe_matrix(x, lines, step)
 
 
 def _scale_lines(x: Operand, lines: int) -> Any:
@@ -261,7 +247,7 @@ def gemm(product: Product, out: Tensor, accumulate: bool, fused: Fused | None = 
         (min(hardware_of(out.device).processors, row_tiles(product, size) * ceil_div(size.n, config.width)),),
         _tiles(a, a_form, 64, config.step),
         _tiles(b, b_form, 128, config.step),
-        _scale_lines(a, 128) if a_form.scaled_in_loop and not a_form.gathered else 0,
+        _scale_lines(a, 128) if a_form.scaled_in_loop else 0,
         _scale_lines(b, config.width) if config.fine else 0,
         hopper.describe_rows(out, 64, 128) if config.buffers else 0,
         scales_of(a, a_form),

@@ -53,18 +53,16 @@ def _scale_index(scales: Slabs, span: Span, line: gl.tensor, k: gl.tensor, FORM:
 
 
 @gluon.constexpr_function
-def _copying(warps: int, step: int) -> gl.BlockedLayout:
-    """A register layout in which eight lanes copy 128 bytes of a row, which are `step` elements."""
-    return gl.BlockedLayout([1, step // 8], [4, 8], [warps, 1], [1, 0])
+def _copying(warps: int) -> gl.BlockedLayout:
+    """A register layout in which eight lanes copy 128 bytes of a row."""
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
-def _picks(listed: Listed, span: Span, row: gl.tensor, WGRAD: gl.constexpr) -> gl.tensor:
-    """The tokens of these rows of a group. Past its end they are -1 if they are contracted, else its last once more."""
-    if WGRAD:
-        return gl.load(listed.picks + span.start + row, row < span.size, -1)
-    else:
-        return gl.load(hopper.rows_at(listed.picks + span.start, gl.minimum(row, span.size - 1), 1))
+def _picks(listed: Listed, span: Span, first: gl.tensor, ABSENT: gl.constexpr) -> gl.tensor:
+    """The tokens `[64]` of a group's rows from `first` on, and `ABSENT` past its end."""
+    row = gl.arange(0, 64, gl.SliceLayout(1, _copying(gl.num_warps())))
+    return gl.load(listed.picks + (span.start + first) + row, row < span.size - first, ABSENT)
 
 
 @gluon.jit
@@ -73,10 +71,9 @@ def _gather(listed: Listed, picks: gl.tensor, left: gl.tensor, buffer: Shared, W
 
     Each mask costs the loader's few warps two instructions a copy, so it has only those that it needs.
     """
-    RUN: gl.constexpr = 128 // buffer.dtype.primitive_bitwidth  # the elements of one copy
-    column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _copying(gl.num_warps(), 8 * RUN)))
+    column = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, _copying(gl.num_warps())))
     pointers = hopper.aligned_pointers(hopper.rows_at(listed.base + left, picks, listed.pitch), column)
-    inside = (column // RUN < (listed.columns - left) // RUN)[None, :]
+    inside = (column // 8 < (listed.columns - left) // 8)[None, :]
     if not WGRAD:
         pipeline.copy(pointers, inside, buffer)
     elif left + buffer.shape[1] <= listed.columns:
@@ -86,18 +83,22 @@ def _gather(listed: Listed, picks: gl.tensor, left: gl.tensor, buffer: Shared, W
 
 
 @gluon.jit
-def _load_b_scales(
-    ring: Ring, at: Cursor, b: Side, span: Span, left: gl.tensor, k: gl.tensor, N: gl.tensor, CONFIG: gl.constexpr
+def _send_scales(
+    ring: Ring, at: Cursor, a: Side, b: Side, header_span: Span, corner: gl.tuple, k: gl.tensor, size: Size, CONFIG: gl.constexpr
 ) -> None:
-    """Start loading the block scales of one step of `b`, from its line `left` on."""
+    """Start loading the block scales of one step of the tile whose `corner` is at this row and column."""
+    A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
-    buffer = ring.buffers.b_scale.index(at.stage)
+    top, left = corner
+    b_span, b_buffer = hopper_tiles.span_of_b(header_span, size, CONFIG), ring.buffers.b_scale.index(at.stage)
+    index = _scale_index(a.scales, header_span, top, k, A)
+    pipeline.send(ring, at, a.scale_lines, [index], ring.buffers.a_scale.index(at.stage))
     if CONFIG.fine:
-        pipeline.send(ring, at, b.scale_lines, [_scale_index(b.scales, span, left, k, B)], buffer)
+        pipeline.send(ring, at, b.scale_lines, [_scale_index(b.scales, b_span, left, k, B)], b_buffer)
     else:
         half = gl.arange(0, CONFIG.halves, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        line = left + half * (N // 2 if CONFIG.paired else 128)
-        pipeline.copy(b.scales.base + _scale_index(b.scales, span, line, k, B), line < N, buffer)
+        line = left + half * (size.N // 2 if CONFIG.paired else 128)
+        pipeline.copy(b.scales.base + _scale_index(b.scales, b_span, line, k, B), line < size.N, b_buffer)
 
 
 @gluon.jit
@@ -109,25 +110,21 @@ def load(ring: Ring, queue: Queue, a: Side, b: Side, listed: Listed, size: Size,
     GATHERS: gl.constexpr = A.gathered or B.gathered
     stages, at, count = ring.buffers, pipeline.first_to_write(), 0
     gap = size.N // 2 if CONFIG.paired else 128  # between the two halves of `b`
-    row = gl.arange(0, 64, gl.SliceLayout(1, _copying(gl.num_warps(), CONFIG.step)))
     while hopper_tiles.has_tile(queue, count):
         header = hopper_tiles.header_of(queue, count)
         span, top, left, steps = hopper_tiles.span_of(header), field(header, TOP), field(header, COLUMN), field(header, STEPS)
         pipeline.dismiss(queue.headers, count)
         b_span = hopper_tiles.span_of_b(span, size, CONFIG)
         if GATHERS and WGRAD:
-            upcoming = _picks(listed, span, row, WGRAD)
+            upcoming = _picks(listed, span, 0, -1)
         elif GATHERS:
-            picks = _picks(listed, span, top + row, WGRAD), _picks(listed, span, top + 64 + row, WGRAD)
-        if A.gathered and A.scaled_in_loop:
-            scaled_row = gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-            scale_picks = _picks(listed, span, top + scaled_row, WGRAD)
+            picks = _picks(listed, span, top, 0), _picks(listed, span, top + 64, 0)
         for step in range(steps):
             hopper_tiles.ask_for_next(queue, count, steps - step, steps)
             k = step * CONFIG.step
             if GATHERS and WGRAD:  # each step has other tokens, which are looked up a step ahead
                 picks = upcoming, upcoming
-                upcoming = _picks(listed, span, k + CONFIG.step + row, WGRAD)
+                upcoming = _picks(listed, span, k + CONFIG.step, -1)
             pipeline.reserve(ring, at)
             pipeline.expect(ring, at, CONFIG.sent_bytes)
             for half in gl.static_range(gl.constexpr(CONFIG.halves)):
@@ -143,12 +140,7 @@ def load(ring: Ring, queue: Queue, a: Side, b: Side, listed: Listed, size: Size,
                 else:
                     pipeline.send(ring, at, a.tiles, _coordinates(span, line, k, size.M, A), buffer)
             if A.scaled_in_loop:
-                buffer = stages.a_scale.index(at.stage)
-                if A.gathered:
-                    pipeline.copy(hopper.rows_at(a.scales.base + step * a.scales.step_stride, scale_picks, 1), None, buffer)
-                else:
-                    pipeline.send(ring, at, a.scale_lines, [_scale_index(a.scales, span, top, k, A)], buffer)
-                _load_b_scales(ring, at, b, b_span, left, k, size.N, CONFIG)
+                _send_scales(ring, at, a, b, span, (top, left), k, size, CONFIG)
             if CONFIG.copies:
                 pipeline.end_copies(ring, at)
             at = pipeline.advance(ring, at)

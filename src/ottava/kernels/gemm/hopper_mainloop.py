@@ -201,28 +201,6 @@ def _wide_totals(
 
 
 @gluon.jit
-def wide_steps(ring: Ring, at: Cursor, steps: gl.tensor, both: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr):
-    A: gl.constexpr = CONFIG.a
-    B: gl.constexpr = CONFIG.b
-    _wait(ring, at, steps > 0, CONFIG)
-    for step in range(steps):
-        current = at
-        a = _oriented(ring.buffers.a.index(2 * at.stage + SIDE), A, False)
-        in_flight = hopper.mma(a, _oriented(ring.buffers.whole_b.index(at.stage), B, True), both, is_async=True)
-        at = pipeline.advance(ring, current)
-        _wait(ring, at, step + 1 < steps, CONFIG)
-        both = hopper.mma_wait(0, [in_flight])
-        pipeline.release(ring, current)
-    return both, at
-
-
-@gluon.jit
-def halves_of(both, MMA: gl.constexpr):
-    first, second = both.reshape([64, 2, 128]).permute(0, 2, 1).split()
-    return Totals(gl.convert_layout(first, MMA, assert_trivial=True), gl.convert_layout(second, MMA, assert_trivial=True))
-
-
-@gluon.jit
 def _lagging_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:

@@ -40,7 +40,6 @@ from ottava.pytorch.functional.transpose import transposed
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op
 
-GATHER_CODES = False
 _MOST_OTHERS = 3  # parts that a cast reads beside the first. Each costs every row a comparison
 
 
@@ -165,8 +164,8 @@ def copies(
     source = source.source_for(treatment) if isinstance(source, Parts) else source
     if not isinstance(treatment, Casts):
         return _custom_copies(source, treatment, needs, dtype)
-    if isinstance(source, Grouped) and (listed := _left_to_gemm(source, treatment, needs, dtype)) is not None:
-        return listed
+    if (listed := _left_to_gemm(source, treatment, needs, dtype)) is not None:
+        return Copies(listed.x if needs.rowwise else None, listed if needs.columnwise else None, picks=listed.picks)
     groups, device, columns, stored = _outline(source)
     chained = needs.columnwise and treatment.chained and treatment.rowwise is not None
     wants_rowwise = needs.rowwise or chained
@@ -207,25 +206,13 @@ def copies(
     return Copies(rowwise_copy, columnwise_copy, made.scale_inputs, sums, result.factor_grad, made.preactivation)
 
 
-def _left_to_gemm(source: Grouped, casts: Casts, needs: Needs, dtype: torch.dtype) -> Copies | None:
-    """The copies of gathered rows, if a GEMM can do the gathering for either. Otherwise None.
-
-    It can for both copies in high precision. And a token's blocks of 1x128 are the same in each of its rows, so they
-    are cast once.
-    """
-    rows, scheme = source.source, casts.rowwise
-    if not isinstance(rows, Gathered) or source.factors is not None or needs.sums:
+def _left_to_gemm(source: Source | ActivatedProduct, casts: Casts, needs: Needs, dtype: torch.dtype) -> Gathered | None:
+    """The gathered rows that `source` stands for, if nothing but grouped GEMMs read them, and in high precision."""
+    if not isinstance(source, Grouped) or not isinstance(source.source, Gathered) or source.factors is not None:
         return None
-    if scheme is None and casts.columnwise is None:
-        x, picks = rows.x.to(dtype).contiguous(), rows.picks
-        return Copies(x if needs.rowwise else None, Gathered(x, picks) if needs.columnwise else None, picks=picks)
-    if not GATHER_CODES:
+    if casts.rowwise is not None or casts.columnwise is not None or needs.sums:
         return None
-    by_token = all(s is not None and s.block == (1, 128) and not s.stochastic for s in (scheme, casts.columnwise))
-    if not needs.rowwise or not by_token or casts.chained or grouped_gemm.takes_codes(hardware_of(rows.x.device)):
-        return None
-    columnwise = copies(source, casts, Needs(columnwise=True), dtype).columnwise if needs.columnwise else None
-    return Copies(cast(rows.x, Request(scheme), ScaleInputs()).rowwise, columnwise, picks=rows.picks)
+    return Gathered(source.source.x.to(dtype).contiguous(), source.source.picks)
 
 
 class _Outline(NamedTuple):

@@ -149,8 +149,6 @@ def _scaled_declines(problem: Problem, hardware: Hardware) -> str | None:
         return f"needs SM90 or newer, not SM{hardware.capability}"
     if len(problem.schemes) < 2:
         return "needs two quantized operands"
-    if any(problem.gathered):
-        return "gathers no tokens"
     if problem.empty and problem.gemm is None:
         return "takes no empty matrix"
     if not all(scheme.microscaled or (scheme.rule, scheme.block[1]) == ("pow2", 128) for scheme in problem.schemes):
@@ -187,8 +185,6 @@ def _part(x: Operand, picks: Tensor | None, columnwise: bool, span: Span) -> Ten
     if isinstance(x, Tensor):
         tokens = span.rows if picks is None else picks[span.rows]
         return (x[:, tokens] if columnwise else x[tokens]).float()
-    if picks is not None:
-        return reference.dequantize(x)[picks[span.rows]]
     rows = slabs.values(x, columnwise, span.slabs)
     return rows.T if columnwise else rows[: span.size]
 
@@ -225,13 +221,11 @@ def _linear(x: Tensor, y: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(x[:, :k], y[:, :k], bias)
 
 
-def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, gathered: bool, noise: Noise) -> Operand:
+def _sample_operand(kind: Kind, groups: Groups, columnwise: bool, noise: Noise) -> Operand:
     if not isinstance(kind, Scheme):
         x = noise(groups.rows, 512, dtype=kind)
         return x.T if columnwise else x
     x = uneven(groups.rows, 512, noise)
-    if gathered:
-        return sample_copy(x, Request(kind), noise)
     codes = takes_codes(hardware_of(x.device))
     across, down = (None, kind) if columnwise else (kind, None)
     request = Request(across, down, swizzled=codes, decoded=not codes)
@@ -251,8 +245,8 @@ def sample(problem: Problem, noise: Noise) -> Product:
     tokens = slabs.sample_groups(noise(dtype=problem.dtype).device)
     assert problem.gemm is not None
     wgrad = problem.gemm == "wgrad"
-    a = _sample_operand(problem.a, tokens, wgrad, problem.gathered[0], noise)
-    b = _sample_operand(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", False, noise)
+    a = _sample_operand(problem.a, tokens, wgrad, noise)
+    b = _sample_operand(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", noise)
     a_picks, b_picks = (noise(tokens.rows, dtype=torch.float32).argsort().int() if g else None for g in problem.gathered)
     return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm, a_picks=a_picks, b_picks=b_picks)
 
