@@ -126,7 +126,9 @@ def test_delayed_slots(kernel_device):
 
 
 @pytest.mark.parametrize("scheme", [TENSOR_4, BLOCK_1D], ids=str)
-def test_gathered_rows_are_cast_as_stored_ones(kernel_device, scheme):
+def test_gathered_rows_are_cast_as_stored_ones(kernel_device, monkeypatch, scheme):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("ottava.kernels.quantize.grouped_cast.STRIP_BYTES", 20 * 128 * 2)  # two strips, one narrower
     x, picks = uneven(20, 144, kernel_device), torch.randint(20, (150,), device=kernel_device, dtype=torch.int32)
     groups, results = layout([131, 0, 14], 150, kernel_device), []
     for source in Grouped(Gathered(x, picks), groups), Grouped(x[picks], groups):
@@ -241,6 +243,59 @@ def test_gluon(device, gemm, schemes):
     check_gemm(gemm, schemes, "gluon", device, [3, 0, 130, 64, 65, 0], 144, 208, tail=140)
     sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700, 2300]) for i in range(48)]
     check_gemm(gemm, schemes, "gluon", device, sizes, 1168, 784, tail=300)
+
+
+GATHERED = [("fprop", "a"), ("dgrad", "a"), ("wgrad", "a"), ("wgrad", "b")]
+
+
+def check_gathering(gemm, side, backend, device, sizes, n, k):
+    """Against the same kernel on permuted rows. Token 0 is NaN, and only the tail picks it."""
+    rows, experts = sum(sizes) + 9, len(sizes)
+    tokens, groups = uneven(rows // 3, k, device), layout(sizes, rows, device)
+    picks = torch.randint(1, len(tokens), (rows + 1,), device=device, dtype=torch.int32)[1:]
+    tokens[0], picks[-9:] = torch.nan, 0
+    other = uneven(*{"fprop": (experts * n, k), "dgrad": (experts * k, n), "wgrad": (rows, n)}[gemm], device)
+
+    def product(x, **picked):
+        operands = x.T if gemm == "wgrad" else x, other if gemm == "fprop" else other.T
+        return Product(*operands[:: 1 if side == "a" else -1], BF16, groups=groups, gemm=gemm, **picked)
+
+    gathering, permuted = product(tokens, **{f"{side}_picks": picks}), product(tokens[picks])
+    with ottava.force(grouped_gemm=backend):
+        got = multiply(gathering)
+        assert_identical(got, multiply(permuted))
+    with ottava.force(grouped_gemm="reference"):
+        assert kernel_error(got, multiply(gathering._replace(dtype=torch.float32))) < LIMITS[BF16]
+
+
+@pytest.mark.parametrize(("gemm", "side"), GATHERED)
+def test_gathering(kernel_device, gemm, side):
+    check_gathering(gemm, side, "triton", kernel_device, [3, 0, 130], 24, 72)
+
+
+@pytest.mark.gpu
+@hopper
+@pytest.mark.parametrize(("gemm", "side"), GATHERED)
+def test_gluon_gathers(device, gemm, side):
+    sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700, 2300]) for i in range(48)]
+    check_gathering(gemm, side, "gluon", device, sizes, 1168, 784)
+    check_gathering(gemm, side, "gluon", device, [3, 0, 130, 64, 65, 0], 144, 16)
+
+
+@pytest.mark.gpu
+@hopper
+@pytest.mark.parametrize("scheme", [BLOCK_1D, BLOCK_2D, Scheme(E5M2, (1, 128), "pow2")], ids=str)
+def test_gluon_casts_as_triton_does(device, scheme):
+    x, sizes = uneven(9001, 1200, device), [random.Random(i).choice([0, 1, 60, 128, 700, 2300]) for i in range(48)]
+    picks = torch.randint(len(x), (sum(sizes) + 200,), device=device, dtype=torch.int32)
+    x[7, 5], x[8, 900] = torch.inf, torch.nan
+    gathered = Grouped(Gathered(x, picks), layout(sizes, len(picks), device))
+    for source in gathered, Grouped(x[:9000], Groups(None, 30, 9000)):
+        results = []
+        for backend in ("gluon", "triton"):
+            with ottava.force(grouped_cast=backend):
+                results.append(values_of(cast(source, Request(scheme, scheme), ScaleInputs())))
+        assert_identical(*results)
 
 
 @pytest.mark.gpu

@@ -23,17 +23,15 @@ from ottava.kernels.runtime.views import Strided
 
 WIDTH = tl.constexpr(1024)
 TOGETHER = tl.constexpr(4)  # routes whose rows are loaded at once
-SORTERS = 128  # the most programs of a sort
+SORTERS = 256  # the most programs of a sort
+STEP = tl.constexpr(128)  # routes that a program sorts at once, by comparing each with each
 
 
 @triton.jit
-def _choices(
-    chosen: tl.tensor, route: tl.tensor, routes: tl.tensor, experts: tl.tensor, LANES: tl.constexpr
-) -> tl.tensor:
-    """Int32 `[len(route), LANES]`, with a 1 at each route's expert. Lane `experts` takes the routes to none."""
+def _experts_of(chosen: tl.tensor, route: tl.tensor, routes: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """The int32 expert of each route. Routes to none get `experts`, as do those past the end, which then sort last."""
     expert = tl.load(chosen + route, route < routes, other=0)
-    expert = tl.where((expert >= 0) & (expert < experts), expert, experts).to(tl.int32)
-    return (tl.where(route < routes, expert, -1)[:, None] == tl.arange(0, LANES)[None, :]).to(tl.int32)
+    return tl.where((route < routes) & (expert >= 0) & (expert < experts), expert.to(tl.int32), experts)
 
 
 @triton.jit(do_not_specialize=["routes", "run"])
@@ -43,13 +41,12 @@ def count_routes_kernel(
     routes: tl.tensor,
     run: tl.tensor,
     experts: tl.tensor,
-    STEP: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """`counts` is `[programs, LANES]`. Each program takes `run` routes, which is a multiple of `STEP`."""
     program, total = tl.program_id(0), tl.zeros((LANES,), tl.int32)
     for first in range(program * run, (program + 1) * run, STEP):
-        total += tl.sum(_choices(chosen, first + tl.arange(0, STEP), routes, experts, LANES), 0)
+        total += tl.histogram(_experts_of(chosen, first + tl.arange(0, STEP), routes, experts), LANES)
     tl.store(counts + program * LANES + tl.arange(0, LANES), total)
 
 
@@ -65,14 +62,14 @@ def place_routes_kernel(
     run: tl.tensor,
     experts: tl.tensor,
     slots: tl.tensor,
-    STEP: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Fills the four tensors of a `Routes`, from the `counts` of the same programs."""
     program, lane = tl.program_id(0), tl.arange(0, LANES)
     total, earlier = tl.zeros((LANES,), tl.int32), tl.zeros((LANES,), tl.int32)
-    for top in range(0, tl.num_programs(0), STEP):
-        other = top + tl.arange(0, STEP)[:, None]
+    OTHERS: tl.constexpr = max(1, 8192 // LANES)
+    for top in range(0, tl.num_programs(0), OTHERS):
+        other = top + tl.arange(0, OTHERS)[:, None]
         counted = tl.load(counts + other * LANES + lane[None, :], other < tl.num_programs(0), other=0)
         total += tl.sum(counted, 0)
         earlier += tl.sum(tl.where(other < program, counted, 0), 0)
@@ -80,9 +77,10 @@ def place_routes_kernel(
     free = tl.cumsum(total, 0) - total + earlier  # each expert's next row
     for first in range(program * run, (program + 1) * run, STEP):
         route = first + tl.arange(0, STEP)
-        choices, exists = _choices(chosen, route, routes, experts, LANES), route < routes
-        row = tl.sum(choices * (free[None, :] + tl.cumsum(choices, 0) - 1), 1)
-        free += tl.sum(choices, 0)
+        expert, exists = _experts_of(chosen, route, routes, experts), route < routes
+        ahead = (expert[:, None] == expert[None, :]) & (route[:, None] < route[None, :])
+        row = tl.gather(free, expert, 0) + tl.sum(ahead.to(tl.int32), 0)
+        free += tl.histogram(expert, LANES)
         token, slot = route // slots, route % slots
         tl.store(tokens + row, token, exists)
         tl.store(order + row, route, exists)
@@ -199,8 +197,8 @@ def _compact(lanes: int) -> Launch:
 
 
 @functools.cache
-def _sorters(step: int, lanes: int) -> tuple[Launch, Launch]:
-    options = {"STEP": step, "LANES": lanes, "num_warps": 4}
+def _sorters(lanes: int) -> tuple[Launch, Launch]:
+    options = {"LANES": lanes, "num_warps": 4}
     return Launch(count_routes_kernel, **options), Launch(place_routes_kernel, **options)
 
 
@@ -208,11 +206,10 @@ def sort(chosen: Tensor, into: Routes) -> None:
     """Fill `into` from `chosen`, `[tokens, slots]`: each route's expert. A number that is none's leads to the tail."""
     chosen, routes, experts = chosen.contiguous(), chosen.numel(), len(into.sizes)
     lanes = max(32, triton.next_power_of_2(experts + 1))
-    step = max(1, 4096 // lanes)
-    run = max(1, ceil_div(routes, SORTERS * step)) * step
+    run = max(1, ceil_div(routes, SORTERS * STEP.value)) * STEP.value
     programs = max(1, ceil_div(routes, run))
     counts = torch.empty(programs, lanes, dtype=torch.int32, device=chosen.device)
-    count, place = _sorters(step, lanes)
+    count, place = _sorters(lanes)
     count(chosen.device, (programs,), chosen, counts, routes, run, experts)
     place(chosen.device, (programs,), chosen, counts, *into, routes, run, experts, chosen.shape[1])
 

@@ -1,19 +1,21 @@
 """How the totals of `hopper_gemm` leave it: as they are, or through an activation and a cast.
 
 In the second case a consumer holds 64 rows of 256 columns. Forward, they are the activation's input, which is stored
-for backward. Backward, they are the gradient of its output, which is never stored. Either way the results pass through
+for backward. Backward, they are the gradient of its output, which is never stored, and the loader brings that
+input through the ring. Either way the results pass through
 the two consumers' staging buffers, 128x128 at a time, where they are rounded and transposed, as in `grouped_cast`.
 A columnwise copy reads both buffers, so the consumers meet before and after that.
 """
 
 from typing import Any, NamedTuple
 
-from ottava.kernels.gemm.hopper_mainloop import Totals
+from ottava.kernels.gemm.hopper_mainloop import Totals, a_part, b_part
 from ottava.kernels.gemm.hopper_tiles import COLUMN, FACTOR, GROUP, LIVE, OWN_SLAB, ROW, Slabs, field, slabs_of
 from ottava.kernels.operands import Fused, Groups
 from ottava.kernels.quantize import codec, grouped_cast, sources, tile_cast
 from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon, indices
+from ottava.kernels.sm90.pipeline import Cursor, Ring
 
 
 class Output(NamedTuple):
@@ -25,7 +27,7 @@ class Output(NamedTuple):
     columns: gl.tensor  # of the product
     bias: gl.tensor  # `[experts, columns]`, or 0
     experts: gl.tensor
-    staging: tuple[Shared, Shared]  # for each consumer, `[1 or 2, 64, 128]`
+    staging: tuple[Shared, Shared]  # for each consumer, `[1 or 2, 64, 128]`, or in FP32 `[1 or 2, 64, 64]`
 
 
 class Copy(NamedTuple):
@@ -93,23 +95,38 @@ def _product(total: gl.tensor, left: gl.tensor, header: Shared, output: Output, 
 
 
 @gluon.jit
+def _send_out(
+    x: gl.tensor, place: Place, output: Output, SIDE: gl.constexpr, INDEX: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    """Have TMA write or add one staging buffer of the product. Successive calls must alternate their `INDEX`."""
+    buffer = output.staging[SIDE].index(INDEX % CONFIG.buffers)
+    coordinates = hopper.ragged(place.top, place.top + place.live, place.left)
+    pipeline.deposit(buffer, x, IN_FLIGHT=CONFIG.buffers - 1)
+    if CONFIG.accumulate:
+        pipeline.add(output.desc, coordinates, buffer)
+    else:
+        pipeline.store(output.desc, coordinates, buffer)
+
+
+@gluon.jit
 def _store(
     x: gl.tensor, place: Place, output: Output, SIDE: gl.constexpr, INDEX: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     """Write `[64, 128]` of the product, which is this consumer's total number `INDEX`."""
     top, live, left = place
     if CONFIG.buffers:
-        BUFFERS: gl.constexpr = output.staging[SIDE].shape[0]
-        if BUFFERS > 1 or live > 0:  # skipping a store would break the count of two buffers' stores in flight
-            buffer = output.staging[SIDE].index(INDEX % BUFFERS)
-            pipeline.deposit(buffer, x, IN_FLIGHT=BUFFERS - 1)
-            pipeline.store(output.desc, hopper.ragged(top, top + live, left), buffer)
-    else:
+        if CONFIG.buffers > 1 or live > 0:  # skipping a store would break the count of two buffers' stores in flight
+            if output.desc.dtype.is_fp32():
+                low, high = x.reshape([64, 2, 64]).permute(0, 2, 1).split()
+                _send_out(low, place, output, SIDE, 0, CONFIG)
+                _send_out(high, Place(top, live, left + 64), output, SIDE, 1, CONFIG)
+            else:
+                _send_out(x, place, output, SIDE, INDEX, CONFIG)
+    else:  # TMA would round the product to 16 bits before it adds it
         row, column = indices(x, 0)[:, None], left + indices(x, 1)[None, :]
         pointers = output.base + (top + row).to(gl.int64) * output.pitch + column
         mask = (row < live) & (column < output.columns)
-        if CONFIG.accumulate:
-            x += gl.load(pointers, mask).to(gl.float32)
+        x += gl.load(pointers, mask).to(gl.float32)
         gl.store(pointers, x.to(output.base.dtype.element_ty), mask)
 
 
@@ -203,12 +220,12 @@ def _live_rows(header: Shared, experts: gl.tensor, SIDE: gl.constexpr) -> gl.tup
 
 
 @gluon.jit
-def _row_factors(factors: gl.tensor, top: gl.tensor, live: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """The factors `[64]` of the rows of `like`, which are 1 if none are given.
+def _row_factors(factors: gl.tensor, top: gl.tensor, live: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The factors `[64]` of the rows of a matrix in `LAYOUT`, which are 1 if none are given.
 
     They are 0 past the live rows, which clears those: the padding of a quantized operand keeps their products finite.
     """
-    row = indices(like, 0)
+    row = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT))
     if factors.dtype.is_ptr():
         return gl.load(factors + top + row, row < live, 0.0).to(gl.float32)
     else:
@@ -231,7 +248,7 @@ def _activate(
     DTYPE: gl.constexpr = output.desc.dtype
     N = output.columns
     top, live = _live_rows(header, output.experts, SIDE)
-    factor, left = _row_factors(fusion.factors, top, live, totals.first), field(header, COLUMN)
+    factor, left = _row_factors(fusion.factors, top, live, gl.constexpr(totals.first.type.layout)), field(header, COLUMN)
     right, rows = left + (N // 2 if CONFIG.paired else 128), field(header, LIVE) - 64 * SIDE
     first = _product(totals.first, left, header, output, CONFIG).to(DTYPE)
     _store(first, Place(top, rows, left), output, SIDE, 0, CONFIG)
@@ -263,34 +280,41 @@ def _input_columns(column: gl.tensor, N: gl.tensor, EPILOGUE: gl.constexpr) -> g
 
 
 @gluon.jit
-def _inputs(output: Output, top: gl.tensor, live: gl.tensor, left: gl.tensor) -> gl.tensor:
-    """`[64, 128]` of the activation's stored input, with zeros past the live rows."""
-    row = gl.arange(0, 64, gl.SliceLayout(1, _lines(2)))
-    column = gl.arange(0, 128, gl.SliceLayout(0, _lines(2)))
-    pointers = hopper.aligned_pointers(output.base + left + (top + row).to(gl.int64) * output.pitch, column)
-    return gl.load(pointers, (row < live)[:, None], 0.0)
+def _send_inputs(
+    ring: Ring, at: Cursor, header: Shared, output: Output, left: gl.tensor, CONFIG: gl.constexpr
+) -> Cursor:
+    """Load an item with 128 columns of the activation's stored input. Each consumer's rows take a part of `b`."""
+    pipeline.reserve(ring, at)
+    pipeline.expect(ring, at, 2 * output.desc.block_type.nbytes)
+    for side in gl.static_range(2):
+        top, live = _live_rows(header, output.experts, side)
+        buffer = pipeline.reused(ring.buffers.b.index(2 * at.stage + side), output.desc)
+        pipeline.send(ring, at, output.desc, hopper.ragged(top, top + live, left), buffer)
+    if CONFIG.copies:
+        pipeline.end_copies(ring, at)
+    return pipeline.advance(ring, at)
 
 
 @gluon.jit
-def prefetch(header: Shared, output: Output, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    """Bring the `_inputs` of this consumer's rows to L2, while it multiplies."""
-    EPILOGUE: gl.constexpr = CONFIG.epilogue
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [4, 1], [1, 0])
-    top, live = _live_rows(header, output.experts, SIDE)
-    left, row = field(header, COLUMN), gl.minimum(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), live - 1)
-    starts = output.base + (top + row).to(gl.int64) * output.pitch
-    pointers = starts[:, None] + 32 * gl.arange(0, 4, gl.SliceLayout(0, LAYOUT))[None, :]
-    for column in range(left, gl.where(live > 0, gl.minimum(left + 256, output.columns), 0), 128):
-        near, far = _input_columns(column, output.columns, EPILOGUE)
-        hopper.prefetch(pointers + near)
-        if EPILOGUE.activation.gated:
-            hopper.prefetch(pointers + far)
+def _take_inputs(ring: Ring, at: Cursor, output: Output, SIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """This consumer's `[64, 128]` of such an item, with zeros past the live rows; and the cursor after it."""
+    pipeline.wait(ring, at)
+    x = pipeline.read(pipeline.reused(ring.buffers.b.index(2 * at.stage + SIDE), output.desc), LAYOUT)
+    pipeline.release(ring, at)
+    return x, pipeline.advance(ring, at)
 
 
 @gluon.jit
 def _differentiate(
-    totals: Totals, header: Shared, output: Output, fusion: Fusion, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> None:
+    totals: Totals,
+    ring: Ring,
+    at: Cursor,
+    header: Shared,
+    output: Output,
+    fusion: Fusion,
+    SIDE: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> Cursor:
     """Emit the gradient of the activation's input, given totals that are the gradient of its output.
 
     The loop over the two totals is not unrolled, or the code would outgrow the instruction cache.
@@ -299,19 +323,24 @@ def _differentiate(
     FUNCTION: gl.constexpr = EPILOGUE.activation
     REQUEST: gl.constexpr = EPILOGUE.request
     DTYPE: gl.constexpr = output.desc.dtype
+    ZIPPED: gl.constexpr = FUNCTION.gated and FUNCTION.interleave == 1  # no layout then parts into that of the totals
+    LAYOUT: gl.constexpr = _lines(2) if ZIPPED else totals.first.type.layout
     N = output.columns
     top, live = _live_rows(header, output.experts, SIDE)
-    left, own = field(header, COLUMN), output.staging[SIDE].index(0)
+    left, factor = field(header, COLUMN), _row_factors(fusion.factors, top, live, LAYOUT)
     first = hopper.packed(_product(totals.first, left, header, output, CONFIG).to(DTYPE))
     second = hopper.packed(_product(totals.second, left + 128, header, output, CONFIG).to(DTYPE))
     for column in range(left, gl.minimum(left + 256, N), 128):
         near, far = _input_columns(column, N, EPILOGUE)
-        a = _inputs(output, top, live, near)
+        a, at = _take_inputs(ring, at, output, SIDE, LAYOUT)
         if FUNCTION.gated:
-            a, u = _apart(_beside(a, _inputs(output, top, live, far), 128), FUNCTION.interleave or 128)
-        factor = _row_factors(fusion.factors, top, live, a)
-        pipeline.deposit(own, hopper.unpacked(first, DTYPE))  # to change its layout to that of `a`
-        grad, first = hopper.widened(pipeline.peek(own, gl.constexpr(a.type.layout))), second
+            u, at = _take_inputs(ring, at, output, SIDE, LAYOUT)
+            a, u = _apart(_beside(a, u, 128), FUNCTION.interleave or 128)
+        grad, first = hopper.unpacked(first, DTYPE), second
+        if ZIPPED:
+            pipeline.deposit(output.staging[SIDE].index(0), grad)
+            grad = pipeline.peek(output.staging[SIDE].index(0), gl.constexpr(a.type.layout))
+        grad = hopper.widened(gl.convert_layout(grad, a.type.layout, assert_trivial=True))
         if FUNCTION.gated:
             value, slope, twin = sources.gated(hopper.widened(a), hopper.widened(u), FUNCTION)
             x, twin = _weighted(grad * slope, factor, a.dtype), _weighted(grad * twin, factor, a.dtype)
@@ -325,27 +354,45 @@ def _differentiate(
         _emit(x, near, header, output, fusion, SIDE, REQUEST)
         if FUNCTION.gated:
             _emit(twin, far, header, output, fusion, SIDE, REQUEST)
+    return at
+
+
+@gluon.jit
+def load(ring: Ring, at: Cursor, header: Shared, output: Output, CONFIG: gl.constexpr) -> Cursor:
+    """For the loader: fill the items from `at` on that `finish` takes, and return the cursor after them."""
+    EPILOGUE: gl.constexpr = CONFIG.epilogue
+    if EPILOGUE is not None and EPILOGUE.gradient:
+        left = field(header, COLUMN)
+        for column in range(left, gl.minimum(left + 256, output.columns), 128):
+            near, far = _input_columns(column, output.columns, EPILOGUE)
+            at = _send_inputs(ring, at, header, output, near, CONFIG)
+            if EPILOGUE.activation.gated:
+                at = _send_inputs(ring, at, header, output, far, CONFIG)
+    return at
 
 
 @gluon.jit
 def finish(
-    totals: Totals, header: Shared, output: Output, fusion: Fusion, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> None:
-    """Write whatever comes of one consumer's totals. `fusion` is 0 if there is no activation."""
-    if CONFIG.epilogue is None and CONFIG.by_rows:
-        top, live, left = field(header, ROW) + 64 * SIDE, field(header, LIVE) - 64 * SIDE, field(header, COLUMN)
-        for half in gl.static_range(2):
-            product = _product(totals[half], left + 128 * half, header, output, CONFIG)
-            _store(product, Place(top, live, left + 128 * half), output, SIDE, half, CONFIG)
-    elif CONFIG.epilogue is None:
-        top, live, left = field(header, ROW), field(header, LIVE), field(header, COLUMN) + 128 * SIDE * (CONFIG.halves - 1)
-        for half in gl.static_range(2):
-            product = _product(totals[half], left, header, output, CONFIG)
-            _store(product, Place(top + 64 * half, live - 64 * half, left), output, SIDE, half, CONFIG)
+    totals: Totals,
+    ring: Ring,
+    at: Cursor,
+    header: Shared,
+    output: Output,
+    fusion: Fusion,
+    SIDE: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> Cursor:
+    """Write whatever comes of one consumer's totals, and return its cursor. `fusion` is 0 without an activation."""
+    if CONFIG.epilogue is None:
+        top, live, left = field(header, ROW), field(header, LIVE), field(header, COLUMN) + 128 * b_part(SIDE, 0, CONFIG)
+        for total in gl.static_range(2):
+            down, product = 64 * a_part(SIDE, total, CONFIG), _product(totals[total], left, header, output, CONFIG)
+            _store(product, Place(top + down, live - down, left), output, SIDE, total, CONFIG)
     elif CONFIG.epilogue.gradient:
-        _differentiate(totals, header, output, fusion, SIDE, CONFIG)
+        at = _differentiate(totals, ring, at, header, output, fusion, SIDE, CONFIG)
     else:
         _activate(totals, header, output, fusion, SIDE, CONFIG)
+    return at
 
 
 def arguments(fused: Fused, groups: Groups) -> tuple[Any, ...]:

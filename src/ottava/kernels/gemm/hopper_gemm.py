@@ -30,9 +30,9 @@ from ottava.common.formats import ceil_div
 from ottava.kernels.gemm import hopper_epilogues, hopper_loader, hopper_mainloop, hopper_tiles
 from ottava.kernels.gemm.grouped import dimensions, row_tiles, scales_of
 from ottava.kernels.gemm.hopper_epilogues import Fusion, Output
-from ottava.kernels.gemm.hopper_loader import Listed, Side
+from ottava.kernels.gemm.hopper_loader import Side, Tokens
 from ottava.kernels.gemm.hopper_mainloop import Stages
-from ottava.kernels.gemm.hopper_tiles import LIVE, STEPS, Queue, Size, Work, field, slabs_of
+from ottava.kernels.gemm.hopper_tiles import STEPS, Queue, Size, Work, field, slabs_of
 from ottava.kernels.operands import Epilogue, Form, Fused, Operand, Product, Quantized, data_of
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch
@@ -52,21 +52,22 @@ class Config(NamedTuple):
     promote: bool
     accumulate: bool
     epilogue: Epilogue | None
-    by_rows: bool
+    a_parts: int  # of 64 rows of the tile
+    b_parts: int  # of 128 columns
     loaders: int
-    pingpong: bool = False
-    wide: bool = False
-    skips: bool = False
-    prefetch: bool = False
-    fence: bool = True
+    lead: int  # how many steps before the end of a tile the loader asks for the next
 
     @property
-    def halves(self) -> int:
-        return 1 if self.pingpong else 2
+    def pingpong(self) -> bool:
+        return self.a_parts * self.b_parts == 2
+
+    @property
+    def height(self) -> int:
+        return 64 * self.a_parts
 
     @property
     def width(self) -> int:
-        return 128 * self.halves
+        return 128 * self.b_parts
 
     @property
     def paired(self) -> bool:
@@ -95,7 +96,7 @@ class Config(NamedTuple):
     @property
     def sent_bytes(self) -> int:
         """What TMA brings of each stage."""
-        lines = 128 * (not self.a.gathered) + self.width * (not self.b.gathered)
+        lines = self.height * (not self.a.gathered) + self.width * (not self.b.gathered)
         return 128 * lines + 4 * (128 * self.a.scaled_in_loop + self.width * self.fine)
 
     @property
@@ -117,20 +118,15 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
         if CONFIG.pingpong:
             if count % 2 == SIDE:
                 pipeline.await_turn(SIDE)
-                totals, at = hopper_mainloop.multiply(ring, at, steps, header, output, SIDE, CONFIG)
+                totals, at = hopper_mainloop.multiply(ring, at, steps, SIDE, CONFIG)
                 pipeline.pass_turn(SIDE)
-                hopper_epilogues.finish(totals, header, output, fusion, SIDE, CONFIG)
+                hopper_epilogues.finish(totals, ring, at, header, output, fusion, SIDE, CONFIG)
             else:
                 far = at.stage + steps
                 at = pipeline.Cursor(far % CONFIG.stages, at.phase ^ (far // CONFIG.stages & 1))
         else:
-            if CONFIG.skips and SIDE == 1:
-                idle = gl.where(field(header, LIVE) <= 64, steps, 0)
-                at, steps = hopper_mainloop.pass_over(ring, at, idle, SIDE, CONFIG), steps - idle
-            if CONFIG.prefetch:
-                hopper_epilogues.prefetch(header, output, SIDE, CONFIG)
-            totals, at = hopper_mainloop.multiply(ring, at, steps, header, output, SIDE, CONFIG)
-            hopper_epilogues.finish(totals, header, output, fusion, SIDE, CONFIG)
+            totals, at = hopper_mainloop.multiply(ring, at, steps, SIDE, CONFIG)
+            at = hopper_epilogues.finish(totals, ring, at, header, output, fusion, SIDE, CONFIG)
         pipeline.dismiss(queue.headers, count)
         count += 1
     pipeline.drain()
@@ -141,7 +137,7 @@ def _consume(ring: Ring, queue: Queue, output: Output, fusion: Fusion, SIDE: gl.
             pipeline.await_turn(SIDE)
 
 
-@gluon.jit(do_not_specialize=["experts", "M", "K", "rows", "slot", "stride"])
+@gluon.jit(do_not_specialize=["picks", "experts", "M", "K", "rows", "slot", "stride"])
 def hopper_gemm_kernel(
     a: Descriptor,
     b: Descriptor,
@@ -150,7 +146,8 @@ def hopper_gemm_kernel(
     target: Descriptor,
     a_scale: gl.tuple,
     b_scale: gl.tuple,
-    listed: gl.tuple,
+    tokens: gl.tuple,
+    picks: gl.tensor,
     out: gl.tensor,
     pitch: gl.tensor,
     bias: gl.tensor,
@@ -170,21 +167,21 @@ def hopper_gemm_kernel(
     """Arguments that a configuration does not use are 0. Those after `K` are `hopper_epilogues.arguments`."""
     STAGES: gl.constexpr = CONFIG.stages
     WRITERS: gl.constexpr = 1 + 32 * CONFIG.loaders * CONFIG.copies
-    ring = pipeline.make_ring(hopper_mainloop.make_stages(a, b, CONFIG), STAGES, WRITERS, CONFIG.halves)
-    queue, size = hopper_tiles.make_queue(), Size(M, N, K)
+    ring = pipeline.make_ring(hopper_mainloop.make_stages(a, b, CONFIG), STAGES, WRITERS, 2 - CONFIG.pingpong)
+    queue, size = hopper_tiles.make_queue(CONFIG), Size(M, N, K)
     staging: gl.tuple = 0
     if CONFIG.buffers:
         staging = pipeline.tile_buffers(target, CONFIG.buffers), pipeline.tile_buffers(target, CONFIG.buffers)
     left, right = Side(a, a_scales, slabs_of(a_scale)), Side(b, b_scales, slabs_of(b_scale))
-    gathered = Listed(*listed) if CONFIG.gathers else 0
-    work = Work(counter, table, experts, size, left.scales, right.scales)
+    gathered = Tokens(*tokens) if CONFIG.gathers else 0
+    work = Work(counter, table, experts, size, left.scales, right.scales, picks)
     output = Output(target, out, pitch, N, bias, experts, staging)
     fusion = 0 if CONFIG.epilogue is None else hopper_epilogues.fusion_of(plain, operands, rows, slot, stride)
     gl.warp_specialize(
         [
             (_consume, (ring, queue, output, fusion, gl.constexpr(0), CONFIG)),
             (_consume, (ring, queue, output, fusion, gl.constexpr(1), CONFIG)),
-            (hopper_loader.load, (ring, queue, left, right, gathered, size, CONFIG)),
+            (hopper_loader.load, (ring, queue, left, right, gathered, output, size, CONFIG)),
             (hopper_tiles.schedule, (queue, work, CONFIG)),
         ],
         [4, CONFIG.loaders, 1],
@@ -198,9 +195,10 @@ def config_for(
     """1x128 scales on `b` leave no room for a fourth stage, so the result gets a second buffer."""
     promote = itemsize == 1 and (promote or a.scaled_in_loop)
     stages = 3 if b.block == (1, 128) else 4
-    buffers = 5 - stages if out_itemsize == 2 and not accumulate else 0
+    buffers = 5 - stages if out_itemsize == 4 or not accumulate else 0
     loaders = 2 if a.gathered or b.gathered else 1
-    return Config(a, b, 128 // itemsize, stages, buffers, promote, accumulate, epilogue, epilogue is not None, loaders)
+    parts = (4, 1) if b.gathered else (2, 2)
+    return Config(a, b, 128 // itemsize, stages, buffers, promote, accumulate, epilogue, *parts, loaders, 4 * loaders)
 
 
 @functools.cache
@@ -224,13 +222,13 @@ def _scale_lines(x: Operand, lines: int) -> Any:
     return hopper.describe(x.scale, (length,), (1,), (lines,))
 
 
-def _listed(product: Product) -> tuple[Any, ...] | int:
-    """The members of a `Listed`, or 0 if neither operand is gathered."""
+def _gathered(product: Product) -> tuple[Any, Any]:
+    """The members of a `Tokens`, and the picks. Both are 0 if neither operand is gathered."""
     x, picks = (product.a, product.a_picks) if product.b_picks is None else (product.b, product.b_picks)
     if picks is None:
-        return 0
+        return 0, 0
     tokens = data_of(x).T if product.gemm == "wgrad" else data_of(x)
-    return tokens, tokens.stride(0), tokens.shape[1], picks
+    return (tokens, tokens.stride(0), tokens.shape[1]), picks
 
 
 def gemm(product: Product, out: Tensor, accumulate: bool, fused: Fused | None = None) -> None:
@@ -249,10 +247,10 @@ def gemm(product: Product, out: Tensor, accumulate: bool, fused: Fused | None = 
         _tiles(b, b_form, 128, config.step),
         _scale_lines(a, 128) if a_form.scaled_in_loop else 0,
         _scale_lines(b, config.width) if config.fine else 0,
-        hopper.describe_rows(out, 64, 128) if config.buffers else 0,
+        hopper.describe_rows(out, 64, 256 // out.itemsize) if config.buffers else 0,
         scales_of(a, a_form),
         scales_of(b, b_form),
-        _listed(product),
+        *_gathered(product),
         out,
         out.stride(0),
         0 if product.bias is None else product.bias,

@@ -1,6 +1,7 @@
 """The inner loops of `hopper_gemm`: how one consumer warpgroup multiplies the stages of a tile.
 
-A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one half of `a`'s tile and one half of `b`'s.
+A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one part of `a`'s tile, which is 64 lines, and
+one part of `b`'s, which is 128.
 """
 
 from typing import Any, NamedTuple
@@ -11,13 +12,12 @@ from ottava.kernels.sm90.pipeline import Cursor, Ring
 
 
 class Stages(NamedTuple):
-    """The buffers of the ring. Stage s holds the two halves of each operand's tile at 2s and 2s + 1."""
+    """The buffers of the ring. The parts of an operand's tile in one stage lie next to each other."""
 
-    a: Shared  # `[2 * stages, 64, step]`; the last two axes are swapped for a columnwise 16-bit matrix
-    b: Shared  # `[2 * stages, 128, step]`, likewise
+    a: Shared  # `[stages * parts, 64, step]`; the last two axes are swapped for a columnwise 16-bit matrix
+    b: Shared  # `[stages * parts, 128, step]`, likewise
     a_scale: Shared  # `[stages, 128]`
     b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`
-    whole_b: Shared
 
 
 class Totals(NamedTuple):
@@ -33,42 +33,41 @@ class Scales(NamedTuple):
 
 
 @gluon.constexpr_function
-def _a_half(side: int, total: int, config: Any) -> int:
-    """The half of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns rows, else columns."""
-    return side if config.by_rows else total
+def a_part(side: int, total: int, config: Any) -> int:
+    """The part of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns 64 rows, else 128."""
+    if config.epilogue is not None:
+        return side
+    return 2 * side + total if config.a_parts == 4 else total
 
 
 @gluon.constexpr_function
-def _b_half(side: int, total: int, config: Any) -> int:
-    """The half of `b` that makes a consumer's total 0 or 1."""
-    return 0 if config.pingpong else total if config.by_rows else side
+def b_part(side: int, total: int, config: Any) -> int:
+    """The part of `b` that makes a consumer's total 0 or 1."""
+    if config.epilogue is not None:
+        return total
+    return side if config.b_parts == 2 else 0
 
 
 @gluon.jit
 def make_stages(a: Descriptor, b: Descriptor, CONFIG: gl.constexpr) -> Stages:
-    """New shared memory for the ring, given the descriptors of half a tile of each operand."""
+    """New shared memory for the ring, given the descriptors of one part of each operand."""
     STAGES: gl.constexpr = CONFIG.stages
     BY_TMA: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
-    a_tiles, b_tiles = pipeline.tile_buffers(a, 2 * STAGES), pipeline.tile_buffers(b, CONFIG.halves * STAGES)
-    a_scale, b_scale, whole_b = 0, 0, 0
+    a_tiles, b_tiles = pipeline.tile_buffers(a, CONFIG.a_parts * STAGES), pipeline.tile_buffers(b, CONFIG.b_parts * STAGES)
+    a_scale, b_scale = 0, 0
     if CONFIG.a.scaled_in_loop:
         a_scale = gl.allocate_shared_memory(gl.float32, [STAGES, 128], BY_TMA)
     if CONFIG.fine:
         b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.width], BY_TMA)
     elif CONFIG.b.scaled_in_loop:
-        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.halves], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    if CONFIG.wide:
-        if CONFIG.b.columnwise and not CONFIG.b.slabbed:
-            whole_b = hopper.reinterpreted(b_tiles, b.dtype, [STAGES, CONFIG.step, 256], b_tiles.layout)
-        else:
-            whole_b = hopper.reinterpreted(b_tiles, b.dtype, [STAGES, 256, CONFIG.step], b_tiles.layout)
-    return Stages(a_tiles, b_tiles, a_scale, b_scale, whole_b)
+        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.b_parts], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Stages(a_tiles, b_tiles, a_scale, b_scale)
 
 
 @gluon.jit
 def _wait(ring: Ring, at: Cursor, wanted: gl.tensor, CONFIG: gl.constexpr) -> None:
     """Wait until wgmma may read an item, if it is `wanted`."""
-    if CONFIG.gathers and CONFIG.fence:
+    if CONFIG.gathers:
         pipeline.wait_for_copies(ring, at, wanted)
     else:
         pipeline.wait(ring, at, wanted)
@@ -76,7 +75,7 @@ def _wait(ring: Ring, at: Cursor, wanted: gl.tensor, CONFIG: gl.constexpr) -> No
 
 @gluon.jit
 def _oriented(tile: Shared, FORM: gl.constexpr, RIGHT: gl.constexpr) -> Shared:
-    """Half a tile as wgmma takes it: `[lines, step]` on the left, and `[step, lines]` on the `RIGHT`."""
+    """A part as wgmma takes it: `[lines, step]` on the left, and `[step, lines]` on the `RIGHT`."""
     TRANSPOSED: gl.constexpr = FORM.columnwise and not FORM.slabbed
     if TRANSPOSED != RIGHT:
         tile = tile.permute((1, 0))
@@ -88,17 +87,17 @@ def _operands(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, C
     """The `[64, step]` and `[step, 128]` in a stage whose product belongs to a consumer's total 0 or 1."""
     A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
-    a = _oriented(ring.buffers.a.index(2 * at.stage + _a_half(SIDE, TOTAL, CONFIG)), A, False)
-    b = _oriented(ring.buffers.b.index(CONFIG.halves * at.stage + _b_half(SIDE, TOTAL, CONFIG)), B, True)
+    a = _oriented(ring.buffers.a.index(CONFIG.a_parts * at.stage + a_part(SIDE, TOTAL, CONFIG)), A, False)
+    b = _oriented(ring.buffers.b.index(CONFIG.b_parts * at.stage + b_part(SIDE, TOTAL, CONFIG)), B, True)
     return a, b
 
 
 @gluon.jit
 def _scale_buffers(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """Where a stage has the scales of those `_operands`: `[64]`, and `[1]` or `[128]`."""
-    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // CONFIG.halves
-    rows = ring.buffers.a_scale.index(at.stage).slice(64 * _a_half(SIDE, TOTAL, CONFIG), 64)
-    return rows, ring.buffers.b_scale.index(at.stage).slice(WIDTH * _b_half(SIDE, TOTAL, CONFIG), WIDTH)
+    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // CONFIG.b_parts
+    rows = ring.buffers.a_scale.index(at.stage).slice(64 * a_part(SIDE, TOTAL, CONFIG), 64)
+    return rows, ring.buffers.b_scale.index(at.stage).slice(WIDTH * b_part(SIDE, TOTAL, CONFIG), WIDTH)
 
 
 @gluon.jit
@@ -180,31 +179,10 @@ def _direct_totals(
 
 
 @gluon.jit
-def _wide_totals(
-    ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> tuple[Totals, Cursor]:
-    """Like `_promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
-    A: gl.constexpr = CONFIG.a
-    B: gl.constexpr = CONFIG.b
-    both = gl.zeros([64, 256], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, CONFIG.step // 4]))
-    for step in range(steps):
-        current = at
-        a = _oriented(ring.buffers.a.index(2 * at.stage + SIDE), A, False)
-        in_flight = hopper.mma(a, _oriented(ring.buffers.whole_b.index(at.stage), B, True), both, is_async=True)
-        at = pipeline.advance(ring, current)
-        _wait(ring, at, step + 1 < steps, CONFIG)
-        both = hopper.mma_wait(0, [in_flight])
-        pipeline.release(ring, current)
-    first, second = both.reshape([64, 2, 128]).permute(0, 2, 1).split()
-    MMA: gl.constexpr = zeros.type.layout
-    return Totals(gl.convert_layout(first, MMA, assert_trivial=True), gl.convert_layout(second, MMA, assert_trivial=True)), at
-
-
-@gluon.jit
 def _lagging_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
-    first, second, previous = zeros, zeros, at
+    first, second, previous = zeros, zeros, Cursor(gl.to_tensor(0), gl.to_tensor(0))
     for step in range(steps):
         one = hopper.mma(*_operands(ring, at, SIDE, 0, CONFIG), first, is_async=True)
         two = hopper.mma(*_operands(ring, at, SIDE, 1, CONFIG), second, is_async=True)
@@ -221,21 +199,8 @@ def _lagging_totals(
 
 
 @gluon.jit
-def pass_over(ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr) -> Cursor:
-    """Release `steps` items without multiplying them, and return the cursor after them."""
-    for _ in range(steps):
-        pipeline.wait(ring, at)
-        pipeline.dismiss(ring, at)
-        for _turn in gl.static_range(gl.constexpr(2 * CONFIG.turns)):
-            pipeline.await_turn(SIDE)
-            pipeline.pass_turn(SIDE)
-        at = pipeline.advance(ring, at)
-    return at
-
-
-@gluon.jit
 def multiply(
-    ring: Ring, at: Cursor, steps: gl.tensor, header, output, SIDE: gl.constexpr, CONFIG: gl.constexpr
+    ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
     """This consumer's totals of `steps` items from `at` on, and the cursor after them."""
     zeros = gl.zeros([64, 128], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4]))
@@ -244,7 +209,5 @@ def multiply(
         return _promoted_totals(ring, at, steps, zeros, SIDE, CONFIG)
     elif CONFIG.pingpong:
         return _lagging_totals(ring, at, steps, zeros, SIDE, CONFIG)
-    elif CONFIG.wide:
-        return _wide_totals(ring, at, steps, zeros, SIDE, CONFIG)
     else:
         return _direct_totals(ring, at, steps, zeros, SIDE, CONFIG)

@@ -2,6 +2,9 @@
 
 It describes a tile in a *header* of int32 fields. Finding one takes three trips to global memory, so the loader asks
 for the next a few steps before it needs it. Any earlier, and a program would hold tiles that idle ones could run.
+
+If an operand is gathered, this warp also copies its picks to shared memory. Were the loader to read them itself, each
+read would return only after all the copies that it had started before.
 """
 
 from typing import NamedTuple
@@ -23,7 +26,7 @@ STEPS = gl.constexpr(9)  # of its contraction; negative if there are no more til
 FACTOR = gl.constexpr(10)  # the bits of the product of the scales that span it
 
 HEADERS = gl.constexpr(4)
-LEAD = gl.constexpr(4)  # steps
+LISTS = gl.constexpr(8)
 
 
 class Slabs(NamedTuple):
@@ -52,13 +55,15 @@ class Work(NamedTuple):
     size: Size
     a_scales: Slabs
     b_scales: Slabs
+    picks: gl.tensor  # of a gathered operand
 
 
 class Queue(NamedTuple):
-    """Item n of each ring belongs to this program's tile number n."""
+    """What passes between the scheduler and the other warps."""
 
-    headers: Ring
+    headers: Ring  # item n is that of this program's tile number n
     asks: Ring  # empty items, each the loader's call for the tile after
+    lists: Ring  # of 64 picks: those of a tile's rows, or in a weight gradient those of each step. 0 if there are none
 
 
 @gluon.jit
@@ -68,10 +73,14 @@ def slabs_of(x: gl.tuple) -> Slabs:
 
 
 @gluon.jit
-def make_queue() -> Queue:
+def make_queue(CONFIG: gl.constexpr) -> Queue:
     """An empty queue, whose headers the loader and both consumers read."""
-    headers = gl.allocate_shared_memory(gl.int32, [HEADERS, 16], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Queue(pipeline.make_ring(headers, HEADERS, WRITERS=1, READERS=3), pipeline.make_ring(0, 1, 1, 1))
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    headers = pipeline.make_ring(gl.allocate_shared_memory(gl.int32, [HEADERS, 16], FLAT), HEADERS, WRITERS=1, READERS=3)
+    lists = 0
+    if CONFIG.gathers:
+        lists = pipeline.make_ring(gl.allocate_shared_memory(gl.int32, [LISTS, 64], FLAT), LISTS, WRITERS=32, READERS=1)
+    return Queue(headers, pipeline.make_ring(0, 1, WRITERS=1, READERS=1), lists)
 
 
 @gluon.jit
@@ -107,16 +116,43 @@ def has_tile(queue: Queue, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def ask_for_next(queue: Queue, count: gl.tensor, left: gl.tensor, steps: gl.tensor) -> None:
+def ask_for_next(queue: Queue, count: gl.tensor, left: gl.tensor, steps: gl.tensor, CONFIG: gl.constexpr) -> None:
     """For the loader to call whenever it has `left` of a tile's `steps` to go. It asks once for each tile."""
-    if left == gl.minimum(steps, LEAD):
+    if left == gl.minimum(steps, CONFIG.lead):
         pipeline.skip(queue.asks, count)
+
+
+@gluon.jit
+def take_list(queue: Queue, number: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """For the loader, the `[64]` picks of this program's list with that number."""
+    pipeline.wait(queue.lists, number)
+    picks = pipeline.peek(queue.lists.buffers.index(pipeline.stage_of(queue.lists, number)), LAYOUT)
+    pipeline.dismiss(queue.lists, number)
+    return picks
+
+
+@gluon.jit
+def _send_lists(queue: Queue, work: Work, header: Shared, number: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Send a tile's lists, from this `number` on, and return the next. Past a group's end, its last pick repeats."""
+    span, steps = span_of(header), field(header, STEPS)
+    if CONFIG.a.columnwise:
+        first, lists = 0, steps
+    else:
+        first, lists = field(header, TOP), gl.where(steps < 0, 0, 2)
+    for index in range(lists):
+        row = first + 64 * index + gl.arange(0, 64, gl.BlockedLayout([1], [32], [1], [0]))
+        buffer = queue.lists.buffers.index(pipeline.stage_of(queue.lists, number))
+        pipeline.reserve(queue.lists, number)
+        pipeline.copy(work.picks + span.start + gl.minimum(row, span.size - 1), None, buffer)
+        pipeline.end_copies(queue.lists, number)
+        number += 1
+    return number
 
 
 @gluon.jit
 def _tile_count(work: Work, across: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     if CONFIG.a.columnwise:
-        down = work.experts * gl.cdiv(work.size.M, SLAB)
+        down = work.experts * gl.cdiv(work.size.M, CONFIG.height)
     else:
         tail = spans.of_group(work.table, work.experts, 0)
         down = tail.first_slab + gl.cdiv(tail.size, SLAB)
@@ -127,8 +163,8 @@ def _tile_count(work: Work, across: gl.tensor, CONFIG: gl.constexpr) -> gl.tenso
 def _header(work: Work, tile: gl.tensor, across: gl.tensor, exists: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     """The fields of a tile, `[16]`."""
     M, _, K = work.size
-    span, m, n = spans.of_tile(work.table, tile, work.experts, M, across, CONFIG.a.columnwise)
-    top, column = m * SLAB, n * (128 if CONFIG.paired else CONFIG.width)
+    span, m, n = spans.of_tile(work.table, tile, work.experts, gl.cdiv(M, CONFIG.height) * SLAB, across, CONFIG.a.columnwise)
+    top, column = m * CONFIG.height, n * (128 if CONFIG.paired else CONFIG.width)
     if CONFIG.a.columnwise:
         row, live, length = span.group * M + top, M - top, span.size
     else:
@@ -153,11 +189,13 @@ def schedule(queue: Queue, work: Work, CONFIG: gl.constexpr) -> None:
     """Post headers until the counter passes the last tile."""
     across = gl.cdiv(work.size.N, CONFIG.width)
     tiles = _tile_count(work, across, CONFIG)
-    count, exists = 0, True
+    count, lists, exists = 0, 0, True
     while exists:
         tile = scheduler.take(work.counter)
         exists = tile < tiles
         pipeline.announce(queue.headers, count, _header(work, gl.where(exists, tile, 0), across, exists, CONFIG))
+        if CONFIG.gathers:
+            lists = _send_lists(queue, work, header_of(queue, count), lists, CONFIG)
         pipeline.wait(queue.asks, count, exists)
         pipeline.release(queue.asks, count)
         count += 1

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.formats import Scheme, ceil_div
+from ottava.common.formats import E4M3, ROW, Scheme, ceil_div
 from ottava.common.functions import Activation
 from ottava.kernels import spans
 from ottava.kernels.operands import CastResult, Gathered, Grouped, Quantized, Request, ScaleInputs, describe, straddles
@@ -289,8 +289,18 @@ def _split(source: Grouped) -> tuple[Producer, tuple[Any, ...]]:
     return producer._replace(unzips=zipped), arguments
 
 
+def _peaks(rows: Gathered) -> Gathered:
+    """One column with the amax of each of these rows. That reads each token once, however often it is picked."""
+    peaks = torch.zeros(rows.x.shape[0], 1, dtype=torch.float32, device=rows.x.device)
+    kernels.quantize.amax.measure(rows.x, Scheme(E4M3, ROW, "fp32"), None, ScaleInputs(peaks))
+    return Gathered(peaks, rows.picks)
+
+
 def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
     """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows."""
+    plain_amax = rowwise is not None and rowwise.hadamard is None and columnwise is None
+    if isinstance(source.source, Gathered) and source.factors is None and plain_amax:
+        source = source._replace(source=_peaks(source.source))
     (_, columns, _, device), groups = describe(source), source.groups
     producer, arguments = _split(source)
     shape = groups.table, groups.rows // groups.experts, columns // (1 + producer.paired)

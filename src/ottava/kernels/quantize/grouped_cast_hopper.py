@@ -43,21 +43,18 @@ def grouped_cast_hopper_kernel(
     column = block * 128 + gl.arange(0, 128, gl.SliceLayout(0, LOAD))
     live = gl.where(group < experts, start + size, 0)  # the tail reads as zeros
     x, _ = sources.produce(inputs, row, column, live, columns, PRODUCER).halves
-    staged = gl.allocate_shared_memory(DTYPE, x.shape, cast_hopper._swizzled(), x.to(DTYPE))
+    staged = gl.allocate_shared_memory(DTYPE, x.shape, cast_hopper.swizzled(), x.to(DTYPE))
     place = Place(gl.to_tensor(0), block * 128, gl.to_tensor(SLAB), columns)
     if ROWWISE is not None:
-        cast_hopper._cast_rows(staged, Copy(*grouped_cast.slab_of(rowwise, slab), 0), place, 0, ROWWISE, False)
+        cast_hopper.cast_rows(staged, Copy(*grouped_cast.slab_of(rowwise, slab), 0), place, 0, ROWWISE, False)
     if COLUMNWISE is not None:
         copy = Copy(*grouped_cast.slab_of(columnwise, slab), 0)
-        cast_hopper._cast_rows(staged.permute((1, 0)), copy, transposed(place), 0, COLUMNWISE, False)
-
-
-REGISTERS = None
+        cast_hopper.cast_rows(staged.permute((1, 0)), copy, transposed(place), 0, COLUMNWISE, False)
 
 
 @functools.cache
 def _launch(producer: Producer, request: Request) -> Launch:
-    return Launch(grouped_cast_hopper_kernel, PRODUCER=producer, REQUEST=request, num_warps=8, maxnreg=REGISTERS)
+    return Launch(grouped_cast_hopper_kernel, PRODUCER=producer, REQUEST=request, num_warps=8)
 
 
 def quantize(source: Grouped, request: Request, into: CastResult) -> None:

@@ -118,12 +118,6 @@ def rows_at(base: gl.tensor, rows: gl.tensor, pitch: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def prefetch(pointers: gl.tensor) -> None:
-    """Start bringing the memory at each pointer to L2."""
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def widened(x: gl.tensor) -> gl.tensor:
     """`x.to(float32)`, for which ptxas spends two instructions on every other BF16."""
     if x.dtype.is_bf16():
