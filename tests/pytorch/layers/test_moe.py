@@ -13,6 +13,7 @@ from support.ranks import on_ranks
 
 import ottava
 import ottava.pytorch as te
+from ottava.pytorch.functional.router import logits_of
 
 
 def step(layer, x, chosen=None, call=None, grad=None):
@@ -56,6 +57,24 @@ def test_against_dense_experts(device):
 
 def small(device, **options):
     return randomized(te.MoE(16, 24, 6, 2, shared_ffn_hidden_size=8, aux_loss_coeff=0.5, device=device, **options))
+
+
+def test_high_precision_writes_no_permuted_rows(device):
+    with ottava.explain() as report:
+        step(small(device), torch.randn(33, 16, device=device))
+    assert "(gathered rows" not in str(report)
+    for product in ("fprop, gathered", "dgrad, gathered", "wgrad, gathered", "x gathered"):
+        assert product in str(report)
+
+
+def test_bf16_logits_are_those_of_fp32(device):
+    x, weight = (torch.randn(rows, 512, device=device).bfloat16().requires_grad_() for rows in (70, 6))
+    with torch.autocast(device.type, torch.float16):
+        got = logits_of(x, weight)
+    want = x.double() @ weight.double().T
+    assert got.dtype == torch.float32 and error(got, want) < 1e-6
+    grads = (torch.autograd.grad(logits, (x, weight), output_grad(got)) for logits in (got, want))
+    assert max(error(*pair) for pair in zip(*grads)) < 2**-8
 
 
 def any_experts(*shape, device):

@@ -1,8 +1,10 @@
 """What only a GPU can show of the experts: launches, host waits, CUDA graphs, assertions and 64-bit offsets."""
 
+import copy
+
 import pytest
 import torch
-from support.common import assert_identical, kernel_error, under
+from support.common import assert_identical, kernel_error, step, under
 from support.experts import FORMATS, expert_mlp, expert_step
 from support.programs import python
 from torch.profiler import ProfilerActivity, profile
@@ -45,6 +47,21 @@ def test_launches(device, name):
             report.backends("grouped_gemm") if family == "gluon" else {"apart"}
         )
     assert 6 <= counts[0] == counts[1] <= 20
+
+
+@pytest.mark.parametrize("name", ["none", "delayed", "current", "block", "block-hybrid", "mxfp8-hybrid"])
+def test_gathering_gives_the_bits_of_permuting_first(device, name):
+    """A hook on the experts makes the layer permute the rows."""
+    layer = te.MoE(272, 384, 48, 4, params_dtype=BF16, device=device)
+    twin, x = copy.deepcopy(layer), torch.randn(9001, 272, device=device, dtype=BF16)
+    twin.experts.register_forward_hook(lambda *_: None)
+    results = []
+    for module in (layer, twin):
+        with ottava.explain() as report:
+            steps = [step(module, x, FORMATS[name](), lambda x, module=module: module(x)[0]) for _ in range(2)]
+        assert bool(report.backends("route_spread")) == (module is twin)
+        results.append(steps[-1])
+    assert_identical(*results)
 
 
 @pytest.mark.parametrize("name", ["none", "current", "block"])

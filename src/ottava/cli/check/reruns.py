@@ -134,6 +134,11 @@ def _routing() -> Workload:
     return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
 
 
+def _gathering() -> Workload:
+    """The width ends inside a step of the contraction, and inside a tile."""
+    return Workload(te.MoE(528, 384, 24, 4, params_dtype=torch.bfloat16), (noise(9001, 528),), {})
+
+
 def _rotation() -> Workload:
     angles = te.RotaryPositionEmbedding(128)(1001)
     return Workload(apply_rotary_pos_emb, (noise(1001, 7, 12, 128),), {"freqs": angles})
@@ -213,6 +218,9 @@ def all_reruns() -> Iterator[Rerun]:
             f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}
         )
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("routing, gathered by the GEMMs", partial(_passes, _gathering), {"grouped_epilogue": "gluon"})
+    gathering = partial(_passes, _gathering, recipe_named("block"))
+    yield Rerun("routing, gathered by the casts", gathering, {"grouped_cast": "gluon"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})

@@ -280,7 +280,7 @@ def _input_columns(column: gl.tensor, N: gl.tensor, EPILOGUE: gl.constexpr) -> g
 
 
 @gluon.jit
-def _send_inputs(
+def _send_stretch(
     ring: Ring, at: Cursor, header: Shared, output: Output, left: gl.tensor, CONFIG: gl.constexpr
 ) -> Cursor:
     """Load an item with 128 columns of the activation's stored input. Each consumer's rows take a part of `b`."""
@@ -296,7 +296,7 @@ def _send_inputs(
 
 
 @gluon.jit
-def _take_inputs(ring: Ring, at: Cursor, output: Output, SIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+def _take_stretch(ring: Ring, at: Cursor, output: Output, SIDE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """This consumer's `[64, 128]` of such an item, with zeros past the live rows; and the cursor after it."""
     pipeline.wait(ring, at)
     x = pipeline.read(pipeline.reused(ring.buffers.b.index(2 * at.stage + SIDE), output.desc), LAYOUT)
@@ -332,9 +332,9 @@ def _differentiate(
     second = hopper.packed(_product(totals.second, left + 128, header, output, CONFIG).to(DTYPE))
     for column in range(left, gl.minimum(left + 256, N), 128):
         near, far = _input_columns(column, N, EPILOGUE)
-        a, at = _take_inputs(ring, at, output, SIDE, LAYOUT)
+        a, at = _take_stretch(ring, at, output, SIDE, LAYOUT)
         if FUNCTION.gated:
-            u, at = _take_inputs(ring, at, output, SIDE, LAYOUT)
+            u, at = _take_stretch(ring, at, output, SIDE, LAYOUT)
             a, u = _apart(_beside(a, u, 128), FUNCTION.interleave or 128)
         grad, first = hopper.unpacked(first, DTYPE), second
         if ZIPPED:
@@ -358,16 +358,16 @@ def _differentiate(
 
 
 @gluon.jit
-def load(ring: Ring, at: Cursor, header: Shared, output: Output, CONFIG: gl.constexpr) -> Cursor:
+def send_inputs(ring: Ring, at: Cursor, header: Shared, output: Output, CONFIG: gl.constexpr) -> Cursor:
     """For the loader: fill the items from `at` on that `finish` takes, and return the cursor after them."""
     EPILOGUE: gl.constexpr = CONFIG.epilogue
     if EPILOGUE is not None and EPILOGUE.gradient:
         left = field(header, COLUMN)
         for column in range(left, gl.minimum(left + 256, output.columns), 128):
             near, far = _input_columns(column, output.columns, EPILOGUE)
-            at = _send_inputs(ring, at, header, output, near, CONFIG)
+            at = _send_stretch(ring, at, header, output, near, CONFIG)
             if EPILOGUE.activation.gated:
-                at = _send_inputs(ring, at, header, output, far, CONFIG)
+                at = _send_stretch(ring, at, header, output, far, CONFIG)
     return at
 
 

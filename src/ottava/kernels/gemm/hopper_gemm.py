@@ -181,7 +181,7 @@ def hopper_gemm_kernel(
         [
             (_consume, (ring, queue, output, fusion, gl.constexpr(0), CONFIG)),
             (_consume, (ring, queue, output, fusion, gl.constexpr(1), CONFIG)),
-            (hopper_loader.load, (ring, queue, left, right, gathered, output, size, CONFIG)),
+            (hopper_loader.run, (ring, queue, left, right, gathered, output, size, CONFIG)),
             (hopper_tiles.schedule, (queue, work, CONFIG)),
         ],
         [4, CONFIG.loaders, 1],

@@ -86,7 +86,7 @@ def _load_b_scales(
 
 
 @gluon.jit
-def load(
+def run(
     ring: Ring, queue: Queue, a: Side, b: Side, tokens: Tokens, output: Output, size: Size, CONFIG: gl.constexpr
 ) -> None:
     """Fill an item of `ring` for each step of each tile in `queue`, and then any that the tile's epilogue reads.
@@ -137,6 +137,6 @@ def load(
                 pipeline.end_copies(ring, at)
             at = pipeline.advance(ring, at)
         hopper_tiles.ask_for_next(queue, count, 0, steps, CONFIG)
-        at = hopper_epilogues.load(ring, at, header, output, CONFIG)
+        at = hopper_epilogues.send_inputs(ring, at, header, output, CONFIG)
         pipeline.dismiss(queue.headers, count)
         count += 1
