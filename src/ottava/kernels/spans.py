@@ -85,6 +85,14 @@ def of_slab(table: tl.tensor, slab: tl.tensor, experts: tl.tensor, size: tl.tens
 
 
 @triton.jit
+def in_bands(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The place of tile number `index` in a result of `down` by `across` tiles. Any further ones lie below it."""
+    band = index // (BAND * across) * BAND
+    height, place = tl.maximum(tl.minimum(down - band, BAND), 1), index - band * across
+    return tl.where(index < down * across, band + place % height, down), place // height
+
+
+@triton.jit
 def of_tile(
     table: tl.tensor, tile: tl.tensor, experts: tl.tensor, rows: tl.tensor, across: tl.tensor, WGRAD: tl.constexpr
 ) -> tuple[Span, tl.tensor, tl.tensor]:
@@ -101,6 +109,5 @@ def of_tile(
     else:
         span = of_slab(table, tile // across, experts, 0)
         down, index = tl.cdiv(span.size, SLAB), tile - span.first_slab * across
-    band = index // (BAND * across) * BAND
-    height, place = tl.maximum(tl.minimum(down - band, BAND), 1), index - band * across
-    return span, tl.where(index < down * across, band + place % height, down), place // height
+    m, n = in_bands(index, down, across)
+    return span, m, n

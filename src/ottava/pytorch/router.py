@@ -127,6 +127,5 @@ def fused_moe_aux_loss(
         shapes = f"probs is {tuple(probs.shape)} and tokens_per_expert {tuple(tokens_per_expert.shape)}"
         raise ValueError(f"{shapes}; pass (tokens, experts) and (experts,)")
     total = total_num_tokens.clamp_min(1) if isinstance(total_num_tokens, Tensor) else max(total_num_tokens, 1)
-    share = tokens_per_expert.float() / total
-    loss = (probs.sum(0, dtype=torch.float32) / total * share).sum() * (num_experts * coeff / topk)
-    return loss.to(probs.dtype)
+    weights = tokens_per_expert.float() * (num_experts * coeff / topk / total / total)
+    return (probs.sum(0, dtype=torch.float32) * weights).sum().to(probs.dtype)

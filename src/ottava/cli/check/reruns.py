@@ -103,9 +103,9 @@ def _scored_attention(dim: int) -> Workload:
     return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
 
 
-def _mlp() -> Workload:
+def _mlp(tokens: int = 9001) -> Workload:
     layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
-    return Workload(layer, (noise(9001, 1024),), {})
+    return Workload(layer, (noise(tokens, 1024),), {})
 
 
 def _residual_mlp() -> Workload:
@@ -206,6 +206,8 @@ def all_reruns() -> Iterator[Rerun]:
     alternating = partial(_passes, _alternating_experts, recipe_named("block"))
     yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
+    in_fours = partial(_passes, partial(_mlp, 9004), recipe_named("block"))  # rows, as that kernel's scales must be
+    yield Rerun("MLP, block, Hopper's GEMM", in_fours, {"gemm": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     current = recipe_named("current")
     yield Rerun("MLP, current", partial(_passes, _mlp, current), {"activation_grad_amax": "triton"})

@@ -1,8 +1,10 @@
 """How the totals of `hopper_gemm` leave it: as they are, or through an activation and a cast.
 
-In the second case a consumer holds 64 rows of 256 columns. Forward, they are the activation's input, which is stored
-for backward. Backward, they are the gradient of its output, which is never stored, and the loader brings that
-input through the ring. Either way the results pass through
+An epilogue is a branch of `finish`. It gets a consumer's totals, and writes by `_store` or `_emit`. If it reads a
+matrix too, `send_inputs` has the loader bring that through the ring, behind the tile's last step.
+
+With an activation, a consumer holds 64 rows of 256 columns. Forward, they are the activation's input, which is stored
+for backward. Backward, they are the gradient of its output, which is never stored. Either way the results pass through
 the two consumers' staging buffers, 128x128 at a time, where they are rounded and transposed, as in `grouped_cast`.
 A columnwise copy reads both buffers, so the consumers meet before and after that.
 """
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ottava.kernels.gemm.hopper_mainloop import Totals, a_part, b_part
 from ottava.kernels.gemm.hopper_tiles import COLUMN, FACTOR, GROUP, LIVE, OWN_SLAB, ROW, Slabs, field, slabs_of
-from ottava.kernels.operands import Fused, Groups
+from ottava.kernels.operands import Fused
 from ottava.kernels.quantize import codec, grouped_cast, sources, tile_cast
 from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon, indices
@@ -114,7 +116,7 @@ def _store(
 ) -> None:
     """Write `[64, 128]` of the product, which is this consumer's total number `INDEX`."""
     top, live, left = place
-    if CONFIG.buffers:
+    if CONFIG.staged:
         if CONFIG.buffers > 1 or live > 0:  # skipping a store would break the count of two buffers' stores in flight
             if output.desc.dtype.is_fp32():
                 low, high = x.reshape([64, 2, 64]).permute(0, 2, 1).split()
@@ -122,7 +124,7 @@ def _store(
                 _send_out(high, Place(top, live, left + 64), output, SIDE, 1, CONFIG)
             else:
                 _send_out(x, place, output, SIDE, INDEX, CONFIG)
-    else:  # TMA would round the product to 16 bits before it adds it
+    else:  # an addition to 16 bits
         row, column = indices(x, 0)[:, None], left + indices(x, 1)[None, :]
         pointers = output.base + (top + row).to(gl.int64) * output.pitch + column
         mask = (row < live) & (column < output.columns)
@@ -248,7 +250,10 @@ def _activate(
     DTYPE: gl.constexpr = output.desc.dtype
     N = output.columns
     top, live = _live_rows(header, output.experts, SIDE)
-    factor, left = _row_factors(fusion.factors, top, live, gl.constexpr(totals.first.type.layout)), field(header, COLUMN)
+    factor, left = (
+        _row_factors(fusion.factors, top, live, gl.constexpr(totals.first.type.layout)),
+        field(header, COLUMN),
+    )
     right, rows = left + (N // 2 if CONFIG.paired else 128), field(header, LIVE) - 64 * SIDE
     first = _product(totals.first, left, header, output, CONFIG).to(DTYPE)
     _store(first, Place(top, rows, left), output, SIDE, 0, CONFIG)
@@ -395,11 +400,11 @@ def finish(
     return at
 
 
-def arguments(fused: Fused, groups: Groups) -> tuple[Any, ...]:
+def arguments(fused: Fused, rows: int) -> tuple[Any, ...]:
     """The kernel's last arguments, which `fusion_of` names."""
     into, scale_inputs = fused.into, fused.scale_inputs
     copies = grouped_cast.pointers(into.rowwise), grouped_cast.pointers(into.columnwise)
     given = fused.factors, fused.factor_grad_parts, *copies, scale_inputs.rowwise, fused.amax
     operands = tuple([0 if operand is None else operand for operand in given])
     plain = 0 if into.plain is None else hopper.describe_rows(into.plain, 64, 128)
-    return plain, operands, groups.rows, scale_inputs.slot, scale_inputs.stride
+    return plain, operands, rows, scale_inputs.slot, scale_inputs.stride

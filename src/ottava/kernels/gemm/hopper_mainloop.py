@@ -17,7 +17,7 @@ class Stages(NamedTuple):
     a: Shared  # `[stages * parts, 64, step]`; the last two axes are swapped for a columnwise 16-bit matrix
     b: Shared  # `[stages * parts, 128, step]`, likewise
     a_scale: Shared  # `[stages, 128]`
-    b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`
+    b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`. Both are 0 without blocks
 
 
 class Totals(NamedTuple):
@@ -37,7 +37,7 @@ def a_part(side: int, total: int, config: Any) -> int:
     """The part of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns 64 rows, else 128."""
     if config.epilogue is not None:
         return side
-    return 2 * side + total if config.a_parts == 4 else total
+    return 2 * side + total if config.tall else total
 
 
 @gluon.constexpr_function
@@ -45,7 +45,7 @@ def b_part(side: int, total: int, config: Any) -> int:
     """The part of `b` that makes a consumer's total 0 or 1."""
     if config.epilogue is not None:
         return total
-    return side if config.b_parts == 2 else 0
+    return 0 if config.tall else side
 
 
 @gluon.jit
@@ -53,7 +53,8 @@ def make_stages(a: Descriptor, b: Descriptor, CONFIG: gl.constexpr) -> Stages:
     """New shared memory for the ring, given the descriptors of one part of each operand."""
     STAGES: gl.constexpr = CONFIG.stages
     BY_TMA: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
-    a_tiles, b_tiles = pipeline.tile_buffers(a, CONFIG.a_parts * STAGES), pipeline.tile_buffers(b, CONFIG.b_parts * STAGES)
+    a_tiles = pipeline.tile_buffers(a, CONFIG.a_parts * STAGES)
+    b_tiles = pipeline.tile_buffers(b, CONFIG.b_parts * STAGES)
     a_scale, b_scale = 0, 0
     if CONFIG.a.scaled_in_loop:
         a_scale = gl.allocate_shared_memory(gl.float32, [STAGES, 128], BY_TMA)
@@ -179,26 +180,6 @@ def _direct_totals(
 
 
 @gluon.jit
-def _lagging_totals(
-    ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
-) -> tuple[Totals, Cursor]:
-    first, second, previous = zeros, zeros, Cursor(gl.to_tensor(0), gl.to_tensor(0))
-    for step in range(steps):
-        one = hopper.mma(*_operands(ring, at, SIDE, 0, CONFIG), first, is_async=True)
-        two = hopper.mma(*_operands(ring, at, SIDE, 1, CONFIG), second, is_async=True)
-        first, second = hopper.mma_wait(2, [one, two])
-        if step > 0:
-            pipeline.release(ring, previous)
-        previous = at
-        at = pipeline.advance(ring, at)
-        _wait(ring, at, step + 1 < steps, CONFIG)
-    first, second = hopper.mma_wait(0, [first, second])
-    if steps > 0:
-        pipeline.release(ring, previous)
-    return Totals(first, second), at
-
-
-@gluon.jit
 def multiply(
     ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
@@ -207,7 +188,5 @@ def multiply(
     _wait(ring, at, steps > 0, CONFIG)
     if CONFIG.promote:
         return _promoted_totals(ring, at, steps, zeros, SIDE, CONFIG)
-    elif CONFIG.pingpong:
-        return _lagging_totals(ring, at, steps, zeros, SIDE, CONFIG)
     else:
         return _direct_totals(ring, at, steps, zeros, SIDE, CONFIG)

@@ -27,6 +27,7 @@ FACTOR = gl.constexpr(10)  # the bits of the product of the scales that span it
 
 HEADERS = gl.constexpr(4)
 LISTS = gl.constexpr(8)
+LEAD = gl.constexpr(4)  # the steps that the loader has left when it asks. With lists, it asks once the last is sent
 
 
 class Slabs(NamedTuple):
@@ -39,7 +40,7 @@ class Slabs(NamedTuple):
 
 
 class Size(NamedTuple):
-    """That of one group's product. The ragged one of M and K is 0."""
+    """That of one group's product. With groups, the ragged one of M and K is 0."""
 
     M: gl.tensor
     N: gl.tensor
@@ -50,7 +51,7 @@ class Work(NamedTuple):
     """What the scheduler reads."""
 
     counter: gl.tensor
-    table: gl.tensor  # of the groups
+    table: gl.tensor  # of the groups, if there are any
     experts: gl.tensor
     size: Size
     a_scales: Slabs
@@ -76,7 +77,9 @@ def slabs_of(x: gl.tuple) -> Slabs:
 def make_queue(CONFIG: gl.constexpr) -> Queue:
     """An empty queue, whose headers the loader and both consumers read."""
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    headers = pipeline.make_ring(gl.allocate_shared_memory(gl.int32, [HEADERS, 16], FLAT), HEADERS, WRITERS=1, READERS=3)
+    headers = pipeline.make_ring(
+        gl.allocate_shared_memory(gl.int32, [HEADERS, 16], FLAT), HEADERS, WRITERS=1, READERS=3
+    )
     lists = 0
     if CONFIG.gathers:
         lists = pipeline.make_ring(gl.allocate_shared_memory(gl.int32, [LISTS, 64], FLAT), LISTS, WRITERS=32, READERS=1)
@@ -118,7 +121,7 @@ def has_tile(queue: Queue, count: gl.tensor) -> gl.tensor:
 @gluon.jit
 def ask_for_next(queue: Queue, count: gl.tensor, left: gl.tensor, steps: gl.tensor, CONFIG: gl.constexpr) -> None:
     """For the loader to call whenever it has `left` of a tile's `steps` to go. It asks once for each tile."""
-    if left == gl.minimum(steps, CONFIG.lead):
+    if left == gl.minimum(steps, LISTS if CONFIG.gathers else LEAD):
         pipeline.skip(queue.asks, count)
 
 
@@ -151,7 +154,7 @@ def _send_lists(queue: Queue, work: Work, header: Shared, number: gl.tensor, CON
 
 @gluon.jit
 def _tile_count(work: Work, across: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    if CONFIG.a.columnwise:
+    if CONFIG.dense or CONFIG.a.columnwise:
         down = work.experts * gl.cdiv(work.size.M, CONFIG.height)
     else:
         tail = spans.of_group(work.table, work.experts, 0)
@@ -163,7 +166,12 @@ def _tile_count(work: Work, across: gl.tensor, CONFIG: gl.constexpr) -> gl.tenso
 def _header(work: Work, tile: gl.tensor, across: gl.tensor, exists: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     """The fields of a tile, `[16]`."""
     M, _, K = work.size
-    span, m, n = spans.of_tile(work.table, tile, work.experts, gl.cdiv(M, CONFIG.height) * SLAB, across, CONFIG.a.columnwise)
+    down = gl.cdiv(M, CONFIG.height)
+    if CONFIG.dense:
+        span = spans.equal_span(gl.to_tensor(0), M)
+        m, n = spans.in_bands(tile, down, across)
+    else:
+        span, m, n = spans.of_tile(work.table, tile, work.experts, down * SLAB, across, CONFIG.a.columnwise)
     top, column = m * CONFIG.height, n * (128 if CONFIG.paired else CONFIG.width)
     if CONFIG.a.columnwise:
         row, live, length = span.group * M + top, M - top, span.size
@@ -176,7 +184,8 @@ def _header(work: Work, tile: gl.tensor, across: gl.tensor, exists: gl.tensor, C
         first_slab = span_of_b(span, work.size, CONFIG).first_slab
         factor *= gl.load(work.b_scales.base + first_slab * work.b_scales.slab_stride, length > 0, 0.0)
     steps, bits = gl.where(exists, gl.cdiv(length, CONFIG.step), -1), gl.cast(factor, gl.int32, bitcast=True)
-    fields = (span.group, span.start, span.size, span.first_slab, top, row, column, live, span.first_slab + m, steps, bits)
+    group, start, size, first_slab = span
+    fields = group, start, size, first_slab, top, row, column, live, first_slab + m, steps, bits
     lane = gl.arange(0, 16, gl.BlockedLayout([1], [32], [1], [0]))
     header = lane
     for index in gl.static_range(FACTOR + 1):

@@ -77,7 +77,9 @@ def _emit(
     COLUMNWISE: tl.constexpr = REQUEST.columnwise
     x = (x * rows.factor[:, None]).to(DTYPE).to(tl.float32)
     if REQUEST.plain:
-        views.store(x, Strided(*targets.plain), rows.index, left + tl.arange(0, x.shape[1]), rows.inside[:, None], False)
+        views.store(
+            x, Strided(*targets.plain), rows.index, left + tl.arange(0, x.shape[1]), rows.inside[:, None], False
+        )
     place = Place(tl.full((), 0, tl.int32), left, tl.full((), SLAB, tl.int32), left + x.shape[1])
     if ROWWISE is not None:
         grouped_cast.cast_slab(x, targets.rowwise, 0, place, rows.slab, 0, 0, DTYPE, ROWWISE, REQUEST)

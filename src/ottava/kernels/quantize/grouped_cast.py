@@ -25,7 +25,7 @@ from ottava.kernels.quantize import cast, codec, sources, tile_cast
 from ottava.kernels.quantize.amax import by_row, measure_copy, measure_tiling, tile_amax
 from ottava.kernels.quantize.sources import Inputs, Produced, Producer
 from ottava.kernels.quantize.tile_cast import Copy
-from ottava.kernels.quantize.tiling import Place, in_order, launches, shuffled_rows, transposed
+from ottava.kernels.quantize.tiling import Place, Tiling, in_order, launches, shuffled_rows, transposed
 from ottava.kernels.runtime.launch import coded, strided
 from ottava.kernels.runtime.views import Strided
 from ottava.kernels.spans import SLAB
@@ -279,6 +279,7 @@ def grouped_cast_kernel(
 
 
 _measure_launch = launches(grouped_measure_kernel, measure_tiling)
+_column_launch = launches(grouped_measure_kernel, lambda *_: Tiling(32, 1, 1, shuffled=False))
 _cast_launch = launches(grouped_cast_kernel, lambda producer, request, parts: cast.cast_tiling(producer, request))
 
 
@@ -298,13 +299,13 @@ def _peaks(rows: Gathered) -> Gathered:
 
 def measure(source: Grouped, rowwise: Scheme | None, columnwise: Scheme | None, into: ScaleInputs) -> None:
     """Fill the amaxes of groups in `into`, and raise its zeroed amaxes of rows."""
-    plain_amax = rowwise is not None and rowwise.hadamard is None and columnwise is None
-    if isinstance(source.source, Gathered) and source.factors is None and plain_amax:
-        source = source._replace(source=_peaks(source.source))
+    launch_for, untransformed = _measure_launch, rowwise is not None and rowwise.hadamard is None and columnwise is None
+    if isinstance(source.source, Gathered) and source.factors is None and untransformed:
+        launch_for, source = _column_launch, source._replace(source=_peaks(source.source))
     (_, columns, _, device), groups = describe(source), source.groups
     producer, arguments = _split(source)
     shape = groups.table, groups.rows // groups.experts, columns // (1 + producer.paired)
-    launch, _ = _measure_launch(PRODUCER=producer, ROWWISE=rowwise, COLUMNWISE=columnwise)
+    launch, _ = launch_for(PRODUCER=producer, ROWWISE=rowwise, COLUMNWISE=columnwise)
     launch(
         device, (groups.amax_parts, groups.experts), arguments, source.factors, *shape, into.rowwise, into.columnwise
     )
@@ -339,8 +340,8 @@ def quantize(
         factor_grad_parts = torch.empty(across, rows, dtype=torch.float32, device=device)
     launch(
         device, (groups.slabs * (SLAB.value // tiling.rows) * across,), arguments, source.factors, *groups, columns,
-        strip_for(source, tiling.columns), pointers(into.rowwise), pointers(into.columnwise), given.rowwise, given.columnwise,
-        into.rowwise and into.rowwise.amax, into.columnwise and into.columnwise.amax,
+        strip_for(source, tiling.columns), pointers(into.rowwise), pointers(into.columnwise),
+        given.rowwise, given.columnwise, into.rowwise and into.rowwise.amax, into.columnwise and into.columnwise.amax,
         into.plain, factor_grad_parts, amax, given.slot, given.stride, seeds,
     )  # fmt: skip
     if factor_grad_parts is not None:

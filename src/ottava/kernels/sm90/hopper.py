@@ -114,7 +114,9 @@ def aligned_pointers(starts: gl.tensor, steps: gl.tensor) -> gl.tensor:
 def rows_at(base: gl.tensor, rows: gl.tensor, pitch: gl.tensor) -> gl.tensor:
     """`base + rows * pitch` for 16-bit elements, with a 64-bit offset, in one instruction where LLVM takes eight."""
     operands = [rows, gl.to_tensor(2 * pitch), base]
-    return gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1).to(base.dtype)
+    return gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1).to(
+        base.dtype
+    )
 
 
 @gluon.jit

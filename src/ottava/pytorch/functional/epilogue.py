@@ -21,14 +21,13 @@ from ottava.kernels.operands import (
     Fused,
     Grouped,
     Groups,
-    Operand,
     Product,
     Quantized,
     Request,
     ScaleInputs,
     Source,
 )
-from ottava.pytorch.functional import grouped_gemm, slabs
+from ottava.pytorch.functional import grouped_gemm
 from ottava.pytorch.functional.cast import CastProblem, cast, empty_amaxes, empty_result, measure, values_of
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.runtime.op import Op
@@ -162,7 +161,7 @@ def _in_one_kernel(
     if result.factor_grad is not None:
         parts = torch.empty(ceil_div(columns, 128), rows, dtype=torch.float32, device=product.device)
     if product.groups is None:
-        product, result = _as_one_group(product, result)
+        result = _in_slabs(result, rows)
     epilogue = Epilogue(activation, preactivation is not None, args.request._replace(factor_grad=parts is not None))
     fused = Fused(epilogue, factors, made.scale_inputs, amax, result, parts)
     out = made.preactivation if preactivation is None else preactivation  # written in forward, read in backward
@@ -203,31 +202,21 @@ def _gluon_then_cast(args: _Args, measured: Casts) -> Finished:
     return Finished(result, scales, preactivation)
 
 
-def _as_one_group(product: Product, result: CastResult) -> tuple[Product, CastResult]:
-    """A dense product and its epilogue's results, viewed as those of one expert, which is what the kernel takes."""
-    rows, columns = product.shape
-    tokens = slabs.groups_of(torch.full((1,), rows, device=product.device), rows)
+def _in_slabs(result: CastResult, rows: int) -> CastResult:
+    """The copies of a dense epilogue, viewed as those of one group, which is how the kernel writes them."""
 
-    def in_slabs(copy: Quantized, groups: Groups, columnwise: bool = False) -> Quantized:
+    def viewed(copy: Quantized, columnwise: bool) -> Quantized:
         data, scale = copy.data, copy.scale
         if copy.scheme.block == TENSOR:  # all slabs share the scale
-            scale = scale.expand(groups.rows // SLAB, 1, 1)
-        elif columnwise:
-            scale = scale.T[:, :, None]
+            scale = scale.expand(rows // SLAB, 1, 1)
         else:
-            scale = scale.unflatten(0, (-1, SLAB // copy.scheme.block[0]))
+            scale = scale.T[:, :, None] if columnwise else scale.unflatten(0, (-1, SLAB))
         data = data.unflatten(1, (-1, SLAB)).transpose(0, 1) if columnwise else data.unflatten(0, (-1, SLAB))
-        return copy._replace(data=data, scale=scale, groups=groups)
+        return copy._replace(data=data, scale=scale, groups=Groups(None, 1, rows))
 
-    def operand(x: Operand, groups: Groups) -> Operand:
-        return in_slabs(x, groups) if isinstance(x, Quantized) else x
-
-    # A quantized copy is contiguous along its contraction, as in fprop. Only a plain weight lies otherwise in dgrad.
-    kind = "fprop" if isinstance(product.b, Quantized) else product.gemm
-    a, b = operand(product.a, tokens), operand(product.b, Groups(None, 1, columns))
-    return product._replace(a=a, b=b, groups=tokens, gemm=kind), result._replace(
-        rowwise=result.rowwise and in_slabs(result.rowwise, tokens),
-        columnwise=result.columnwise and in_slabs(result.columnwise, tokens, columnwise=True),
+    rowwise, columnwise = result.rowwise, result.columnwise
+    return result._replace(
+        rowwise=rowwise and viewed(rowwise, False), columnwise=columnwise and viewed(columnwise, True)
     )
 
 

@@ -58,6 +58,7 @@ def _problem(product: Product, into: Tensor | None, accumulate: bool) -> tuple[P
         n=n,
         work=cublaslt.Work.of(m * n, k, hardware_of(device)),
         rounds_twice=product.rounds_twice,
+        many_tiles=m * n >= 7 * 128 * 256 * hardware_of(device).processors,
         residual=product.residual is not None,
     ), device
 
@@ -160,6 +161,26 @@ def _quantized_declines(problem: Problem, hardware: Hardware) -> str | None:
     if len(problem.schemes) < 2:
         return "needs two quantized operands"
     return "takes no empty matrix" if problem.empty else None
+
+
+def _gluon(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
+    kernels.gemm.hopper_gemm.gemm(product, out := empty_product(product, into, accumulate), accumulate)
+    return out
+
+
+def _gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
+    if reason := _triton_declines(problem, hardware) or grouped_gemm.gluon_declines(problem, hardware):
+        return reason
+    if problem.residual:
+        return "adds no residual"
+    return (
+        "needs rows of the result that are multiples of 16 bytes" if problem.n * problem.dtype.itemsize % 16 else None
+    )
+
+
+def _gluon_yields(problem: Problem, hardware: Hardware) -> str | None:
+    wins = problem.many_tiles and problem.schemes[1].block == (128, 128) and not problem.accumulate
+    return None if wins else "beats cuBLASLt only on large products with a weight in 128x128 blocks"
 
 
 def _direct(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
@@ -305,6 +326,7 @@ _dense = Op(
     _problem,
     empty_product,
     [
+        *on_trial("GEMM", _attempt, Backend("gluon", _gluon, _gluon_declines, yields=_gluon_yields)),
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         *_then_residual(
             Backend("torch", _torch, _torch_declines),

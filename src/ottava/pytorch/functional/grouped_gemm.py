@@ -46,6 +46,7 @@ class Problem(NamedTuple):
     work: cublaslt.Work | None = None
     rounds_twice: bool = False
     residual: bool = False
+    many_tiles: bool = False  # enough for each processor that the last few, and the host's time, do not matter
     gathered: tuple[bool, bool] = (False, False)  # whether `a` and `b` have picks
 
     @property
@@ -247,7 +248,9 @@ def sample(problem: Problem, noise: Noise) -> Product:
     wgrad = problem.gemm == "wgrad"
     a = _sample_operand(problem.a, tokens, wgrad, noise)
     b = _sample_operand(problem.b, tokens if wgrad else Groups(None, 3, 3 * 512), problem.gemm != "fprop", noise)
-    a_picks, b_picks = (noise(tokens.rows, dtype=torch.float32).argsort().int() if g else None for g in problem.gathered)
+    a_picks, b_picks = (
+        noise(tokens.rows, dtype=torch.float32).argsort().int() if g else None for g in problem.gathered
+    )
     return Product(a, b, problem.dtype, groups=tokens, gemm=problem.gemm, a_picks=a_picks, b_picks=b_picks)
 
 

@@ -257,7 +257,9 @@ def _fprop(
     return y if groups is None else Grouped(y, groups), None
 
 
-def _calibrate(linear: StageContext, role: str, matrix: object, groups: Groups | None, picks: Tensor | None = None) -> None:
+def _calibrate(
+    linear: StageContext, role: str, matrix: object, groups: Groups | None, picks: Tensor | None = None
+) -> None:
     """Record the amax of an operand that stays in high precision."""
     slot = linear.slot(role)
     assert slot is not None and isinstance(matrix, Tensor)
