@@ -80,10 +80,16 @@ def grouped_kernel(sm):
     return "scaled_gemm" if sm >= 100 else "hopper_gemm" if sm == 90 else "grouped_gemm"
 
 
+def grouped_cast(sm, name):
+    return "grouped_cast_hopper" if (sm, name) == (90, "block") else "grouped_cast"
+
+
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
-    casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
+    casts = (
+        [] if (sm, name) == (90, "none") else [grouped_cast(sm, name)]
+    )  # there the activation is in the GEMM's epilogue
     return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
 
 
@@ -190,7 +196,18 @@ def transposed(sm, name):
         with under(name), ottava.explain() as report:
             routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
         assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
-    return {"grouped_cast", grouped_kernel(sm)}
+    return {"grouped_cast", grouped_cast(sm, name), grouped_kernel(sm)}
+
+
+def gathering(sm, name):
+    """A routed layer, at the limit of Hopper's shared memory, and a dense product that is large enough for that GEMM."""
+    place = {"device": "meta", "params_dtype": torch.bfloat16}
+    layer, x = te.MoE(256, 128, 8, 2, **place), empty(300, 256)
+    with ottava.explain() as report:
+        step(layer, x, name, lambda x: layer(x)[0], x)
+    assert report.backends("grouped_gemm") == report.backends("grouped_epilogue") == {"gluon"}
+    assert ("gluon" in gemm_backend(te.Linear(2048, 2048, **place), empty(16384, 2048), name)) == (name == "block")
+    return {"hopper_gemm"}
 
 
 def frozen(sm, name):
@@ -222,6 +239,7 @@ JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dens
 JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
+JOBS += [(90, gathering, "none"), (90, gathering, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]
 JOBS += [(sm, experts, "current") for sm in (100, 120)]

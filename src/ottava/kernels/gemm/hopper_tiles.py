@@ -80,7 +80,7 @@ def make_queue(CONFIG: gl.constexpr) -> Queue:
     headers = pipeline.make_ring(
         gl.allocate_shared_memory(gl.int32, [HEADERS, 16], FLAT), HEADERS, WRITERS=1, READERS=3
     )
-    lists = 0
+    lists: Ring = 0  # type: ignore[assignment]
     if CONFIG.gathers:
         lists = pipeline.make_ring(gl.allocate_shared_memory(gl.int32, [LISTS, 64], FLAT), LISTS, WRITERS=32, READERS=1)
     return Queue(headers, pipeline.make_ring(0, 1, WRITERS=1, READERS=1), lists)

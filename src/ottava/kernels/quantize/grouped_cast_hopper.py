@@ -46,10 +46,11 @@ def grouped_cast_hopper_kernel(
     staged = gl.allocate_shared_memory(DTYPE, x.shape, cast_hopper.swizzled(), x.to(DTYPE))
     place = Place(gl.to_tensor(0), block * 128, gl.to_tensor(SLAB), columns)
     if ROWWISE is not None:
-        cast_hopper.cast_rows(staged, Copy(*grouped_cast.slab_of(rowwise, slab), 0), place, 0, ROWWISE, False)
+        codes, scales = grouped_cast.slab_of(rowwise, slab)
+        cast_hopper.cast_rows(staged, Copy(codes, scales, 0), place, 0, ROWWISE, False)
     if COLUMNWISE is not None:
-        copy = Copy(*grouped_cast.slab_of(columnwise, slab), 0)
-        cast_hopper.cast_rows(staged.permute((1, 0)), copy, transposed(place), 0, COLUMNWISE, False)
+        codes, scales = grouped_cast.slab_of(columnwise, slab)
+        cast_hopper.cast_rows(staged.permute((1, 0)), Copy(codes, scales, 0), transposed(place), 0, COLUMNWISE, False)
 
 
 @functools.cache
