@@ -200,7 +200,7 @@ def transposed(sm, name):
 
 
 def gathering(sm, name):
-    """A routed layer, at the limit of Hopper's shared memory, and a dense product that is large enough for that GEMM."""
+    """A routed layer, which nearly fills shared memory, and a dense product that is large enough for the same GEMM."""
     place = {"device": "meta", "params_dtype": torch.bfloat16}
     layer, x = te.MoE(256, 128, 8, 2, **place), empty(300, 256)
     with ottava.explain() as report:
