@@ -103,9 +103,9 @@ def _scored_attention(dim: int) -> Workload:
     return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
 
 
-def _mlp() -> Workload:
+def _mlp(tokens: int = 9001) -> Workload:
     layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
-    return Workload(layer, (noise(9001, 1024),), {})
+    return Workload(layer, (noise(tokens, 1024),), {})
 
 
 def _residual_mlp() -> Workload:
@@ -132,6 +132,11 @@ def _alternating_experts() -> Workload:
 
 def _routing() -> Workload:
     return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
+
+
+def _gathering() -> Workload:
+    """The width ends inside a step of the contraction, and inside a tile."""
+    return Workload(te.MoE(528, 384, 24, 4, params_dtype=torch.bfloat16), (noise(9001, 528),), {})
 
 
 def _rotation() -> Workload:
@@ -201,6 +206,8 @@ def all_reruns() -> Iterator[Rerun]:
     alternating = partial(_passes, _alternating_experts, recipe_named("block"))
     yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
+    in_fours = partial(_passes, partial(_mlp, 9004), recipe_named("block"))  # rows, as that kernel's scales must be
+    yield Rerun("MLP, block, Hopper's GEMM", in_fours, {"gemm": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     current = recipe_named("current")
     yield Rerun("MLP, current", partial(_passes, _mlp, current), {"activation_grad_amax": "triton"})
@@ -213,6 +220,9 @@ def all_reruns() -> Iterator[Rerun]:
             f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}
         )
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("routing, gathered by the GEMMs", partial(_passes, _gathering), {"grouped_epilogue": "gluon"})
+    gathering = partial(_passes, _gathering, recipe_named("block"))
+    yield Rerun("routing, gathered by the casts", gathering, {"grouped_cast": "gluon"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
