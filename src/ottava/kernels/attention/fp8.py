@@ -21,6 +21,19 @@ from ottava.kernels.runtime.launch import Launch, strided
 _SMALLEST = tl.constexpr(SMALLEST_SCALE)
 
 
+@triton.jit
+def largest_exponents(x: tl.tensor) -> tl.tensor:
+    """The exponent bits of each row's largest FP32 value. They order like magnitudes, with Inf and NaN on top."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, 1)
+
+
+@triton.jit
+def encode(x: tl.tensor, exponents: tl.tensor, ELEMENT: tl.constexpr, HEADROOM: tl.constexpr) -> tuple:
+    """The codes of FP32 `x`, and the scale of each row, from `largest_exponents`."""
+    scale = tl.maximum(exponents.to(tl.float32, bitcast=True) * HEADROOM, _SMALLEST)
+    return (x * (1 / scale)[:, None]).to(ELEMENT), scale
+
+
 @triton.jit(do_not_specialize=["tokens", "heads", "tiles"])
 def cast_kernel(
     source: tl.tuple,
@@ -54,15 +67,13 @@ def cast_kernel(
     if View(*source).base.dtype.element_ty.is_fp8():
         x *= tl.load(pointers(scales, row, token, head), real)[:, None]
     else:
-        # Exponent bits order like magnitudes, and those of Inf and NaN come out on top.
-        exponent = tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, 1)
+        exponent = largest_exponents(x)
         if target is None:
             tl.atomic_max(amaxes + n * heads + head, tl.max(exponent), sem="relaxed")
         else:
             if amaxes is not None:
                 exponent = tl.load(amaxes + n * heads + head).broadcast_to(ROWS)
-            scale = tl.maximum(exponent.to(tl.float32, bitcast=True) * HEADROOM, _SMALLEST)
-            x = (x * (1 / scale)[:, None]).to(ELEMENT)
+            x, scale = encode(x, exponent, ELEMENT, HEADROOM)
             if scales is None:
                 x = x.to(tl.float32) * scale[:, None]
             else:

@@ -1,43 +1,51 @@
-"""Attention's backward pass for Hopper: the launches, and the plain Triton kernels before and after `hopper_keys`.
+"""Attention's backward pass for Hopper: the launches, and the plain Triton kernels before and after the main ones.
 
-Up to 128 channels, `hopper_keys` adds dQ into FP32 sums, which `finish_kernel` scales and rounds. At 256 it writes dS
-to a workspace, and `product_kernel` multiplies that by the keys. To bound the workspace, those two may run in several
-rounds, each over one stripe of every sequence's keys.
+Up to 128 channels, `hopper_narrow` adds dQ into FP32 sums, which `finish_kernel` scales and rounds. Above that,
+`hopper_wide` writes dS to a workspace, and `product_kernel` multiplies that by the keys. To bound the workspace, those
+two may run in several rounds, each over one stripe of every sequence's keys.
 """
 
 import functools
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import ceil_div, round_up
+from ottava.common.attention import KEYS
+from ottava.common.formats import E4M3, Element, ceil_div, round_up
+from ottava.kernels.attention import fp8, hopper_narrow, hopper_wide
 from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.backward import load_lse
 from ottava.kernels.attention.dropout import rescaled_delta
-from ottava.kernels.attention.hopper_keys import backward_kernel
-from ottava.kernels.attention.hopper_layouts import Heads, key_origin, scratch_row
-from ottava.kernels.attention.records import Call, Grads, Result, empty_grads
+from ottava.kernels.attention.hopper_gradients import DELTA, GRAD_SCALE, LSE, SCORE_SCALE
+from ottava.kernels.attention.hopper_layouts import Heads, Width, key_origin, scratch_row
+from ottava.kernels.attention.records import Call, Grads, Result, empty_grads, headroom
 from ottava.kernels.attention.scores import (
+    LOG2E,
     SequenceSpan,
     Spec,
     Tokens,
     View,
     keys_seen,
     load_heads,
+    pointers,
     span_of,
     spec_of,
     store_heads,
     strided_head_terms,
+    strided_scales,
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
+from ottava.kernels.sm90 import scheduler
 from ottava.kernels.sm90.hopper import describe_matrix
 
 WORKSPACE = 2**31  # bytes of dS in one round, unless that would leave multiprocessors idle
 NARROWEST_SLAB = 1024  # keys in one round, below which the partial sums of dQ cost more than dS
 _SIZES = ["queries", "keys", "heads"]
+_ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 class QueryTile(NamedTuple):
@@ -68,13 +76,49 @@ def _query_tile(
     return QueryTile(n, head, first, span, head * pitch + scratch_row(n, span.query_start, step) + first)
 
 
+@triton.jit
+def _both_forms(
+    grad: tl.tensor,
+    forms: tl.tuple,
+    scales: tl.tuple,
+    tile: QueryTile,
+    stats: tl.tensor,
+    SPEC: tl.constexpr,
+    HEADROOM: tl.constexpr,
+) -> tl.tensor:
+    """Decode a tile of FP8 queries, write their gradient as codes and decoded, and write the scales to their `stats`.
+
+    Returns the decoded gradient.
+    """
+    q_codes, q, grad_codes, rounded = forms
+    q_scales, k_scales, v_scales = scales
+    COUNT: tl.constexpr = grad.shape[0]
+    n, head, span, i = tile.sequence, tile.head, tile.span, tile.first + tl.arange(0, COUNT)
+    at, real = Tokens(n, span.query_start + i, head), i < span.queries
+    q_scale = tl.load(pointers(q_scales, n, span.query_start + i, head), real, other=1.0)
+    k_scale = tl.load(pointers(k_scales, n, span.key_start, head // SPEC.group), span.keys > 0, other=1.0)
+    v_scale = tl.load(pointers(v_scales, n, span.key_start, head // SPEC.group), span.keys > 0, other=1.0)
+    decoded = load_heads(q_codes, at, real, SPEC.dim, SPEC.width).to(tl.float32) * q_scale[:, None]
+    store_heads(q, at, real, SPEC.dim, decoded)
+    codes, grad_scale = fp8.encode(grad, fp8.largest_exponents(grad), View(*grad_codes).base.dtype.element_ty, HEADROOM)
+    grad = codes.to(tl.float32) * grad_scale[:, None]
+    store_heads(grad_codes, at, real, SPEC.value_dim, codes)
+    store_heads(rounded, at, real, SPEC.value_dim, grad)
+    tl.store(stats + SCORE_SCALE * COUNT, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E))
+    tl.store(stats + GRAD_SCALE * COUNT, grad_scale * v_scale)
+    return grad
+
+
 @triton.jit(do_not_specialize=_SIZES)
 def prepare_kernel(
     out: tl.tuple,
     grad: tl.tuple,
     lse: tl.tuple,
+    forms: tl.tuple,
+    scales: tl.tuple,
     stats: tl.tensor,
     sums: tl.tensor,
+    counts: tl.tensor,
     table: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -82,18 +126,30 @@ def prepare_kernel(
     step: tl.tensor,
     pitch: tl.tensor,
     SPEC: tl.constexpr,
+    COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
+    HEADROOM: tl.constexpr,
 ) -> None:
-    """For 64 queries, writes the log-sum-exps and then `delta = sum(out * grad)` to `stats`, and clears dQ's sums."""
-    n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
+    """For the `COUNT` queries of a step, writes the statistics, and clears any `sums` of dQ or their `counts`.
+
+    `delta` is `sum(out * grad)`. `forms`, `scales` and `HEADROOM` are for FP8.
+    """
+    tile = _query_tile(table, queries, keys, heads, step, pitch, COUNT, SPEC)
+    n, head, first, span, row = tile
     if first // 128 * 128 < span.queries:
-        i = tl.arange(0, 64)
+        i = tl.arange(0, COUNT)
         at, real = Tokens(n, span.query_start + first + i, head), first + i < span.queries
-        outputs, deltas = load_heads(out, at, real, SPEC.value_dim, WIDTH).to(tl.float32), stats + 2 * row + 64 + i
-        tl.store(deltas, rescaled_delta(tl.sum(outputs * load_heads(grad, at, real, SPEC.value_dim, WIDTH), 1), SPEC))
-        tl.store(stats + 2 * row + i, load_lse(lse, at, real, SPEC))
+        outputs = load_heads(out, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
+        grads = load_heads(grad, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
+        own = stats + (4 if SPEC.fp8 else 2) * row + i
+        if SPEC.fp8:
+            grads = _both_forms(grads, forms, scales, tile, own, SPEC, HEADROOM)
+        tl.store(own + DELTA * COUNT, rescaled_delta(tl.sum(outputs * grads, 1), SPEC))
+        tl.store(own + LSE * COUNT, load_lse(lse, at, real, SPEC))
         if sums is not None:
-            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
+            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, COUNT * WIDTH), 0.0)
+        if counts is not None:
+            tl.store(counts + row // COUNT * 2 + tl.arange(0, 2), 0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -108,15 +164,17 @@ def finish_kernel(
     pitch: tl.tensor,
     SPEC: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     """dQ from its sums, which are in register order, and transposed if there are 64 channels."""
     n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
-    if first < span.queries:
+    low, high = keys_seen(span, first, 64)
+    if low < high:  # otherwise dQ is blank already, and ordered sums were never written
         tile = tl.load(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH)) * SPEC.plan.scale
         tile = tile.to(View(*dq).base.dtype.element_ty).reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
         i, tile = first + tl.arange(0, 64), tile.reshape(64, WIDTH)
         store_heads(
-            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if WIDTH == 64 else tile
+            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if TRANSPOSED else tile
         )
 
 
@@ -143,6 +201,7 @@ def product_kernel(
     stop: tl.tensor,
     stripe_rows: tl.tensor,
     SPEC: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """`dS @ K` over the keys from `start` to `stop`. Queries that see keys of other rounds keep their sums in FP32."""
     n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 128, SPEC)
@@ -150,36 +209,94 @@ def product_kernel(
     if tl.maximum(low, start) < tl.minimum(high, stop):
         origin = key_origin(Heads(K, *strides), n, head // SPEC.group, span)
         seen = tl.maximum(low // 64 * 64, start)
-        acc = tl.zeros((128, 256), tl.float32)
+        PARTS: tl.constexpr = WIDTH.parts
+        COLUMNS: tl.constexpr = WIDTH.part
+        parts: tl.tuple = ()
+        for _ in tl.static_range(PARTS):
+            parts += (tl.zeros((128, COLUMNS), tl.float32),)
         for key in range(seen, tl.minimum(high, stop), 64):
-            key_tile = K.load([origin.far, origin.end, origin.head, origin.row + key, origin.column]).reshape(64, 256)
-            acc = tl.dot(DS.load([row // 128 * stripe_rows + key - seen, 0]).T, key_tile, acc)
+            ds, added = DS.load([row // 128 * stripe_rows + key - seen, 0]).T, ()
+            for p in tl.static_range(PARTS):
+                key_part = K.load([origin.far, origin.end, origin.head, origin.row + key, p * COLUMNS])
+                added += (tl.dot(ds, key_part.reshape(64, COLUMNS), parts[p]),)
+            parts = added
+        if sums is not None and COLUMNS == 256:
+            parts = parts[0].reshape(128, 2, 128).permute(0, 2, 1).split()  # one at a time, or they spill
+        PART: tl.constexpr = parts[0].shape[1]
         i = first + tl.arange(0, 128)
         at, real = Tokens(n, span.query_start + i, head), i < span.queries
-        if sums is None:
-            store_heads(dq, at, real, SPEC.dim, acc * SPEC.plan.scale)
-        else:
-            halves = acc.reshape(128, 2, 128).permute(0, 2, 1).split()  # one at a time, or they spill
-            for half in tl.static_range(2):
-                part, square = halves[half], sums + row.to(tl.int64) * 256 + half * 128 * 128
-                cells = square + tl.arange(0, 128)[:, None] * 128 + tl.arange(0, 128)
+        for p in tl.static_range(len(parts)):
+            part, channels = parts[p], _from_channel(View(*dq), p * PART)
+            if sums is None:
+                store_heads(channels, at, real, SPEC.dim - p * PART, part * SPEC.plan.scale)
+            else:
+                cells = sums + row.to(tl.int64) * WIDTH.channels + p * 128 * PART
+                cells += tl.arange(0, 128)[:, None] * PART + tl.arange(0, PART)
                 if low < start:
                     part += tl.load(cells)
                 if high > stop:
                     tl.store(cells, part)
                 else:
-                    channels = _from_channel(View(*dq), half * 128)
-                    store_heads(channels, at, real, SPEC.dim - half * 128, part * SPEC.plan.scale)
+                    store_heads(channels, at, real, SPEC.dim - p * PART, part * SPEC.plan.scale)
+
+
+class _Plan(NamedTuple):
+    """The launches for one kind of call, and the shapes of what they copy."""
+
+    prepare: Launch
+    main: Launch
+    finish: Launch  # makes dQ from what `main` leaves
+    tile: Any  # the `Tile` of `main`
+    width: Width
+    value_width: Width
+
+
+class _Operands(NamedTuple):
+    """What the main kernels multiply, as `[sequences, tokens, heads, dim]`. In 16 bits, a tensor is its own codes."""
+
+    q: Tensor
+    k: Tensor
+    grad: Tensor
+    q_codes: Tensor
+    k_codes: Tensor
+    v_codes: Tensor
+    grad_codes: Tensor
+
+
+def _tile(spec: Spec, ordered: bool) -> Any:
+    """As many stages as shared memory holds, up to the number that pays."""
+    width, value_width = layouts.widths_of(spec)
+    if width.channels > 128:
+        stages = 3 if width != value_width and not spec.fp8 else 2
+        return hopper_wide.Tile(width.parts, value_width.parts, stages, code_stages=1 if width.channels == 256 else 2)
+    if width.channels == 64:
+        return hopper_narrow.Tile(stages=4, dq_stages=2, ordered=ordered, overlapped=spec.proportional)
+    return hopper_narrow.Tile(stages=2, dq_stages=1 if spec.fp8 else 2, ordered=ordered, overlapped=False)
 
 
 @functools.cache
-def _launches(spec: Spec, width: int) -> tuple[Launch, Launch, Launch]:
-    """The launches that prepare, that run the main kernel, and that make dQ from what it leaves."""
-    after = Launch(finish_kernel, SPEC=spec, WIDTH=width, num_warps=8)
-    if width == 256:
-        after = Launch(product_kernel, SPEC=spec, num_warps=8, num_stages=4)
-    before = Launch(prepare_kernel, SPEC=spec, WIDTH=width, num_warps=8)
-    return before, Launch(backward_kernel, SPEC=spec, maxnreg=168), after
+def _plan(spec: Spec, ordered: bool, gradient: Element | None) -> _Plan:
+    (width, value_width), tile = layouts.widths_of(spec), _tile(spec, ordered)
+    room = None if gradient is None else headroom(gradient)
+    prepare = Launch(prepare_kernel, SPEC=spec, COUNT=tile.queries, WIDTH=width.channels, HEADROOM=room, num_warps=8)
+    if width.channels > 128:
+        kernel = hopper_wide.wide_backward_kernel
+        finish = Launch(product_kernel, SPEC=spec, WIDTH=width, num_warps=8, num_stages=4)
+    else:
+        kernel = hopper_narrow.narrow_backward_kernel
+        finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, TRANSPOSED=width.channels == tile.queries, num_warps=8)
+    return _Plan(prepare, Launch(kernel, SPEC=spec, TILE=tile, maxnreg=168), finish, tile, width, value_width)
+
+
+def _operands(call: Call, grad: Tensor, gradient: Element | None) -> _Operands:
+    """In FP8 this decodes the keys. The decoded queries, and both forms of the gradient, are left to `prepare_kernel`."""
+    q, k, v = call.heads()
+    if call.scales is None or gradient is None:
+        return _Operands(q, k, call.by_sequence(grad), q, k, v, call.by_sequence(grad))
+    decoded = [grad.new_empty(x.shape) for x in (call.q, call.k, grad)]
+    fp8.cast(call, KEYS, E4M3, call.k, decoded[1], call.scales.k)
+    grad_codes = grad.new_empty(grad.shape, dtype=_ELEMENTS[gradient.name])
+    return _Operands(*map(call.by_sequence, decoded), q, k, v, call.by_sequence(grad_codes))
 
 
 def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
@@ -193,46 +310,57 @@ def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
     return stripe, stripe
 
 
+def _section(call: Call, tiles: int, ordered: bool, processors: int) -> tuple[int, int]:
+    """The key heads that run together, and the programs that sweep in one direction. A head has so many `tiles`."""
+    return max(1, 2 * processors // tiles), processors  # about two waves: enough to balance, few enough to share L2
+
+
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    (q, k, v), (queries, keys), width = call.heads(), call.longest, layouts.width_of(call)
-    grads, device, processors = (
-        empty_grads(call, False, call.has_idle_tokens),
-        q.device,
-        hardware_of(q.device).processors,
+    """The heads of `call` may be FP8 codes. `grad` is then rounded to the format that its plan names."""
+    gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
+    plan, grad = _plan(spec_of(call), call.plan.switches.deterministic, gradient), layouts.aligned(grad)
+    x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
+    dq, dk, dv = map(call.by_sequence, (grads.q, grads.k, grads.v))
+    (count, _, heads, _), key_heads, device = x.q.shape, x.k.shape[2], grad.device
+    (queries, keys), (step, pitch), processors = call.longest, layouts.scratch_rows(call, x.q), hardware_of(device).processors
+    sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
+    tile, part, value_part, narrow = plan.tile, plan.width.part, plan.value_width.part, plan.width.channels <= 128
+    ordered = narrow and tile.ordered
+
+    stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
+    stripe, rows = (keys, 0) if narrow else _stripes(call, 2 * heads * pitch, processors)
+    sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if narrow or stripe < keys else None
+    counts = stats.new_empty(2 * heads * pitch // tile.queries, dtype=torch.int32) if ordered else None
+    given = map(strided, (call.by_sequence(result.out), call.by_sequence(grad), call.rows(result.lse)))
+    forms = None if gradient is None else tuple(map(strided, (x.q_codes, x.q, x.grad_codes, x.grad)))
+    cleared = sums if narrow and not ordered else None, counts
+    plan.prepare(device, (128 // tile.queries * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
+
+    tensors = layouts.described(
+        (x.q, tile.queries, part),
+        (x.grad, tile.queries, value_part),
+        (x.k_codes, tile.keys, part),
+        (x.v_codes, tile.keys, value_part),
+        (dk, 64, part),
+        (dv, 64, value_part),
     )
-    out, grad, dq, dk, dv = map(call.by_sequence, (result.out, layouts.aligned(grad), grads.q, grads.k, grads.v))
-    (count, _, heads, _), key_heads, (step, pitch) = q.shape, k.shape[2], layouts.scratch_rows(call, q)
-    before, main, after = _launches(spec_of(call), width)
-    sizes, tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
+    in_fp8 = [(x.q_codes, tile.queries, part), (x.grad_codes, tile.queries, value_part)] + [(x.k, tile.keys, part)] * narrow
+    tensors += (None,) * (len(in_fp8) + 1) if gradient is None else layouts.described(*in_fp8)
+    shared = describe_matrix(stats, tile.queries, swizzled=False), *tensors, call.table, strided_head_terms(call)
 
-    stats, key_rows = result.lse.new_empty(2 * heads * pitch), 128 if width < 256 else 64
-    stripe, rows = (keys, 0) if width < 256 else _stripes(call, 2 * heads * pitch, processors)
-    sums: Any = stats.new_empty(heads * pitch * width // 256, 256) if width < 256 or stripe < keys else None
-    lse = strided(call.rows(result.lse))
-    before(device, (2 * tiles,), strided(out), strided(grad), lse, stats, sums if width < 256 else None, *sizes)
-    tiled = (
-        (q, 64, width),
-        (k, key_rows, width),
-        (v, key_rows, width),
-        (grad, 64, width),
-        (dk, 64, width),
-        (dv, 64, width),
-    )
-    tensors = describe_matrix(stats, 64, swizzled=False), *layouts.described(*tiled)
+    def run(work: Any, start: int, *own: Any) -> None:
+        tiles = ceil_div(min(stripe, keys - start), tile.keys)
+        schedule = queries, keys, key_heads, tiles, *_section(call, tiles, ordered, processors), step, pitch
+        plan.main(device, (count * key_heads * tiles,), work, *shared, *schedule, *own)
 
-    def run(work: Any, start: int) -> None:
-        tiles = ceil_div(min(stripe, keys - start), key_rows)
-        section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
-        schedule = queries, keys, key_heads, tiles, section, processors, step, pitch, start, rows
-        main(device, (count * key_heads * tiles,), work, *tensors, call.table, strided_head_terms(call), *schedule)
-
-    if width < 256:
-        run(describe_matrix(sums, width // 8, 256, swizzled=False), 0)
-        after(device, (2 * tiles,), sums, strided(dq), *sizes)
+    if narrow:
+        counter = scheduler.new_counter(device) if ordered else None
+        run(describe_matrix(sums, part * tile.queries // 512, 256, swizzled=False), 0, counter, counts)
+        plan.finish(device, (2 * query_tiles,), sums, strided(dq), *sizes)
         return grads
-    ds = q.new_empty(heads * pitch // 128 * rows, 128)
-    factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(k, 64, 256, plain=True)
+    ds = grad.new_empty(heads * pitch // 128 * rows, 128)
+    factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(x.k, 64, part, plain=True)
     for start in range(0, keys, stripe):
-        run(describe_matrix(ds, 64, 64), start)
-        after(device, (tiles,), *factors, strided(dq), sums, *sizes, start, start + stripe, rows)
+        run(describe_matrix(ds, 64, 64), start, start, rows)
+        plan.finish(device, (query_tiles,), *factors, strided(dq), sums, *sizes, start, start + stripe, rows)
     return grads

@@ -1,7 +1,7 @@
 """Attention's forward pass for Hopper: the launch of `hopper_queries`, and the transpose of FP8 values before it."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,12 +10,13 @@ from torch import Tensor
 from ottava.common.formats import ceil_div
 from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.hopper_layouts import interleaved, scratch_row
-from ottava.kernels.attention.hopper_queries import forward_kernel
+from ottava.kernels.attention.hopper_queries import Tile, forward_kernel
 from ottava.kernels.attention.records import Call, Result, empty_result
 from ottava.kernels.attention.scores import (
     Spec,
     Tokens,
     load_heads,
+    padded,
     span_of,
     spec_of,
     strided_head_terms,
@@ -23,7 +24,7 @@ from ottava.kernels.attention.scores import (
 )
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
-from ottava.kernels.sm90 import hopper
+from ottava.kernels.sm90 import hopper, scheduler
 
 
 @triton.jit(do_not_specialize=["keys", "step"])
@@ -47,9 +48,36 @@ def transpose_kernel(
         tl.store(transposed + channel * pitch + column, interleaved(tile.T))
 
 
+class _Plan(NamedTuple):
+    """The launches for one kind of call, and the shapes of what they copy."""
+
+    main: Launch
+    transpose: Launch
+    keys: int  # in a step
+    part: int  # channels in a part of the queries and keys
+    values: int  # channels of the values
+    out: int  # channels of the output in one copy
+
+
+def _tile(spec: Spec) -> Tile:
+    width, value_width = layouts.widths_of(spec)
+    narrow = value_width.channels <= 128
+    return Tile(
+        width.parts,
+        keys=128 if narrow or spec.fp8 else 64,
+        stages=2,
+        held=narrow and not spec.fp8,  # ptxas would overwrite FP8 queries in registers with the probabilities
+        ahead=narrow if spec.fp8 else width.channels == 64,
+    )
+
+
 @functools.cache
-def _launches(spec: Spec, width: int) -> tuple[Launch, Launch]:
-    return Launch(forward_kernel, SPEC=spec, maxnreg=168), Launch(transpose_kernel, SPEC=spec, WIDTH=width)
+def _plan(spec: Spec) -> _Plan:
+    (width, value_width), tile = layouts.widths_of(spec), _tile(spec)
+    values = padded(value_width.channels)
+    out = 64 if width != value_width else min(values, 128)  # 128 keys of 192 channels leave no more shared memory
+    main = Launch(forward_kernel, SPEC=spec, TILE=tile, maxnreg=168)
+    return _Plan(main, Launch(transpose_kernel, SPEC=spec, WIDTH=values), tile.keys, width.part, values, out)
 
 
 def _transposed(call: Call, v: Tensor, width: int, launch: Launch) -> tuple[Any, int]:
@@ -61,26 +89,26 @@ def _transposed(call: Call, v: Tensor, width: int, launch: Launch) -> tuple[Any,
 
 
 def forward(call: Call) -> Result:
-    (q, k, v), (queries, keys), width = call.heads(), call.longest, layouts.width_of(call)
-    result, (launch, transpose) = empty_result(call, call.has_idle_tokens), _launches(spec_of(call), width)
-    key_rows, (count, _, heads, _) = 64 if width == 256 and call.scales is None else 128, q.shape
+    (q, k, v), (queries, keys), plan = call.heads(), call.longest, _plan(spec_of(call))
+    result, (count, _, heads, _) = empty_result(call, call.has_idle_tokens), q.shape
     *tensors, strides = layouts.described(
-        (q, 64, width), (k, key_rows, width), (call.by_sequence(result.out), 64, min(width, 128))
+        (q, 64, plan.part), (k, plan.keys, plan.part), (call.by_sequence(result.out), 64, plan.out)
     )
     if call.scales is None:
-        (values, value_strides), step = layouts.describe_heads(v, key_rows, width), 0
+        (values, value_strides), step = layouts.describe_heads(v, plan.keys, plan.values), 0
     else:
-        (values, step), value_strides = _transposed(call, v, width, transpose), (0, 0)
+        (values, step), value_strides = _transposed(call, v, plan.values, plan.transpose), (0, 0)
     # A section of heads runs at once, to even out the load, but the keys of very many would overflow L2.
     together = count if call.sequences is None and count * k.shape[2] <= 16 else 1
     section, tiles = together * heads if k.shape[2] <= 16 else 1, count * heads * ceil_div(queries, 128)
-    launch(
+    plan.main(
         q.device,
         (min(tiles, hardware_of(q.device).processors),),
         values,
         *tensors,
         (*strides, value_strides),
         tuple([strided(call.rows(x)) for x in (result.lse, result.peaks) if x is not None]),
+        scheduler.new_counter(q.device),
         call.table,
         strided_scales(call),
         strided_head_terms(call),

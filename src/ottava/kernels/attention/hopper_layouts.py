@@ -1,6 +1,7 @@
 """Where the Hopper attention kernels find things: heads and scratch rows in global memory, and scores in registers.
 
-Heads travel by TMA, which itself keeps to the end of a sequence: see `hopper.describe_ragged`.
+Heads travel by TMA, which itself keeps to the end of a sequence: see `hopper.describe_ragged`. Gluon's shapes are
+powers of two, so in shared memory a tile of heads is a tuple of *parts*: three of 64 for 192 channels, and else one.
 """
 
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ from torch import Tensor
 from ottava.common.formats import round_up
 from ottava.kernels.attention.dropout import Seeds, draws, where_kept
 from ottava.kernels.attention.records import Call
-from ottava.kernels.attention.scores import INF, SequenceSpan, padded
-from ottava.kernels.sm90 import hopper
+from ottava.kernels.attention.scores import INF, SequenceSpan, Spec, padded
+from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import FAR, Descriptor, gl, gluon
+from ottava.kernels.sm90.pipeline import Ring
 
 
 class Heads(NamedTuple):
@@ -34,6 +36,24 @@ class Origin(NamedTuple):
     head: tl.tensor  # the offset of the sequence and head, in units of 16 bytes
     row: tl.tensor
     column: tl.tensor
+
+
+class Width(NamedTuple):
+    """The channels of a tile of heads. Those past a head's own hold zeros."""
+
+    parts: int
+    part: int  # the channels of each
+
+    @property
+    def channels(self) -> int:
+        return self.parts * self.part
+
+
+def widths_of(spec: Spec) -> tuple[Width, Width]:
+    """The width of queries and keys, and that of values. They differ only for 192 and 128."""
+    dim = max(spec.dim, spec.value_dim)
+    width = Width(3, 64) if 128 < dim <= 192 else Width(1, padded(dim))
+    return width, Width(1, 128) if width.channels == 192 and spec.value_dim <= 128 else width
 
 
 def describe_heads(x: Tensor, rows: int, columns: int, plain: bool = False) -> tuple[Any, tuple[int, int]]:
@@ -80,6 +100,60 @@ def query_origin(x: Heads, sequence: tl.tensor, head: tl.tensor, span: SequenceS
 def key_origin(x: Heads, sequence: tl.tensor, head: tl.tensor, span: SequenceSpan) -> Origin:
     """The first token of one head of a sequence, in a tensor that is laid out like the keys."""
     return _origin(x, sequence, head, span.key_start, span.keys)
+
+
+@gluon.jit
+def head_ring(desc: Descriptor, PARTS: gl.constexpr, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    """An empty ring whose stages each hold a tile of heads. The descriptor copies one part."""
+    ring = pipeline.tile_ring(desc, STAGES, READERS)
+    buffers = (ring.buffers,)
+    for _ in gl.static_range(PARTS - 1):
+        buffers += (pipeline.tile_buffers(desc, STAGES),)
+    return Ring(buffers, ring.full, ring.empty)
+
+
+@gluon.jit
+def parts_of(ring: Ring, n: gl.tensor) -> gl.tuple:
+    """The memory of item `n` of a `head_ring`. This waits for nothing."""
+    parts: gl.tuple = ()
+    for i in gl.static_range(len(ring.buffers)):
+        parts += (ring.buffers[i].index(pipeline.stage_of(ring, n)),)
+    return parts
+
+
+@gluon.jit
+def acquire_parts(ring: Ring, n: gl.tensor) -> gl.tuple:
+    """`pipeline.acquire` for a `head_ring`."""
+    pipeline.wait(ring, n)
+    return parts_of(ring, n)
+
+
+@gluon.jit
+def tile_at(origin: Origin, token: gl.tensor, channel: gl.tensor = 0) -> gl.tuple:
+    """The TMA coordinates of the tile that starts at a token and a channel of a head."""
+    return origin.far, origin.end, origin.head, origin.row + token, gl.to_tensor(channel)
+
+
+@gluon.jit
+def fill_parts(
+    ring: Ring, n: gl.tensor, desc: Descriptor, origin: Origin, token: gl.tensor, MORE_BYTES: gl.constexpr = 0
+) -> None:
+    """`pipeline.fill` for a `head_ring`."""
+    parts = parts_of(ring, n)
+    pipeline.reserve(ring, n)
+    pipeline.expect(ring, n, len(parts) * desc.block_type.nbytes + MORE_BYTES)
+    for i in gl.static_range(len(parts)):
+        pipeline.send(ring, n, desc, tile_at(origin, token, i * parts[i].shape[1]), parts[i])
+
+
+@gluon.jit
+def head_products(left: gl.tuple, right: gl.tuple) -> Any:
+    """`left @ right.T` in flight, from the parts of two tiles of heads. Each part is a wgmma group of its own."""
+    COLUMNS: gl.constexpr = right[0].shape[0]
+    acc = gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS, right[0].dtype.primitive_bitwidth))
+    for i in gl.static_range(len(right)):
+        acc = hopper.mma(left[i], right[i].permute((1, 0)), acc, use_acc=i > 0, is_async=True)
+    return acc
 
 
 @gluon.constexpr_function
@@ -133,11 +207,6 @@ def as_operand(p: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def interleaved(x: tl.tensor) -> tl.tensor:
     """`x` with each run of 16 columns in the order in which the threads of a product hold them."""
     return x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape[0], x.shape[1])
-
-
-def width_of(call: Call) -> int:
-    """The channels of every tile of heads: 64, 128 or 256."""
-    return padded(max(call.q.shape[-1], call.v.shape[-1]))
 
 
 def aligned(x: Tensor) -> Tensor:

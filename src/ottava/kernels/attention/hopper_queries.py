@@ -20,12 +20,32 @@ Who waits for whom
 
 from typing import Any, NamedTuple
 
-from ottava.kernels.attention.hopper_layouts import Heads, key_origin, mma_layout, query_origin, scratch_row
+from ottava.kernels.attention.hopper_layouts import (
+    Heads,
+    acquire_parts,
+    fill_parts,
+    head_ring,
+    key_origin,
+    mma_layout,
+    query_origin,
+    scratch_row,
+)
 from ottava.kernels.attention.hopper_sweeps import Queries, Reach, Rings, Sums, Walk, per_row, sweep
 from ottava.kernels.attention.scores import INF, LIFT, LOG2E, SequenceSpan, head_terms, keys_seen, pointers, span_of
-from ottava.kernels.sm90 import pipeline
+from ottava.kernels.sm90 import pipeline, scheduler
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, fill, tile_ring
+
+
+class Tile(NamedTuple):
+    """How a launch cuts up its work. It is a compile-time constant."""
+
+    parts: int  # of queries and keys
+    keys: int  # in a step
+    stages: int  # of the rings of keys and values
+    held: bool  # the queries are read into registers
+    ahead: bool  # see `hopper_sweeps`
+    turns: int = 2
 
 
 class Sizes(NamedTuple):
@@ -63,23 +83,25 @@ class Job(NamedTuple):
 
 
 @gluon.jit
-def _tile_number(wave: gl.tensor) -> gl.tensor:
-    """This program's tile in a wave. Waves run through the programs in alternating directions, to even out the work."""
-    pid, programs = gl.program_id(0), gl.num_programs(0)
-    return wave * programs + gl.where(wave % 2 == 0, pid, programs - 1 - pid)
+def _announce(tiles: Ring, item: gl.tensor, counter: gl.tensor) -> gl.tensor:
+    """Take the next tile from the scheduler, and pass its number on to the consumers."""
+    tile = scheduler.take(counter)
+    pipeline.publish(tiles, item, gl.full([1, 1], tile, gl.int32, gl.BlockedLayout([1, 1], [1, 32], [1, 1], [1, 0])))
+    return tile
 
 
 @gluon.jit
-def _waves(tiles: gl.tensor) -> gl.tensor:
-    """The number of waves in which this program has a tile."""
-    last = tiles // gl.num_programs(0)
-    return last + (_tile_number(last) < tiles).to(gl.int32)
+def _announced(tiles: Ring, item: gl.tensor) -> gl.tensor:
+    """The number that `_announce` passed on."""
+    number = pipeline.peek(pipeline.acquire(tiles, item), gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
+    pipeline.release(tiles, item)
+    return gl.sum(gl.sum(number, 1), 0)
 
 
 @gluon.jit
-def _job(wave: gl.tensor, table: gl.tensor, sizes: Sizes, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Job:
-    """This program's job in a wave. Heads run a section at a time, and their last queries, which see most, go first."""
-    tile, per_head = _tile_number(wave), (sizes.queries + 127) // 128
+def _job(tile: gl.tensor, table: gl.tensor, sizes: Sizes, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Job:
+    """The job of a tile. Heads run a section at a time, and their last queries, which see most, go first."""
+    per_head = (sizes.queries + 127) // 128
     part, rest = tile // (sizes.section * per_head), tile % (sizes.section * per_head)
     head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * 128
     span = span_of(table, head // sizes.heads, sizes.queries, sizes.keys, SPEC)
@@ -100,31 +122,36 @@ def _fill_values(ring: Ring, n: gl.tensor, desc: Descriptor, origin: gl.tuple, k
 
 
 @gluon.jit
-def _produce(inputs: Inputs, rings: Rings, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr) -> None:
-    KEYS: gl.constexpr = rings.k.buffers.shape[1]
-    WIDTH: gl.constexpr = rings.k.buffers.shape[2]
-    n, done = 0, 0  # items so far: of keys and values, and of queries
-    for wave in range(_waves(sizes.tiles)):
-        job = _job(wave, table, sizes, KEYS, SPEC)
+def _produce(
+    inputs: Inputs, rings: Rings, counter: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr
+) -> None:
+    KEYS: gl.constexpr = rings.k.buffers[0].shape[1]
+    n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
+    tile = _announce(rings.tiles, 0, counter)
+    while tile < sizes.tiles:
+        job = _job(tile, table, sizes, KEYS, SPEC)
         if job.steps > 0:
             key, key_head = job.key, job.head // SPEC.group
             k_origin = key_origin(inputs.k, job.sequence, key_head, job.span)
             if SPEC.fp8:
-                v_origin = key_head * WIDTH, scratch_row(job.sequence, job.span.key_start, sizes.step)
+                channel = key_head * rings.v.buffers.shape[1]
+                v_origin = channel, scratch_row(job.sequence, job.span.key_start, sizes.step)
             else:
                 v_origin = key_origin(inputs.v, job.sequence, key_head, job.span)
-            fill(rings.k, n, inputs.k.desc, k_origin, key)
+            fill_parts(rings.k, n, inputs.k.desc, k_origin, key)
             for side in gl.static_range(2):
                 q_origin = query_origin(inputs.q, job.sequence, job.head, job.span)
-                fill(rings.q[side], done, inputs.q.desc, q_origin, job.query + 64 * side)
+                fill_parts(rings.q[side], done, inputs.q.desc, q_origin, job.query + 64 * side)
             for _ in range(job.steps - 1):
-                fill(rings.k, n + 1, inputs.k.desc, k_origin, key - KEYS)
+                fill_parts(rings.k, n + 1, inputs.k.desc, k_origin, key - KEYS)
                 _fill_values(rings.v, n, inputs.v.desc, v_origin, key)
                 key -= KEYS
                 n += 1
             _fill_values(rings.v, n, inputs.v.desc, v_origin, key)
             n += 1
             done += 1
+        tile = _announce(rings.tiles, taken, counter)
+        taken += 1
 
 
 @gluon.jit
@@ -142,9 +169,13 @@ def _finish(
         gl.store(pointers(outputs.peaks, job.sequence, span.query_start + rows, job.head), peak, rows < span.queries)
     origin = query_origin(outputs.out, job.sequence, job.head, span)
     factor = gl.where(total == 0, 0.0, unit * (1 / (1 - SPEC.plan.dropout)) / total)
-    for i in gl.static_range(len(sums.parts)):
-        part = sums.parts[i] * per_row(factor, sums.parts[i])
-        pipeline.write_tile(outputs.out.desc, origin, query, 128 * i, staging, part)
+    COLUMNS: gl.constexpr = staging.shape[1]
+    parts = sums.parts
+    if parts[0].shape[1] > COLUMNS:
+        parts = parts[0].reshape([64, 2, COLUMNS]).permute(0, 2, 1).split()
+    for i in gl.static_range(len(parts)):
+        part = parts[i] * per_row(factor, parts[i])
+        pipeline.write_tile(outputs.out.desc, origin, query, COLUMNS * i, staging, part)
 
 
 @gluon.jit
@@ -157,17 +188,16 @@ def _consume(
     by_head: gl.tuple,
     sizes: Sizes,
     SPEC: gl.constexpr,
+    TILE: gl.constexpr,
     SIDE: gl.constexpr,
 ) -> None:
-    KEYS: gl.constexpr = rings.k.buffers.shape[1]
-    WIDTH: gl.constexpr = rings.k.buffers.shape[2]
-    BITS: gl.constexpr = rings.k.buffers.dtype.primitive_bitwidth
-    SCORES: gl.constexpr = mma_layout(KEYS, BITS)
+    SCORES: gl.constexpr = mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)
     if SIDE == 1:
         pipeline.pass_turn(SIDE)
-    n, done = 0, 0  # items so far: of keys and values, and of queries
-    for wave in range(_waves(sizes.tiles)):
-        job = _job(wave, table, sizes, KEYS, SPEC)
+    n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
+    tile = _announced(rings.tiles, 0)
+    while tile < sizes.tiles:
+        job = _job(tile, table, sizes, TILE.keys, SPEC)
         if job.steps > 0:
             span, query = job.span, job.query + 64 * SIDE
             scale = SPEC.plan.scale * LOG2E if SPEC.proportional else 1.0
@@ -180,15 +210,18 @@ def _consume(
                 row_scales = pointers(q_scales, job.sequence, span.query_start + rows, job.head)
                 scale *= gl.load(row_scales, rows < span.queries, other=1.0)
                 unit = gl.load(pointers(v_scales, job.sequence, span.key_start, job.head // SPEC.group))
-            if WIDTH <= 128 and not SPEC.fp8:  # ptxas would overwrite FP8 queries in registers with the probabilities
-                q = pipeline.take(rings.q[SIDE], done, gl.DotOperandLayout(0, SCORES, 32 // BITS))
-            else:
-                q = pipeline.acquire(rings.q[SIDE], done)  # the sweep releases them
+            q = acquire_parts(rings.q[SIDE], done)  # the sweep releases them, unless they are held
+            if TILE.held:
+                OPERAND: gl.constexpr = gl.DotOperandLayout(0, SCORES, 2)
+                q = pipeline.read_all(q, (OPERAND, OPERAND, OPERAND))
+                pipeline.release(rings.q[SIDE], done)
             queries = Queries(q, scale, query, span.diagonal, own, reach, done)
-            sums = sweep(queries, rings, Walk(n, job.key, job.steps), SPEC, SIDE)
+            sums = sweep(queries, rings, Walk(n, job.key, job.steps), SPEC, TILE, SIDE)
             _finish(outputs, staging, job, query, sums, unit, SPEC)
             n += job.steps
             done += 1
+        tile = _announced(rings.tiles, taken)
+        taken += 1
     pipeline.drain()
 
 
@@ -200,6 +233,7 @@ def forward_kernel(
     OUT: Descriptor,
     strides: gl.tuple,
     statistics: gl.tuple,
+    counter: gl.tensor,
     table: gl.tensor,
     scales: gl.tuple,
     by_head: gl.tuple,
@@ -210,19 +244,26 @@ def forward_kernel(
     section: gl.tensor,
     step: gl.tensor,
     SPEC: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> None:
     """`statistics` has the log-sum-exps, and then the peaks if they are wanted."""
     q_strides, k_strides, out_strides, v_strides = strides
     inputs = Inputs(Heads(Q, *q_strides), Heads(K, *k_strides), Heads(V, *v_strides))
     outputs = Outputs(Heads(OUT, *out_strides), statistics[0], statistics[1] if len(statistics) > 1 else 0)
     sizes = Sizes(tiles, queries, keys, heads, section, step)
-    rings = Rings((tile_ring(Q, 1, 1), tile_ring(Q, 1, 1)), tile_ring(K, 2, 2), tile_ring(V, 2, 2))
+    numbers = gl.allocate_shared_memory(gl.int32, [2, 1, 1], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    rings = Rings(
+        (head_ring(Q, TILE.parts, 1, 1), head_ring(Q, TILE.parts, 1, 1)),
+        head_ring(K, TILE.parts, TILE.stages, 2),
+        tile_ring(V, TILE.stages, 2),
+        pipeline.make_ring(numbers, 2, WRITERS=1, READERS=2),
+    )
     staging = pipeline.tile_buffers(OUT, 2)
     gl.warp_specialize(
         [
-            (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, gl.constexpr(0))),
-            (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, gl.constexpr(1))),
-            (_produce, (inputs, rings, table, sizes, SPEC)),
+            (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
+            (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
+            (_produce, (inputs, rings, counter, table, sizes, SPEC)),
         ],
         [4, 1],
         [240, 24],

@@ -6,19 +6,29 @@ When a row's `peak` rises, what it has summed so far must be multiplied by `deca
 Softcap, ALiBi and dropout are compile-time options of `_probabilities`, which all three call.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ottava.kernels.attention.hopper_layouts import as_operand, banded, dropped, mma_layout, positions
+from ottava.kernels.attention.hopper_layouts import (
+    acquire_parts,
+    as_operand,
+    banded,
+    dropped,
+    head_products,
+    mma_layout,
+    parts_of,
+    positions,
+)
 from ottava.kernels.attention.scores import FLOOR, LIFT, HeadTerms, capped, with_alibi
 from ottava.kernels.sm90 import hopper
 from ottava.kernels.sm90.hopper import Shared, gl, gluon
-from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, buffer_of, pass_turn, release, wait
+from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, pass_turn, release, wait
 
 
 class Rings(NamedTuple):
     q: tuple[Ring, Ring]  # one for each consumer
     k: Ring
     v: Ring
+    tiles: Ring  # the numbers of the tiles that this program takes
 
 
 class Reach(NamedTuple):
@@ -32,7 +42,7 @@ class Reach(NamedTuple):
 class Queries(NamedTuple):
     """The 64 queries of a warpgroup."""
 
-    q: gl.tensor | Shared  # `[64, width]`, in registers or still in their ring
+    q: gl.tuple  # their parts, in registers or still in their ring
     # A scalar, or `[64]` in FP8. It takes products to scores in base 2 if those are `proportional`, and otherwise only
     # undoes the scales of FP8.
     scale: gl.tensor
@@ -64,7 +74,7 @@ class Progress(NamedTuple):
 class Sums(NamedTuple):
     """The result of a sweep."""
 
-    parts: gl.tuple  # the unnormalized output, as one or two FP32 tiles of 64 rows and at most 128 channels
+    parts: gl.tuple  # the unnormalized output, as one or two FP32 tiles of 64 rows
     peak: gl.tensor  # `[64]`, the largest score of each query
     total: gl.tensor  # `[64, 4]`, which sum along each row to the softmax's denominator
 
@@ -95,51 +105,61 @@ def _thread_sums(p: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _softmax_step(
-    s: gl.tensor, peak: gl.tensor, total: gl.tensor, scale: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr = None
-) -> tuple:
-    """One tile's `p`, the new `peak` and `total`, and `decay`. Given a `SIDE`, the exponentials wait for its turn."""
-    risen = gl.maximum(peak, gl.max(s, 1) * scale)
-    if SIDE is not None:
-        await_turn(SIDE)
+def _scores(s: gl.tensor, queries: Queries, key: gl.tensor, SPEC: gl.constexpr) -> tuple:
+    """From the products with the keys from `key` on: their masked scores, but for a factor, and that factor."""
+    scale = queries.scale
+    if not SPEC.proportional:
+        i, j = positions(s, queries.first, key)
+        z = capped(s * scale[:, None] if SPEC.fp8 else s, SPEC, hopper.reciprocal)
+        s = with_alibi(z, queries.own, i + queries.diagonal, j, SPEC)
+        scale = gl.full_like(scale, 1.0) if SPEC.fp8 else 1.0
+    return _masked(s, queries.reach, key, SPEC), scale
+
+
+@gluon.jit
+def _exponents(s: gl.tensor, scale: gl.tensor, peak: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
+    """The logarithms of `p`, from the results of `_scores`."""
     if SPEC.fp8:
-        p = gl.exp2(s * scale[:, None] - (risen - LIFT)[:, None])
+        return s * scale[:, None] - (peak - LIFT)[:, None]
     else:
-        p = gl.exp2(s * scale - risen[:, None])
-    decay = gl.exp2(peak - risen)
-    if SIDE is not None:
-        pass_turn(SIDE)
+        return s * scale - peak[:, None]
+
+
+@gluon.jit
+def _exponentials(
+    z: gl.tensor, queries: Queries, key: gl.tensor, total: gl.tensor, decay: gl.tensor, SPEC: gl.constexpr
+) -> tuple:
+    """`p` from its logarithms, and the new `total`. Dropout takes from `p`, but not from `total`."""
+    p = gl.exp2(z)
     partial = _thread_sums(p)
-    return p, risen, partial + total * per_row(decay, partial), decay
+    i, j = positions(z, queries.first, key)
+    return dropped(p, queries.own.seeds, i, j, SPEC), partial + total * per_row(decay, partial)
 
 
 @gluon.jit
 def _probabilities(
-    s: gl.tensor,
-    queries: Queries,
-    key: gl.tensor,
-    peak: gl.tensor,
-    total: gl.tensor,
-    SPEC: gl.constexpr,
-    SIDE: gl.constexpr = None,
+    s: gl.tensor, queries: Queries, key: gl.tensor, peak: gl.tensor, total: gl.tensor, SPEC: gl.constexpr
 ) -> tuple:
-    """`_softmax_step` for the products with the keys from `key` on. Dropout takes from `p`, but not from `total`."""
-    scale = queries.scale
-    i, j = positions(s, queries.first, key)
-    if not SPEC.proportional:
-        z = capped(s * scale[:, None] if SPEC.fp8 else s, SPEC, hopper.reciprocal)
-        s = with_alibi(z, queries.own, i + queries.diagonal, j, SPEC)
-        scale = gl.full_like(scale, 1.0) if SPEC.fp8 else 1.0
-    p, peak, total, decay = _softmax_step(_masked(s, queries.reach, key, SPEC), peak, total, scale, SPEC, SIDE)
-    return dropped(p, queries.own.seeds, i, j, SPEC), peak, total, decay
+    """From the products with the keys from `key` on: `p`, the new `peak` and `total`, and `decay`."""
+    s, scale = _scores(s, queries, key, SPEC)
+    risen = gl.maximum(peak, gl.max(s, 1) * scale)
+    decay = gl.exp2(peak - risen)
+    p, total = _exponentials(_exponents(s, scale, risen, SPEC), queries, key, total, decay, SPEC)
+    return p, risen, total, decay
 
 
 @gluon.jit
-def _products(q: "gl.tensor | Shared", keys: Ring, n: gl.tensor, ASYNC: gl.constexpr) -> gl.tensor:
-    """`q @ k.T` for item `n` of the keys, which has arrived: `[64, keys]`, or with `ASYNC` a wgmma in flight."""
-    KEYS: gl.constexpr = keys.buffers.shape[1]
-    blank = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS, q.dtype.primitive_bitwidth))
-    return hopper.mma(q, buffer_of(keys, n).permute((1, 0)), blank, use_acc=False, is_async=ASYNC)
+def _awaited_products(queries: Queries, keys: Ring, n: gl.tensor) -> gl.tensor:
+    """`q @ k.T` for item `n` of the keys, which this waits for and releases."""
+    s = hopper.mma_wait(0, [head_products(queries.q, acquire_parts(keys, n))])
+    release(keys, n)
+    return s
+
+
+@gluon.jit
+def _release_queries(queries: Queries, rings: Rings, SIDE: gl.constexpr) -> None:
+    if not isinstance(queries.q[0], gl.tensor):
+        release(rings.q[SIDE], queries.item)
 
 
 @gluon.jit
@@ -155,7 +175,7 @@ def _step(
     """Score item `n + 1` of the keys, which starts at `key`, and behind its softmax add item `n` of the values."""
     wait(rings.k, n + 1)
     await_turn(SIDE)
-    s = _products(queries.q, rings.k, n + 1, True)
+    s = head_products(queries.q, parts_of(rings.k, n + 1))
     o = progress.o * per_row(progress.decay, progress.o)
     o = hopper.mma(progress.p, acquire(rings.v, n), o, is_async=True)
     pass_turn(SIDE)
@@ -165,7 +185,7 @@ def _step(
     wait(rings.v, n)  # passes at once, but is a branch: ptxas would hoist the wait for the wgmma above the softmax
     o, _operand, p = hopper.mma_wait(0, [o, progress.p, p])
     release(rings.v, n)
-    return Progress(as_operand(p, o, queries.q.dtype), o, peak, total, decay)
+    return Progress(as_operand(p, o, progress.p.dtype), o, peak, total, decay)
 
 
 @gluon.jit
@@ -173,23 +193,19 @@ def _sweep_16_bits(
     queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """The tensor cores keep the sums, one tile behind the softmax. The warpgroups take turns to multiply."""
-    q, n, key = queries.q, walk.item, walk.key
-    WIDTH: gl.constexpr = q.shape[1]
-    wait(rings.k, n)
-    s, o = _products(q, rings.k, n, False), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
-    release(rings.k, n)
+    n, key = walk.item, walk.key
+    WIDTH: gl.constexpr = rings.v.buffers.shape[2]
+    s, o = _awaited_products(queries, rings.k, n), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
     p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC)
-    progress = Progress(as_operand(p, o, q.dtype), o, peak, total, decay)
+    progress = Progress(as_operand(p, o, rings.v.buffers.dtype), o, peak, total, decay)
     for _ in range(walk.steps - 1):
-        key -= rings.k.buffers.shape[1]
+        key -= s.shape[1]
         progress = _step(queries, rings, n, key, progress, SPEC, SIDE)
         n += 1
-    if WIDTH > 128:  # narrower queries were taken into registers
-        release(rings.q[SIDE], queries.item)
+    _release_queries(queries, rings, SIDE)
     o = hopper.mma(progress.p, acquire(rings.v, n), progress.o * per_row(progress.decay, progress.o))
     release(rings.v, n)
-    parts = (o,) if WIDTH <= 128 else o.reshape([64, 2, 128]).permute(0, 2, 1).split()
-    return Sums(parts, progress.peak, progress.total)
+    return Sums((o,), progress.peak, progress.total)
 
 
 @gluon.jit
@@ -207,66 +223,98 @@ def _sweep_wide_fp8(
 
     So each tile's product starts afresh, in the registers of its scores. The warpgroups take turns at the softmax.
     """
-    q, n, key = queries.q, walk.item, walk.key
-    PART: gl.constexpr = min(q.shape[1], 128)
+    n, key = walk.item, walk.key
+    WIDE: gl.constexpr = rings.v.buffers.shape[1] > 128
+    PART: gl.constexpr = min(rings.v.buffers.shape[1], 128)
     left = gl.zeros([64, PART], gl.float32, mma_layout(PART, 8))
     right, total = left, _thread_sums(gl.zeros([64, 128], gl.float32, mma_layout(128, 8)))
     for _ in range(walk.steps):
-        wait(rings.k, n)
-        s = _products(q, rings.k, n, False)
-        release(rings.k, n)
+        s = _awaited_products(queries, rings.k, n)
         await_turn(SIDE)
         p, peak, total, decay = _probabilities(s, queries, key, peak, total, SPEC)
-        codes, values = as_operand(p, left, q.dtype), acquire(rings.v, n)
+        codes, values = as_operand(p, left, rings.v.buffers.dtype), acquire(rings.v, n)
         pass_turn(SIDE)
         left = _promoted(left, decay, codes, values.slice(0, PART))
-        if q.shape[1] > 128:
+        if WIDE:
             right = _promoted(right, decay, codes, values.slice(128, 128))
         release(rings.v, n)
         key -= 128
         n += 1
-    release(rings.q[SIDE], queries.item)
-    return Sums((left, right) if q.shape[1] > 128 else (left,), peak, total)
+    _release_queries(queries, rings, SIDE)
+    return Sums((left, right) if WIDE else (left,), peak, total)
 
 
 @gluon.jit
-def _sweep_narrow_fp8(
-    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+def _start_values(p: gl.tensor, values: Shared, o: gl.tensor) -> Any:
+    """`p @ values` in flight: added to `o`, or in FP8 afresh."""
+    if values.dtype.is_fp8():
+        return hopper.mma(p, values.permute((1, 0)), gl.zeros_like(o), use_acc=False, is_async=True)
+    else:
+        return hopper.mma(p, values, o, is_async=True)
+
+
+@gluon.jit
+def _sweep_ahead(
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, TURNS: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
-    """With 64 channels the exponentials set the pace, and a fresh product has room to wait behind the next softmax."""
-    q, n, key = queries.q, walk.item, walk.key
-    wait(rings.k, n)
-    s, o = _products(q, rings.k, n, False), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
-    release(rings.k, n)
-    p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC, SIDE)
+    """Where the exponentials set the pace, both products hide behind this warpgroup's own softmax.
+
+    The next tile's scores run behind this one's exponentials, and this one's values behind the next one's peak.
+    """
+    n, key = walk.item, walk.key
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
+    WIDTH: gl.constexpr = rings.v.buffers.shape[1 if SPEC.fp8 else 2]
+    o = gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH, DTYPE.primitive_bitwidth))
+    first, first_scale = _scores(_awaited_products(queries, rings.k, n), queries, key, SPEC)
+    peak = gl.maximum(peak, gl.max(first, 1) * first_scale)
+    z, decay = _exponents(first, first_scale, peak, SPEC), gl.zeros_like(peak)
+    total = _thread_sums(gl.zeros_like(z))
     for _ in range(walk.steps - 1):
-        key -= 128
-        wait(rings.k, n + 1)
-        codes, values, last_decay = as_operand(p, o, q.dtype), acquire(rings.v, n).permute((1, 0)), decay
-        in_flight = _products(q, rings.k, n + 1, True)
-        product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
-        next_s = hopper.mma_wait(1, [in_flight])
+        if TURNS == 2:
+            await_turn(SIDE)
+        in_flight = head_products(queries.q, acquire_parts(rings.k, n + 1))
+        values = acquire(rings.v, n)
+        if TURNS == 1:
+            await_turn(SIDE)
+        p, total = _exponentials(z, queries, key, total, decay, SPEC)
+        operand = as_operand(p, o, DTYPE)
+        product = _start_values(operand, values, o)
+        if TURNS:
+            pass_turn(SIDE)
+        key -= z.shape[1]
+        products = hopper.mma_wait(1, [in_flight])
         release(rings.k, n + 1)
-        p, peak, total, decay = _probabilities(next_s, queries, key, peak, total, SPEC, SIDE)
-        wait(rings.v, n)  # keeps the next wait below the softmax, as in `_step`
-        product, p = hopper.mma_wait(0, [product, p])
+        s, scale = _scores(products, queries, key, SPEC)
+        risen = gl.maximum(peak, gl.max(s, 1) * scale)
+        wait(rings.v, n)  # keeps the next wait below the peak, as in `_step`
+        added, risen = hopper.mma_wait(0, [product, risen] if SPEC.fp8 else [product, risen, operand])[:2]
         release(rings.v, n)
-        o = hopper.pinned_fma(o, per_row(last_decay, o), product)
+        if SPEC.fp8:
+            o = hopper.pinned_fma(o, per_row(decay, o), added)
+        decay, peak = gl.exp2(peak - risen), risen
+        if not SPEC.fp8:
+            o = added * per_row(decay, o)
+        z = hopper.opaque(_exponents(s, scale, peak, SPEC))  # also frees the registers of the next product
         n += 1
-    release(rings.q[SIDE], queries.item)
-    o = _promoted(o, decay, as_operand(p, o, q.dtype), acquire(rings.v, n))
+    _release_queries(queries, rings, SIDE)
+    p, total = _exponentials(z, queries, key, total, decay, SPEC)
+    if SPEC.fp8:
+        o = _promoted(o, decay, as_operand(p, o, DTYPE), acquire(rings.v, n))
+    else:
+        o = hopper.mma(as_operand(p, o, DTYPE), acquire(rings.v, n), o)
     release(rings.v, n)
     return Sums((o,), peak, total)
 
 
 @gluon.jit
-def sweep(queries: Queries, rings: Rings, walk: Walk, SPEC: gl.constexpr, SIDE: gl.constexpr) -> Sums:
+def sweep(
+    queries: Queries, rings: Rings, walk: Walk, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr
+) -> Sums:
     """The sums of 64 queries over a walk. It releases the keys and values, and queries still in their ring."""
-    SCORES: gl.constexpr = mma_layout(rings.k.buffers.shape[1], queries.q.dtype.primitive_bitwidth)
-    peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
-    if not SPEC.fp8:
-        return _sweep_16_bits(queries, rings, walk, peak, SPEC, SIDE)
-    elif queries.q.shape[1] == 64:
-        return _sweep_narrow_fp8(queries, rings, walk, peak, SPEC, SIDE)
-    else:
+    peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)))
+    if TILE.ahead:
+        return _sweep_ahead(queries, rings, walk, peak, SPEC, TILE.turns, SIDE)
+    elif SPEC.fp8:
         return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, SIDE)
+    else:
+        return _sweep_16_bits(queries, rings, walk, peak, SPEC, SIDE)

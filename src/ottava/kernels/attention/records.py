@@ -71,6 +71,11 @@ class Call(NamedTuple):
     scales: Scales | None = None
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the heads, or if they are FP8 codes, of what they stand for."""
+        return self.q.dtype if self.scales is None else self.scales.dtype
+
+    @property
     def table(self) -> Tensor | None:
         return None if self.sequences is None else self.sequences.table
 
@@ -142,7 +147,7 @@ def empty_result(call: Call, blank: bool = False) -> Result:
     """With `blank`, the result of queries that see nothing."""
     q, layout = call.q, call.plan.layout
     shape = (1 if layout == "thd" else q.shape[layout.index("b")]), q.shape[-2], q.shape[int(layout == "bshd")]
-    out = q.new_empty(*q.shape[:-1], call.v.shape[-1], dtype=q.dtype if call.scales is None else call.scales.dtype)
+    out = q.new_empty(*q.shape[:-1], call.v.shape[-1], dtype=call.dtype)
     lse = q.new_empty(shape, dtype=torch.float32)
     if blank:
         out.zero_()
@@ -154,4 +159,5 @@ def empty_grads(call: Call, for_bias: bool, blank: bool = False) -> Grads:
     new: Any = Tensor.new_zeros if blank else Tensor.new_empty
     bias = call.terms.bias
     summed = bias.new_zeros(bias.shape, dtype=torch.float32) if bias is not None and for_bias else None
-    return Grads(new(call.q, call.q.shape), new(call.k, call.k.shape), new(call.v, call.v.shape), summed)
+    dq, dk, dv = [new(x, x.shape, dtype=call.dtype) for x in (call.q, call.k, call.v)]
+    return Grads(dq, dk, dv, summed)

@@ -308,6 +308,24 @@ def add(desc: Descriptor, coordinates: gl.tuple, staging: Shared) -> None:
 
 
 @gluon.jit
+def await_count(counter: gl.tensor, count: gl.tensor) -> None:
+    """Wait until another program has set a global counter to `count`. TMA then sees what that program had stored."""
+    POLL: gl.constexpr = (
+        "{ .reg .pred p; poll: ld.acquire.gpu.global.b32 $0, [$1]; setp.ne.s32 p, $0, $2; @p bra poll;"
+        " fence.proxy.async.global; }"
+    )
+    gl.inline_asm_elementwise(POLL, "=&r,l,r", [counter, count], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def set_count(counter: gl.tensor, count: gl.tensor, IN_FLIGHT: gl.constexpr = 0, SEM: gl.constexpr = "release") -> None:
+    """From a lone warp: set a global counter to `count`, once its stores and additions have reached global memory."""
+    gl.inline_asm_elementwise(
+        f"{{ .reg .pred p; cp.async.bulk.wait_group {IN_FLIGHT}; bar.warp.sync -1; elect.sync _|p, -1; @p st.{SEM}.gpu.global.b32 [$1], $2; }}",
+        "=r,l,r", [counter, count], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def write_tile(
     desc: Descriptor, origin: gl.tuple, row: gl.tensor, column: gl.tensor, staging: Shared, value: gl.tensor
 ) -> None:

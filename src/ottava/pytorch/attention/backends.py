@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.attention import AttentionPlan, Problem
+from ottava.common.attention import AttentionPlan, Fp8, Problem
 from ottava.common.dispatch import Backend
+from ottava.common.formats import E5M2
 from ottava.common.hardware import Hardware
 from ottava.kernels.attention.records import DECODE, Call, Grads, Result, Terms, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
@@ -21,8 +22,6 @@ from ottava.pytorch.runtime.op import Op, short
 from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
 _FEATURES = ("bias", "mask", "ALiBi", "dropout", "FP8", "softcap", "max logit", "bands by sequence")
-# The Hopper kernels have these, but have not run with them. Once a GPU passes their tests, remove this and its use.
-_NOT_RUN = ("ALiBi", "dropout", "softcap")
 
 
 def _aligned(x: Tensor) -> bool:
@@ -53,8 +52,10 @@ def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Pro
         sequences is not None and sequences.own_bands,
     )
     features = tuple([name for name, used in zip(_FEATURES, present) if used]) + ("summed bias",) * summed_bias
-    dtype, dims = _name(q.dtype if scales is None else scales.dtype), (q.shape[-1], v.shape[-1])
+    dtype, dims = _name(call.dtype), (q.shape[-1], v.shape[-1])
     grouped, aligned = q.shape[-2] != k.shape[-2], _aligned(q) and _aligned(k) and _aligned(v)
+    if backward and scales is not None:  # any backend may decode the heads
+        aligned = dims[0] % 8 == dims[1] % 8 == 0
     problem = Problem(
         dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches
     )
@@ -84,23 +85,16 @@ def _hopper_declines(problem: Problem, hardware: Hardware) -> str | None:
         return reason
     if problem.dtype == "float32" or max(problem.dims) > 256 or not problem.aligned:
         return "needs 16-bit heads of at most 256, contiguous and aligned to 16 bytes"
-    if problem.storage == "paged":
-        return "cannot read a cache"
-    if problem.backward and problem.switches.deterministic and max(problem.dims) <= 128:
-        return "sums the queries' gradient in no fixed order"
-    return None
+    return "cannot read a cache" if problem.storage == "paged" else None
 
 
 def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
     """Why the Hopper kernels, which could run this, leave it to a later backend; or None."""
-    if not_run := [feature for feature in problem.features if feature in _NOT_RUN]:
-        return f"has not run on a GPU with {' or '.join(not_run)}, so it must be forced"
     if problem.size == "decode":
         return "does not split the keys"
-    if cudnn.op_declines(problem, hardware) is not None:
+    if cudnn.op_declines(_decoded_problem(problem) if problem.backward else problem, hardware) is not None:
         return None
-    dim, value_dim = problem.dims
-    exact = dim == value_dim and dim in (64, 128, 256)
+    exact = problem.dims in ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256))
     return None if exact else "would fill these heads up with zeros, and cuDNN need not"
 
 
@@ -124,6 +118,34 @@ def _kernel(module: str, function: str) -> Callable[..., Any]:
     return lambda *args: getattr(getattr(kernels.attention, module), function)(*args)
 
 
+def _decoded_problem(problem: Problem) -> Problem:
+    return problem._replace(features=tuple([feature for feature in problem.features if feature != "FP8"]))
+
+
+def _in_16_bits(backward: Run, call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
+    """Run `backward`. If the heads are FP8 codes, it gets them decoded, and the gradient at the values of its format."""
+    if call.scales is not None:
+        assert call.plan.fp8 is not None
+        call, grad = fp8.decoded(call), fp8.rounded(call, grad, call.plan.fp8.gradient)
+    return backward(call, result, grad, for_bias)
+
+
+def _decoding(backend: Backend) -> Backend:
+    """A backend of the backward pass that multiplies no FP8, made to take FP8 calls too."""
+
+    def declines(problem: Problem, hardware: Hardware) -> str | None:
+        return backend.declines(_decoded_problem(problem), hardware)
+
+    return backend._replace(run=functools.partial(_in_16_bits, backend.run), declines=declines)
+
+
+def _hopper_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
+    backward = kernels.attention.hopper_backward.backward
+    if call.scales is not None and not (_aligned(call.q) and _aligned(call.v)):  # TMA cannot read these codes
+        return _in_16_bits(backward, call, result, grad, for_bias)
+    return backward(call, result, grad, for_bias)
+
+
 def _sample(problem: Problem, noise: Noise) -> Call:
     """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask or cache."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
@@ -133,10 +155,11 @@ def _sample(problem: Problem, noise: Noise) -> Call:
     slopes = torch.tensor([[0.1, 0.01]], dtype=torch.float32, device=q.device) if "ALiBi" in problem.features else None
     seed = torch.tensor([12345, 67890], dtype=torch.int32, device=q.device) if "dropout" in problem.features else None
     plan = AttentionPlan(layout, problem.band, dim**-0.5, softcap, 0.0 if seed is None else 0.2, max_logit=max_logit)
+    plan = plan._replace(switches=problem.switches)
     lengths = Lengths(torch.tensor([0, 190, 600], device=q.device), None, 410)
     sequences = None if dense else packed(q, k, lengths, lengths, problem.band, None)
     call = Call(q, k, v, plan, sequences, Terms(slopes=slopes, seed=seed))
-    return fp8.encoded(call) if "FP8" in problem.features else call
+    return fp8.encoded(call._replace(plan=plan._replace(fp8=Fp8(E5M2)))) if "FP8" in problem.features else call
 
 
 def _attempt(run: Run, problem: Problem, noise: Noise) -> list[tuple[Tensor, Tensor]]:
@@ -144,7 +167,7 @@ def _attempt(run: Run, problem: Problem, noise: Noise) -> list[tuple[Tensor, Ten
     result = reference.forward(call)
     if problem.backward:
         args = call, result, noise(*result.out.shape, dtype=result.out.dtype), False
-        pairs = zip(run(*args), reference.backward(*args))
+        pairs = zip(run(*args), _in_16_bits(reference.backward, *args))
     else:
         pairs = zip(run(call), result)
     return [(got, want) for got, want in pairs if want is not None]
@@ -152,14 +175,19 @@ def _attempt(run: Run, problem: Problem, noise: Noise) -> list[tuple[Tensor, Ten
 
 def _backends(direction: str) -> list[Backend]:
     """The backends of "forward" or "backward", in order of preference."""
-    hopper = Backend("hopper", _kernel(f"hopper_{direction}", direction), _hopper_declines, yields=_hopper_yields)
-    torch_op = Backend("cudnn", getattr(cudnn, f"op_{direction}"), cudnn.op_declines)
-    frontend = Backend("cudnn-frontend", getattr(cudnn, f"frontend_{direction}"), cudnn.frontend_declines)
-    return [
-        *on_trial("attention", _attempt, hopper),
-        *on_trial("attention", _attempt, torch_op, frontend, triton=False),
-        *on_trial("attention", _attempt, Backend("triton", _kernel(direction, direction), _triton_declines)),
+    run = _hopper_backward if direction == "backward" else _kernel("hopper_forward", "forward")
+    others = [
+        Backend("cudnn", getattr(cudnn, f"op_{direction}"), cudnn.op_declines),
+        Backend("cudnn-frontend", getattr(cudnn, f"frontend_{direction}"), cudnn.frontend_declines),
+        Backend("triton", _kernel(direction, direction), _triton_declines),
         Backend("reference", getattr(reference, direction), reference.declines),
+    ]
+    torch_op, frontend, portable, plain = map(_decoding, others) if direction == "backward" else others
+    return [
+        *on_trial("attention", _attempt, Backend("hopper", run, _hopper_declines, yields=_hopper_yields)),
+        *on_trial("attention", _attempt, torch_op, frontend, triton=False),
+        *on_trial("attention", _attempt, portable),
+        plain,
     ]
 
 

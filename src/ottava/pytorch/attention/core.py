@@ -90,8 +90,6 @@ def _backward(static: tuple[Any, bool, bool], *tensors: Any) -> tuple[Tensor | N
     if out is None:
         out, lse, _ = _attend(fp8.encoded(call) if call.plan.fp8 and call.scales is None else call, sinks)
     result, grad = Result(out.view(shape), lse), grad.reshape(shape)
-    if call.scales is not None:
-        call, grad = fp8.decoded(call), fp8.rounded(call, grad, call.plan.fp8.gradient)  # type: ignore[union-attr]
     grads = attend_grad(call, result, grad, for_bias)
     return *grads, sink_grad(call, result, grad, sinks) if for_sinks else None, None
 

@@ -109,8 +109,8 @@ def _step_grad(shard: Shard, step: Step, keys_and_values: Tensor, parts: Iterato
 
 def _subcall_grads(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     # FP8 casts are exact to repeat, so backward sees the operands that forward multiplied.
-    if call.plan.fp8 is not None and (element := call.plan.fp8.gradient) is not None:
-        call, grad = fp8.decoded(fp8.encoded(call)), fp8.rounded(call, grad, element)
+    if call.plan.fp8 is not None and call.plan.fp8.gradient is not None:
+        call = fp8.encoded(call)
     return attend_grad(call, Result(result.out.contiguous(), result.lse.contiguous()), grad, for_bias)
 
 
