@@ -1,22 +1,31 @@
 """Times attention beside `scaled_dot_product_attention` over ordinary settings, forward and backward together.
 
-python benchmarks/attention_sweep.py [--dims 64,128] [--lengths 512] [--settings causal] [--backends hopper,cudnn]
+python benchmarks/attention_sweep.py [--jobs 16] [--dims 64,128] [--lengths 512] [--settings causal] [--backends cudnn]
 
-On a GPU each case is replayed from a CUDA graph, which leaves out the host's time. The exit status is 1 unless the
-default backend is within 5% of PyTorch in every case.
+On a GPU a figure is the sum of the kernels' times, which leaves out the host's. Most of a run goes to compiling, here
+and in cuDNN, so `--jobs` processes first warm up their shares of the cases together, and then time them one at a time.
+The exit status is 1 unless the default backend is within 5% of PyTorch in every case.
 """
 
 import argparse
+import contextlib
+import itertools
+import multiprocessing
 import sys
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
+import torch
+from torch.profiler import ProfilerActivity, profile
+
 import ottava
-from ottava.cli import bench
 from ottava.cli.bench import stock
 from ottava.cli.bench.engine import Engine
 from ottava.cli.bench.shapes import Attention
 from ottava.kernels.runtime.device import default_device
 
+BURST, MOST_CALLS = 0.015, 10  # the seconds and the calls that one figure may take, after its first call
 MARGIN = 1.05
 
 
@@ -39,14 +48,36 @@ SETTINGS = {
 
 
 def shape_of(setting, dim, length, tokens, channels):
-    heads = max(1, channels // dim)
+    """A sequence of more than `tokens` tokens gets fewer heads."""
+    heads = max(1, channels * tokens // max(tokens, length) // dim)
     return SETTINGS[setting](Attention(max(1, tokens // length), length, heads, heads, dim))
+
+
+def milliseconds(step):
+    """The time of one call: of its kernels on a GPU, and otherwise by the clock."""
+    start = time.perf_counter()
+    step()
+    if default_device().type != "cuda":
+        return (time.perf_counter() - start) * 1e3
+    torch.cuda.synchronize()
+    calls = max(1, min(MOST_CALLS, int(BURST / (time.perf_counter() - start))))
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(kernel.time_range.elapsed_us() for kernel in kernels) / calls / 1e3
 
 
 def timed(build):
     """Milliseconds, or the error as text."""
-    figures = bench.run(build, graph=default_device().type == "cuda")
-    return figures.get("ms", figures.get("error"))
+    torch.manual_seed(0)
+    try:
+        with default_device():
+            step = build()
+        return milliseconds(step)
+    except Exception as error:  # that a backend cannot run a case is a result too
+        return f"{type(error).__name__}: {error}".splitlines()[0][:140]
 
 
 def compare(shape, backends):
@@ -58,12 +89,21 @@ def compare(shape, backends):
     for backend in backends:
         with ottava.force(attention=backend, attention_grad=backend):
             times[backend] = timed(ours)
-    errors = {name: time for name, time in times.items() if isinstance(time, str)}
+    torch.cuda.empty_cache()  # the other processes need the memory
+    errors = {name: figure for name, figure in times.items() if isinstance(figure, str)}
     ratio = None if errors.keys() & {"default", "torch"} else times["default"] / times["torch"]
     chosen = "/".join("+".join(sorted(report.backends(op))) for op in ("attention", "attention_grad"))
-    cells = [f"{name} {'-' if name in errors else f'{time:.3f}':>8}" for name, time in times.items()]
+    cells = [f"{name} {'-' if name in errors else f'{figure:.3f}':>8}" for name, figure in times.items()]
     notes = [f"{name}: {error}" for name, error in errors.items() if name not in backends]
     return ratio, "  ".join([*cells, "ratio    -" if ratio is None else f"ratio {ratio:.2f}", chosen, *notes])
+
+
+@contextlib.contextmanager
+def workers(count):
+    """Executors of one process each, so that a case can be timed where it was warmed up. One is this process."""
+    spawned = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    with contextlib.ExitStack() as stack:
+        yield [stack.enter_context(spawned() if count > 1 else ThreadPoolExecutor(1)) for _ in range(count)]
 
 
 def parse(argv):
@@ -78,8 +118,9 @@ def parse(argv):
     parser.add_argument("--lengths", type=sizes, default=[128, 512, 2048, 8192, 32768])
     parser.add_argument("--settings", type=names, default=list(SETTINGS), help=f"of {', '.join(SETTINGS)}")
     parser.add_argument("--backends", type=names, default=[], help="also time each of these, forced; - if it declines")
-    parser.add_argument("--tokens", type=int, default=32768, help="in a batch, unless one sequence has more")
+    parser.add_argument("--tokens", type=int, default=16384, help="in a batch, unless one sequence has more")
     parser.add_argument("--channels", type=int, default=2048, help="of all heads together")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that warm up together")
     arguments = parser.parse_args(argv)
     if unknown := set(arguments.settings) - set(SETTINGS):
         parser.error(f"--settings {sorted(unknown)} are unknown; choose from {', '.join(SETTINGS)}")
@@ -88,13 +129,18 @@ def parse(argv):
 
 def main(argv=None):
     arguments, ratios = parse(argv), []
-    for setting in arguments.settings:
-        for dim in arguments.dims:
+    with workers(arguments.jobs) as pool:
+        cases = {}  # the lengths of one setting and head size share their kernels, and so their worker
+        for (setting, dim), worker in zip(itertools.product(arguments.settings, arguments.dims), itertools.cycle(pool)):
             for length in arguments.lengths:
                 shape = shape_of(setting, dim, length, arguments.tokens, arguments.channels)
-                ratio, row = compare(shape, arguments.backends)
-                ratios.append(ratio)
-                print(f"{setting:14}d={dim:<4}{length:>6}  {row}", flush=True)
+                cases[f"{setting:14}d={dim:<4}{length:>6}"] = partial(worker.submit, compare, shape, arguments.backends)
+        for warming in [start() for start in cases.values()]:
+            warming.result()
+        for label, start in cases.items():
+            ratio, row = start().result()
+            ratios.append(ratio)
+            print(label, row, sep="  ", flush=True)
     slower, failed = sum(ratio is not None and ratio > MARGIN for ratio in ratios), ratios.count(None)
     print(f"of {len(ratios)} cases, {slower} are over {MARGIN - 1:.0%} slower than PyTorch, and {failed} failed")
     return int(slower + failed > 0)

@@ -37,15 +37,15 @@ def test_both_sides_do_the_same_work(setting, sweep, device, monkeypatch):
     assert error(*outputs) < 1e-2
 
 
-@pytest.mark.parametrize(("ours", "status"), [({"ms": 1.04}, 0), ({"ms": 1.06}, 1), ({"error": "OutOfMemoryError"}, 1)])
+@pytest.mark.parametrize(("ours", "status"), [(1.04, 0), (1.06, 1), ("OutOfMemoryError", 1)])
 def test_it_fails_unless_every_case_is_within_five_percent(ours, status, sweep, monkeypatch):
-    monkeypatch.setattr(sweep.bench, "run", lambda build, graph: {"ms": 1.0} if build.func is stock.attention else ours)
+    monkeypatch.setattr(sweep, "timed", lambda build: 1.0 if build.func is stock.attention else ours)
     assert sweep.main(TINY.split()) == status
 
 
 @pytest.mark.slow
 def test_it_times_the_default_torch_and_forced_backends(sweep, capsys):
-    sweep.main(f"{TINY} --settings dropout,deterministic --backends triton".split())
+    sweep.main(f"{TINY} --settings dropout,deterministic --backends triton --jobs 2".split())
     *rows, summary = capsys.readouterr().out.splitlines()
     assert len(rows) == 2 and all(" triton " in row and float(row.partition("ratio")[2].split()[0]) > 0 for row in rows)
     assert summary.endswith("and 0 failed")

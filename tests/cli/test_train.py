@@ -32,7 +32,7 @@ def test_fp8_attention_joins_every_recipe_but_bf16_and_is_part_of_the_run(capsys
     with ottava.explain() as report:
         results = train(capsys, *flags, "--fp8-attention")
     assert {"FP8" in decision.problem for decision in report if decision.op == "attention"} == {False, True}
-    assert report.backends("attention_round")  # backward rounds the gradient too
+    assert {"FP8" in decision.problem for decision in report if decision.op == "attention_grad"} == {False, True}
     assert results["current"]["loss"] == pytest.approx(results["bf16"]["loss"], rel=0.01)
     assert train(capsys, *flags, "--recipe", "bf16")["bf16"]["loss"] == results["bf16"]["loss"]
     assert main(["train", "--size", "tiny", *flags, "--recipe", "current"]) == 2

@@ -41,6 +41,7 @@ PACKED = {"layout": "thd", "mask": "padding_causal"}
 SCORED = Case(mask="arbitrary", bias="pre_scale_bias", softcap=3.0, dropout=0.1, max_logit=True)
 ATTENTION = {
     "hopper": [Case(dims=(128, 128), fp8=True), Case(**PACKED, dims=(256, 256), window=(9, 0), dtype=torch.float16)],
+    "ordered": [Case(deterministic=True), Case(dims=(192, 128)), Case(dims=(192, 192), fp8=True)],
     "wide": [
         *(SCORED._replace(dims=(dim, dim)) for dim in (128, 512)),
         Case(dims=(256, 256), dtype=torch.float32, bias="post_scale_bias"),
@@ -100,7 +101,7 @@ def refined(sm, name):
 
 
 def attention(sm, name):
-    backend = "hopper" if name == "hopper" else "triton"
+    backend = "triton" if name == "wide" else "hopper"
     for case in ATTENTION[name]:
         with ottava.force(attention=backend, attention_grad=backend):
             ours(case, draw(case, "meta"))
@@ -219,7 +220,7 @@ EVERYWHERE += [(loss, "current")]
 HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
-JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
+JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8"), (90, attention, "ordered")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -34,6 +36,7 @@ class Case(NamedTuple):
     max_logit: bool = False
     recompute: bool = False
     fp8: bool = False
+    deterministic: bool = False
 
     def __str__(self):
         changed = [f"{k}={v}" for k, v in self._asdict().items() if v != self._field_defaults[k]]
@@ -101,6 +104,11 @@ def _leaves(tensors, dtype=None):
     return {name: tensors[name].detach().to(dtype or tensors[name].dtype).requires_grad_() for name in names}
 
 
+def switches(case):
+    """The environment of a case's forward pass."""
+    return mock.patch.dict(os.environ, {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0"} if case.deterministic else {})
+
+
 def ours(case, tensors, wrap=lambda module: module):
     leaves, device = _leaves(tensors), tensors["q"].device
     module = te.DotProductAttention(
@@ -110,7 +118,7 @@ def ours(case, tensors, wrap=lambda module: module):
     if "sinks" in leaves:
         module.softmax_offset = leaves["sinks"] = torch.nn.Parameter(leaves["sinks"].detach())
     torch.manual_seed(1)
-    with te.autocast(case.fp8, recipe=Float8CurrentScaling(fp8_dpa=True)):
+    with switches(case), te.autocast(case.fp8, recipe=Float8CurrentScaling(fp8_dpa=True)):
         out = wrap(module)(
             leaves["q"], leaves["k"], leaves["v"], tensors.get("hidden"), **length_arguments(case, device),
             core_attention_bias_type=case.bias, core_attention_bias=leaves.get("bias"),

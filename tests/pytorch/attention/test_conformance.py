@@ -56,10 +56,28 @@ BY_HEAD = [
         Case((300, 77), **PACKED, window=(141, 0), fp8=True, **ALL_THREE),
     )
 ]
+# Queries that see one tile of keys, several, and none; windows whose first tile differs from query to query.
+ORDERED = [
+    case._replace(deterministic=True)
+    for case in (
+        Case((700, 700), dims=(128, 128)),
+        Case((300,), (900,), mask="no_mask"),
+        Case((900, 0, 333), (600, 9, 700), "thd", "padding_causal_bottom_right", window=(300, 0), gap=3),
+        Case((600, 140), (500, 0), "thd", "padding", dims=(128, 128), window=(150, 200), dropout=0.2, fp8=True),
+    )
+]
+# Tiles of 192 channels have three parts.
+IN_PARTS = [
+    Case((300, 300), dims=(192, 192)),
+    Case((270, 77), **PACKED, dims=(192, 128), window=(141, 0), gap=3, **ALL_THREE),
+    Case((270,), dims=(192, 128), fp8=True, dtype=torch.float16),
+    Case((200,), dims=(144, 176), mask="no_mask", fp8=True),
+    Case((200,), dims=(136, 64), layout="sbhd"),
+]
 CHOSEN = {
     "cudnn": PLAIN,
     "cudnn-frontend": PLAIN + BANDED[:4] + BANDED[5:],
-    "hopper": PLAIN + BANDED + RAGGED + BY_HEAD,
+    "hopper": PLAIN + BANDED + RAGGED + BY_HEAD + ORDERED + IN_PARTS,
     "triton": PLAIN + BANDED + RAGGED + SCORED + BY_HEAD[:5],
     "reference": PLAIN + BANDED + RAGGED + SCORED + BY_HEAD[:5],
 }
@@ -101,6 +119,7 @@ def random_case(backend, seed):
         max_logit=some(2, False, True),
         recompute=rng.random() < 0.2,
         fp8=some(2, False, False, False, True),
+        deterministic=backend == "hopper" and rng.random() < 0.4,
     )  # fmt: skip
 
 
@@ -132,13 +151,26 @@ def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case", [Case((1100,), **WIDE), Case((900, 70, 333), **PACKED, **WIDE, window=(500, 0))], ids=str
+    "case",
+    [Case((1100,), **WIDE), Case((900, 70, 333), **PACKED, **WIDE, window=(500, 0)), Case((1100,), dims=(192, 128))],
+    ids=str,
 )
 def test_workspace_in_many_rounds(case, device, monkeypatch):
     if hardware_of(device).capability != 90:
         pytest.skip("needs Hopper")
     monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
     conforms(case, device, "hopper")
+
+
+@pytest.mark.gpu
+def test_hopper_decodes_the_codes_that_it_cannot_load(device):
+    if hardware_of(device).capability != 90:
+        pytest.skip("needs Hopper")
+    case = Case((200,), dims=(40, 40), fp8=True)
+    tensors = draw(case, device)
+    with ottava.force(attention_grad="hopper"), ottava.explain() as report:
+        check(case, tensors, ours(case, tensors))
+    assert report.backends("attention_decode") == {"triton"}
 
 
 @pytest.mark.gpu
@@ -154,12 +186,14 @@ def test_the_passes_agree_on_dropout_across_backends(forward, backward, dim, dev
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (192, 128), (256, 256)], ids=str)
 @pytest.mark.parametrize(
-    "options", [{"queries": (2500, 2500)}, {"queries": (3000, 100, 1777), **PACKED}], ids=["dense", "thd"]
+    "options",
+    [{"queries": (2500, 2500)}, {"queries": (3000, 100, 1777), **PACKED, "deterministic": True}],
+    ids=["dense", "thd"],
 )
-def test_many_tiles_for_each_multiprocessor(dim, options, device):
-    case = Case(dims=(dim, dim), heads=(16, 4), **options)
+def test_many_tiles_for_each_multiprocessor(dims, options, device):
+    case = Case(dims=dims, heads=(16, 4), **options)
     tensors = draw(case, device)
     with ottava.explain() as report:
         check(case, tensors, ours(case, tensors))

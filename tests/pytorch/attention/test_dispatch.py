@@ -65,10 +65,13 @@ def test_cudnn_boundary(taken, refused, words):
         ({}, gpu(90), "hopper"),
         ({"dims": (80, 80)}, gpu(90), "cudnn"),
         ({"dims": (80, 80), "band": WINDOW}, gpu(90), "hopper"),
-        ({"dims": (192, 128)}, gpu(90), "cudnn"),
+        ({"dims": (192, 128)}, gpu(90), "hopper"),
         ({"size": "decode", "backward": False}, gpu(90), "triton"),
         ({"aligned": False}, gpu(90), "triton"),
-        ({"features": ("softcap",)}, gpu(90), "triton"),
+        ({"features": ("ALiBi", "dropout", "softcap")}, gpu(90), "hopper"),
+        ({"features": ("bias",)}, gpu(90), "triton"),
+        ({"features": ("FP8",)}, gpu(90), "hopper"),
+        ({"features": ("FP8",), "dims": (128, 128)}, gpu(100), "cudnn"),
         ({"dims": (512, 512)}, gpu(90), "triton"),
         ({"dims": (576, 512)}, gpu(90), "reference"),
         ({"storage": "packed"}, gpu(90, triton=()), "cudnn-frontend"),
@@ -79,7 +82,7 @@ def test_cudnn_boundary(taken, refused, words):
         ({"dims": (128, 128)}, gpu(80), "cudnn"),
         ({"features": ("FP8",), "backward": False}, gpu(80), "triton-decoded"),
         ({"switches": Switches(deterministic=True)}, gpu(90), "hopper"),
-        ({"switches": Switches(deterministic=True), "dims": (128, 128)}, gpu(90), "triton"),
+        ({"switches": Switches(deterministic=True), "dims": (128, 128)}, gpu(90), "hopper"),
         ({"switches": Switches(deterministic=True), "features": ("bias", "summed bias")}, gpu(90), "reference"),
         ({"switches": Switches(kernels=False)}, gpu(90), "cudnn"),
         ({"switches": Switches(cudnn=False), "dims": (80, 80)}, gpu(90), "hopper"),
@@ -88,17 +91,6 @@ def test_cudnn_boundary(taken, refused, words):
 )
 def test_choice(changes, hardware, backend):
     assert chosen(TRAINING._replace(**changes), hardware) == backend
-
-
-@pytest.mark.parametrize("problem", [TRAINING, INFERENCE])
-@pytest.mark.parametrize("feature", ["ALiBi", "dropout", "softcap"])
-def test_hopper_takes_what_it_has_not_run_only_if_forced(feature, problem):
-    problem = problem._replace(features=(feature,))
-    with ottava.explain() as report:
-        assert chosen(problem, gpu(90)) == "triton"
-    assert f"has not run on a GPU with {feature}" in str(report)
-    with ottava.force(attention="hopper", attention_grad="hopper"):
-        assert chosen(problem, gpu(90)) == "hopper"
 
 
 def test_backward_keeps_the_switches_of_its_forward(monkeypatch):

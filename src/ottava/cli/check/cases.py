@@ -145,7 +145,8 @@ def recipe_named(name: str, **options: bool) -> Recipe | None:
 
 
 def all_cases() -> Iterator[Case]:
-    yield Case("attention, 256 wide", _passes(_attention, 256))
+    for dim in (192, 256):
+        yield Case(f"attention, {dim} wide", _passes(_attention, dim))
     yield Case("attention, packed, in a window", _passes(_attention, 128, True, window_size=(70, 0)))
     for dim in (64, 128):
         yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))

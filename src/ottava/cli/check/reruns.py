@@ -86,11 +86,12 @@ def _dense_attention(dim: int, **options: Any) -> Workload:
     return Workload(te.DotProductAttention(2, dim, qkv_format="bshd", **options), heads, {})
 
 
-def _packed_attention(dim: int, **options: Any) -> Workload:
+def _packed_attention(dim: int, value_dim: int | None = None, **options: Any) -> Workload:
     ends = list(itertools.accumulate(_lengths(36, 20, 900)))
     bounds = torch.tensor([0, *ends], dtype=torch.int32)
-    heads = tuple(noise(ends[-1], count, dim) for count in (16, 4, 4))
-    layer = te.DotProductAttention(16, dim, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
+    dims = dim, value_dim or dim
+    heads = tuple(noise(ends[-1], *head) for head in ((16, dim), (4, dim), (4, dims[1])))
+    layer = te.DotProductAttention(16, dims, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
     lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 900, "max_seqlen_kv": 900}
     return Workload(layer, heads, lengths)
 
@@ -99,6 +100,21 @@ def _scored_attention(dim: int) -> Workload:
     """Packed, in a window, with softcap, ALiBi and dropout."""
     layer, heads, lengths = _packed_attention(dim, window_size=(200, 0), softcap=3.0, attention_dropout=0.1)
     return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
+
+
+def _deterministic(build: Callable[..., Workload], dim: int, **options: Any) -> Workload:
+    """The workload in torch's deterministic mode. Attention's backward pass keeps the mode of its forward pass."""
+    layer, heads, lengths = build(dim, **options)
+
+    def attend(*args: Tensor, **keywords: Any) -> Tensor:
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode("error")
+        try:
+            return layer(*args, **keywords)
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+
+    return Workload(attend, heads, lengths)
 
 
 def _mlp() -> Workload:
@@ -181,6 +197,14 @@ def _attention_reruns() -> Iterator[Rerun]:
             ("softcap, ALiBi and dropout, FP8", partial(_scored_attention, dim), fp8),
         ):
             yield Rerun(f"attention, {dim} wide, {label}", partial(_passes, build, recipe), hopper, unordered)
+    for label, build, recipe in (
+        ("64 wide, deterministic", partial(_deterministic, _dense_attention, 64, attn_mask_type="no_mask"), None),
+        ("128 wide, packed, deterministic", partial(_deterministic, _packed_attention, 128), None),
+        ("128 wide, in a window, deterministic, FP8", partial(_deterministic, _scored_attention, 128), fp8),
+        ("192 and 128 wide, packed", partial(_packed_attention, 192, 128), None),
+        ("192 and 128 wide, packed, FP8", partial(_packed_attention, 192, 128), fp8),
+    ):
+        yield Rerun(f"attention, {label}", partial(_passes, build, recipe), hopper)
     windowed = partial(_passes, partial(_packed_attention, 128, window_size=(200, 0)))
     yield Rerun("attention, in a window", windowed, hopper, (QUERY_GRADIENT,))
     yield Rerun("attention, in a window, portable", windowed, portable)

@@ -355,7 +355,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
 
     if narrow:
         counter = scheduler.new_counter(device) if ordered else None
-        run(describe_matrix(sums, part * tile.queries // 512, 256, swizzled=False), 0, counter, counts)
+        run(describe_matrix(sums, part * tile.queries // 512, 256, swizzled=False), 0, counter, sums if tile.direct else counts)
         plan.finish(device, (2 * query_tiles,), sums, strided(dq), *sizes)
         return grads
     ds = grad.new_empty(heads * pitch // 128 * rows, 128)

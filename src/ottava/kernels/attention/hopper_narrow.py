@@ -60,6 +60,7 @@ class Tile(NamedTuple):
     held: bool = False
     early: bool = False
     lag: bool = False
+    direct: bool = False
     sem: str = "release"
 
     @property
@@ -90,6 +91,7 @@ class Rings(NamedTuple):
     steps: Ring
     ds: Ring
     dq: tuple[Ring, Ring]  # one for each consumer
+    direct: Any
 
 
 class Sums(NamedTuple):
@@ -143,7 +145,7 @@ def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.conste
     """Add one consumer's dQ to the sums. If they are ordered the first program stores, so nothing has to clear them."""
     SEM: gl.constexpr = TILE.sem
     last, last_count = 0, 0
-    for n in range(job.steps):
+    for n in range(0 if TILE.direct else job.steps):
         step = step_of(job, n, SPEC)
         half = 2 * (step.row.to(gl.uint32) // TILE.queries).to(gl.int32) + SIDE
         at = half * ring.buffers.shape[1], 0
@@ -238,12 +240,18 @@ def _start_dq(rings: Rings, held: gl.tuple, n: gl.tensor, SIDE: gl.constexpr) ->
 
 
 @gluon.jit
-def _pass_dq(dq: gl.tensor, rings: Rings, n: gl.tensor, SIDE: gl.constexpr) -> None:
+def _pass_dq(dq: gl.tensor, rings: Rings, n: gl.tensor, job: Job, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
     """Hand the finished `_start_dq` to the relay."""
     ROWS: gl.constexpr = rings.dq[SIDE].buffers.shape[1]
     release(rings.ds, n)
     in_register_order = dq.reshape([4, 2, 8, ROWS // 2, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([ROWS, 256])
-    pipeline.publish(rings.dq[SIDE], n, in_register_order)
+    if TILE.direct:
+        half = 2 * (step_of(job, n, SPEC).row.to(gl.uint32) // TILE.queries) + SIDE
+        cells = hopper.indices(in_register_order, 0)[:, None] * 256 + hopper.indices(in_register_order, 1)[None, :]
+        cells = rings.direct + half.to(gl.int64) * (ROWS * 256) + cells
+        gl.inline_asm_elementwise("red.relaxed.gpu.global.add.v4.f32 [$4], {$8, $9, $10, $11};", "=r,=r,=r,=r,l,l,l,l,r,r,r,r", [cells.to(gl.int64), in_register_order.to(gl.int32, bitcast=True)], gl.int32, False, 4)
+    else:
+        pipeline.publish(rings.dq[SIDE], n, in_register_order)
 
 
 @gluon.jit
@@ -283,7 +291,7 @@ def _step(
     dk = _start_dk(grads.dk, ds, rings.steps, n)
     pipeline.publish(rings.ds, n, ds, ROW=64 * SIDE)
     if not FIRST:
-        _pass_dq(hopper.mma_wait(1 if TILE.early else 2, [dq]), rings, n - 1, SIDE)
+        _pass_dq(hopper.mma_wait(1 if TILE.early else 2, [dq]), rings, n - 1, job, SPEC, TILE, SIDE)
     dk, dv, p, ds = hopper.mma_wait(0, [dk, dv, p, ds])
     release(rings.steps, n)
     return KeyGrads(dk, dv)
@@ -329,7 +337,7 @@ def _sweep_overlapped(
         ds = hopper.pinned(_score_grads(found, gl.convert_layout(dp, SCORES, True), rings.steps, n, dk, SPEC))
         pipeline.publish(rings.ds, n, ds, ROW=64 * SIDE)
         dq, dv, p = hopper.mma_wait(0, [dq, next_dv, p])
-        _pass_dq(dq, rings, n - 1, SIDE)
+        _pass_dq(dq, rings, n - 1, job, SPEC, TILE, SIDE)
     dk, ds = hopper.mma_wait(0, [_start_dk(dk, ds, rings.steps, job.steps - 1), ds])
     return KeyGrads(dk, dv)
 
@@ -361,8 +369,9 @@ def _consume(
         grads = _sweep_overlapped(KeyGrads(zeros, zeros), rings, held, job, by_head, SPEC, TILE, SIDE)
     else:
         grads = _sweep(KeyGrads(zeros, zeros), rings, held, job, by_head, SPEC, TILE, SIDE)
-    _pass_dq(hopper.mma_wait(0, [_start_dq(rings, held, last, SIDE)]), rings, last, SIDE)
-    pipeline.reserve(rings.dq[SIDE], job.steps)
+    _pass_dq(hopper.mma_wait(0, [_start_dq(rings, held, last, SIDE)]), rings, last, job, SPEC, TILE, SIDE)
+    if not TILE.direct:
+        pipeline.reserve(rings.dq[SIDE], job.steps)
     staging, key = pipeline.reused(pipeline.buffer_of(rings.dq[SIDE], job.steps), dk.desc), job.key + 64 * SIDE
     write_tile(dk.desc, tile_origin(dk, job), key, 0, staging, grads.dk * SPEC.plan.scale)
     write_tile(dv.desc, tile_origin(dv, job), key, 0, staging, grads.dv)
@@ -383,6 +392,7 @@ def _rings(inputs: Inputs, k: Heads, sums: Sums, SPEC: gl.constexpr, TILE: gl.co
         make_ring(steps, TILE.stages, WRITERS=1, READERS=2),
         make_ring(ds, 2, WRITERS=2, READERS=2),
         (pipeline.tile_ring(sums.desc, TILE.dq_stages, 1), pipeline.tile_ring(sums.desc, TILE.dq_stages, 1)),
+        sums.counts,
     )
 
 
@@ -424,7 +434,7 @@ def narrow_backward_kernel(
     if SPEC.fp8:
         q_codes, do_codes = Heads(Q_CODES, *fp8_strides[0]), Heads(DO_CODES, *fp8_strides[1])
         k = Heads(K, *fp8_strides[2])
-    inputs, sums = Inputs(q, do, q_codes, do_codes, k_codes, v_codes, STATS), Sums(SUMS, counts if TILE.ordered else 0)
+    inputs, sums = Inputs(q, do, q_codes, do_codes, k_codes, v_codes, STATS), Sums(SUMS, counts if TILE.ordered or TILE.direct else 0)
     number = scheduler.take(counter) if TILE.ordered else gl.program_id(0)
     job = job_of(number, table, Sizes(queries, keys, key_heads, tiles, section, wave, step, pitch), 0, SPEC, TILE)
     if job.steps > 0:

@@ -93,8 +93,7 @@ def _announce(tiles: Ring, item: gl.tensor, counter: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _announced(tiles: Ring, item: gl.tensor) -> gl.tensor:
     """The number that `_announce` passed on."""
-    number = pipeline.peek(pipeline.acquire(tiles, item), gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
-    pipeline.release(tiles, item)
+    number = pipeline.take(tiles, item, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))
     return gl.sum(gl.sum(number, 1), 0)
 
 

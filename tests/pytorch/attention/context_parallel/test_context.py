@@ -135,7 +135,7 @@ def conform(cases, mode):
     groups = groups_for(mode)
     for number, case in enumerate(cases):
         tensors = draw(case)
-        with ottava.explain() as report:
+        with attention.switches(case), ottava.explain() as report:
             got = across(case, tensors, mode, groups)
         ran = report.backends("attention") | report.backends("attention_grad")
         assert ran == {"reference"} if DEVICE.type == "cpu" else "reference" not in ran
@@ -187,8 +187,10 @@ def on_hopper(mode):
     """The other cases have narrow or FP32 heads, which go to other backends."""
     long = case((1608,), dtype=BF16, dims=(128, 128))
     packed = long._replace(queries=(700, 9, 1100), layout="thd", mask="padding_causal", softmax="learnable")
+    others = [{"dims": (256, 256)}, {"dims": (192, 128)}, {"window": (300, 0)}, {"fp8": True}]
     with ottava.force(attention="hopper", attention_grad="hopper"):
-        conform([long, long._replace(dims=(256, 256)), long._replace(window=(300, 0)), packed], mode)
+        conform([long, *(long._replace(**changes) for changes in others), packed], mode)
+        conform([packed._replace(deterministic=True, window=(500, 0), softcap=3.0, bias="alibi")], mode)
 
 
 @pytest.mark.gpu
