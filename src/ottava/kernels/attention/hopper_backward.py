@@ -100,8 +100,11 @@ def _both_forms(
     v_scale = tl.load(pointers(v_scales, n, span.key_start, head // SPEC.group), span.keys > 0, other=1.0)
     decoded = load_heads(q_codes, at, real, SPEC.dim, SPEC.width).to(tl.float32) * q_scale[:, None]
     store_heads(q, at, real, SPEC.dim, decoded)
-    codes, grad_scale = fp8.encode(grad, fp8.largest_exponents(grad), View(*grad_codes).base.dtype.element_ty, HEADROOM)
-    grad = codes.to(tl.float32) * grad_scale[:, None]
+    ELEMENT: tl.constexpr = View(*grad_codes).base.dtype.element_ty
+    exponents = fp8.largest_exponents(grad)
+    codes, grad_scale = fp8.encode(grad, exponents, ELEMENT, HEADROOM)
+    # ptxas 12.8 loses half of any codes that are both stored and widened, so the negatives are cast apart and widened.
+    grad = fp8.encode(-grad, exponents, ELEMENT, HEADROOM)[0].to(tl.float32) * -grad_scale[:, None]
     store_heads(grad_codes, at, real, SPEC.value_dim, codes)
     store_heads(rounded, at, real, SPEC.value_dim, grad)
     tl.store(stats + SCORE_SCALE * COUNT, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E))

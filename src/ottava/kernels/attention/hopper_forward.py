@@ -53,6 +53,7 @@ class _Plan(NamedTuple):
 
     main: Launch
     transpose: Launch
+    queries: int  # in a tile
     keys: int  # in a step
     part: int  # channels in a part of the queries and keys
     values: int  # channels of the values
@@ -76,8 +77,8 @@ def _plan(spec: Spec) -> _Plan:
     (width, value_width), tile = layouts.widths_of(spec), _tile(spec)
     values = padded(value_width.channels)
     out = 64 if width != value_width else min(values, 128)  # 128 keys of 192 channels leave no more shared memory
-    main = Launch(forward_kernel, SPEC=spec, TILE=tile, maxnreg=168)
-    return _Plan(main, Launch(transpose_kernel, SPEC=spec, WIDTH=values), tile.keys, width.part, values, out)
+    main = Launch(forward_kernel, SPEC=spec, TILE=tile, maxnreg=168 if tile.sides == 2 else 128)
+    return _Plan(main, Launch(transpose_kernel, SPEC=spec, WIDTH=values), 64 * tile.sides, tile.keys, width.part, values, out)
 
 
 def _transposed(call: Call, v: Tensor, width: int, launch: Launch) -> tuple[Any, int]:
@@ -100,7 +101,7 @@ def forward(call: Call) -> Result:
         (values, step), value_strides = _transposed(call, v, plan.values, plan.transpose), (0, 0)
     # A section of heads runs at once, to even out the load, but the keys of very many would overflow L2.
     together = count if call.sequences is None and count * k.shape[2] <= 16 else 1
-    section, tiles = together * heads if k.shape[2] <= 16 else 1, count * heads * ceil_div(queries, 128)
+    section, tiles = together * heads if k.shape[2] <= 16 else 1, count * heads * ceil_div(queries, plan.queries)
     plan.main(
         q.device,
         (min(tiles, hardware_of(q.device).processors),),

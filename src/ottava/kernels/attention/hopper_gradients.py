@@ -193,6 +193,7 @@ def probabilities(
     n: gl.tensor,
     OFFSET: gl.constexpr,
     SPEC: gl.constexpr,
+    QUERY_OFFSET: gl.constexpr = 0,
 ) -> Probabilities:
     """P of step `n`, from the products `s` of the job's keys from `OFFSET` on. Missing queries have `lse` = inf.
 
@@ -200,7 +201,7 @@ def probabilities(
     """
     QUERIES: gl.constexpr = s.shape[1]
     first, span = job.key + OFFSET, job.span
-    query = step_of(job, n, SPEC).query
+    query = step_of(job, n, SPEC).query + QUERY_OFFSET
     if SPEC.plan.softcap > 0:
         s = capped(s * scale if SPEC.fp8 else s, SPEC, hopper.reciprocal)
     apart, keys = first - query, span.keys - first

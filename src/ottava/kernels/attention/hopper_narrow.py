@@ -60,6 +60,7 @@ class Tile(NamedTuple):
     held: bool = False
     early: bool = False
     lag: bool = False
+    halves: bool = False
     direct: bool = False
     sem: str = "release"
 
@@ -298,13 +299,72 @@ def _step(
 
 
 @gluon.jit
+def _half_statistic(steps: Ring, n: gl.tensor, KIND: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
+    if KIND < len(steps.buffers.stats):
+        buffer = steps.buffers.stats[KIND].index(stage_of(steps, n)).slice(64 * HALF, 64)
+        return pipeline.read_before_publish(buffer, gl.SliceLayout(0, mma_layout(64)))[None, :]
+    else:
+        return 1.0
+
+
+@gluon.jit
+def _half(
+    s: "Any", dp: "Any", dk: gl.tensor, steps: Ring, job: Job, by_head: gl.tuple, n: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr, HALF: gl.constexpr
+) -> tuple:
+    SCORES: gl.constexpr = mma_layout(64)
+    DTYPE: gl.constexpr = steps.buffers.q.dtype
+    own = step_terms(by_head, job, n, SPEC)
+    lse, scale = _half_statistic(steps, n, LSE, HALF), _half_statistic(steps, n, SCORE_SCALE, HALF)
+    found = probabilities(await_scores(s, 3, SCORES), lse, scale, own, job, n, 64 * SIDE, SPEC, 64 * HALF)
+    dp = await_scores(dp, 2, SCORES) * _half_statistic(steps, n, GRAD_SCALE, HALF)
+    ds = score_grads(found.p, found.kept, dp, _half_statistic(steps, n, DELTA, HALF), SPEC) * found.slope
+    return operand(found.kept, dk, DTYPE, SPEC), operand(ds, dk, DTYPE, SPEC)
+
+
+@gluon.jit
+def _step_in_halves(
+    grads: KeyGrads,
+    rings: Rings,
+    held: gl.tuple,
+    job: Job,
+    by_head: gl.tuple,
+    n: gl.tensor,
+    SPEC: gl.constexpr,
+    TILE: gl.constexpr,
+    SIDE: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> KeyGrads:
+    keys, steps, stage = rings.keys.buffers, rings.steps.buffers, stage_of(rings.steps, n)
+    k, v = keys.k_codes.index(n >> 30).slice(64 * SIDE, 64), keys.v_codes.index(n >> 30).slice(64 * SIDE, 64)
+    pipeline.wait(rings.steps, n)
+    q_codes, do_codes, q, do = steps.q_codes.index(stage), steps.do_codes.index(stage), steps.q.index(stage), steps.do.index(stage)
+    s0, dp0 = head_products((k,), (q_codes.slice(0, 64),)), head_products((v,), (do_codes.slice(0, 64),))
+    s1, dp1 = head_products((k,), (q_codes.slice(64, 64),)), head_products((v,), (do_codes.slice(64, 64),))
+    p0, ds0 = _half(s0, dp0, grads.dk, rings.steps, job, by_head, n, SPEC, SIDE, 0)
+    dv = hopper.mma(p0, do.slice(0, 64), grads.dv, is_async=True)
+    dk = hopper.mma(ds0, q.slice(0, 64), grads.dk, is_async=True)
+    p1, ds1 = _half(s1, dp1, grads.dk, rings.steps, job, by_head, n, SPEC, SIDE, 1)
+    if not FIRST:
+        dq = _start_dq(rings, held, n - 1, SIDE)
+    dv = hopper.mma(p1, do.slice(64, 64), dv, is_async=True)
+    dk = hopper.mma(ds1, q.slice(64, 64), dk, is_async=True)
+    pipeline.publish(rings.ds, n, gl.join(ds0, ds1).permute(0, 2, 1).reshape([64, 128]), ROW=64 * SIDE)
+    if not FIRST:
+        _pass_dq(hopper.mma_wait(2, [dq]), rings, n - 1, job, SPEC, TILE, SIDE)
+    dk, dv, p0, ds0, p1, ds1 = hopper.mma_wait(0, [dk, dv, p0, ds0, p1, ds1])
+    release(rings.steps, n)
+    return KeyGrads(dk, dv)
+
+
+@gluon.jit
 def _sweep(
     grads: KeyGrads, rings: Rings, held: gl.tuple, job: Job, by_head: gl.tuple, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr
 ) -> KeyGrads:
     """`grads` with every step added, one after the other. The last dQ is left to compute."""
-    grads = _step(grads, rings, held, job, by_head, gl.to_tensor(0), SPEC, TILE, SIDE, FIRST=True)
+    STEP: gl.constexpr = _step_in_halves if TILE.halves else _step
+    grads = STEP(grads, rings, held, job, by_head, gl.to_tensor(0), SPEC, TILE, SIDE, FIRST=True)
     for n in range(1, job.steps):
-        grads = _step(grads, rings, held, job, by_head, n, SPEC, TILE, SIDE, FIRST=False)
+        grads = STEP(grads, rings, held, job, by_head, n, SPEC, TILE, SIDE, FIRST=False)
     return grads
 
 
@@ -362,8 +422,8 @@ def _consume(
     if WIDTH == 64 and TILE.queries == 64:
         held += (pipeline.peek(k.permute((1, 0)), gl.DotOperandLayout(0, mma_layout(32), 2)),)
         if TILE.held:
-            OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(64), 2)
-            v = rings.keys.buffers.v_codes.index(0)
+            OPERAND: gl.constexpr = gl.DotOperandLayout(0, mma_layout(64, 8 if SPEC.fp8 else 16), 4 if SPEC.fp8 else 2)
+            k, v = rings.keys.buffers.k_codes.index(0), rings.keys.buffers.v_codes.index(0)
             held += (pipeline.peek(k.slice(64 * SIDE, 64), OPERAND), pipeline.peek(v.slice(64 * SIDE, 64), OPERAND))
     if TILE.overlapped:
         grads = _sweep_overlapped(KeyGrads(zeros, zeros), rings, held, job, by_head, SPEC, TILE, SIDE)

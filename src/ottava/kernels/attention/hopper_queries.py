@@ -46,6 +46,8 @@ class Tile(NamedTuple):
     held: bool  # the queries are read into registers
     ahead: bool  # see `hopper_sweeps`
     turns: int = 2
+    sides: int = 2
+    simple: bool = False
 
 
 class Sizes(NamedTuple):
@@ -98,13 +100,15 @@ def _announced(tiles: Ring, item: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _job(tile: gl.tensor, table: gl.tensor, sizes: Sizes, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Job:
+def _job(tile: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr, TILE: gl.constexpr) -> Job:
     """The job of a tile. Heads run a section at a time, and their last queries, which see most, go first."""
-    per_head = (sizes.queries + 127) // 128
+    KEYS: gl.constexpr = TILE.keys
+    QUERIES: gl.constexpr = 64 * TILE.sides
+    per_head = (sizes.queries + QUERIES - 1) // QUERIES
     part, rest = tile // (sizes.section * per_head), tile % (sizes.section * per_head)
-    head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * 128
+    head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * QUERIES
     span = span_of(table, head // sizes.heads, sizes.queries, sizes.keys, SPEC)
-    start, end = keys_seen(span, query, 128)
+    start, end = keys_seen(span, query, QUERIES)
     count = end - start
     if SPEC.fp8:  # the transposed values come in whole tiles
         count, start = gl.where(count > 0, end - start // KEYS * KEYS, 0), start // KEYS * KEYS
@@ -122,13 +126,13 @@ def _fill_values(ring: Ring, n: gl.tensor, desc: Descriptor, origin: gl.tuple, k
 
 @gluon.jit
 def _produce(
-    inputs: Inputs, rings: Rings, counter: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr
+    inputs: Inputs, rings: Rings, counter: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr, TILE: gl.constexpr
 ) -> None:
     KEYS: gl.constexpr = rings.k.buffers[0].shape[1]
     n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
     tile = _announce(rings.tiles, 0, counter)
     while tile < sizes.tiles:
-        job = _job(tile, table, sizes, KEYS, SPEC)
+        job = _job(tile, table, sizes, SPEC, TILE)
         if job.steps > 0:
             key, key_head = job.key, job.head // SPEC.group
             k_origin = key_origin(inputs.k, job.sequence, key_head, job.span)
@@ -138,7 +142,7 @@ def _produce(
             else:
                 v_origin = key_origin(inputs.v, job.sequence, key_head, job.span)
             fill_parts(rings.k, n, inputs.k.desc, k_origin, key)
-            for side in gl.static_range(2):
+            for side in gl.static_range(len(rings.q)):
                 q_origin = query_origin(inputs.q, job.sequence, job.head, job.span)
                 fill_parts(rings.q[side], done, inputs.q.desc, q_origin, job.query + 64 * side)
             for _ in range(job.steps - 1):
@@ -191,12 +195,12 @@ def _consume(
     SIDE: gl.constexpr,
 ) -> None:
     SCORES: gl.constexpr = mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)
-    if SIDE == 1:
-        pipeline.pass_turn(SIDE)
+    if SIDE == TILE.sides - 1:
+        pipeline.pass_turn(SIDE, TILE.sides)
     n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
     tile = _announced(rings.tiles, 0)
     while tile < sizes.tiles:
-        job = _job(tile, table, sizes, TILE.keys, SPEC)
+        job = _job(tile, table, sizes, SPEC, TILE)
         if job.steps > 0:
             span, query = job.span, job.query + 64 * SIDE
             scale = SPEC.plan.scale * LOG2E if SPEC.proportional else 1.0
@@ -251,19 +255,33 @@ def forward_kernel(
     outputs = Outputs(Heads(OUT, *out_strides), statistics[0], statistics[1] if len(statistics) > 1 else 0)
     sizes = Sizes(tiles, queries, keys, heads, section, step)
     numbers = gl.allocate_shared_memory(gl.int32, [2, 1, 1], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    SIDES: gl.constexpr = TILE.sides
+    first, second = head_ring(Q, TILE.parts, 1, 1), head_ring(Q, TILE.parts, 1, 1)
     rings = Rings(
-        (head_ring(Q, TILE.parts, 1, 1), head_ring(Q, TILE.parts, 1, 1)),
-        head_ring(K, TILE.parts, TILE.stages, 2),
-        tile_ring(V, TILE.stages, 2),
-        pipeline.make_ring(numbers, 2, WRITERS=1, READERS=2),
+        (first, second, head_ring(Q, TILE.parts, 1, 1)) if SIDES == 3 else (first, second),
+        head_ring(K, TILE.parts, TILE.stages, SIDES),
+        tile_ring(V, TILE.stages, SIDES),
+        pipeline.make_ring(numbers, 2, WRITERS=1, READERS=SIDES),
     )
-    staging = pipeline.tile_buffers(OUT, 2)
-    gl.warp_specialize(
-        [
-            (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
-            (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
-            (_produce, (inputs, rings, counter, table, sizes, SPEC)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    staging = pipeline.tile_buffers(OUT, SIDES)
+    if SIDES == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
+                (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
+                (_produce, (inputs, rings, counter, table, sizes, SPEC, TILE)),
+            ],
+            [4, 1],
+            [240, 24],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
+                (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
+                (_consume, (outputs, rings, staging.index(2), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(2))),
+                (_produce, (inputs, rings, counter, table, sizes, SPEC, TILE)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

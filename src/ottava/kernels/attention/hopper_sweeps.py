@@ -163,6 +163,18 @@ def _release_queries(queries: Queries, rings: Rings, SIDE: gl.constexpr) -> None
 
 
 @gluon.jit
+def _await_turn(TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
+    if TILE.turns > 0:
+        await_turn(SIDE)
+
+
+@gluon.jit
+def _pass_turn(TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
+    if TILE.turns > 0:
+        pass_turn(SIDE, TILE.sides)
+
+
+@gluon.jit
 def _step(
     queries: Queries,
     rings: Rings,
@@ -170,15 +182,16 @@ def _step(
     key: gl.tensor,
     progress: Progress,
     SPEC: gl.constexpr,
+    TILE: gl.constexpr,
     SIDE: gl.constexpr,
 ) -> Progress:
     """Score item `n + 1` of the keys, which starts at `key`, and behind its softmax add item `n` of the values."""
     wait(rings.k, n + 1)
-    await_turn(SIDE)
+    _await_turn(TILE, SIDE)
     s = head_products(queries.q, parts_of(rings.k, n + 1))
     o = progress.o * per_row(progress.decay, progress.o)
     o = hopper.mma(progress.p, acquire(rings.v, n), o, is_async=True)
-    pass_turn(SIDE)
+    _pass_turn(TILE, SIDE)
     s = hopper.mma_wait(1, [s])
     release(rings.k, n + 1)
     p, peak, total, decay = _probabilities(s, queries, key, progress.peak, progress.total, SPEC)
@@ -190,7 +203,7 @@ def _step(
 
 @gluon.jit
 def _sweep_16_bits(
-    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """The tensor cores keep the sums, one tile behind the softmax. The warpgroups take turns to multiply."""
     n, key = walk.item, walk.key
@@ -200,7 +213,7 @@ def _sweep_16_bits(
     progress = Progress(as_operand(p, o, rings.v.buffers.dtype), o, peak, total, decay)
     for _ in range(walk.steps - 1):
         key -= s.shape[1]
-        progress = _step(queries, rings, n, key, progress, SPEC, SIDE)
+        progress = _step(queries, rings, n, key, progress, SPEC, TILE, SIDE)
         n += 1
     _release_queries(queries, rings, SIDE)
     o = hopper.mma(progress.p, acquire(rings.v, n), progress.o * per_row(progress.decay, progress.o))
@@ -217,7 +230,7 @@ def _promoted(o: gl.tensor, decay: gl.tensor, p: gl.tensor, values: Shared) -> g
 
 @gluon.jit
 def _sweep_wide_fp8(
-    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """In FP8 the tensor cores keep 14 bits of a sum, and so would drop most keys of a long sequence.
 
@@ -225,16 +238,20 @@ def _sweep_wide_fp8(
     """
     n, key = walk.item, walk.key
     WIDE: gl.constexpr = rings.v.buffers.shape[1] > 128
-    PART: gl.constexpr = min(rings.v.buffers.shape[1], 128)
-    left = gl.zeros([64, PART], gl.float32, mma_layout(PART, 8))
-    right, total = left, _thread_sums(gl.zeros([64, 128], gl.float32, mma_layout(128, 8)))
+    BITS: gl.constexpr = 8 if SPEC.fp8 else 16
+    PART: gl.constexpr = min(rings.v.buffers.shape[1 if SPEC.fp8 else 2], 128)
+    left = gl.zeros([64, PART], gl.float32, mma_layout(PART, BITS))
+    right, total = left, _thread_sums(gl.zeros([64, 128], gl.float32, mma_layout(128, BITS)))
     for _ in range(walk.steps):
         s = _awaited_products(queries, rings.k, n)
-        await_turn(SIDE)
+        _await_turn(TILE, SIDE)
         p, peak, total, decay = _probabilities(s, queries, key, peak, total, SPEC)
         codes, values = as_operand(p, left, rings.v.buffers.dtype), acquire(rings.v, n)
-        pass_turn(SIDE)
-        left = _promoted(left, decay, codes, values.slice(0, PART))
+        _pass_turn(TILE, SIDE)
+        if SPEC.fp8:
+            left = _promoted(left, decay, codes, values.slice(0, PART))
+        else:
+            left = hopper.mma(codes, values, left * per_row(decay, left))
         if WIDE:
             right = _promoted(right, decay, codes, values.slice(128, 128))
         release(rings.v, n)
@@ -255,7 +272,7 @@ def _start_values(p: gl.tensor, values: Shared, o: gl.tensor) -> Any:
 
 @gluon.jit
 def _sweep_ahead(
-    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, TURNS: gl.constexpr, SIDE: gl.constexpr
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """Where the exponentials set the pace, both products hide behind this warpgroup's own softmax.
 
@@ -270,17 +287,19 @@ def _sweep_ahead(
     z, decay = _exponents(first, first_scale, peak, SPEC), gl.zeros_like(peak)
     total = _thread_sums(gl.zeros_like(z))
     for _ in range(walk.steps - 1):
-        if TURNS == 2:
-            await_turn(SIDE)
+        if TILE.turns >= 2:
+            _await_turn(TILE, SIDE)
         in_flight = head_products(queries.q, acquire_parts(rings.k, n + 1))
+        if TILE.turns == 3:
+            _pass_turn(TILE, SIDE)
         values = acquire(rings.v, n)
-        if TURNS == 1:
-            await_turn(SIDE)
+        if TILE.turns == 1:
+            _await_turn(TILE, SIDE)
         p, total = _exponentials(z, queries, key, total, decay, SPEC)
         operand = as_operand(p, o, DTYPE)
         product = _start_values(operand, values, o)
-        if TURNS:
-            pass_turn(SIDE)
+        if TILE.turns < 3:
+            _pass_turn(TILE, SIDE)
         key -= z.shape[1]
         products = hopper.mma_wait(1, [in_flight])
         release(rings.k, n + 1)
@@ -313,8 +332,8 @@ def sweep(
     """The sums of 64 queries over a walk. It releases the keys and values, and queries still in their ring."""
     peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)))
     if TILE.ahead:
-        return _sweep_ahead(queries, rings, walk, peak, SPEC, TILE.turns, SIDE)
-    elif SPEC.fp8:
-        return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, SIDE)
+        return _sweep_ahead(queries, rings, walk, peak, SPEC, TILE, SIDE)
+    elif SPEC.fp8 or TILE.simple:
+        return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, TILE, SIDE)
     else:
-        return _sweep_16_bits(queries, rings, walk, peak, SPEC, SIDE)
+        return _sweep_16_bits(queries, rings, walk, peak, SPEC, TILE, SIDE)

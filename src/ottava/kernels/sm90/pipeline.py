@@ -355,9 +355,9 @@ def await_turn(SIDE: gl.constexpr) -> None:
 
 
 @gluon.jit
-def pass_turn(SIDE: gl.constexpr) -> None:
+def pass_turn(SIDE: gl.constexpr, SIDES: gl.constexpr = 2) -> None:
     """Let the other warpgroup go on from `await_turn`. This does not wait."""
-    _named_barrier("arrive", _TURN + 1 - SIDE)
+    _named_barrier("arrive", _TURN + (SIDE + 1) % SIDES)
 
 
 @gluon.jit
