@@ -273,7 +273,7 @@ def _tile(spec: Spec, ordered: bool) -> Any:
         stages = 3 if width != value_width and not spec.fp8 else 2
         return hopper_wide.Tile(width.parts, value_width.parts, stages, code_stages=1 if width.channels == 256 else 2)
     if width.channels == 64:
-        return hopper_narrow.Tile(stages=4, dq_stages=2, ordered=ordered, overlapped=spec.proportional)
+        return hopper_narrow.Tile(stages=4, dq_stages=2, ordered=ordered, overlapped=False)
     return hopper_narrow.Tile(stages=2, dq_stages=1 if spec.fp8 else 2, ordered=ordered, overlapped=False)
 
 

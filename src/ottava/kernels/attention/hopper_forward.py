@@ -68,7 +68,7 @@ def _tile(spec: Spec) -> Tile:
         keys=128 if narrow or spec.fp8 else 64,
         stages=2,
         held=narrow and not spec.fp8,  # ptxas would overwrite FP8 queries in registers with the probabilities
-        ahead=narrow if spec.fp8 else width.channels == 64,
+        ahead=False,
     )
 
 

@@ -60,6 +60,7 @@ class Tile(NamedTuple):
     held: bool = False
     early: bool = False
     lag: bool = False
+    onefence: bool = False
     halves: bool = False
     direct: bool = False
     sem: str = "release"
@@ -290,8 +291,18 @@ def _step(
     if not TILE.early:
         dv = _start_dv(grads.dv, p, rings.steps, n)
     dk = _start_dk(grads.dk, ds, rings.steps, n)
-    pipeline.publish(rings.ds, n, ds, ROW=64 * SIDE)
-    if not FIRST:
+    if TILE.onefence and not FIRST:
+        ROWS: gl.constexpr = rings.dq[SIDE].buffers.shape[1]
+        pipeline.reserve(rings.ds, n)
+        pipeline.reserve(rings.dq[SIDE], n - 1)
+        pipeline.post(pipeline.buffer_of(rings.ds, n).slice(64 * SIDE, 64), ds)
+        dq = hopper.mma_wait(1 if TILE.early else 2, [dq])
+        pipeline.post(pipeline.buffer_of(rings.dq[SIDE], n - 1), dq.reshape([4, 2, 8, ROWS // 2, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([ROWS, 256]))
+        pipeline.complete_both(rings.ds, n, rings.dq[SIDE], n - 1)
+        release(rings.ds, n - 1)
+    else:
+        pipeline.publish(rings.ds, n, ds, ROW=64 * SIDE)
+    if not FIRST and not TILE.onefence:
         _pass_dq(hopper.mma_wait(1 if TILE.early else 2, [dq]), rings, n - 1, job, SPEC, TILE, SIDE)
     dk, dv, p, ds = hopper.mma_wait(0, [dk, dv, p, ds])
     release(rings.steps, n)

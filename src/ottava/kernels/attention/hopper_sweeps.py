@@ -138,13 +138,21 @@ def _exponentials(
 
 @gluon.jit
 def _probabilities(
-    s: gl.tensor, queries: Queries, key: gl.tensor, peak: gl.tensor, total: gl.tensor, SPEC: gl.constexpr
+    s: gl.tensor, queries: Queries, key: gl.tensor, peak: gl.tensor, total: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr = None
 ) -> tuple:
     """From the products with the keys from `key` on: `p`, the new `peak` and `total`, and `decay`."""
     s, scale = _scores(s, queries, key, SPEC)
     risen = gl.maximum(peak, gl.max(s, 1) * scale)
+    if SIDE is not None:
+        await_turn(SIDE)
+    z = _exponents(s, scale, risen, SPEC)
+    p = gl.exp2(z)
     decay = gl.exp2(peak - risen)
-    p, total = _exponentials(_exponents(s, scale, risen, SPEC), queries, key, total, decay, SPEC)
+    if SIDE is not None:
+        pass_turn(SIDE)
+    partial = _thread_sums(p)
+    i, j = positions(z, queries.first, key)
+    p, total = dropped(p, queries.own.seeds, i, j, SPEC), partial + total * per_row(decay, partial)
     return p, risen, total, decay
 
 
@@ -164,13 +172,13 @@ def _release_queries(queries: Queries, rings: Rings, SIDE: gl.constexpr) -> None
 
 @gluon.jit
 def _await_turn(TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
-    if TILE.turns > 0:
+    if TILE.turns > 0 and TILE.turns != 4:
         await_turn(SIDE)
 
 
 @gluon.jit
 def _pass_turn(TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
-    if TILE.turns > 0:
+    if TILE.turns > 0 and TILE.turns != 4:
         pass_turn(SIDE, TILE.sides)
 
 
@@ -194,7 +202,7 @@ def _step(
     _pass_turn(TILE, SIDE)
     s = hopper.mma_wait(1, [s])
     release(rings.k, n + 1)
-    p, peak, total, decay = _probabilities(s, queries, key, progress.peak, progress.total, SPEC)
+    p, peak, total, decay = _probabilities(s, queries, key, progress.peak, progress.total, SPEC, SIDE if TILE.turns == 4 else None)
     wait(rings.v, n)  # passes at once, but is a branch: ptxas would hoist the wait for the wgmma above the softmax
     o, _operand, p = hopper.mma_wait(0, [o, progress.p, p])
     release(rings.v, n)
@@ -259,6 +267,34 @@ def _sweep_wide_fp8(
         n += 1
     _release_queries(queries, rings, SIDE)
     return Sums((left, right) if WIDE else (left,), peak, total)
+
+
+@gluon.jit
+def _sweep_narrow_fp8(
+    queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
+) -> Sums:
+    n, key = walk.item, walk.key
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
+    s, o = _awaited_products(queries, rings.k, n), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
+    p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC, SIDE)
+    for _ in range(walk.steps - 1):
+        key -= 128
+        wait(rings.k, n + 1)
+        codes, values, last_decay = as_operand(p, o, DTYPE), acquire(rings.v, n).permute((1, 0)), decay
+        in_flight = head_products(queries.q, parts_of(rings.k, n + 1))
+        product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
+        next_s = hopper.mma_wait(1, [in_flight])
+        release(rings.k, n + 1)
+        p, peak, total, decay = _probabilities(next_s, queries, key, peak, total, SPEC, SIDE)
+        wait(rings.v, n)  # keeps the next wait below the softmax, as in `_step`
+        product, p = hopper.mma_wait(0, [product, p])
+        release(rings.v, n)
+        o = hopper.pinned_fma(o, per_row(last_decay, o), product)
+        n += 1
+    _release_queries(queries, rings, SIDE)
+    o = _promoted(o, decay, as_operand(p, o, DTYPE), acquire(rings.v, n))
+    release(rings.v, n)
+    return Sums((o,), peak, total)
 
 
 @gluon.jit
@@ -333,6 +369,8 @@ def sweep(
     peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)))
     if TILE.ahead:
         return _sweep_ahead(queries, rings, walk, peak, SPEC, TILE, SIDE)
+    elif SPEC.fp8 and rings.v.buffers.shape[1] == 64 and TILE.sides == 2:
+        return _sweep_narrow_fp8(queries, rings, walk, peak, SPEC, SIDE)
     elif SPEC.fp8 or TILE.simple:
         return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, TILE, SIDE)
     else:

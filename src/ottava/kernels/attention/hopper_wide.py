@@ -71,8 +71,8 @@ class Tile(NamedTuple):
     value_parts: int
     stages: int  # of the 16-bit queries and gradients
     code_stages: int  # of their codes, in FP8
-    held8: bool = True
-    p16: bool = True
+    held8: bool = False
+    p16: bool = False
     keys: int = 64
     queries: int = 64  # in a step
     grain: int = 128  # queries that are taken together or not at all: the workspace is read so many at a time

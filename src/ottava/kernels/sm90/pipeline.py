@@ -218,6 +218,13 @@ def publish(ring: Ring, item: "Item", value: gl.tensor, ROW: gl.constexpr = None
 
 
 @gluon.jit
+def complete_both(a: Ring, i: "Item", b: Ring, j: "Item") -> None:
+    _fence()
+    mbarrier.arrive(a.full.index(stage_of(a, i)))
+    mbarrier.arrive(b.full.index(stage_of(b, j)))
+
+
+@gluon.jit
 def post(buffer: Shared, value: gl.tensor) -> None:
     """Write memory that only threads read. They see it once they have waited for an item that is completed later."""
     buffer.store(value)
