@@ -13,7 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
-from ottava.common.recipe import Float8CurrentScaling, NVFP4BlockScaling
+from ottava.common.recipe import Float8CurrentScaling, Format, NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -141,6 +141,21 @@ def by_head(sm, dim):
     return set()
 
 
+def rounded(sm, name):
+    """The FP8 backward pass writes the output's gradient both as codes and decoded."""
+    from support.offline import compiling
+
+    recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
+    with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
+        for dim in (64, 128, 192, 256):
+            heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]
+            with te.autocast(recipe=recipe):
+                te.DotProductAttention(2, dim, qkv_format="bshd")(*heads).backward(empty(2, 700, 2 * dim))
+    assert not any(kernel.loses_codes() for kernel in built)
+    assert all("QGMMA" in kernel.sass() for kernel in built if "maxnreg" in kernel.constants)
+    return set()
+
+
 def queries(sm, name):
     """Hopper's forward kernel loads these into registers. It must fence before it lets TMA overwrite their stage."""
     from support.offline import compiling
@@ -221,6 +236,7 @@ HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
 JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8"), (90, attention, "ordered")]
+JOBS += [(90, rounded, "HYBRID"), (90, rounded, "E4M3")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales

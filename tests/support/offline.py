@@ -48,6 +48,10 @@ class Built:
         loops = [(start, end) for start, end in jumps if "GMMA" in text[start:end]]
         return [text[a:b] for a, b in loops if not any(a <= c and d <= b for c, d in set(loops) - {(a, b)})]
 
+    def loses_codes(self):
+        """Whether ptxas widens the stack pointer in place of FP8 codes, as 12.8 does if they are also stored."""
+        return re.search(r"UNPACK_B R\d+, R1\b", self.sass()) is not None
+
     def __str__(self):
         return f"{self.name}: {self.registers} registers, {self.stack} B stack, {self.shared} B shared"
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.attention import KEYS
+from ottava.common.attention import FAR, KEYS
 from ottava.common.formats import E4M3, Element, ceil_div, round_up
 from ottava.kernels.attention import fp8, hopper_narrow, hopper_wide
 from ottava.kernels.attention import hopper_layouts as layouts
@@ -92,8 +92,7 @@ def _both_forms(
     """
     q_codes, q, grad_codes, rounded = forms
     q_scales, k_scales, v_scales = scales
-    COUNT: tl.constexpr = grad.shape[0]
-    n, head, span, i = tile.sequence, tile.head, tile.span, tile.first + tl.arange(0, COUNT)
+    n, head, span, i = tile.sequence, tile.head, tile.span, tile.first + tl.arange(0, 64)
     at, real = Tokens(n, span.query_start + i, head), i < span.queries
     q_scale = tl.load(pointers(q_scales, n, span.query_start + i, head), real, other=1.0)
     k_scale = tl.load(pointers(k_scales, n, span.key_start, head // SPEC.group), span.keys > 0, other=1.0)
@@ -107,8 +106,8 @@ def _both_forms(
     grad = fp8.encode(-grad, exponents, ELEMENT, HEADROOM)[0].to(tl.float32) * -grad_scale[:, None]
     store_heads(grad_codes, at, real, SPEC.value_dim, codes)
     store_heads(rounded, at, real, SPEC.value_dim, grad)
-    tl.store(stats + SCORE_SCALE * COUNT, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E))
-    tl.store(stats + GRAD_SCALE * COUNT, grad_scale * v_scale)
+    tl.store(stats + SCORE_SCALE * 64, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E))
+    tl.store(stats + GRAD_SCALE * 64, grad_scale * v_scale)
     return grad
 
 
@@ -129,30 +128,29 @@ def prepare_kernel(
     step: tl.tensor,
     pitch: tl.tensor,
     SPEC: tl.constexpr,
-    COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADROOM: tl.constexpr,
 ) -> None:
-    """For the `COUNT` queries of a step, writes the statistics, and clears any `sums` of dQ or their `counts`.
+    """For 64 queries, writes the statistics, and clears any `sums` of dQ or their `counts`.
 
     `delta` is `sum(out * grad)`. `forms`, `scales` and `HEADROOM` are for FP8.
     """
-    tile = _query_tile(table, queries, keys, heads, step, pitch, COUNT, SPEC)
+    tile = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
     n, head, first, span, row = tile
     if first // 128 * 128 < span.queries:
-        i = tl.arange(0, COUNT)
+        i = tl.arange(0, 64)
         at, real = Tokens(n, span.query_start + first + i, head), first + i < span.queries
         outputs = load_heads(out, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
         grads = load_heads(grad, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
         own = stats + (4 if SPEC.fp8 else 2) * row + i
         if SPEC.fp8:
             grads = _both_forms(grads, forms, scales, tile, own, SPEC, HEADROOM)
-        tl.store(own + DELTA * COUNT, rescaled_delta(tl.sum(outputs * grads, 1), SPEC))
-        tl.store(own + LSE * COUNT, load_lse(lse, at, real, SPEC))
+        tl.store(own + DELTA * 64, rescaled_delta(tl.sum(outputs * grads, 1), SPEC))
+        tl.store(own + LSE * 64, load_lse(lse, at, real, SPEC))
         if sums is not None:
-            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, COUNT * WIDTH), 0.0)
+            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
         if counts is not None:
-            tl.store(counts + row // COUNT * 2 + tl.arange(0, 2), 0)
+            tl.store(counts + row // 64 * 2 + tl.arange(0, 2), 0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -167,7 +165,6 @@ def finish_kernel(
     pitch: tl.tensor,
     SPEC: tl.constexpr,
     WIDTH: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
 ) -> None:
     """dQ from its sums, which are in register order, and transposed if there are 64 channels."""
     n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
@@ -177,7 +174,7 @@ def finish_kernel(
         tile = tile.to(View(*dq).base.dtype.element_ty).reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
         i, tile = first + tl.arange(0, 64), tile.reshape(64, WIDTH)
         store_heads(
-            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if TRANSPOSED else tile
+            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if WIDTH == 64 else tile
         )
 
 
@@ -253,6 +250,10 @@ class _Plan(NamedTuple):
     width: Width
     value_width: Width
 
+    @property
+    def narrow(self) -> bool:
+        return isinstance(self.tile, hopper_narrow.Tile)
+
 
 class _Operands(NamedTuple):
     """What the main kernels multiply, as `[sequences, tokens, heads, dim]`. In 16 bits, a tensor is its own codes."""
@@ -266,33 +267,26 @@ class _Operands(NamedTuple):
     grad_codes: Tensor
 
 
-def _tile(spec: Spec, ordered: bool) -> Any:
-    """As many stages as shared memory holds, up to the number that pays."""
-    width, value_width = layouts.widths_of(spec)
-    if width.channels > 128:
-        stages = 3 if width != value_width and not spec.fp8 else 2
-        return hopper_wide.Tile(width.parts, value_width.parts, stages, code_stages=1 if width.channels == 256 else 2)
-    if width.channels == 64:
-        return hopper_narrow.Tile(stages=4, dq_stages=2, ordered=ordered, overlapped=False)
-    return hopper_narrow.Tile(stages=2, dq_stages=1 if spec.fp8 else 2, ordered=ordered, overlapped=False)
-
-
 @functools.cache
-def _plan(spec: Spec, ordered: bool, gradient: Element | None) -> _Plan:
-    (width, value_width), tile = layouts.widths_of(spec), _tile(spec, ordered)
-    room = None if gradient is None else headroom(gradient)
-    prepare = Launch(prepare_kernel, SPEC=spec, COUNT=tile.queries, WIDTH=width.channels, HEADROOM=room, num_warps=8)
-    if width.channels > 128:
+def _plan(spec: Spec, deterministic: bool, gradient: Element | None) -> _Plan:
+    """The rings get as many stages as shared memory holds, up to the number that pays."""
+    (width, value_width), room = layouts.widths_of(spec), None if gradient is None else headroom(gradient)
+    tile: hopper_narrow.Tile | hopper_wide.Tile
+    if width.channels <= 128:
+        stages, dq_stages = (4, 2) if width.channels == 64 else (2, 1 if spec.fp8 else 2)
+        kernel, tile = hopper_narrow.narrow_backward_kernel, hopper_narrow.Tile(stages, dq_stages, deterministic)
+        finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, num_warps=8)
+    else:
+        stages, code_stages = 3 if width != value_width and not spec.fp8 else 2, 1 if width.channels == 256 else 2
+        tile = hopper_wide.Tile(width.parts, value_width.parts, stages, code_stages)
         kernel = hopper_wide.wide_backward_kernel
         finish = Launch(product_kernel, SPEC=spec, WIDTH=width, num_warps=8, num_stages=4)
-    else:
-        kernel = hopper_narrow.narrow_backward_kernel
-        finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, TRANSPOSED=width.channels == tile.queries, num_warps=8)
+    prepare = Launch(prepare_kernel, SPEC=spec, WIDTH=width.channels, HEADROOM=room, num_warps=8)
     return _Plan(prepare, Launch(kernel, SPEC=spec, TILE=tile, maxnreg=168), finish, tile, width, value_width)
 
 
 def _operands(call: Call, grad: Tensor, gradient: Element | None) -> _Operands:
-    """In FP8 this decodes the keys. The decoded queries, and both forms of the gradient, are left to `prepare_kernel`."""
+    """In FP8 this decodes the keys. It leaves the queries, and both forms of the gradient, to `prepare_kernel`."""
     q, k, v = call.heads()
     if call.scales is None or gradient is None:
         return _Operands(q, k, call.by_sequence(grad), q, k, v, call.by_sequence(grad))
@@ -313,9 +307,19 @@ def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
     return stripe, stripe
 
 
-def _section(call: Call, tiles: int, ordered: bool, processors: int) -> tuple[int, int]:
-    """The key heads that run together, and the programs that sweep in one direction. A head has so many `tiles`."""
-    return max(1, 2 * processors // tiles), processors  # about two waves: enough to balance, few enough to share L2
+def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tuple[Any, ...]:
+    """The main kernels' descriptors of heads with their strides: those of every call, and then those of FP8."""
+    keys, part, value_part = plan.tile.keys, plan.width.part, plan.value_width.part
+    always = layouts.described(
+        (x.q, 64, part),
+        (x.grad, 64, value_part),
+        (x.k_codes, keys, part),
+        (x.v_codes, keys, value_part),
+        (dk, 64, part),
+        (dv, 64, value_part),
+    )
+    in_fp8 = [(x.q_codes, 64, part), (x.grad_codes, 64, value_part)] + [(x.k, keys, part)] * plan.narrow
+    return always + ((None,) * (len(in_fp8) + 1) if x.q_codes is x.q else layouts.described(*in_fp8))
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
@@ -325,44 +329,38 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
     dq, dk, dv = map(call.by_sequence, (grads.q, grads.k, grads.v))
     (count, _, heads, _), key_heads, device = x.q.shape, x.k.shape[2], grad.device
-    (queries, keys), (step, pitch), processors = call.longest, layouts.scratch_rows(call, x.q), hardware_of(device).processors
+    (queries, keys), (step, pitch) = call.longest, layouts.scratch_rows(call, x.q)
     sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
-    tile, part, value_part, narrow = plan.tile, plan.width.part, plan.value_width.part, plan.width.channels <= 128
-    ordered = narrow and tile.ordered
+    processors, ordered = hardware_of(device).processors, plan.narrow and plan.tile.ordered
+    causal = call.plan.band.bounded and not call.plan.band.windowed
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
-    stripe, rows = (keys, 0) if narrow else _stripes(call, 2 * heads * pitch, processors)
-    sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if narrow or stripe < keys else None
-    counts = stats.new_empty(2 * heads * pitch // tile.queries, dtype=torch.int32) if ordered else None
+    stripe, rows = (keys, 0) if plan.narrow else _stripes(call, 2 * heads * pitch, processors)
+    summed = plan.narrow or stripe < keys
+    sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if summed else None
+    counts = stats.new_empty(2 * heads * pitch // 64, dtype=torch.int32) if ordered else None
     given = map(strided, (call.by_sequence(result.out), call.by_sequence(grad), call.rows(result.lse)))
     forms = None if gradient is None else tuple(map(strided, (x.q_codes, x.q, x.grad_codes, x.grad)))
-    cleared = sums if narrow and not ordered else None, counts
-    plan.prepare(device, (128 // tile.queries * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
-
-    tensors = layouts.described(
-        (x.q, tile.queries, part),
-        (x.grad, tile.queries, value_part),
-        (x.k_codes, tile.keys, part),
-        (x.v_codes, tile.keys, value_part),
-        (dk, 64, part),
-        (dv, 64, value_part),
-    )
-    in_fp8 = [(x.q_codes, tile.queries, part), (x.grad_codes, tile.queries, value_part)] + [(x.k, tile.keys, part)] * narrow
-    tensors += (None,) * (len(in_fp8) + 1) if gradient is None else layouts.described(*in_fp8)
-    shared = describe_matrix(stats, tile.queries, swizzled=False), *tensors, call.table, strided_head_terms(call)
+    cleared = sums if plan.narrow and not ordered else None, counts
+    plan.prepare(device, (2 * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
+    tensors = describe_matrix(stats, 64, swizzled=False), *_operand_arguments(x, dk, dv, plan)
 
     def run(work: Any, start: int, *own: Any) -> None:
-        tiles = ceil_div(min(stripe, keys - start), tile.keys)
-        schedule = queries, keys, key_heads, tiles, *_section(call, tiles, ordered, processors), step, pitch
-        plan.main(device, (count * key_heads * tiles,), work, *shared, *schedule, *own)
+        tiles = ceil_div(min(stripe, keys - start), plan.tile.keys)
+        section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
+        # A wave that turns round starts where the last one ends, and would wait for its sums. Causal tiles end apart.
+        wave = FAR if ordered and not causal else processors
+        schedule = queries, keys, key_heads, tiles, section, wave, step, pitch
+        grid = (count * key_heads * tiles,)
+        plan.main(device, grid, work, *tensors, call.table, strided_head_terms(call), *schedule, *own)
 
-    if narrow:
+    if plan.narrow:
         counter = scheduler.new_counter(device) if ordered else None
-        run(describe_matrix(sums, part * tile.queries // 512, 256, swizzled=False), 0, counter, sums if tile.direct else counts)
+        run(describe_matrix(sums, plan.width.channels // 8, 256, swizzled=False), 0, counter, counts)
         plan.finish(device, (2 * query_tiles,), sums, strided(dq), *sizes)
         return grads
     ds = grad.new_empty(heads * pitch // 128 * rows, 128)
-    factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(x.k, 64, part, plain=True)
+    factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(x.k, 64, plan.width.part, plain=True)
     for start in range(0, keys, stripe):
         run(describe_matrix(ds, 64, 64), start, start, rows)
         plan.finish(device, (query_tiles,), *factors, strided(dq), sums, *sizes, start, start + stripe, rows)

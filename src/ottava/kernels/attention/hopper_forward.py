@@ -53,32 +53,21 @@ class _Plan(NamedTuple):
 
     main: Launch
     transpose: Launch
-    queries: int  # in a tile
     keys: int  # in a step
     part: int  # channels in a part of the queries and keys
     values: int  # channels of the values
     out: int  # channels of the output in one copy
 
 
-def _tile(spec: Spec) -> Tile:
-    width, value_width = layouts.widths_of(spec)
-    narrow = value_width.channels <= 128
-    return Tile(
-        width.parts,
-        keys=128 if narrow or spec.fp8 else 64,
-        stages=2,
-        held=narrow and not spec.fp8,  # ptxas would overwrite FP8 queries in registers with the probabilities
-        ahead=False,
-    )
-
-
 @functools.cache
 def _plan(spec: Spec) -> _Plan:
-    (width, value_width), tile = layouts.widths_of(spec), _tile(spec)
+    width, value_width = layouts.widths_of(spec)
     values = padded(value_width.channels)
+    keys = 128 if values <= 128 or spec.fp8 else 64
+    held = values <= 128 and not spec.fp8  # ptxas would overwrite FP8 queries in registers with the probabilities
     out = 64 if width != value_width else min(values, 128)  # 128 keys of 192 channels leave no more shared memory
-    main = Launch(forward_kernel, SPEC=spec, TILE=tile, maxnreg=168 if tile.sides == 2 else 128)
-    return _Plan(main, Launch(transpose_kernel, SPEC=spec, WIDTH=values), 64 * tile.sides, tile.keys, width.part, values, out)
+    main = Launch(forward_kernel, SPEC=spec, TILE=Tile(width.parts, keys, held), maxnreg=168)
+    return _Plan(main, Launch(transpose_kernel, SPEC=spec, WIDTH=values), keys, width.part, values, out)
 
 
 def _transposed(call: Call, v: Tensor, width: int, launch: Launch) -> tuple[Any, int]:
@@ -101,7 +90,7 @@ def forward(call: Call) -> Result:
         (values, step), value_strides = _transposed(call, v, plan.values, plan.transpose), (0, 0)
     # A section of heads runs at once, to even out the load, but the keys of very many would overflow L2.
     together = count if call.sequences is None and count * k.shape[2] <= 16 else 1
-    section, tiles = together * heads if k.shape[2] <= 16 else 1, count * heads * ceil_div(queries, plan.queries)
+    section, tiles = together * heads if k.shape[2] <= 16 else 1, count * heads * ceil_div(queries, 128)
     plan.main(
         q.device,
         (min(tiles, hardware_of(q.device).processors),),

@@ -1,21 +1,21 @@
 """Attention's forward kernel for Hopper, in Gluon. `hopper_forward` launches it.
 
 Tile
-    128 queries of one head, against the keys that they see, last keys first. Keys come 128 at a time, or 64 for 16-bit
-    heads of 256 channels. One program stays on each multiprocessor, and takes one tile of queries in each wave.
+    128 queries of one head, against the keys that they see, last keys first. Keys come 128 at a time, or 64 if 16-bit
+    values have over 128 channels. One program stays on each multiprocessor, and takes tiles from the scheduler.
 
 Warps
-    One producer warp starts the TMA loads. Two consumer warpgroups own 64 queries each; `SIDE` says which.
-    Their inner loops are in `hopper_sweeps`.
+    One producer warp takes the tiles and starts the TMA loads. Two consumer warpgroups own 64 queries each; `SIDE` says
+    which. Their inner loops are in `hopper_sweeps`.
 
 Shared memory
     For each consumer, a ring of one stage of queries and a staging buffer for the output. For both, a ring of two
-    stages of keys, and one of values. FP8 values are stored transposed.
+    stages of keys, one of values, and one of the numbers of tiles. FP8 values are stored transposed.
 
 Who waits for whom
     The producer waits for stages to be released, and keeps the keys one tile ahead of the values. A consumer waits for
-    its queries and then for each tile of keys and values, which both must release. The consumers also take turns, so
-    that one multiplies while the other takes exponentials.
+    a number, for its queries, and then for each tile of keys and values, which both must release. The consumers also
+    take turns, so that one multiplies while the other takes exponentials.
 """
 
 from typing import Any, NamedTuple
@@ -42,12 +42,7 @@ class Tile(NamedTuple):
 
     parts: int  # of queries and keys
     keys: int  # in a step
-    stages: int  # of the rings of keys and values
     held: bool  # the queries are read into registers
-    ahead: bool  # see `hopper_sweeps`
-    turns: int = 2
-    sides: int = 2
-    simple: bool = False
 
 
 class Sizes(NamedTuple):
@@ -100,15 +95,13 @@ def _announced(tiles: Ring, item: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _job(tile: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr, TILE: gl.constexpr) -> Job:
+def _job(tile: gl.tensor, table: gl.tensor, sizes: Sizes, KEYS: gl.constexpr, SPEC: gl.constexpr) -> Job:
     """The job of a tile. Heads run a section at a time, and their last queries, which see most, go first."""
-    KEYS: gl.constexpr = TILE.keys
-    QUERIES: gl.constexpr = 64 * TILE.sides
-    per_head = (sizes.queries + QUERIES - 1) // QUERIES
+    per_head = (sizes.queries + 127) // 128
     part, rest = tile // (sizes.section * per_head), tile % (sizes.section * per_head)
-    head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * QUERIES
+    head, query = part * sizes.section + rest % sizes.section, (per_head - 1 - rest // sizes.section) * 128
     span = span_of(table, head // sizes.heads, sizes.queries, sizes.keys, SPEC)
-    start, end = keys_seen(span, query, QUERIES)
+    start, end = keys_seen(span, query, 128)
     count = end - start
     if SPEC.fp8:  # the transposed values come in whole tiles
         count, start = gl.where(count > 0, end - start // KEYS * KEYS, 0), start // KEYS * KEYS
@@ -126,13 +119,13 @@ def _fill_values(ring: Ring, n: gl.tensor, desc: Descriptor, origin: gl.tuple, k
 
 @gluon.jit
 def _produce(
-    inputs: Inputs, rings: Rings, counter: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr, TILE: gl.constexpr
+    inputs: Inputs, rings: Rings, counter: gl.tensor, table: gl.tensor, sizes: Sizes, SPEC: gl.constexpr
 ) -> None:
     KEYS: gl.constexpr = rings.k.buffers[0].shape[1]
     n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
     tile = _announce(rings.tiles, 0, counter)
     while tile < sizes.tiles:
-        job = _job(tile, table, sizes, SPEC, TILE)
+        job = _job(tile, table, sizes, KEYS, SPEC)
         if job.steps > 0:
             key, key_head = job.key, job.head // SPEC.group
             k_origin = key_origin(inputs.k, job.sequence, key_head, job.span)
@@ -142,7 +135,7 @@ def _produce(
             else:
                 v_origin = key_origin(inputs.v, job.sequence, key_head, job.span)
             fill_parts(rings.k, n, inputs.k.desc, k_origin, key)
-            for side in gl.static_range(len(rings.q)):
+            for side in gl.static_range(2):
                 q_origin = query_origin(inputs.q, job.sequence, job.head, job.span)
                 fill_parts(rings.q[side], done, inputs.q.desc, q_origin, job.query + 64 * side)
             for _ in range(job.steps - 1):
@@ -195,12 +188,12 @@ def _consume(
     SIDE: gl.constexpr,
 ) -> None:
     SCORES: gl.constexpr = mma_layout(TILE.keys, 8 if SPEC.fp8 else 16)
-    if SIDE == TILE.sides - 1:
-        pipeline.pass_turn(SIDE, TILE.sides)
+    if SIDE == 1:
+        pipeline.pass_turn(SIDE)
     n, done, taken = 0, 0, 1  # items so far: of keys and values, of queries, and of tiles
     tile = _announced(rings.tiles, 0)
     while tile < sizes.tiles:
-        job = _job(tile, table, sizes, SPEC, TILE)
+        job = _job(tile, table, sizes, TILE.keys, SPEC)
         if job.steps > 0:
             span, query = job.span, job.query + 64 * SIDE
             scale = SPEC.plan.scale * LOG2E if SPEC.proportional else 1.0
@@ -219,7 +212,7 @@ def _consume(
                 q = pipeline.read_all(q, (OPERAND, OPERAND, OPERAND))
                 pipeline.release(rings.q[SIDE], done)
             queries = Queries(q, scale, query, span.diagonal, own, reach, done)
-            sums = sweep(queries, rings, Walk(n, job.key, job.steps), SPEC, TILE, SIDE)
+            sums = sweep(queries, rings, Walk(n, job.key, job.steps), SPEC, SIDE)
             _finish(outputs, staging, job, query, sums, unit, SPEC)
             n += job.steps
             done += 1
@@ -255,33 +248,19 @@ def forward_kernel(
     outputs = Outputs(Heads(OUT, *out_strides), statistics[0], statistics[1] if len(statistics) > 1 else 0)
     sizes = Sizes(tiles, queries, keys, heads, section, step)
     numbers = gl.allocate_shared_memory(gl.int32, [2, 1, 1], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    SIDES: gl.constexpr = TILE.sides
-    first, second = head_ring(Q, TILE.parts, 1, 1), head_ring(Q, TILE.parts, 1, 1)
     rings = Rings(
-        (first, second, head_ring(Q, TILE.parts, 1, 1)) if SIDES == 3 else (first, second),
-        head_ring(K, TILE.parts, TILE.stages, SIDES),
-        tile_ring(V, TILE.stages, SIDES),
-        pipeline.make_ring(numbers, 2, WRITERS=1, READERS=SIDES),
+        (head_ring(Q, TILE.parts, 1, 1), head_ring(Q, TILE.parts, 1, 1)),
+        head_ring(K, TILE.parts, 2, 2),
+        tile_ring(V, 2, 2),
+        pipeline.make_ring(numbers, 2, WRITERS=1, READERS=2),
     )
-    staging = pipeline.tile_buffers(OUT, SIDES)
-    if SIDES == 2:
-        gl.warp_specialize(
-            [
-                (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
-                (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
-                (_produce, (inputs, rings, counter, table, sizes, SPEC, TILE)),
-            ],
-            [4, 1],
-            [240, 24],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
-                (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
-                (_consume, (outputs, rings, staging.index(2), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(2))),
-                (_produce, (inputs, rings, counter, table, sizes, SPEC, TILE)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    staging = pipeline.tile_buffers(OUT, 2)
+    gl.warp_specialize(
+        [
+            (_consume, (outputs, rings, staging.index(0), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(0))),
+            (_consume, (outputs, rings, staging.index(1), table, scales, by_head, sizes, SPEC, TILE, gl.constexpr(1))),
+            (_produce, (inputs, rings, counter, table, sizes, SPEC)),
+        ],
+        [4, 1],
+        [240, 24],
+    )

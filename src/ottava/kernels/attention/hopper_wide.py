@@ -25,7 +25,9 @@ from ottava.kernels.attention.hopper_gradients import (
     DELTA,
     GRAD_SCALE,
     LSE,
+    PER_QUERY,
     SCORE_SCALE,
+    SCORES,
     Inputs,
     Job,
     Sizes,
@@ -54,8 +56,6 @@ from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, release, stage_of, write_tile
 
-SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-PER_QUERY = gl.constexpr(gl.SliceLayout(0, SCORES.value))
 # A tile of `SCORES` in shared memory, placed so that each thread moves 16 bytes at a time without bank conflicts.
 P_LAYOUT = gl.constexpr(
     gl.SharedLinearLayout(
@@ -71,10 +71,7 @@ class Tile(NamedTuple):
     value_parts: int
     stages: int  # of the 16-bit queries and gradients
     code_stages: int  # of their codes, in FP8
-    held8: bool = False
-    p16: bool = False
     keys: int = 64
-    queries: int = 64  # in a step
     grain: int = 128  # queries that are taken together or not at all: the workspace is read so many at a time
 
 
@@ -129,14 +126,12 @@ def _pieces(parts: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _held(ring: Ring, TILE: gl.constexpr) -> gl.tuple:
-    """The `_pieces` of the keys or values. Those that fit are read into registers, to spare shared memory's bandwidth."""
+def _held(ring: Ring) -> gl.tuple:
+    """The `_pieces` of the keys or values. 16-bit ones that fit go to registers, to spare shared memory's bandwidth."""
     pieces = _pieces(acquire_parts(ring, 0))
     held: gl.tuple = ()
     for i in gl.static_range(len(pieces)):
-        if pieces[i].dtype.is_fp8() and TILE.held8:
-            held += (pipeline.peek(pieces[i], gl.DotOperandLayout(0, mma_layout(64, 8), 4)),)
-        elif pieces[i].dtype.is_fp8() or (i + 1) * pieces[i].shape[1] > 192:
+        if pieces[i].dtype.is_fp8() or (i + 1) * pieces[i].shape[1] > 192:
             held += (pieces[i],)
         else:
             held += (pipeline.peek(pieces[i], gl.DotOperandLayout(0, SCORES, 2)),)
@@ -179,40 +174,40 @@ def _write(target: Heads, sums: gl.tuple, FACTOR: gl.constexpr, ring: Ring, job:
 
 
 @gluon.jit
-def _consume_values(target: Heads, rings: Rings, job: Job, by_head: gl.tuple, SPEC: gl.constexpr, TILE: gl.constexpr) -> None:
+def _consume_values(target: Heads, rings: Rings, job: Job, by_head: gl.tuple, SPEC: gl.constexpr) -> None:
     """Publish each step's P, and write dV. What it publishes has the softcap's derivative, and dropout as a sign."""
-    k, dv = _held(rings.k_codes, TILE), _zeros(rings.do)
+    k, dv = _held(rings.k_codes), _zeros(rings.do)
     for n in range(job.steps):
         s, stage = head_products(k, _pieces(acquire_parts(rings.q_codes, n))), stage_of(rings.q_codes, n)
         lse, scale = pipeline.read_before_publish(rings.stats[LSE].index(stage), PER_QUERY)[None, :], 1.0
         if SPEC.fp8:  # the fence of this read serves both
             scale = pipeline.read(rings.stats[SCORE_SCALE].index(stage), PER_QUERY)[None, :]
         own = step_terms(by_head, job, n, SPEC)
-        s = await_scores(s, 0, SCORES)
+        s = await_scores(s, 0)
         if SPEC.fp8:
             release(rings.q_codes, n)
         p, kept, slope = probabilities(s, lse, scale, own, job, n, 0, SPEC)
         p, kept = as_signed(p, kept, SPEC) * slope, operand(kept, dv[0], target.desc.dtype, SPEC)
         started = _start_adding(dv, kept, acquire_parts(rings.do, n))
-        pipeline.publish(rings.p, n, p.to(rings.p.buffers.dtype))  # after which the key consumer releases the queries
+        pipeline.publish(rings.p, n, p)  # after which the key consumer releases the queries
         dv = _added(started, kept)
         release(rings.do, n)
     _write(target, dv, 1.0, rings.do, job)
 
 
 @gluon.jit
-def _consume_keys(target: Heads, work: Workspace, rings: Rings, job: Job, SPEC: gl.constexpr, TILE: gl.constexpr) -> None:
+def _consume_keys(target: Heads, work: Workspace, rings: Rings, job: Job, SPEC: gl.constexpr) -> None:
     """Write each step's dS to the workspace, and write dK."""
-    v, dk = _held(rings.v_codes, TILE), _zeros(rings.q)
+    v, dk = _held(rings.v_codes), _zeros(rings.q)
     for n in range(job.steps):
         dp, stage = head_products(v, _pieces(acquire_parts(rings.do_codes, n))), stage_of(rings.do_codes, n)
         scale = 1.0
         if SPEC.fp8:  # the fence of the next read serves both
             scale = pipeline.read_before_publish(rings.stats[GRAD_SCALE].index(stage), PER_QUERY)[None, :]
         delta = pipeline.read(rings.stats[DELTA].index(stage), PER_QUERY)[None, :]
-        excess = await_scores(dp, 0, SCORES) * scale - delta
+        excess = await_scores(dp, 0) * scale - delta
         release(rings.do_codes, n)
-        ds = signed_grads(hopper.widened(pipeline.peek(acquire(rings.p, n), SCORES)), excess, delta, SPEC)
+        ds = signed_grads(pipeline.peek(acquire(rings.p, n), SCORES), excess, delta, SPEC)
         ds = as_operand(ds, dk[0], target.desc.dtype)
         started = _start_adding(dk, ds, acquire_parts(rings.q, n))
         release(rings.p, n)
@@ -273,13 +268,13 @@ def wide_backward_kernel(
             head_ring(Q_CODES, TILE.parts, TILE.code_stages, 1) if SPEC.fp8 else q_ring,
             head_ring(DO_CODES, TILE.value_parts, TILE.code_stages, 1) if SPEC.fp8 else do_ring,
             statistic_buffers(STATS, TILE.code_stages if SPEC.fp8 else TILE.stages, SPEC),
-            pipeline.tile_ring(DS, 2, 1) if SPEC.fp8 and TILE.p16 else pipeline.make_ring(gl.allocate_shared_memory(gl.float32, [64, 64], P_LAYOUT), 1, WRITERS=1, READERS=1),
+            pipeline.make_ring(gl.allocate_shared_memory(gl.float32, [64, 64], P_LAYOUT), 1, WRITERS=1, READERS=1),
         )
         work = Workspace(DS, pipeline.tile_buffers(DS, 1).index(0), start, stripe_rows)
         gl.warp_specialize(
             [
-                (_consume_values, (dv, rings, job, by_head, SPEC, TILE)),
-                (_consume_keys, (dk, work, rings, job, SPEC, TILE)),
+                (_consume_values, (dv, rings, job, by_head, SPEC)),
+                (_consume_keys, (dk, work, rings, job, SPEC)),
                 (_produce, (inputs, rings, job, SPEC)),
             ],
             [4, 1],

@@ -218,13 +218,6 @@ def publish(ring: Ring, item: "Item", value: gl.tensor, ROW: gl.constexpr = None
 
 
 @gluon.jit
-def complete_both(a: Ring, i: "Item", b: Ring, j: "Item") -> None:
-    _fence()
-    mbarrier.arrive(a.full.index(stage_of(a, i)))
-    mbarrier.arrive(b.full.index(stage_of(b, j)))
-
-
-@gluon.jit
 def post(buffer: Shared, value: gl.tensor) -> None:
     """Write memory that only threads read. They see it once they have waited for an item that is completed later."""
     buffer.store(value)
@@ -325,11 +318,13 @@ def await_count(counter: gl.tensor, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def set_count(counter: gl.tensor, count: gl.tensor, IN_FLIGHT: gl.constexpr = 0, SEM: gl.constexpr = "release") -> None:
+def set_count(counter: gl.tensor, count: gl.tensor) -> None:
     """From a lone warp: set a global counter to `count`, once its stores and additions have reached global memory."""
-    gl.inline_asm_elementwise(
-        f"{{ .reg .pred p; cp.async.bulk.wait_group {IN_FLIGHT}; bar.warp.sync -1; elect.sync _|p, -1; @p st.{SEM}.gpu.global.b32 [$1], $2; }}",
-        "=r,l,r", [counter, count], gl.int32, is_pure=False, pack=1)
+    SIGNAL: gl.constexpr = (
+        "{ .reg .pred p; cp.async.bulk.wait_group 0; bar.warp.sync -1; elect.sync _|p, -1;"
+        " @p st.release.gpu.global.b32 [$1], $2; }"
+    )
+    gl.inline_asm_elementwise(SIGNAL, "=r,l,r", [counter, count], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -362,9 +357,9 @@ def await_turn(SIDE: gl.constexpr) -> None:
 
 
 @gluon.jit
-def pass_turn(SIDE: gl.constexpr, SIDES: gl.constexpr = 2) -> None:
+def pass_turn(SIDE: gl.constexpr) -> None:
     """Let the other warpgroup go on from `await_turn`. This does not wait."""
-    _named_barrier("arrive", _TURN + (SIDE + 1) % SIDES)
+    _named_barrier("arrive", _TURN + 1 - SIDE)
 
 
 @gluon.jit

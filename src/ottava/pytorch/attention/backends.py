@@ -123,7 +123,7 @@ def _decoded_problem(problem: Problem) -> Problem:
 
 
 def _in_16_bits(backward: Run, call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    """Run `backward`. If the heads are FP8 codes, it gets them decoded, and the gradient at the values of its format."""
+    """Run `backward`. If the heads are FP8 codes, it gets them decoded, and the gradient rounded to its format."""
     if call.scales is not None:
         assert call.plan.fp8 is not None
         call, grad = fp8.decoded(call), fp8.rounded(call, grad, call.plan.fp8.gradient)
