@@ -37,6 +37,7 @@ from ottava.kernels.attention.scores import (
     strided_head_terms,
     strided_scales,
 )
+from ottava.kernels.operands import CODE_DTYPES
 from ottava.kernels.runtime.device import hardware_of
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.sm90 import scheduler
@@ -45,7 +46,6 @@ from ottava.kernels.sm90.hopper import describe_matrix
 WORKSPACE = 2**31  # bytes of dS in one round, unless that would leave multiprocessors idle
 NARROWEST_SLAB = 1024  # keys in one round, below which the partial sums of dQ cost more than dS
 _SIZES = ["queries", "keys", "heads"]
-_ELEMENTS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 class QueryTile(NamedTuple):
@@ -215,7 +215,8 @@ def product_kernel(
         for _ in tl.static_range(PARTS):
             parts += (tl.zeros((128, COLUMNS), tl.float32),)
         for key in range(seen, tl.minimum(high, stop), 64):
-            ds, added = DS.load([row // 128 * stripe_rows + key - seen, 0]).T, ()
+            ds = DS.load([row // 128 * stripe_rows + key - seen, 0]).T
+            added: tl.tuple = ()
             for p in tl.static_range(PARTS):
                 key_part = K.load([origin.far, origin.end, origin.head, origin.row + key, p * COLUMNS])
                 added += (tl.dot(ds, key_part.reshape(64, COLUMNS), parts[p]),)
@@ -290,10 +291,10 @@ def _operands(call: Call, grad: Tensor, gradient: Element | None) -> _Operands:
     q, k, v = call.heads()
     if call.scales is None or gradient is None:
         return _Operands(q, k, call.by_sequence(grad), q, k, v, call.by_sequence(grad))
-    decoded = [grad.new_empty(x.shape) for x in (call.q, call.k, grad)]
-    fp8.cast(call, KEYS, E4M3, call.k, decoded[1], call.scales.k)
-    grad_codes = grad.new_empty(grad.shape, dtype=_ELEMENTS[gradient.name])
-    return _Operands(*map(call.by_sequence, decoded), q, k, v, call.by_sequence(grad_codes))
+    decoded_q, decoded_k, rounded = [grad.new_empty(x.shape) for x in (call.q, call.k, grad)]
+    fp8.cast(call, KEYS, E4M3, call.k, decoded_k, call.scales.k)
+    grad_codes, view = grad.new_empty(grad.shape, dtype=CODE_DTYPES[gradient]), call.by_sequence
+    return _Operands(view(decoded_q), view(decoded_k), view(rounded), q, k, v, view(grad_codes))
 
 
 def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:

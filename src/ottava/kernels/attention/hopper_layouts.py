@@ -106,7 +106,7 @@ def key_origin(x: Heads, sequence: tl.tensor, head: tl.tensor, span: SequenceSpa
 def head_ring(desc: Descriptor, PARTS: gl.constexpr, STAGES: gl.constexpr, READERS: gl.constexpr) -> Ring:
     """An empty ring whose stages each hold a tile of heads. The descriptor copies one part."""
     ring = pipeline.tile_ring(desc, STAGES, READERS)
-    buffers = (ring.buffers,)
+    buffers: gl.tuple = (ring.buffers,)
     for _ in gl.static_range(PARTS - 1):
         buffers += (pipeline.tile_buffers(desc, STAGES),)
     return Ring(buffers, ring.full, ring.empty)

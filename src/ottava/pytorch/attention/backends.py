@@ -126,7 +126,8 @@ def _in_16_bits(backward: Run, call: Call, result: Result, grad: Tensor, for_bia
     """Run `backward`. If the heads are FP8 codes, it gets them decoded, and the gradient rounded to its format."""
     if call.scales is not None:
         assert call.plan.fp8 is not None
-        call, grad = fp8.decoded(call), fp8.rounded(call, grad, call.plan.fp8.gradient)
+        grad = fp8.rounded(call, grad, call.plan.fp8.gradient)
+        call = fp8.decoded(call)
     return backward(call, result, grad, for_bias)
 
 
