@@ -13,7 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
-from ottava.common.recipe import Float8CurrentScaling, NVFP4BlockScaling
+from ottava.common.recipe import Float8CurrentScaling, Format, NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -43,6 +43,7 @@ PACKED = {"layout": "thd", "mask": "padding_causal"}
 SCORED = Case(mask="arbitrary", bias="pre_scale_bias", softcap=3.0, dropout=0.1, max_logit=True)
 ATTENTION = {
     "hopper": [Case(dims=(128, 128), fp8=True), Case(**PACKED, dims=(256, 256), window=(9, 0), dtype=torch.float16)],
+    "ordered": [Case(deterministic=True), Case(dims=(192, 128)), Case(dims=(192, 192), fp8=True)],
     "wide": [
         *(SCORED._replace(dims=(dim, dim)) for dim in (128, 512)),
         Case(dims=(256, 256), dtype=torch.float32, bias="post_scale_bias"),
@@ -116,7 +117,7 @@ def refined(sm, name):
 
 
 def attention(sm, name):
-    backend = "hopper" if name == "hopper" else "triton"
+    backend = "triton" if name == "wide" else "hopper"
     for case in ATTENTION[name]:
         with ottava.force(attention=backend, attention_grad=backend):
             ours(case, draw(case, "meta"))
@@ -153,6 +154,21 @@ def by_head(sm, dim):
         assert len(loops) == 2 and kernel.shared <= GPUS[sm].shared_memory, kernel
         if triton.__version__.startswith("3.6."):  # the release that they are tuned for
             assert not any("STL" in loop for loop in loops), kernel
+    return set()
+
+
+def rounded(sm, name):
+    """The FP8 backward pass writes the output's gradient both as codes and decoded."""
+    from support.offline import compiling
+
+    recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
+    with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
+        for dim in (64, 128, 192, 256):
+            heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]
+            with te.autocast(recipe=recipe):
+                te.DotProductAttention(2, dim, qkv_format="bshd")(*heads).backward(empty(2, 700, 2 * dim))
+    assert not any(kernel.loses_codes() for kernel in built)
+    assert all("QGMMA" in kernel.sass() for kernel in built if "maxnreg" in kernel.constants)
     return set()
 
 
@@ -246,7 +262,8 @@ EVERYWHERE += [(loss, "current")]
 HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
-JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
+JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8"), (90, attention, "ordered")]
+JOBS += [(90, rounded, "HYBRID"), (90, rounded, "E4M3")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(89, residual, "current")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]

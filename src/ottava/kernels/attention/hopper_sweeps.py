@@ -8,17 +8,27 @@ Softcap, ALiBi and dropout are compile-time options of `_probabilities`, which a
 
 from typing import NamedTuple
 
-from ottava.kernels.attention.hopper_layouts import as_operand, banded, dropped, mma_layout, positions
+from ottava.kernels.attention.hopper_layouts import (
+    acquire_parts,
+    as_operand,
+    banded,
+    dropped,
+    head_products,
+    mma_layout,
+    parts_of,
+    positions,
+)
 from ottava.kernels.attention.scores import FLOOR, LIFT, HeadTerms, capped, with_alibi
 from ottava.kernels.sm90 import hopper
 from ottava.kernels.sm90.hopper import Shared, gl, gluon
-from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, buffer_of, pass_turn, release, wait
+from ottava.kernels.sm90.pipeline import Ring, acquire, await_turn, pass_turn, release, wait
 
 
 class Rings(NamedTuple):
     q: tuple[Ring, Ring]  # one for each consumer
     k: Ring
     v: Ring
+    tiles: Ring  # the numbers of the tiles of queries that this program takes
 
 
 class Reach(NamedTuple):
@@ -32,7 +42,7 @@ class Reach(NamedTuple):
 class Queries(NamedTuple):
     """The 64 queries of a warpgroup."""
 
-    q: gl.tensor | Shared  # `[64, width]`, in registers or still in their ring
+    q: gl.tuple  # their parts, in registers or still in their ring
     # A scalar, or `[64]` in FP8. It takes products to scores in base 2 if those are `proportional`, and otherwise only
     # undoes the scales of FP8.
     scale: gl.tensor
@@ -64,7 +74,7 @@ class Progress(NamedTuple):
 class Sums(NamedTuple):
     """The result of a sweep."""
 
-    parts: gl.tuple  # the unnormalized output, as one or two FP32 tiles of 64 rows and at most 128 channels
+    parts: gl.tuple  # the unnormalized output, as one or two FP32 tiles of 64 rows
     peak: gl.tensor  # `[64]`, the largest score of each query
     total: gl.tensor  # `[64, 4]`, which sum along each row to the softmax's denominator
 
@@ -135,11 +145,18 @@ def _probabilities(
 
 
 @gluon.jit
-def _products(q: "gl.tensor | Shared", keys: Ring, n: gl.tensor, ASYNC: gl.constexpr) -> gl.tensor:
-    """`q @ k.T` for item `n` of the keys, which has arrived: `[64, keys]`, or with `ASYNC` a wgmma in flight."""
-    KEYS: gl.constexpr = keys.buffers.shape[1]
-    blank = gl.zeros([64, KEYS], gl.float32, mma_layout(KEYS, q.dtype.primitive_bitwidth))
-    return hopper.mma(q, buffer_of(keys, n).permute((1, 0)), blank, use_acc=False, is_async=ASYNC)
+def _products(queries: Queries, keys: Ring, n: gl.tensor) -> gl.tensor:
+    """`q @ k.T` for item `n` of the keys, which this waits for and releases."""
+    s = hopper.mma_wait(0, [head_products(queries.q, acquire_parts(keys, n))])
+    release(keys, n)
+    return s
+
+
+@gluon.jit
+def _release_queries(queries: Queries, rings: Rings, SIDE: gl.constexpr) -> None:
+    """Release the queries after their last product, unless they were read into registers and released then."""
+    if not isinstance(queries.q[0], gl.tensor):
+        release(rings.q[SIDE], queries.item)
 
 
 @gluon.jit
@@ -155,7 +172,7 @@ def _step(
     """Score item `n + 1` of the keys, which starts at `key`, and behind its softmax add item `n` of the values."""
     wait(rings.k, n + 1)
     await_turn(SIDE)
-    s = _products(queries.q, rings.k, n + 1, True)
+    s = head_products(queries.q, parts_of(rings.k, n + 1))
     o = progress.o * per_row(progress.decay, progress.o)
     o = hopper.mma(progress.p, acquire(rings.v, n), o, is_async=True)
     pass_turn(SIDE)
@@ -165,7 +182,7 @@ def _step(
     wait(rings.v, n)  # passes at once, but is a branch: ptxas would hoist the wait for the wgmma above the softmax
     o, _operand, p = hopper.mma_wait(0, [o, progress.p, p])
     release(rings.v, n)
-    return Progress(as_operand(p, o, queries.q.dtype), o, peak, total, decay)
+    return Progress(as_operand(p, o, progress.p.dtype), o, peak, total, decay)
 
 
 @gluon.jit
@@ -173,23 +190,20 @@ def _sweep_16_bits(
     queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """The tensor cores keep the sums, one tile behind the softmax. The warpgroups take turns to multiply."""
-    q, n, key = queries.q, walk.item, walk.key
-    WIDTH: gl.constexpr = q.shape[1]
-    wait(rings.k, n)
-    s, o = _products(q, rings.k, n, False), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
-    release(rings.k, n)
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
+    n, key = walk.item, walk.key
+    WIDTH: gl.constexpr = rings.v.buffers.shape[2]
+    s, o = _products(queries, rings.k, n), gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
     p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC)
-    progress = Progress(as_operand(p, o, q.dtype), o, peak, total, decay)
+    progress = Progress(as_operand(p, o, DTYPE), o, peak, total, decay)
     for _ in range(walk.steps - 1):
-        key -= rings.k.buffers.shape[1]
+        key -= s.shape[1]
         progress = _step(queries, rings, n, key, progress, SPEC, SIDE)
         n += 1
-    if WIDTH > 128:  # narrower queries were taken into registers
-        release(rings.q[SIDE], queries.item)
+    _release_queries(queries, rings, SIDE)
     o = hopper.mma(progress.p, acquire(rings.v, n), progress.o * per_row(progress.decay, progress.o))
     release(rings.v, n)
-    parts = (o,) if WIDTH <= 128 else o.reshape([64, 2, 128]).permute(0, 2, 1).split()
-    return Sums(parts, progress.peak, progress.total)
+    return Sums((o,), progress.peak, progress.total)
 
 
 @gluon.jit
@@ -207,26 +221,26 @@ def _sweep_wide_fp8(
 
     So each tile's product starts afresh, in the registers of its scores. The warpgroups take turns at the softmax.
     """
-    q, n, key = queries.q, walk.item, walk.key
-    PART: gl.constexpr = min(q.shape[1], 128)
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
+    n, key = walk.item, walk.key
+    WIDTH: gl.constexpr = rings.v.buffers.shape[1]
+    PART: gl.constexpr = min(WIDTH, 128)
     left = gl.zeros([64, PART], gl.float32, mma_layout(PART, 8))
     right, total = left, _thread_sums(gl.zeros([64, 128], gl.float32, mma_layout(128, 8)))
     for _ in range(walk.steps):
-        wait(rings.k, n)
-        s = _products(q, rings.k, n, False)
-        release(rings.k, n)
+        s = _products(queries, rings.k, n)
         await_turn(SIDE)
         p, peak, total, decay = _probabilities(s, queries, key, peak, total, SPEC)
-        codes, values = as_operand(p, left, q.dtype), acquire(rings.v, n)
+        codes, values = as_operand(p, left, DTYPE), acquire(rings.v, n)
         pass_turn(SIDE)
         left = _promoted(left, decay, codes, values.slice(0, PART))
-        if q.shape[1] > 128:
+        if WIDTH > 128:
             right = _promoted(right, decay, codes, values.slice(128, 128))
         release(rings.v, n)
         key -= 128
         n += 1
-    release(rings.q[SIDE], queries.item)
-    return Sums((left, right) if q.shape[1] > 128 else (left,), peak, total)
+    _release_queries(queries, rings, SIDE)
+    return Sums((left, right) if WIDTH > 128 else (left,), peak, total)
 
 
 @gluon.jit
@@ -234,16 +248,15 @@ def _sweep_narrow_fp8(
     queries: Queries, rings: Rings, walk: Walk, peak: gl.tensor, SPEC: gl.constexpr, SIDE: gl.constexpr
 ) -> Sums:
     """With 64 channels the exponentials set the pace, and a fresh product has room to wait behind the next softmax."""
-    q, n, key = queries.q, walk.item, walk.key
-    wait(rings.k, n)
-    s, o = _products(q, rings.k, n, False), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
-    release(rings.k, n)
+    DTYPE: gl.constexpr = rings.v.buffers.dtype
+    n, key = walk.item, walk.key
+    s, o = _products(queries, rings.k, n), gl.zeros([64, 64], gl.float32, mma_layout(64, 8))
     p, peak, total, decay = _probabilities(s, queries, key, peak, 0.0, SPEC, SIDE)
     for _ in range(walk.steps - 1):
         key -= 128
         wait(rings.k, n + 1)
-        codes, values, last_decay = as_operand(p, o, q.dtype), acquire(rings.v, n).permute((1, 0)), decay
-        in_flight = _products(q, rings.k, n + 1, True)
+        codes, values, last_decay = as_operand(p, o, DTYPE), acquire(rings.v, n).permute((1, 0)), decay
+        in_flight = head_products(queries.q, parts_of(rings.k, n + 1))
         product = hopper.mma(codes, values, gl.zeros_like(o), use_acc=False, is_async=True)
         next_s = hopper.mma_wait(1, [in_flight])
         release(rings.k, n + 1)
@@ -253,8 +266,8 @@ def _sweep_narrow_fp8(
         release(rings.v, n)
         o = hopper.pinned_fma(o, per_row(last_decay, o), product)
         n += 1
-    release(rings.q[SIDE], queries.item)
-    o = _promoted(o, decay, as_operand(p, o, q.dtype), acquire(rings.v, n))
+    _release_queries(queries, rings, SIDE)
+    o = _promoted(o, decay, as_operand(p, o, DTYPE), acquire(rings.v, n))
     release(rings.v, n)
     return Sums((o,), peak, total)
 
@@ -262,11 +275,11 @@ def _sweep_narrow_fp8(
 @gluon.jit
 def sweep(queries: Queries, rings: Rings, walk: Walk, SPEC: gl.constexpr, SIDE: gl.constexpr) -> Sums:
     """The sums of 64 queries over a walk. It releases the keys and values, and queries still in their ring."""
-    SCORES: gl.constexpr = mma_layout(rings.k.buffers.shape[1], queries.q.dtype.primitive_bitwidth)
+    SCORES: gl.constexpr = mma_layout(rings.k.buffers[0].shape[1], rings.v.buffers.dtype.primitive_bitwidth)
     peak = gl.full([64], FLOOR, gl.float32, gl.SliceLayout(1, SCORES))
     if not SPEC.fp8:
         return _sweep_16_bits(queries, rings, walk, peak, SPEC, SIDE)
-    elif queries.q.shape[1] == 64:
+    elif rings.v.buffers.shape[1] == 64:
         return _sweep_narrow_fp8(queries, rings, walk, peak, SPEC, SIDE)
     else:
         return _sweep_wide_fp8(queries, rings, walk, peak, SPEC, SIDE)
