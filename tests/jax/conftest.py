@@ -29,16 +29,16 @@ def _quick_compiles(request):
 
 @pytest.fixture
 def as_h100(monkeypatch):
-    """Dispatch as on an H100. Without a GPU, the CPU multiplies FP8, interprets Pallas and models cuDNN."""
-    from support import cudnn_model, for_jax
+    """Dispatch as on an H100. Without a GPU, the CPU multiplies FP8, and models cuDNN and Mosaic GPU."""
+    from support import cudnn_model, mosaic_model
 
     from ottava.common.hardware import Hardware
     from ottava.jax.core import device
 
     if device.hardware().kind != "cuda":
-        monkeypatch.setattr(device, "hardware", lambda: Hardware("cuda", 90, cudnn=(9, 19, 0)))
+        monkeypatch.setattr(device, "hardware", lambda: Hardware("cuda", 90, processors=3, cudnn=(9, 19, 0)))
         cudnn_model.install()
-        for_jax.interpret_pallas()
+        mosaic_model.install()
     elif device.hardware().capability != 90:
         pytest.skip("expects the backends of Hopper")
 

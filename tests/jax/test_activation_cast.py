@@ -7,7 +7,8 @@ import pytest
 from flax import linen as nn
 from jax import P
 from support.common import RECIPES
-from support.for_jax import draw, error, needs_pallas, with_grads
+from support.for_jax import draw, error, with_grads
+from support.mosaic_model import lowered_for_cuda
 
 import ottava
 from ottava.jax import MeshResource, sharding
@@ -15,7 +16,6 @@ from ottava.jax.activation import _NAMES
 from ottava.jax.layernorm_mlp import layernorm_mlp
 from ottava.jax.quantize import QuantizerSet
 
-pytestmark = needs_pallas
 SWIGLU, BF16, HALF = ("silu", "linear"), jnp.bfloat16, 1.5e-2  # the bound of tests/parity
 AXES = sharding.BATCH_AXES, sharding.SEQLEN_AXES, sharding.HIDDEN_TP_AXES
 
@@ -60,8 +60,9 @@ def test_each_recipe(as_h100, name):
 def test_each_activation(as_h100, kind):
     operands = arguments("current", kind, jnp.float16 if kind == SWIGLU else BF16)
     check(mlp(kind), operands)
-    lowered = jax.jit(with_grads(mlp(kind))).trace(*operands).lower(lowering_platforms=("cuda",))
-    assert lowered.as_text().count("custom_call @") == 4  # each pass takes an amax, and then casts
+    assert (
+        lowered_for_cuda(with_grads(mlp(kind)), *operands).count("@mosaic_gpu") == 4
+    )  # each pass takes an amax, and then casts
 
 
 @pytest.mark.slow

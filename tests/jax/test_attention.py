@@ -9,17 +9,15 @@ import numpy as np
 import pytest
 import torch
 from support.for_jax import (
-    AFTER_CUDNN,
-    HAS_PALLAS,
     attention,
     draw,
     error,
-    needs_pallas,
     to_torch,
     torch_grads,
     visibility,
     with_grads,
 )
+from support.mosaic_model import lowered_for_cuda
 
 import ottava
 import ottava.pytorch as te
@@ -47,7 +45,6 @@ from ottava.jax.attention import (
     reorder_causal_load_balancing,
     run_length_fill,
 )
-from ottava.jax.attention.kernels import Tiling
 from ottava.jax.attention.records import Call, Geometry, Tokens
 from ottava.jax.core import device
 from ottava.jax.flax import Softmax
@@ -56,7 +53,6 @@ from ottava.jax.softmax import SoftmaxFusionType
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 LIMITS = {jnp.float32: 2e-6, jnp.bfloat16: 8e-3, jnp.float16: 1e-3}
-SMALL_TILES = pallas.Tilings(Tiling(32, 16, 4, 2), Tiling(16, 32, 4, 2), Tiling(32, 16, 4, 2))
 # For each row of the batch, the start and length of each sequence.
 PADDED, OTHER_PADDED = [[(0, 37)], [(0, 7)]], [[(0, 20)], [(0, 0)]]
 PACKED = [[(0, 9), (12, 1), (13, 30)], [(2, 46)]]
@@ -111,6 +107,7 @@ class Case(NamedTuple):
 
     def arbitrary_mask(self):
         mask = draw("mask", 2, 1, *self.lengths) > 0.5
+        mask[:, :, :128, 128:] = False
         mask[0, 0, 5] = mask[:, :, 32:, :32] = True
         return mask
 
@@ -176,6 +173,8 @@ CASES = {
     "long": Case("padding_causal", LONG, by_ids=True, lengths=(720, 720), dims=(128, 128), window=(150, 0)),
     "long-d64": Case("causal_bottom_right", lengths=(300, 700), dims=(64, 64), cudnn=False),
     "long-d256": Case("padding_causal", LONG, lengths=(720, 720), dims=(256, 256)),
+    "long-bias": Case(lengths=(300, 300), dims=(128, 128), bias=("post_scale_bias", 1, 4), cudnn=False),
+    "long-mask": Case("no_mask", lengths=(200, 330), hidden="mask", cudnn=False),
 }
 QUICK = ("causal", "padded", "packed-cross")
 
@@ -206,22 +205,18 @@ def test_cudnn(as_h100, name):
 
 
 @pytest.mark.parametrize("name", [n if n in ("bias", "packed-bottom-right") else slow(n) for n in CASES])
-@needs_pallas
 def test_pallas(as_h100, monkeypatch, name):
     monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
-    if not name.startswith("long"):  # so that short cases have tiles to skip
-        monkeypatch.setattr(pallas, "_tilings", lambda call: SMALL_TILES)
     check(CASES[name], jnp.bfloat16, {"pallas"})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal", "bias"])
 def test_float16(as_h100, name):
-    check(CASES[name], jnp.float16, {"cudnn" if CASES[name].cudnn else AFTER_CUDNN})
+    check(CASES[name], jnp.float16, {"cudnn" if CASES[name].cudnn else "pallas"})
 
 
 @pytest.mark.slow
-@needs_pallas
 def test_pallas_drops_what_the_reference_drops(as_h100):
     case = CASES["packed"]
     step = functools.partial(case.ours, seed=np.uint32([0, 3]), dropout=0.3, return_max_logit=True)
@@ -236,8 +231,25 @@ def test_pallas_drops_what_the_reference_drops(as_h100):
 def test_pallas_skips_the_tiles_out_of_reach():
     """Two segments, which share their second tile, under a window of one tile."""
     tokens = Tokens(np.repeat([1, 2, 0], [6, 14, 4])[None], np.r_[:6, :14, :4][None])
-    met = jax.jit(lambda: pallas._meetings(Call(None, None, None, tokens, tokens), Band(4, 0), Tiling(4, 4, 4, 1)))()
-    assert [np.flatnonzero(row).tolist() for row in met[0]] == [[0], [0, 1], [1, 2], [2, 3], [3, 4], []]
+    meetings = jax.jit(
+        lambda band: pallas._meetings(Call(None, None, None, tokens, tokens), band, 4, 4), static_argnums=0
+    )
+    tiles = lambda table: [np.flatnonzero(row).tolist() for row in table[0]]
+    assert tiles(meetings(Band(4, 0))[0]) == [[0], [0, 1], [1, 2], [2, 3], [3, 4], []]
+    assert tiles(meetings(Band(7, 0))[1]) == [[], [], [], [2], [3], []]
+
+
+def test_pallas_masks_each_tile_that_hides_a_pair():
+    """Any order of tokens: what `_meetings` says of a tile must hold for each of its pairs."""
+    rng, band = np.random.default_rng(0), Band(9, 2)
+    segment = np.sort(rng.integers(0, 3, (200, 24)))
+    position = np.arange(24) + rng.integers(-2, 3, segment.shape)
+    tokens = Tokens(segment, position)
+    met, clear = jax.jit(lambda: pallas._meetings(Call(None, None, None, tokens, tokens), band, 4, 2))()
+    lead = position[:, None] - position[..., None]
+    seen = (segment[:, None] == segment[..., None]) & (segment[:, None] > 0) & (lead >= -9) & (lead <= 2)
+    seen = seen.reshape(200, 6, 4, 12, 2)
+    assert np.array_equal(clear, seen.all((2, 4))) and clear.any() and not (seen.any((2, 4)) & ~met).any()
 
 
 def test_a_padding_mask_aligns_like_its_lengths():
@@ -250,20 +262,37 @@ def test_cudnn_declines_what_it_cannot_do(as_h100):
     for name, case in CASES.items():
         with ottava.explain() as report:
             jax.eval_shape(case.ours, *case.arrays(jnp.bfloat16))
-        assert report.backends("attention") == {"cudnn" if case.cudnn else AFTER_CUDNN}, name
+        assert report.backends("attention") == {"cudnn" if case.cudnn else "pallas"}, name
 
 
-@pytest.mark.parametrize(("name", "backend"), [("packed", "cudnn"), slow("bias", AFTER_CUDNN)])
+@pytest.mark.parametrize(("name", "backend"), [("packed", "cudnn"), slow("bias", "pallas")])
 def test_kernels_under_vmap(as_h100, name, backend):
     case = CASES[name]
     mapped = lambda q, *rest: jax.vmap(lambda q: case.ours(q, *rest))(jnp.stack((q * 0, q)))[1]
     check(case, jnp.bfloat16, {backend}, mapped)
 
 
-@pytest.mark.skipif(HAS_PALLAS, reason="this JAX has Pallas's Triton lowering")
-def test_pallas_says_why_it_declines(as_h100):
-    with pytest.raises(BackendError, match="needs Pallas's Triton lowering"), ottava.force(attention="pallas"):
+@pytest.mark.parametrize("capability", [80, 100])
+def test_pallas_says_why_it_declines(monkeypatch, capability):
+    monkeypatch.setattr(device, "hardware", lambda: Hardware("cuda", capability))
+    with pytest.raises(BackendError, match="needs an NVIDIA GPU of SM90"), ottava.force(attention="pallas"):
         jax.eval_shape(CASES["bias"].ours, *CASES["bias"].arrays(jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("case", "launches"),
+    [
+        (Case("padding_causal", PACKED, dims=(256, 256), window=(6, 0)), 4),
+        slow(CASES["mla-packed"], 4),
+        slow(CASES["long-bias"], 4),
+        slow(CASES["mask"], 3),
+    ],
+)
+def test_it_lowers_to_mosaic_kernels(as_h100, case, launches):
+    """Dropout rules cuDNN out."""
+    function = with_grads(functools.partial(case.ours, seed=np.uint32([0, 3]), dropout=0.1))
+    text = lowered_for_cuda(function, *case.arrays(jnp.bfloat16))
+    assert text.count("@mosaic_gpu") == launches and "dot_general" not in text
 
 
 @pytest.mark.parametrize("window", [None, (6, 0)])
@@ -441,10 +470,10 @@ def four_ranks(request, monkeypatch):
         slow("packed", GATHER, True, "cudnn"),
         slow("packed", RING, False, "cudnn"),
         pytest.param("long-d256", GATHER, True, "cudnn", marks=pytest.mark.gpu),  # too large for the model of cuDNN
-        slow("window", RING, True, AFTER_CUDNN),
-        slow("long", RING, True, AFTER_CUDNN),
-        slow("bottom-right", GATHER, True, AFTER_CUDNN),
-        slow("bias", GATHER, True, AFTER_CUDNN),
+        slow("window", RING, True, "pallas"),
+        slow("long", RING, True, "pallas"),
+        slow("bottom-right", GATHER, True, "pallas"),
+        slow("bias", GATHER, True, "pallas"),
     ],
 )
 def test_context_parallelism_on_kernels(four_ranks, as_h100, name, strategy, balanced, backend):
@@ -463,7 +492,7 @@ def test_context_parallelism_with_another_axis_and_dropout(mesh_of, role):
 @pytest.mark.parametrize("name", ["packed", slow("bias"), slow("mask")])
 def test_kernels_on_a_mesh(mesh_of, as_h100, name):
     with jax.set_mesh(mesh_of(data=2, model=2)), global_shard_guard(MeshResource("data", "model")):
-        check(CASES[name], jnp.bfloat16, {"cudnn" if CASES[name].cudnn else AFTER_CUDNN})
+        check(CASES[name], jnp.bfloat16, {"cudnn" if CASES[name].cudnn else "pallas"})
 
 
 def test_cudnn_leaves_lengths_alone_on_a_mesh_that_it_does_not_know(mesh_of, as_h100):

@@ -1,5 +1,6 @@
 """Routers, dispatch, grouped GEMMs and `moe` against FP64, on one device and on four."""
 
+import contextlib
 import functools
 import re
 
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from support.common import RECIPES
 from support.for_jax import draw, error, to_torch, torch_grads, with_grads
+from support.mosaic_model import lowered_for_cuda
 
 import ottava
 from ottava.jax import MeshResource, router
@@ -73,6 +75,65 @@ def test_grouped_dense_in_bfloat16(as_h100, name, backend):
         got = jax.jit(with_grads(lambda x, w: grouped_dense(x, w, np.array(sizes), quantizer_set=state)))(x, kernel)
     assert report.backends("gemm") == {backend}
     assert error(got, torch_grads(by_expert(sizes), x, kernel)) < (2**-8 if name == "none" else 0.08)
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "dtype", "devices"),
+    [
+        (500, 128, 192, jnp.bfloat16, 1),
+        slow(640, 64, 512, jnp.float32, 1),
+        slow(500, 128, 64, jnp.bfloat16, 4),
+        pytest.param(9000, 512, 768, jnp.bfloat16, 1, marks=pytest.mark.gpu),
+    ],
+)
+def test_the_kernels_of_experts_take_any_sizes(request, rows, k, n, dtype, devices):
+    """`dtype` is the kernel's. NaN follows the last expert, and fills the gradient of one more."""
+    x, kernel = draw("x", rows, k, dtype=jnp.bfloat16), draw("kernel", 8, k, n, dtype=jnp.bfloat16).astype(dtype)
+    grad, rng = draw("grad", rows, n, dtype=jnp.bfloat16), np.random.default_rng(0)
+    cases = [[rows // 8] * 8, [0] * 7 + [rows], [128, 64, 0, 64, 1, 0, 127, 0], [0] * 8, [1] * 7 + [300]]
+    cases += [rng.multinomial(rng.integers(rows + 1), rng.dirichlet([0.4] * 8)).tolist() for _ in range(3)]
+
+    @jax.jit
+    def step(sizes, x, kernel, grad):
+        out, pullback = jax.vjp(lambda x, w: grouped_dense(x, w, sizes), x, kernel)
+        return out, *pullback(grad)
+
+    with contextlib.ExitStack() as stack, ottava.explain() as report:
+        if devices > 1:
+            stack.enter_context(jax.set_mesh(request.getfixturevalue("mesh_of")(data=devices)))
+            stack.enter_context(global_shard_guard(MeshResource("data")))
+        request.getfixturevalue("as_h100")
+        for sizes in cases:
+            owner = np.searchsorted(np.cumsum(sizes), np.arange(rows), "right")[:, None]
+            dirty = np.where(owner == 8, np.nan, x).astype(x.dtype)
+            want = torch_grads(by_expert(sizes), x, kernel)
+            assert error(step(np.array(sizes), dirty, kernel, grad), want) < 2**-8, sizes
+            dkernel = step(np.array(sizes), dirty, kernel, np.where(owner == 3, np.nan, grad).astype(grad.dtype))[2]
+            assert error(np.delete(np.asarray(dkernel), 3, 0), want[2][np.arange(8) != 3]) < 2**-8, sizes
+    assert report.backends("grouped_gemm") == {"pallas"}
+
+
+@pytest.mark.slow
+def test_the_kernels_of_experts_lower_in_the_shard_map_of_moe(mesh_of, as_h100):
+    shapes = (4, 64, 128), (128, 4), (4, 128, 128), (4, 64, 128)
+    arrays = [draw(str(shape), *shape, dtype=jnp.bfloat16) for shape in shapes]
+    with jax.set_mesh(mesh_of(ep=2)), global_shard_guard(MeshResource(ep_resource="ep")):
+        assert lowered_for_cuda(with_grads(moe_and_loss), *arrays).count("@mosaic_gpu") == 6
+
+
+def test_the_kernels_of_experts_say_why_not(mesh_of, as_h100):
+    def reasons(rows=256, features=64, dtype=jnp.bfloat16):
+        arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((rows, features), (4, features, 64))]
+        with ottava.explain() as report:
+            jax.eval_shape(lambda x, w: grouped_dense(x, w, np.full(4, 8)), *arrays)
+        assert report.backends("grouped_gemm") == {"xla"}
+        return str(report)
+
+    assert "multiples of 64" in reasons(features=96)
+    assert "16-bit" in reasons(dtype=jnp.float32)
+    assert "too few tiles" in reasons(rows=64)
+    with jax.set_mesh(mesh_of(data=2, model=2)), global_shard_guard(MeshResource("data", "model")):
+        assert "cannot be split" in reasons()
 
 
 @pytest.mark.parametrize("role", [None, "dp", slow("ep")])

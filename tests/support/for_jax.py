@@ -1,19 +1,11 @@
 """Arrays, comparisons and an FP64 attention that the JAX tests share."""
 
-import functools
 import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 import torch
-from jax._src.pallas import pallas_call
-from jax.interpreters import mlir
-
-HAS_PALLAS = jax.__version_info__ < (0, 12)  # which dropped the Triton lowering
-needs_pallas = pytest.mark.skipif(not HAS_PALLAS, reason="needs Pallas's Triton lowering")
-AFTER_CUDNN = "pallas" if HAS_PALLAS else "reference"  # the backend that takes what cuDNN declines
 
 
 def draw(name, *shape, dtype=jnp.float32, scale=1.0):
@@ -53,14 +45,6 @@ def torch_grads(function, *arrays, dtype=torch.float64):
     leaves = [to_torch(x, dtype).requires_grad_() for x in arrays]
     out = function(*leaves)
     return out, *torch.autograd.grad(out, leaves, to_torch(draw("grad", *out.shape, dtype=arrays[0].dtype), out.dtype))
-
-
-@functools.cache
-def interpret_pallas():
-    def lowering(context, *operands, **params):
-        return pallas_call._pallas_call_lowering(context, *operands, **params | {"interpret": True})
-
-    mlir.register_lowering(pallas_call.pallas_call_p, lowering, platform="cpu", cacheable=False)
 
 
 def visibility(query_spans, key_spans, shape, behind=np.inf, ahead=np.inf, bottom_right=False):

@@ -1,184 +1,292 @@
-"""Flash attention as Pallas device code. A program owns one tile, and loops over the others within its `Reach`.
+"""Flash attention for Hopper, in Mosaic GPU.
+
+Each warpgroup owns `ROWS` queries, or `ROWS` keys, and holds their heads in shared memory. The other side's tiles within
+the program's `Reach` pass through a ring. A tile of scores has a row for each token of its own, and a column for each
+of the other's. Biases and masks go straight from global memory to registers, and results straight back.
 
 No two programs write the same place, so gradients are the same in every run.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from ottava.common.attention import AttentionPlan
 from ottava.jax.attention import scores
-from ottava.jax.attention.records import Call, Result
+from ottava.jax.attention.records import Result, Tokens
+from ottava.jax.core import mosaic
+from ottava.jax.core.manual import output_like as like
+from ottava.jax.core.mosaic import ROWS, Feed, Held, Ref, Ring, Task
 
-Ref = Any
+TILE_MAJOR = False
 
 
 class Tiling(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+    groups: int  # warpgroups that compute
+    columns: int  # the other side's tokens in a step
+
+    @property
+    def rows(self) -> int:
+        return self.groups * ROWS
+
+    @property
+    def swizzle(self) -> int:
+        """A product's inner dimension must hold whole runs of the swizzle."""
+        return min(128, 2 * self.columns)
+
+
+class Side(NamedTuple):
+    """What the kernels read of the queries, or of the keys: arrays, refs to them, or buffers with a tile of each."""
+
+    heads: Ref  # [batch, tokens, heads, channels]: q, or k
+    values: Ref | None  # likewise: the output's gradient, or v
+    tokens: Tokens  # [batch, tokens], but the draws are [batch, query heads, tokens]
+    lse: Ref | None = None  # [batch, heads, queries], and finite
+    delta: Ref | None = None  # likewise: the output times its gradient
+
+    def tile(self, row: Array, head: Array, heads: int, tokens: Any) -> "Side":
+        """Refs to some tokens, for one of the `heads` query heads."""
+
+        def cut(ref: Ref) -> Ref:
+            if len(ref.shape) == 4:
+                return ref.at[row, tokens, lax.div(head, heads // ref.shape[2])]
+            return ref.at[row, head, tokens] if len(ref.shape) == 3 else ref.at[row, tokens]
+
+        return mosaic.mapped(cut, self)
+
+    def shapes(self, tokens: int) -> "Side":
+        """Those of a tile."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((tokens, *x.shape[3:]), x.dtype), self)
 
 
 class Reach(NamedTuple):
-    """For each `[batch, tile]`, the range of the other side's tiles that it may meet."""
+    """Which of the other side's tiles each `[batch, tile]` meets."""
 
     first: Ref
     end: Ref
+    clear: Ref  # [batch, tiles, other tiles]: 1 where no pair of the two is hidden
 
 
-class Upstream(NamedTuple):
-    """What backward reads of each query."""
+class Operands(NamedTuple):
+    own: Side
+    other: Side
+    bias: Ref | None  # [batch, own tokens, heads, other tokens]; the batch and the heads broadcast
+    mask: Ref | None  # the same, in bytes
+    reach: Reach
 
-    grad: Ref
-    lse: Ref  # [batch, heads, queries], and finite
-    delta: Ref  # likewise: the output times its gradient
+    @property
+    def heads(self) -> int:
+        return max(self.own.heads.shape[2], self.other.heads.shape[2])
+
+    @property
+    def flipped(self) -> bool:
+        """Whether the keys are the own side."""
+        return self.other.lse is not None
 
 
 class _Tile(NamedTuple):
-    """Some queries of one head against some keys. Scores are `[queries, keys]`, or if flipped `[keys, queries]`."""
+    """A warpgroup's scores in one step."""
 
-    row: Array
-    head: Array
-    queries: Any
-    keys: Any
-    flipped: bool = False
+    plan: AttentionPlan
+    own: Side
+    other: Side
+    bias: Ref | None
+    mask: Ref | None
+    clear: Array
 
-    def query_heads(self, ref: Ref) -> Array:
-        return ref[self.row, self.queries, self.head]
+    @property
+    def shape(self) -> tuple[int, int]:
+        return ROWS, self.other.heads.shape[0]
 
-    def key_heads(self, call: Call) -> tuple[Array, Array]:
-        group = lax.div(self.head, jnp.int32(call.q.shape[2] // call.k.shape[2]))
-        return call.k[self.row, self.keys, group], call.v[self.row, self.keys, group]
+    def vectors(self, select: Callable[[Side], Any]) -> list[Any]:
+        """Some vectors of the queries, and the same of the keys, each spread over the tile."""
 
-    def per_query(self, refs: Any) -> Any:
-        return self._vectors(refs, self.queries, not self.flipped)
+        def of_side(side: Side, axis: int) -> Any:
+            return mosaic.mapped(lambda ref: mosaic.spread(mosaic.load(ref, axis), axis, self.shape), select(side))
 
-    def per_key(self, refs: Any) -> Any:
-        return self._vectors(refs, self.keys, self.flipped)
+        both = [of_side(self.own, 0), of_side(self.other, 1)]
+        return both if self.other.lse is None else both[::-1]
 
-    def _vectors(self, refs: Any, tokens: Any, upright: bool) -> Any:
-        """From `[batch, tokens]` or `[batch, heads, tokens]`, to broadcast against the scores."""
-        load = lambda ref: ref[*(self.row, self.head)[: ref.ndim - 1], tokens]  # noqa: E731
-        return jax.tree.map(lambda ref: jnp.expand_dims(load(ref), int(upright)), refs)
+    def scores(self, *more: tuple[Ref, Ref]) -> list[Array]:
+        """The scores, and then the products of `more` pairs of buffers."""
+        bias = None if self.bias is None else mosaic.load(self.bias)  # it arrives while the tensor cores work
+        products, *rest = mosaic.products((self.own.heads, mosaic.transposed(self.other.heads)), *more)
 
-    def per_pair(self, ref: Ref | None) -> Array | None:
-        if ref is None:
-            return None
-        x = ref[self.row if ref.shape[0] > 1 else 0, self.queries, self.head if ref.shape[2] > 1 else 0, self.keys]
-        return x.T if self.flipped else x
+        def masked() -> Array:
+            queries, keys = self.vectors(lambda side: side.tokens._replace(draws=None))
+            mask = None if self.mask is None else mosaic.load(self.mask).astype(jnp.int32) != 0
+            return scores.masked(self.plan, products, queries, keys, bias, mask)
 
-    def products(self, of_queries: Array, of_keys: Array) -> Array:
-        return _dot(of_keys, of_queries.T) if self.flipped else _dot(of_queries, of_keys.T)
+        if bias is not None:
+            return [masked(), *rest]
+        return [lax.cond(self.clear == 0, masked, lambda: products * self.plan.scale), *rest]
 
+    def dropout(self) -> Array | float:
+        return scores.dropout(self.plan, *self.vectors(lambda side: Tokens(None, None, side.tokens.draws)))  # type: ignore[arg-type]
 
-def _dot(a: Array, b: Array) -> Array:
-    return lax.dot(a.astype(b.dtype), b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    def gradients(self, of_scores: bool = True) -> tuple[Array, Array | None]:
+        """The weights of the values, and if asked for, the gradient of the scores."""
+        z, *slopes = self.scores(*[(self.own.values, mosaic.transposed(self.other.values))] * of_scores)
+        (lse, delta), _ = self.vectors(lambda side: (side.lse, side.delta))
+        p, kept = _exp(z - lse), self.dropout()
+        return p * kept, p * (slopes[0] * kept - delta) if of_scores else None
 
 
 def _exp(x: Array) -> Array:
-    return jnp.exp2(x * math.log2(math.e))  # one instruction, where `exp` takes several
+    return jnp.exp2(x * math.log2(math.e))
 
 
-def _run(index: Array, size: int) -> Any:
-    return pl.ds(index * size, size)
+def _pairs(ref: Ref | None, row: Array, rows: Any, head: Array, columns: Any) -> Ref | None:
+    """A tile of a bias or a mask."""
+    return (
+        None if ref is None else ref.at[row if ref.shape[0] > 1 else 0, rows, head if ref.shape[2] > 1 else 0, columns]
+    )
 
 
-def _ids() -> tuple[Array, Array, Array]:
-    """The program's tile, head and row."""
-    return pl.program_id(0), pl.program_id(1), pl.program_id(2)
+Fold = Callable[[Callable[[_Tile, Any], Any], Any], Any]  # takes `step(tile, carry)` and the first carry
 
 
-def _scores(plan: AttentionPlan, call: Call, tile: _Tile, q: Array, k: Array) -> tuple[Array, Array | float]:
-    """Also dropout's factors."""
-    tokens = tile.per_query(call.queries), tile.per_key(call.keys)
-    z = scores.masked(plan, tile.products(q, k), *tokens, tile.per_pair(call.bias), tile.per_pair(call.mask))
-    return z, scores.dropout(plan, *tokens)
+def _sweep(
+    name: str, plan: AttentionPlan, tiling: Tiling, operands: Operands, outputs: Side | Result, work: Any
+) -> Any:
+    """Launches `work(fold, outputs)` on each warpgroup, with refs to its own tokens' outputs.
+
+    `fold` goes over the tiles within reach, and for keys does so once for each query head that reads them.
+    """
+    (batch, tokens, own_heads, _), heads = operands.own.heads.shape, operands.heads
+    tiles, members = tokens // tiling.rows, heads // own_heads
+
+    def body(refs: Operands, outputs: Any, scratch: tuple[Held, Ring]) -> None:
+        if TILE_MAJOR:
+            row, index, own_head = mosaic.coordinates(batch, tiles, own_heads)
+        else:
+            row, own_head, index = mosaic.coordinates(batch, own_heads, tiles)
+        index = index if operands.flipped else tiles - 1 - index  # under a causal mask, the longest start first
+        first = refs.reach.first[row, index]
+        count = jnp.maximum(refs.reach.end[row, index] - first, 0)
+
+        def place(step: Array) -> tuple[Array, Array]:
+            """The query head, and the other side's tile."""
+            if members == 1:
+                return own_head, first + step
+            return own_head * members + lax.div(step, count), first + lax.rem(step, count)
+
+        def sources(step: Array) -> Side:
+            head, other = place(step)
+            return refs.other.tile(row, head, heads, mosaic.run(other, tiling.columns))
+
+        def compute(feed: Feed) -> None:
+            rows = mosaic.run(index * tiling.groups + mosaic.warpgroup(), ROWS)
+            scratch[0].request(refs.own.tile(row, own_head * members, heads, rows)[:2])
+            held = scratch[0].wait()
+
+            def fold(function: Callable[[_Tile, Any], Any], initial: Any) -> Any:
+                def turn(step: Array, carry: Any) -> Any:
+                    head, other = place(step)
+                    own = Side(*held, *refs.own.tile(row, head, heads, rows)[2:])
+                    columns, clear = mosaic.run(other, tiling.columns), refs.reach.clear[row, index, other]
+                    bias, mask = (_pairs(ref, row, rows, head, columns) for ref in (refs.bias, refs.mask))
+                    with feed(step) as buffers:
+                        return function(_Tile(plan, own, buffers, bias, mask, clear), carry)
+
+                return lax.fori_loop(0, count * members, turn, initial)
+
+            work(fold, Side.tile(outputs, row, own_head * members, heads, rows))
+
+        mosaic.pipeline(scratch[1], tiling.groups, lambda _: Task(count * members, sources, compute))
+
+    held, stage = operands.own.shapes(ROWS)[:2], operands.other.shapes(tiling.columns)
+    ring = Ring.of(stage, tiling.groups, mosaic.size(held, tiling.groups) + 2048, tiling.swizzle)
+    scratch = Held.of(held, tiling.groups, tiling.swizzle), ring
+    return mosaic.launch(name, body, operands, outputs, scratch, batch * own_heads * tiles, tiling.groups + 1)
 
 
-def forward(plan: AttentionPlan, tiling: Tiling, call: Call, reach: Reach, result: Result) -> None:
-    index, head, row = _ids()
-    own = _Tile(row, head, _run(index, tiling.queries), None)
-    q = own.query_heads(call.q)
+def forward(plan: AttentionPlan, tiling: Tiling, operands: Operands) -> Result:
+    """The queries are the own side. The statistics of the result are `[batch, heads, queries]`."""
+    q, shape = operands.own.heads, (ROWS, operands.other.values.shape[3])  # type: ignore[union-attr]
 
-    def step(other: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        (out, total, old), tile = carry, own._replace(keys=_run(other, tiling.keys))
-        k, v = tile.key_heads(call)
-        z, kept = _scores(plan, call, tile, q, k)
+    def step(tile: _Tile, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (out, total, old), (z,) = carry, tile.scores()
         peak = jnp.maximum(old, z.max(1))
-        p, decay = _exp(z - scores.finite(peak)[:, None]), _exp(old - scores.finite(peak))
-        return out * decay[:, None] + _dot(p * kept, v), total * decay + p.sum(1), peak
+        p, decay = _exp(z - mosaic.spread(scores.finite(peak), 0, z.shape)), _exp(old - scores.finite(peak))
+        total, weights = total * decay + p.sum(1), (p * tile.dropout()).astype(q.dtype)
+        (out,) = mosaic.added([out * mosaic.spread(decay, 0, shape)], (weights, tile.other.values))
+        return out, total, peak
 
-    zeros = jnp.zeros(len(q), jnp.float32)
-    start = jnp.zeros((len(q), call.v.shape[3]), jnp.float32), zeros, zeros - jnp.inf
-    out, total, peak = lax.fori_loop(reach.first[row, index], reach.end[row, index], step, start)
-    result.out[row, own.queries, head] = (out * (1 / jnp.maximum(total, 1))[:, None]).astype(q.dtype)
-    result.lse[row, head, own.queries] = peak + jnp.log(total)
-    if result.peaks is not None:
-        result.peaks[row, head, own.queries] = peak
+    def work(fold: Fold, result: Any) -> None:
+        out, total, peak = fold(step, (mosaic.full(shape, 0), mosaic.full((ROWS,), 0), mosaic.full((ROWS,), -math.inf)))
+        result.out[...] = (out * mosaic.spread(1 / jnp.maximum(total, 1), 0, shape)).astype(q.dtype)
+        result.lse[...] = peak + jnp.log(total)
+        if result.peaks is not None:
+            result.peaks[...] = peak
 
-
-def _score_grads(
-    plan: AttentionPlan, call: Call, upstream: Upstream, tile: _Tile, *heads: Array
-) -> tuple[Array, Array]:
-    """The weights of the values, and the gradient of the scores."""
-    (q, grad, k, v), (lse, delta) = heads, tile.per_query(upstream[1:])
-    z, kept = _scores(plan, call, tile, q, k)
-    p = _exp(z - lse)
-    return p * kept, p * (tile.products(grad, v) * kept - delta)
+    batch, queries, heads, _ = q.shape
+    stats = like(q, (batch, heads, queries), jnp.float32)
+    outputs = Result(like(q, (batch, queries, heads, shape[1])), stats, stats if plan.max_logit else None)
+    return _sweep("attention", plan, tiling, operands, outputs, work)
 
 
-def query_grad(plan: AttentionPlan, tiling: Tiling, call: Call, reach: Reach, upstream: Upstream, dq: Ref) -> None:
-    index, head, row = _ids()
-    own = _Tile(row, head, _run(index, tiling.queries), None)
-    q, grad = own.query_heads(call.q), own.query_heads(upstream.grad)
+def gradients(plan: AttentionPlan, tiling: Tiling, operands: Operands, *wanted: str) -> list[Array]:
+    """Those of the own side's "heads", and if it is the keys, of its "values"."""
+    if "heads" not in wanted:  # only the gradient of the scores reads v
+        outputs, operands = [like(operands.own.values)], operands._replace(own=operands.own._replace(values=None))  # type: ignore[arg-type]
+    else:
+        outputs = [like(getattr(operands.own, name)) for name in wanted]
 
-    def step(other: Array, total: Array) -> Array:
-        tile = own._replace(keys=_run(other, tiling.keys))
-        k, v = tile.key_heads(call)
-        return total + _dot(_score_grads(plan, call, upstream, tile, q, grad, k, v)[1], k)
+    def step(tile: _Tile, totals: list[Array]) -> list[Array]:
+        weights, dz = tile.gradients("heads" in wanted)
+        factors: Any = {"heads": dz, "values": weights}
+        pairs = [(factors[name].astype(outputs[0].dtype), getattr(tile.other, name)) for name in wanted]
+        return mosaic.added(totals, *pairs)
 
-    total = lax.fori_loop(reach.first[row, index], reach.end[row, index], step, jnp.zeros(q.shape, jnp.float32))
-    dq[row, own.queries, head] = (total * plan.scale).astype(dq.dtype)
+    def work(fold: Fold, refs: list[Ref]) -> None:
+        for name, ref, total in zip(wanted, refs, fold(step, [mosaic.full(ref.shape, 0) for ref in refs])):
+            ref[...] = (total * plan.scale if name == "heads" else total).astype(ref.dtype)
 
-
-def key_grads(plan: AttentionPlan, tiling: Tiling, call: Call, reach: Reach, upstream: Upstream, grads: Any) -> None:
-    """One loop takes in all query heads of the group."""
-    (index, group, row), members = _ids(), jnp.int32(call.q.shape[2] // call.k.shape[2])
-    own = _Tile(row, group * members, None, _run(index, tiling.keys), flipped=True)
-    k, v = own.key_heads(call)
-
-    def step(turn: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        tile = own._replace(
-            head=own.head + lax.rem(turn, members), queries=_run(lax.div(turn, members), tiling.queries)
-        )
-        q, grad = tile.query_heads(call.q), tile.query_heads(upstream.grad)
-        weights, dz = _score_grads(plan, call, upstream, tile, q, grad, k, v)
-        return sums[0] + _dot(dz, q), sums[1] + _dot(weights, grad)
-
-    start = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)
-    dk, dv = lax.fori_loop(reach.first[row, index] * members, reach.end[row, index] * members, step, start)
-    for ref, total in zip(grads, (dk * plan.scale, dv)):
-        ref[row, own.keys, group] = total.astype(ref.dtype)
+    name = f"attention_{'key' if operands.flipped else 'query'}_{'_'.join(wanted)}_grad"
+    return _sweep(name, plan, tiling, operands, outputs, work)  # type: ignore[arg-type]
 
 
-def bias_grad(plan: AttentionPlan, tiling: Tiling, call: Call, reach: Reach, upstream: Upstream, dbias: Ref) -> None:
-    """A program owns a tile of the bias, and loops over the rows and heads that share it."""
-    (pair, head, row), across = _ids(), jnp.int32(call.k.shape[1] // tiling.keys)
-    index, other = lax.div(pair, across), lax.rem(pair, across)
-    own = _Tile(row, head, _run(index, tiling.queries), _run(other, tiling.keys))
-    rows, heads = (jnp.int32(call.q.shape[axis] // dbias.shape[axis]) for axis in (0, 2))
+PAIRS = Tiling(1, 64)
 
-    def step(turn: Array, total: Array) -> Array:
-        tile = own._replace(row=row + lax.div(turn, heads), head=head + lax.rem(turn, heads))
-        operands = tile.query_heads(call.q), tile.query_heads(upstream.grad), *tile.key_heads(call)
-        return total + _score_grads(plan, call, upstream, tile, *operands)[1]
 
-    met = (reach.first[row, index] <= other) & (other < reach.end[row, index])
-    total = lax.fori_loop(jnp.int32(0), jnp.where(met, rows * heads, 0), step, jnp.zeros(tiling[:2], jnp.float32))
-    dbias[row, own.queries, head, own.keys] = (total * scores.bias_factor(plan)).astype(dbias.dtype)
+def bias_gradient(plan: AttentionPlan, operands: Operands) -> Array:
+    """A program owns a tile of the bias. The queries and keys of all rows and heads that share it pass through."""
+    bias: Any = operands.bias
+    grid = len(bias), bias.shape[2], bias.shape[1] // ROWS, bias.shape[3] // PAIRS.columns
+    sharing = len(operands.own.heads) // grid[0], operands.heads // grid[1]
+
+    def body(refs: Operands, out: Ref, ring: Ring) -> None:
+        own_row, own_head, index, other = mosaic.coordinates(*grid)
+        rows, columns = mosaic.run(index, ROWS), mosaic.run(other, PAIRS.columns)
+        met = (refs.reach.first[own_row, index] <= other) & (other < refs.reach.end[own_row, index])
+        steps = jnp.where(met, math.prod(sharing), 0)
+
+        def place(step: Array) -> tuple[Array, Array]:
+            row, head = mosaic.unraveled(step, *sharing)
+            return own_row + row, own_head + head
+
+        def sources(step: Array) -> tuple[Side, Side]:
+            where = *place(step), operands.heads
+            return refs.own.tile(*where, rows), refs.other.tile(*where, columns)
+
+        def compute(feed: Feed) -> None:
+            def turn(step: Array, total: Array) -> Array:
+                row, head = place(step)
+                bias, mask = (_pairs(ref, row, rows, head, columns) for ref in (refs.bias, refs.mask))
+                with feed(step) as (queries, keys):
+                    total += _Tile(plan, queries, keys, bias, mask, jnp.int32(0)).gradients()[1]
+                    mosaic.publish()  # the reads of the vectors, before the next copy
+                return total
+
+            total = lax.fori_loop(0, steps, turn, mosaic.full((ROWS, PAIRS.columns), 0))
+            out[own_row, rows, own_head, columns] = (total * scores.bias_factor(plan)).astype(out.dtype)
+
+        mosaic.pipeline(ring, PAIRS.groups, lambda _: Task(steps, sources, compute))
+
+    ring = Ring.of((operands.own.shapes(ROWS), operands.other.shapes(PAIRS.columns)), PAIRS.groups)
+    return mosaic.launch("attention_bias_grad", body, operands, like(bias), ring, math.prod(grid), PAIRS.groups + 1)

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import ROW, Casts
 from ottava.common.hardware import Hardware
-from ottava.jax.core import cast, device, manual
+from ottava.jax.core import cast, device, manual, mosaic
 from ottava.jax.core.activation_kernel import UNIT, Job, Source, run
 from ottava.jax.core.exact import divide
 from ottava.jax.core.matrix import Matrix
@@ -49,8 +49,8 @@ class _Problem(NamedTuple):
 
 
 def _declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if hardware.kind != "cuda" or hardware.capability < 90:
-        return "needs an NVIDIA GPU of SM90 or newer"
+    if reason := mosaic.declines(hardware, tensor_cores=False):
+        return reason
     if problem.dtype not in ("bfloat16", "float16"):
         return "needs 16 bits"
     if not problem.tiled:
@@ -60,7 +60,7 @@ def _declines(problem: _Problem, hardware: Hardware) -> str | None:
     quantizer = Quantizer(problem.casts)
     if quantizer.symmetric is None and any(scheme.rule == "delayed" for scheme in quantizer.schemes):
         return "takes delayed scaling only for both copies alike"
-    return device.without_triton_lowering()
+    return None
 
 
 def _pallas(matrix: Matrix, source: Source, quantizer: Quantizer) -> Matrix:

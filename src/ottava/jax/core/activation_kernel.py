@@ -1,4 +1,7 @@
-"""The Pallas kernel of an activation or its gradient, and how it is spread over a mesh."""
+"""The Mosaic GPU kernel of an activation or its gradient, and how it is spread over a mesh.
+
+A program is one warpgroup on one square tile. Many share a multiprocessor, so the copies of some hide the work of others.
+"""
 
 import functools
 import math
@@ -7,25 +10,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ottava.common.formats import Scheme
+from ottava.common.formats import Scheme, ceil_div
 from ottava.common.functions import Activation
-from ottava.jax.core import cast, manual
+from ottava.jax.core import cast, manual, mosaic
 from ottava.jax.core.gemm import Product
+from ottava.jax.core.mosaic import Held, Ref
 from ottava.jax.core.sources import of_parts
 
-
-class Tiling(NamedTuple):
-    tokens: int
-    features: int
-    warps: int
-
-
-TRANSPOSING, STREAMING = Tiling(64, 64, 4), Tiling(32, 64, 4)
-UNIT = 64  # every side of a tile divides it
+UNIT = mosaic.ROWS  # the side of a tile
+TURNS = 8  # the tiles of a program
 
 
 class Source(NamedTuple):
@@ -72,7 +69,7 @@ class Outputs(NamedTuple):
 
 def run(job: Job, source: Source, multiplier: Array | None = None) -> Outputs:
     """An activation's own results have no axis of parts."""
-    function: Any = functools.partial(_on_one_device, job, TRANSPOSING if job.scheme and job.stores else STREAMING)
+    function: Any = functools.partial(_on_one_device, job)
     if source.sharding is not None:
         *tokens, features = source.spec()
         alike, whole = PartitionSpec(*tokens, None, features), PartitionSpec()
@@ -86,13 +83,11 @@ def run(job: Job, source: Source, multiplier: Array | None = None) -> Outputs:
     return Outputs(*(x if x is None else x.squeeze(axis) for x, axis in zip(made, (-2, 0, -2, -2))))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _on_one_device(job: Job, tiling: Tiling, x: Product, grad: Product | None, multiplier: Array | None) -> Outputs:
-    from jax.experimental.pallas import triton
-
-    *tokens, parts, features = x.values.shape
-    count, parts, ones = math.prod(tokens), 1 if grad is None else parts, (1,) * len(tokens)
-    grid = features // tiling.features, count // tiling.tokens
+@functools.partial(jax.jit, static_argnums=0)
+def _on_one_device(job: Job, x: Product, grad: Product | None, multiplier: Array | None) -> Outputs:
+    *tokens, input_parts, features = x.values.shape
+    count, parts, ones = math.prod(tokens), 1 if grad is None else input_parts, (1,) * len(tokens)
+    grid = count // UNIT, features // UNIT
     x, grad, multiplier = manual.varying_alike((_by_token(x, count), grad and _by_token(grad, count), multiplier))
     dtype = job.dtype if job.scheme is None else cast.CODE_DTYPES[job.scheme.element]
     like = functools.partial(manual.output_like, x.values)
@@ -100,11 +95,17 @@ def _on_one_device(job: Job, tiling: Tiling, x: Product, grad: Product | None, m
         like((count, parts, features), dtype) if job.stores else None,
         like((parts, features, count), dtype) if job.stores and job.scheme else None,
         like(grid, jnp.float32) if job.peaks else None,
-        like((grid[1], parts, features), jnp.float32) if job.sums else None,
+        like((grid[0], parts, features), jnp.float32) if job.sums else None,
     )
-    kernel, params = functools.partial(_kernel, job, tiling), triton.CompilerParams(num_warps=tiling.warps)
-    launch = pl.pallas_call(kernel, [shapes], grid=grid, compiler_params=params, name="activation")
-    (made,) = launch(x, grad, multiplier)
+    tile = jax.ShapeDtypeStruct((UNIT, UNIT), x.values.dtype)
+    staged = [mosaic.buffer(tile.shape, dtype, UNIT * jnp.dtype(dtype).itemsize)] * parts
+    scratch = (
+        Held.of([tile] * (input_parts + (grad is not None)), 1),
+        Outputs(*(x and staged for x in shapes[:2]), None, None),
+    )
+    kernel, inputs = functools.partial(_kernel, job, grid), (x, grad, multiplier)
+    approximate = job.activation.function != "gelu"  # the approximate `tanh` has 11 bits
+    made = mosaic.launch("activation", kernel, inputs, shapes, scratch, _programs(grid), approximate=approximate)
     return Outputs(
         None if made.values is None else made.values.reshape(*tokens, parts, features),
         None if made.flipped is None else made.flipped.reshape(parts, features, *tokens),
@@ -118,31 +119,77 @@ def _by_token(product: Product, count: int) -> Product:
     return Product(values.reshape(count, -1, values.shape[-1]), None if scale is None else scale.reshape(1), bias)
 
 
-def _kernel(job: Job, tiling: Tiling, x: Any, grad: Any, multiplier: Any, out: Outputs) -> None:
-    across, down = pl.program_id(0), pl.program_id(1)
-    rows, columns = pl.ds(down * tiling.tokens, tiling.tokens), pl.ds(across * tiling.features, tiling.features)
+def _programs(grid: tuple[int, int]) -> int:
+    return ceil_div(math.prod(grid), TURNS)
 
-    def read(product: Any, part: int) -> Array:
-        scale = None if product.scale is None else product.scale[0]
-        bias = None if product.bias is None else product.bias[part, columns][None]
-        return Product(product.values[rows, part, columns], scale, bias).result(job.dtype).astype(jnp.float32)
 
-    function, parts = functools.partial(of_parts, job.activation), [read(x, part) for part in range(x.values.shape[1])]
-    tiles = [function(*parts)] if grad is None else jax.vjp(function, *parts)[1](read(grad, 0))
+def _kernel(job: Job, grid: tuple[int, int], inputs: Any, out: Outputs, scratch: tuple[Held, Outputs]) -> None:
+    (x, grad, multiplier), (held, staged), programs = inputs, scratch, _programs(grid)
+    sources = [(product, part) for product in (x, grad) if product for part in range(product.values.shape[1])]
+    (program,), function = mosaic.coordinates(programs), functools.partial(of_parts, job.activation)
+    turns = lax.div(math.prod(grid) - program + programs - 1, programs)
+
+    def place(turn: Array | int) -> list[Array]:
+        return mosaic.unraveled(turn * programs + program, *grid)
+
+    def request(turn: Array | int) -> None:
+        rows, columns = (mosaic.run(index, UNIT) for index in place(turn))
+        held.request([product.values.at[rows, part, columns] for product, part in sources])
+
+    request(0)
+
+    @pl.loop(0, turns)
+    def _(turn: Array) -> None:
+        (down, across), raw = place(turn), [buffer[...] for buffer in held.wait()]
+        mosaic.publish()
+        pl.when(turn + 1 < turns)(lambda: request(turn + 1))
+        parts = [_finished(job, tile, *source, across) for tile, source in zip(raw, sources)]
+        tiles = [function(*parts)] if grad is None else _pulled_back(function, parts[:-1], parts[-1])
+        _store(job, tiles, multiplier, out, staged, down, across)
+
+    mosaic.sent()
+
+
+def _finished(job: Job, tile: Array, product: Any, part: int, across: Array) -> Array:
+    """A tile of a GEMM's result with its scale and bias, in FP32."""
+    scale, bias = None if product.scale is None else product.scale[0], None
+    if product.bias is not None:
+        bias = mosaic.spread(mosaic.load(product.bias.at[part, mosaic.run(across, UNIT)], 1), 1, tile.shape)
+    return Product(tile, scale, bias).result(job.dtype).astype(jnp.float32)
+
+
+def _store(
+    job: Job, tiles: list[Array], multiplier: Ref, out: Outputs, staged: Outputs, down: Array, across: Array
+) -> None:
+    """Writes what the job wants of a tile of each part. Values leave through the `staged` buffers."""
+    rows, columns, copies = mosaic.run(down, UNIT), mosaic.run(across, UNIT), []
     if job.peaks:
-        out.peaks[across, down] = functools.reduce(jnp.maximum, map(cast.magnitudes, tiles)).max(1).max()
-    for part, tile in enumerate(tiles if job.stores else ()):
+        out.peaks[down, across] = functools.reduce(jnp.maximum, map(cast.magnitudes, tiles)).max(1).max(0)
+    if not job.stores:
+        return
+    mosaic.sent()
+    for part, tile in enumerate(tiles):
         if job.sums:
             out.sums[down, part, columns] = tile.sum(0)
+        copies.append((staged.values[part], out.values.at[rows, part, columns]))
         if job.scheme is None:
-            out.values[rows, part, columns] = tile.astype(job.dtype)
+            mosaic.write(staged.values[part], tile.astype(job.dtype))
         else:
-            codes = _encoded(tile, multiplier[0], job.scheme, job.dtype)
-            out.values[rows, part, columns], out.flipped[part, columns, rows] = codes, codes.T
+            scaled, dtype = _scaled(tile, multiplier[0], job.scheme, job.dtype), out.values.dtype
+            mosaic.write(staged.values[part], scaled.astype(dtype))
+            mosaic.write_transposed(staged.flipped[part], scaled)
+            copies.append((staged.flipped[part], out.flipped.at[part, columns, rows]))
+    mosaic.send(*copies)
 
 
-def _encoded(tile: Array, multiplier: Array, scheme: Scheme, dtype: Any) -> Array:
-    """As `cast.quantize` does, but Triton keeps a pair of casts, and its `clip` would lose NaN."""
+def _pulled_back(function: Callable[..., Array], parts: list[Array], grad: Array) -> list[Array]:
+    """The gradients of the parts. Autodiff sums with a primitive of its own, which Mosaic GPU does not know."""
+    traced = jax.make_jaxpr(lambda parts, grad: jax.vjp(function, *parts)[1](grad))(parts, grad).jaxpr
+    plain = [each.replace(primitive=lax.add_p) if each.primitive.name == "add_any" else each for each in traced.eqns]
+    return jax.core.eval_jaxpr(traced.replace(eqns=plain), [], *parts, grad)
+
+
+def _scaled(tile: Array, multiplier: Array, scheme: Scheme, dtype: Any) -> Array:
+    """What `cast.quantize` rounds to codes. Unlike XLA, Mosaic GPU keeps a pair of casts."""
     tile, top = tile if scheme.rule == "delayed" else tile.astype(dtype).astype(jnp.float32), scheme.element.max
-    scaled = tile * multiplier + tile * 0.0 if scheme.keep_nonfinite else tile * multiplier
-    return jnp.where(scaled > top, top, jnp.where(scaled < -top, -top, scaled)).astype(cast.CODE_DTYPES[scheme.element])
+    return jnp.clip(tile * multiplier + tile * 0.0 if scheme.keep_nonfinite else tile * multiplier, -top, top)

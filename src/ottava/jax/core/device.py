@@ -13,13 +13,8 @@ KNOWN_RELEASES = ((0, 10), (0, 11), (0, 12))
 
 
 def unknown_release() -> str | None:
-    """The decline of a backend that rests on a private part of JAX."""
+    """The decline of a backend that rests on a private or unstable part of JAX."""
     return None if RELEASE in KNOWN_RELEASES else f"rests on a part of JAX that may differ in {jax.__version__}"
-
-
-def without_triton_lowering() -> str | None:
-    """The decline of our Pallas kernels. Only a launch imports that lowering, so `import ottava.jax` needs none."""
-    return None if RELEASE < (0, 12) else f"needs Pallas's Triton lowering, which JAX {jax.__version__} no longer has"
 
 
 def hardware() -> Hardware:
@@ -34,4 +29,5 @@ def describe(device: Any) -> Hardware:
         return Hardware(device.platform)
     major, minor = map(int, device.compute_capability.split("."))
     cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
-    return Hardware("cuda", 10 * major + minor, cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100))
+    version = cudnn // 10000, cudnn // 100 % 100, cudnn % 100
+    return Hardware("cuda", 10 * major + minor, device.core_count, cudnn=version)

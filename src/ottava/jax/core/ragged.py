@@ -1,6 +1,6 @@
 """The two GEMMs of experts, on rows that are sorted by expert. Their sizes are known only on the device.
 
-One batched GEMM takes the first `capacity` rows of each expert, and reads the weights where they lie. A loop then takes
+The backend `pallas` has a kernel for each. With `xla`, one batched GEMM takes the first `capacity` rows of each expert, and reads the weights where they lie. A loop then takes
 what is left, `capacity` rows of one expert at a time. So even routing costs little more than its own arithmetic, and
 the worst about twice that. XLA's ragged dot, where it has no kernel, multiplies each row with every expert.
 
@@ -16,8 +16,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from ottava.common.dispatch import Backend, Dispatcher
 from ottava.common.formats import ceil_div
-from ottava.jax.core import manual
+from ottava.common.hardware import Hardware
+from ottava.jax.core import device, manual, mosaic, ragged_kernels
+
+FEWEST_ROWS = 32  # of an expert on average, for the kernels
 
 
 class Layout(NamedTuple):
@@ -37,18 +41,16 @@ class Job(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def product(job: Job, axis: int, a: Array, weights: Array, sizes: Array) -> Array:
     """Each row of `a[rows, k]` times its expert's matrix, whose `axis`, 1 or 2, has size `k`. Other rows give zeros."""
-    local = functools.partial(_product, job, axis)
-    return _on_each_device(job.layout, local, sizes, split=(a,), whole=(weights,))[: len(a)]
+    local = _backend(job, a, weights, len(sizes)).product
+    return _on_each_device(job, local, (axis,), sizes, (a,), (weights,))[: len(a)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-@functools.partial(jax.jit, static_argnums=(0,))
 def outer_product(job: Job, a: Array, b: Array, sizes: Array) -> Array:
     """`[experts, k, n]`: for each expert, `a.T @ b` over its rows of `a[rows, k]` and `b[rows, n]`."""
-    shares = _on_each_device(job.layout, functools.partial(_outer_product, job), sizes, split=(a, b), whole=())
+    shares = _on_each_device(job, _backend(job, a, b, len(sizes)).outer_product, (), sizes, (a, b), ())
     return shares.reshape(job.layout.ranks, len(sizes), *shares.shape[1:]).sum(0)
 
 
@@ -69,10 +71,9 @@ class _Chunk(NamedTuple):
 class _Schedule:
     """Which of a device's rows go to the batched GEMM, and which to each turn of the loop."""
 
-    def __init__(self, layout: Layout, sizes: Array, first_row: Array | int, rows: int) -> None:
-        experts = len(sizes)
-        self.rows, self.capacity = rows, min(layout.capacity, rows)
-        self.ends = jnp.clip(sizes.cumsum() - first_row, 0, rows)
+    def __init__(self, layout: Layout, ends: Array, rows: int) -> None:
+        experts = len(ends)
+        self.rows, self.capacity, self.ends = rows, min(layout.capacity, rows), ends
         sizes = jnp.diff(self.ends, prepend=0)
         self.starts = self.ends - sizes
         # The batch is `width` experts from `base` on: this device's share, and one that straddles two devices.
@@ -117,7 +118,9 @@ class _Schedule:
         return lax.dynamic_slice_in_dim(x, chunk.start, self.capacity)
 
 
-def _product(job: Job, axis: int, schedule: _Schedule, a: Array, weights: Array) -> Array:
+def _product(job: Job, axis: int, ends: Array, a: Array, weights: Array) -> Array:
+    schedule = _Schedule(job.layout, ends, len(a))
+
     def step(chunk: _Chunk, out: Array) -> Array:
         dims = ((1,), (axis - 1,)), ((), ())
         rows = lax.dot_general(schedule.rows_of(chunk, a), weights[chunk.expert], dims, job.precision, job.dtype)
@@ -129,7 +132,9 @@ def _product(job: Job, axis: int, schedule: _Schedule, a: Array, weights: Array)
     return schedule.loop(step, schedule.scattered(batch))
 
 
-def _outer_product(job: Job, schedule: _Schedule, a: Array, b: Array) -> Array:
+def _outer_product(job: Job, ends: Array, a: Array, b: Array) -> Array:
+    schedule = _Schedule(job.layout, ends, len(a))
+
     def step(chunk: _Chunk, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         """An expert's turns add up in FP32, so its result is rounded twice at most."""
         (out, total), rows = carry, (schedule.rows_of(chunk, x) for x in (a, b))
@@ -145,17 +150,94 @@ def _outer_product(job: Job, schedule: _Schedule, a: Array, b: Array) -> Array:
     return schedule.loop(step, (out, jnp.zeros_like(out[0], jnp.float32)))[0]
 
 
+def _in_whole_tiles(x: Array) -> Array:
+    return jnp.pad(x, ((0, -len(x) % ragged_kernels.TILE), (0, 0)))
+
+
+def _product_kernel(job: Job, axis: int, ends: Array, a: Array, weights: Array) -> Array:
+    operands = manual.varying_alike((_in_whole_tiles(a), weights, ends))
+    return ragged_kernels.product(*operands, axis, job.dtype)[: len(a)]
+
+
+def _outer_product_kernel(job: Job, ends: Array, a: Array, b: Array) -> Array:
+    return ragged_kernels.outer_product(
+        *manual.varying_alike((_in_whole_tiles(a), _in_whole_tiles(b), ends)), job.dtype
+    )
+
+
+class _Gemms(NamedTuple):
+    """A backend's two GEMMs, on one device."""
+
+    product: Callable[..., Array]
+    outer_product: Callable[..., Array]
+
+
+class _Problem(NamedTuple):
+    a: str
+    b: str
+    dtype: str
+    tiled: bool
+    placed: bool
+    crowded: bool  # a tile of rows holds those of many experts
+
+    def __str__(self) -> str:
+        return f"{self.a} x {self.b} -> {self.dtype}"
+
+
+def _backend(job: Job, a: Array, b: Array, experts: int) -> _Gemms:
+    """For the rows `a`, and either weights or more rows."""
+    tiled = a.size > 0 and b.size > 0 and all(size % ragged_kernels.DEPTH == 0 for size in (a.shape[1], *b.shape[1:]))
+    layout, crowded = job.layout, len(a) < FEWEST_ROWS * experts
+    placed = layout.ranks == layout.mesh.size if layout.axes else not any(map(manual.is_partitioned, (a, b)))
+    problem = _Problem(a.dtype.name, b.dtype.name, jnp.dtype(job.dtype).name, tiled, placed, crowded)
+    return _dispatcher.choose(problem, device.hardware()).run()
+
+
+def _declines(problem: _Problem, hardware: Hardware) -> str | None:
+    if reason := mosaic.declines(hardware, tensor_cores=True):
+        return reason
+    if problem.a != problem.b or problem.a not in ("bfloat16", "float16") or problem.dtype == "float64":
+        return "needs two operands of the same 16-bit type"
+    if not problem.tiled:
+        return f"needs features in multiples of {ragged_kernels.DEPTH}"
+    return None if problem.placed else "cannot be split over the mesh axes that do not split the tokens"
+
+
+def _yields(problem: _Problem, hardware: Hardware) -> str | None:
+    return f"has too few tiles with under {FEWEST_ROWS} rows an expert" if problem.crowded else None
+
+
+_dispatcher = Dispatcher(
+    "grouped_gemm",
+    [
+        Backend("pallas", lambda: _Gemms(_product_kernel, _outer_product_kernel), _declines, yields=_yields),
+        Backend("xla", lambda: _Gemms(_product, _outer_product)),
+    ],
+)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_each_device(
-    layout: Layout, function: Callable[..., Array], sizes: Array, split: tuple[Array, ...], whole: tuple[Array, ...]
+    job: Job,
+    function: Callable[..., Array],
+    settings: tuple[int, ...],
+    sizes: Array,
+    split: tuple[Array, ...],
+    whole: tuple[Array, ...],
 ) -> Array:
-    """The results of `function(schedule, *split, *whole)` on each device's rows, joined along axis 0."""
-    if not layout.axes:
-        return function(_Schedule(layout, sizes, 0, len(split[0])), *split, *whole)
+    """`function(job, *settings, ends, *split, *whole)` on each device's rows, joined along axis 0.
+
+    `ends` says where each expert's rows end among the device's.
+    """
+    layout = job.layout
     rows = ceil_div(len(split[0]), layout.ranks)
 
     def local(first_row: Array, split: tuple[Array, ...], sizes: Array, whole: tuple[Array, ...]) -> Array:
-        return function(_Schedule(layout, sizes, first_row[0], rows), *split, *whole)
+        ends = jnp.clip(sizes.cumsum() - first_row[0], 0, rows).astype(jnp.int32)
+        return function(job, *settings, ends, *split, *whole)
 
+    if not layout.axes:
+        return local(jnp.zeros(1, jnp.int32), split, sizes, whole)
     by_rows, everywhere = PartitionSpec(layout.axes), PartitionSpec()
     specs = {"in_specs": (by_rows, by_rows, everywhere, everywhere), "out_specs": by_rows}
     mapped: Any = jax.shard_map(local, mesh=layout.mesh, axis_names=set(layout.axes), check_vma=False, **specs)

@@ -39,7 +39,12 @@ def _function(activation: Activation, x: Array) -> Array:
         case "sigmoid":
             return jax.nn.sigmoid(x)
         case "relu":
-            return jax.nn.relu(x)
+            return _relu(x)
         case "srelu":
-            return jnp.square(jax.nn.relu(x))
+            return jnp.square(_relu(x))
     raise NotImplementedError(f"the activation function {activation.function!r} has no JAX form")
+
+
+def _relu(x: Array) -> Array:
+    """Mosaic GPU cannot lower the custom derivative of `jax.nn.relu`."""
+    return jnp.where(x <= 0, 0, x)
