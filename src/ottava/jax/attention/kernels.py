@@ -1,8 +1,8 @@
 """Flash attention for Hopper, in Mosaic GPU.
 
-Each warpgroup owns `ROWS` queries, or `ROWS` keys, and holds their heads in shared memory. The other side's tiles within
-the program's `Reach` pass through a ring. A tile of scores has a row for each token of its own, and a column for each
-of the other's. Biases and masks go straight from global memory to registers, and results straight back.
+Each warpgroup owns `ROWS` queries, or `ROWS` keys, and holds their heads in shared memory. The other side's tiles
+within the program's `Reach` pass through a ring. A tile of scores has a row for each own token, and a column for each
+other one. Biases and masks go straight from global memory to registers, and results straight back.
 
 No two programs write the same place, so gradients are the same in every run.
 """

@@ -123,7 +123,7 @@ def _operands(call: Call, queries: Side, band: Band, tiling: Tiling, flipped: bo
 
 
 def _meetings(call: Call, band: Band, queries: int, keys: int) -> tuple[Array, Array]:
-    """For `[batch, query tiles, key tiles]` of these sizes: whether any query may see a key, and whether all see all."""
+    """For `[batch, query tiles, key tiles]` of these sizes: whether a query may see a key, and whether all see all."""
     low, high, queries_alike = jax.tree.map(lambda x: x[:, :, None], _extremes(call.queries, queries))
     first, last, keys_alike = jax.tree.map(lambda x: x[:, None], _extremes(call.keys, keys))
     met = _in_order(low, last, band.behind) & _in_order(first, high, band.ahead)

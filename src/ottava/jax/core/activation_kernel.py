@@ -1,6 +1,6 @@
 """The Mosaic GPU kernel of an activation or its gradient, and how it is spread over a mesh.
 
-A program is one warpgroup on one square tile. Many share a multiprocessor, so the copies of some hide the work of others.
+A program is one warpgroup, which works on a square tile while its next one arrives.
 """
 
 import functools
@@ -155,7 +155,12 @@ def _finished(job: Job, tile: Array, product: Any, part: int, across: Array) -> 
     scale, bias = None if product.scale is None else product.scale[0], None
     if product.bias is not None:
         bias = mosaic.spread(mosaic.load(product.bias.at[part, mosaic.run(across, UNIT)], 1), 1, tile.shape)
-    return Product(tile, scale, bias).result(job.dtype).astype(jnp.float32)
+    return _widened(Product(tile, scale, bias).result(job.dtype))
+
+
+def _widened(tile: Array) -> Array:
+    """The barrier keeps 16-bit values in pairs. To round each alone would take the slow unit that `exp` needs."""
+    return lax.optimization_barrier(tile).astype(jnp.float32)
 
 
 def _store(
@@ -190,6 +195,6 @@ def _pulled_back(function: Callable[..., Array], parts: list[Array], grad: Array
 
 
 def _scaled(tile: Array, multiplier: Array, scheme: Scheme, dtype: Any) -> Array:
-    """What `cast.quantize` rounds to codes. Unlike XLA, Mosaic GPU keeps a pair of casts."""
-    tile, top = tile if scheme.rule == "delayed" else tile.astype(dtype).astype(jnp.float32), scheme.element.max
+    """What `cast.quantize` rounds to codes."""
+    tile, top = tile if scheme.rule == "delayed" else _widened(tile.astype(dtype)), scheme.element.max
     return jnp.clip(tile * multiplier + tile * 0.0 if scheme.keep_nonfinite else tile * multiplier, -top, top)

@@ -193,7 +193,7 @@ def publish() -> None:
 
 
 def send(*pairs: tuple[Ref, Ref]) -> None:
-    """Starts to copy each buffer to its place in global memory. Call `sent` before it is written again, or at the end."""
+    """Starts to copy each buffer to its place in global memory. Call `sent` before the next write, and at the end."""
     publish()
     for source, target in pairs:
         plgpu.copy_smem_to_gmem(source, target)

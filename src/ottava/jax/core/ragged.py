@@ -1,8 +1,8 @@
 """The two GEMMs of experts, on rows that are sorted by expert. Their sizes are known only on the device.
 
-The backend `pallas` has a kernel for each. With `xla`, one batched GEMM takes the first `capacity` rows of each expert, and reads the weights where they lie. A loop then takes
-what is left, `capacity` rows of one expert at a time. So even routing costs little more than its own arithmetic, and
-the worst about twice that. XLA's ragged dot, where it has no kernel, multiplies each row with every expert.
+The backend `pallas` has a kernel for each. With `xla`, one batched GEMM takes the first `capacity` rows of each expert,
+and a loop takes what is left, `capacity` rows of one expert at a time. So even routing costs little more than its own
+arithmetic, and the worst about twice that. XLA's ragged dot multiplies each row with every expert.
 
 On a mesh, each device takes an equal run of the rows. That belongs to few experts, so its batch holds only those.
 """

@@ -1,7 +1,7 @@
 """The two GEMMs of experts for Hopper, in Mosaic GPU. They read the sorted rows where they lie, in 16 bits.
 
-One program runs on each multiprocessor, and takes every so many tiles of the result. Two warpgroups share a tile of 128
-rows, whose operands pass through a ring in steps of `DEPTH`. The rows must be a multiple of 128, and the other sizes of 64.
+One program runs on each multiprocessor, and takes every so many tiles of the result. Two warpgroups share a tile, whose
+operands pass through a ring in steps of `DEPTH`. The rows must be a multiple of `TILE`, and the other sizes of `DEPTH`.
 """
 
 import math
@@ -74,7 +74,7 @@ def _visits(ends: Array, tiles: int) -> _Visits:
 
 
 def product(a: Array, weights: Array, ends: Array, axis: int, dtype: Any) -> Array:
-    """Each row of `a[rows, k]` times its expert's matrix, whose `axis` has size `k`. Rows from `ends[-1]` on give zeros.
+    """Each row of `a[rows, k]` times its expert's matrix, whose `axis` has size `k`. Other rows give zeros.
 
     A tile is multiplied with each expert that has rows in it, and keeps only those rows of the product.
     """
