@@ -4,7 +4,7 @@
 
 The programs of a group take turns at random, so that they share the card's clocks. All are compiled alike: with
 cuBLASLt's first choice for each GEMM, or under `--autotune` with XLA's defaults, which take minutes.
-`--hlo` saves each program.
+The memory is what a program needs beside its arguments and results. `--hlo` saves each program.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from turns import medians
 import ottava
 from ottava.common.recipe import RECIPES
 from ottava.jax.attention import SequenceDescriptor, fused_attn
+from ottava.jax.dense import grouped_dense
 from ottava.jax.layernorm_mlp import layernorm_mlp
 from ottava.jax.quantize import QuantizerSet
 
@@ -30,7 +31,9 @@ TOKENS, HIDDEN, FFN = 16384, 4096, 14336  # Llama 3 8B
 BATCH, LENGTH = 2, 8192
 HEADS = {128: (32, 8), 256: (16, 4)}
 SEGMENTS = [[300, 1200, 100, 4400, 2192], [808, 7384]]
-ROUNDS, CALLS = 15, 3
+# By the number of experts: rows, inputs and outputs. The first linears of DeepSeek-V3 and of Qwen3 30B.
+EXPERTS = {32: (32768, 7168, 4096), 128: (32768, 2048, 1536)}
+ROUNDS = 15
 UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
@@ -39,7 +42,8 @@ class Program(NamedTuple):
     arguments: tuple
     speedup: float = 0.0  # the least that it must reach over the group's first program
     comparable: bool = True  # it computes what the first program does
-    backend: str | None = None  # of attention, to force
+    forced: tuple = ()  # pairs of an op and a backend
+    calls: int = 3  # in a round
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -91,39 +95,64 @@ def attention(dim):
     arguments = tuple(rand(seed, BATCH, LENGTH, count, dim) for seed, count in enumerate((heads, groups, groups)))
     theirs = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     segmented = *arguments, packed(max(map(len, SEGMENTS)))
+    pallas = ("attention", "pallas"), ("attention_grad", "pallas")
     return {
         "jax.nn on cuDNN": Program(theirs, arguments),
         "BSHD": Program(our_attention, arguments, 1 / 1.03),
         "THD": Program(our_attention, segmented, 1.0, comparable=False),
-        "BSHD, forced": Program(our_attention, arguments, backend="pallas"),
-        "THD, forced": Program(our_attention, segmented, comparable=False, backend="pallas"),
+        "BSHD, forced": Program(our_attention, arguments, forced=pallas),
+        "THD, forced": Program(our_attention, segmented, comparable=False, forced=pallas),
         "dropout": Program(functools.partial(our_attention, dropout=0.1), arguments, comparable=False),
     }
 
 
-GROUPS = {"mlp": mlp, **{f"attention-d{dim}": functools.partial(attention, dim) for dim in HEADS}}
+def evenly(x, kernel, sizes):
+    """One batched GEMM, as if all experts had as many rows: the most that uneven ones can hope for."""
+    return (x.reshape(len(kernel), -1, x.shape[1]) @ kernel).reshape(len(x), -1)
+
+
+def experts(count):
+    """The busiest expert has five times the rows of the idlest. `ragged_dot` needs 32 GiB."""
+    (rows, inputs, outputs), rng = EXPERTS[count], np.random.default_rng(0)
+    load = rng.random(count) + 0.25
+    sizes = jnp.asarray(rng.multinomial(rows, load / load.sum()), jnp.int32)
+    arguments = rand(0, rows, inputs), rand(1, count, inputs, outputs, scale=inputs**-0.5), sizes
+    in_fp8 = functools.partial(grouped_dense, quantizer_set=QuantizerSet.create(RECIPES["current"]()))
+    return {
+        "lax.ragged_dot": Program(jax.lax.ragged_dot, arguments, calls=1),
+        "grouped_dense": Program(grouped_dense, arguments, 1 / 1.1),
+        "xla, forced": Program(grouped_dense, arguments, forced=(("grouped_gemm", "xla"),)),
+        "current": Program(in_fp8, arguments),
+        "even, batched": Program(evenly, arguments, comparable=False),
+    }
+
+
+GROUPS = {
+    "mlp": mlp,
+    **{f"attention-d{dim}": functools.partial(attention, dim) for dim in HEADS},
+    **{f"experts-{count}": functools.partial(experts, count) for count in EXPERTS},
+}
 
 
 def compiled(program, options):
-    """Both passes, ready to call; the program's text; and the backends that were chosen."""
+    """The executable of both passes, its arguments, and the backends that were chosen."""
 
     def step(grad, *arguments):
         out, pullback = jax.vjp(program.function, *arguments)
         return out, *(x for x in jax.tree.leaves(pullback(grad)) if x.dtype != jax.dtypes.float0)
 
-    arguments = rand(9, *program.arguments[0].shape), *program.arguments
-    forced = {} if program.backend is None else dict.fromkeys(("attention", "attention_grad"), program.backend)
-    with ottava.explain() as report, ottava.force(**forced):
+    with ottava.explain() as report, ottava.force(**dict(program.forced)):
+        arguments = rand(9, *jax.eval_shape(program.function, *program.arguments).shape), *program.arguments
         executable = jax.jit(step).lower(*arguments).compile(options)
-    return functools.partial(executable, *arguments), executable.as_text(), {each.backend for each in report}
+    return executable, arguments, {each.backend for each in report}
 
 
-def milliseconds(call):
+def milliseconds(call, count):
     start = time.perf_counter()
-    for _ in range(CALLS):
+    for _ in range(count):
         result = call()
     jax.block_until_ready(result)
-    return (time.perf_counter() - start) * 1e3 / CALLS
+    return (time.perf_counter() - start) * 1e3 / count
 
 
 def fp8_gemms(text):
@@ -144,15 +173,21 @@ def distance(got, want):
 def run(group, options, folder):
     """Prints a line for each program, and returns the number of targets that were missed."""
     programs = GROUPS[group]()
-    calls, texts, backends = zip(*(compiled(program, options) for program in programs.values()))
-    errors = [distance(call(), calls[0]()) for call in calls]
-    times, missed = medians([functools.partial(milliseconds, call) for call in calls], ROUNDS), 0
-    for (name, program), text, chosen, error, taken in zip(programs.items(), texts, backends, errors, times):
+    executables, arguments, backends = zip(*(compiled(program, options) for program in programs.values()))
+    calls = [functools.partial(executable, *given) for executable, given in zip(executables, arguments)]
+    want = calls[0]()
+    errors = [distance(call(), want) for call in calls]
+    timers = [functools.partial(milliseconds, call, each.calls) for call, each in zip(calls, programs.values())]
+    times, missed = medians(timers, ROUNDS), 0
+    for (name, program), executable, chosen, error, taken in zip(
+        programs.items(), executables, backends, errors, times
+    ):
+        text, scratch = executable.as_text(), executable.memory_analysis().temp_size_in_bytes / 2**20
         speedup, count = times[0] / taken, fp8_gemms(text)
         met = speedup >= program.speedup and (name != "current" or count == 6)
         notes = [*sorted(chosen), *[f"{count} FP8 GEMMs"] * (count > 0), *[f"error {error:.1e}"] * program.comparable]
         notes += [f"target {program.speedup:.2f}x {'met' if met else 'MISSED'}"] * (program.speedup > 0)
-        print(f"{group:16}{name:17}{taken:8.2f} ms {speedup:5.2f}x   {', '.join(notes)}", flush=True)
+        print(f"{group:16}{name:17}{taken:8.2f} ms {speedup:6.2f}x {scratch:6.0f} MiB   {', '.join(notes)}", flush=True)
         missed += not met
         if folder:
             folder.mkdir(parents=True, exist_ok=True)

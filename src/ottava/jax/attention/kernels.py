@@ -22,7 +22,7 @@ from ottava.jax.core import mosaic
 from ottava.jax.core.manual import output_like as like
 from ottava.jax.core.mosaic import ROWS, Feed, Held, Ref, Ring, Task
 
-TILE_MAJOR = False
+NEIGHBOURS = 8  # heads that run side by side. With fewer, long tiles start late; with more, they overflow the L2 cache
 
 
 class Tiling(NamedTuple):
@@ -43,20 +43,10 @@ class Side(NamedTuple):
     """What the kernels read of the queries, or of the keys: arrays, refs to them, or buffers with a tile of each."""
 
     heads: Ref  # [batch, tokens, heads, channels]: q, or k
-    values: Ref | None  # likewise: the output's gradient, or v
+    values: Ref  # likewise, if needed: the output's gradient, or v
     tokens: Tokens  # [batch, tokens], but the draws are [batch, query heads, tokens]
     lse: Ref | None = None  # [batch, heads, queries], and finite
     delta: Ref | None = None  # likewise: the output times its gradient
-
-    def tile(self, row: Array, head: Array, heads: int, tokens: Any) -> "Side":
-        """Refs to some tokens, for one of the `heads` query heads."""
-
-        def cut(ref: Ref) -> Ref:
-            if len(ref.shape) == 4:
-                return ref.at[row, tokens, lax.div(head, heads // ref.shape[2])]
-            return ref.at[row, head, tokens] if len(ref.shape) == 3 else ref.at[row, tokens]
-
-        return mosaic.mapped(cut, self)
 
     def shapes(self, tokens: int) -> "Side":
         """Those of a tile."""
@@ -126,7 +116,8 @@ class _Tile(NamedTuple):
         return [lax.cond(self.clear == 0, masked, lambda: products * self.plan.scale), *rest]
 
     def dropout(self) -> Array | float:
-        return scores.dropout(self.plan, *self.vectors(lambda side: Tokens(None, None, side.tokens.draws)))  # type: ignore[arg-type]
+        draws = self.vectors(lambda side: side.tokens._replace(segment=None, position=None))  # type: ignore[arg-type]
+        return scores.dropout(self.plan, *draws)
 
     def gradients(self, of_scores: bool = True) -> tuple[Array, Array | None]:
         """The weights of the values, and if asked for, the gradient of the scores."""
@@ -140,31 +131,38 @@ def _exp(x: Array) -> Array:
     return jnp.exp2(x * math.log2(math.e))
 
 
+def _tokens(refs: Any, row: Array, head: Array, heads: int, tokens: Any) -> Any:
+    """Some tokens of arrays that are shaped like a `Side`'s, for one of the `heads` query heads."""
+
+    def cut(ref: Ref) -> Ref:
+        if len(ref.shape) == 4:
+            return ref.at[row, tokens, lax.div(head, heads // ref.shape[2])]
+        return ref.at[row, head, tokens] if len(ref.shape) == 3 else ref.at[row, tokens]
+
+    return mosaic.mapped(cut, refs)
+
+
 def _pairs(ref: Ref | None, row: Array, rows: Any, head: Array, columns: Any) -> Ref | None:
     """A tile of a bias or a mask."""
-    return (
-        None if ref is None else ref.at[row if ref.shape[0] > 1 else 0, rows, head if ref.shape[2] > 1 else 0, columns]
-    )
+    if ref is None:
+        return None
+    return ref.at[row if ref.shape[0] > 1 else 0, rows, head if ref.shape[2] > 1 else 0, columns]
 
 
 Fold = Callable[[Callable[[_Tile, Any], Any], Any], Any]  # takes `step(tile, carry)` and the first carry
 
 
-def _sweep(
-    name: str, plan: AttentionPlan, tiling: Tiling, operands: Operands, outputs: Side | Result, work: Any
-) -> Any:
+def _sweep(name: str, plan: AttentionPlan, tiling: Tiling, operands: Operands, outputs: Any, work: Any) -> Any:
     """Launches `work(fold, outputs)` on each warpgroup, with refs to its own tokens' outputs.
 
     `fold` goes over the tiles within reach, and for keys does so once for each query head that reads them.
     """
     (batch, tokens, own_heads, _), heads = operands.own.heads.shape, operands.heads
-    tiles, members = tokens // tiling.rows, heads // own_heads
+    tiles, members, neighbours = tokens // tiling.rows, heads // own_heads, math.gcd(own_heads, NEIGHBOURS)
 
     def body(refs: Operands, outputs: Any, scratch: tuple[Held, Ring]) -> None:
-        if TILE_MAJOR:
-            row, index, own_head = mosaic.coordinates(batch, tiles, own_heads)
-        else:
-            row, own_head, index = mosaic.coordinates(batch, own_heads, tiles)
+        row, band, index, neighbour = mosaic.coordinates(batch, own_heads // neighbours, tiles, neighbours)
+        own_head = band * neighbours + neighbour
         index = index if operands.flipped else tiles - 1 - index  # under a causal mask, the longest start first
         first = refs.reach.first[row, index]
         count = jnp.maximum(refs.reach.end[row, index] - first, 0)
@@ -177,17 +175,17 @@ def _sweep(
 
         def sources(step: Array) -> Side:
             head, other = place(step)
-            return refs.other.tile(row, head, heads, mosaic.run(other, tiling.columns))
+            return _tokens(refs.other, row, head, heads, mosaic.run(other, tiling.columns))
 
         def compute(feed: Feed) -> None:
             rows = mosaic.run(index * tiling.groups + mosaic.warpgroup(), ROWS)
-            scratch[0].request(refs.own.tile(row, own_head * members, heads, rows)[:2])
+            scratch[0].request(_tokens(refs.own, row, own_head * members, heads, rows)[:2])
             held = scratch[0].wait()
 
             def fold(function: Callable[[_Tile, Any], Any], initial: Any) -> Any:
                 def turn(step: Array, carry: Any) -> Any:
                     head, other = place(step)
-                    own = Side(*held, *refs.own.tile(row, head, heads, rows)[2:])
+                    own = Side(*held, *_tokens(refs.own, row, head, heads, rows)[2:])
                     columns, clear = mosaic.run(other, tiling.columns), refs.reach.clear[row, index, other]
                     bias, mask = (_pairs(ref, row, rows, head, columns) for ref in (refs.bias, refs.mask))
                     with feed(step) as buffers:
@@ -195,19 +193,19 @@ def _sweep(
 
                 return lax.fori_loop(0, count * members, turn, initial)
 
-            work(fold, Side.tile(outputs, row, own_head * members, heads, rows))
+            work(fold, _tokens(outputs, row, own_head * members, heads, rows))
 
         mosaic.pipeline(scratch[1], tiling.groups, lambda _: Task(count * members, sources, compute))
 
     held, stage = operands.own.shapes(ROWS)[:2], operands.other.shapes(tiling.columns)
-    ring = Ring.of(stage, tiling.groups, mosaic.size(held, tiling.groups) + 2048, tiling.swizzle)
+    ring = Ring.of(stage, tiling.groups, mosaic.size(held, tiling.groups), tiling.swizzle)
     scratch = Held.of(held, tiling.groups, tiling.swizzle), ring
     return mosaic.launch(name, body, operands, outputs, scratch, batch * own_heads * tiles, tiling.groups + 1)
 
 
 def forward(plan: AttentionPlan, tiling: Tiling, operands: Operands) -> Result:
     """The queries are the own side. The statistics of the result are `[batch, heads, queries]`."""
-    q, shape = operands.own.heads, (ROWS, operands.other.values.shape[3])  # type: ignore[union-attr]
+    q, shape = operands.own.heads, (ROWS, operands.other.values.shape[3])
 
     def step(tile: _Tile, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (out, total, old), (z,) = carry, tile.scores()
@@ -232,10 +230,9 @@ def forward(plan: AttentionPlan, tiling: Tiling, operands: Operands) -> Result:
 
 def gradients(plan: AttentionPlan, tiling: Tiling, operands: Operands, *wanted: str) -> list[Array]:
     """Those of the own side's "heads", and if it is the keys, of its "values"."""
+    outputs = [like(getattr(operands.own, name)) for name in wanted]
     if "heads" not in wanted:  # only the gradient of the scores reads v
-        outputs, operands = [like(operands.own.values)], operands._replace(own=operands.own._replace(values=None))  # type: ignore[arg-type]
-    else:
-        outputs = [like(getattr(operands.own, name)) for name in wanted]
+        operands = operands._replace(own=operands.own._replace(values=None))
 
     def step(tile: _Tile, totals: list[Array]) -> list[Array]:
         weights, dz = tile.gradients("heads" in wanted)
@@ -248,7 +245,7 @@ def gradients(plan: AttentionPlan, tiling: Tiling, operands: Operands, *wanted: 
             ref[...] = (total * plan.scale if name == "heads" else total).astype(ref.dtype)
 
     name = f"attention_{'key' if operands.flipped else 'query'}_{'_'.join(wanted)}_grad"
-    return _sweep(name, plan, tiling, operands, outputs, work)  # type: ignore[arg-type]
+    return _sweep(name, plan, tiling, operands, outputs, work)
 
 
 PAIRS = Tiling(1, 64)
@@ -272,7 +269,7 @@ def bias_gradient(plan: AttentionPlan, operands: Operands) -> Array:
 
         def sources(step: Array) -> tuple[Side, Side]:
             where = *place(step), operands.heads
-            return refs.own.tile(*where, rows), refs.other.tile(*where, columns)
+            return _tokens(refs.own, *where, rows), _tokens(refs.other, *where, columns)
 
         def compute(feed: Feed) -> None:
             def turn(step: Array, total: Array) -> Array:

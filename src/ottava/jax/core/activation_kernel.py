@@ -178,13 +178,15 @@ def _store(
             out.sums[down, part, columns] = tile.sum(0)
         copies.append((staged.values[part], out.values.at[rows, part, columns]))
         if job.scheme is None:
-            mosaic.write(staged.values[part], tile.astype(job.dtype))
+            staged.values[part][...] = tile.astype(job.dtype)
         else:
             scaled, dtype = _scaled(tile, multiplier[0], job.scheme, job.dtype), out.values.dtype
-            mosaic.write(staged.values[part], scaled.astype(dtype))
+            staged.values[part][...] = scaled.astype(dtype)
             mosaic.write_transposed(staged.flipped[part], scaled)
             copies.append((staged.flipped[part], out.flipped.at[part, columns, rows]))
-    mosaic.send(*copies)
+    mosaic.publish()
+    for source, target in copies:
+        mosaic.send(source, target)
 
 
 def _pulled_back(function: Callable[..., Array], parts: list[Array], grad: Array) -> list[Array]:

@@ -26,7 +26,7 @@ except ImportError:
 
 Ref = Any
 ROWS = 64
-SHARED_BYTES = 226 * 1024  # Hopper's, less the barriers
+SHARED_BYTES = 224 * 1024  # Hopper's, less what barriers and reductions take
 MOST_STAGES = 4
 
 
@@ -177,11 +177,6 @@ def transposed(view: Ref) -> Ref:
     return view.transpose((1, 0))
 
 
-def write(target: Ref, tile: Array) -> None:
-    """Puts a tile into a buffer. A view cannot be assigned to in a lambda."""
-    target[...] = tile
-
-
 def write_transposed(target: Ref, tile: Array) -> None:
     """Puts the transpose of an FP32 tile into a buffer, in the buffer's dtype."""
     transposed(target)[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED).astype(target.dtype)
@@ -192,11 +187,9 @@ def publish() -> None:
     plgpu.commit_smem()
 
 
-def send(*pairs: tuple[Ref, Ref]) -> None:
-    """Starts to copy each buffer to its place in global memory. Call `sent` before the next write, and at the end."""
-    publish()
-    for source, target in pairs:
-        plgpu.copy_smem_to_gmem(source, target)
+def send(source: Ref, target: Ref) -> None:
+    """Starts to copy a published buffer to global memory. Call `sent` before the next write to it, and at the end."""
+    plgpu.copy_smem_to_gmem(source, target)
 
 
 def sent() -> None:

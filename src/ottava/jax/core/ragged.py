@@ -21,8 +21,6 @@ from ottava.common.formats import ceil_div
 from ottava.common.hardware import Hardware
 from ottava.jax.core import device, manual, mosaic, ragged_kernels
 
-FEWEST_ROWS = 32  # of an expert on average, for the kernels
-
 
 class Layout(NamedTuple):
     capacity: int  # the rows of each expert in the batched GEMM
@@ -43,14 +41,14 @@ class Job(NamedTuple):
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def product(job: Job, axis: int, a: Array, weights: Array, sizes: Array) -> Array:
     """Each row of `a[rows, k]` times its expert's matrix, whose `axis`, 1 or 2, has size `k`. Other rows give zeros."""
-    local = _backend(job, a, weights, len(sizes)).product
+    local = _backend(job, a, weights).product
     return _on_each_device(job, local, (axis,), sizes, (a,), (weights,))[: len(a)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def outer_product(job: Job, a: Array, b: Array, sizes: Array) -> Array:
     """`[experts, k, n]`: for each expert, `a.T @ b` over its rows of `a[rows, k]` and `b[rows, n]`."""
-    shares = _on_each_device(job, _backend(job, a, b, len(sizes)).outer_product, (), sizes, (a, b), ())
+    shares = _on_each_device(job, _backend(job, a, b).outer_product, (), sizes, (a, b), ())
     return shares.reshape(job.layout.ranks, len(sizes), *shares.shape[1:]).sum(0)
 
 
@@ -178,18 +176,17 @@ class _Problem(NamedTuple):
     dtype: str
     tiled: bool
     placed: bool
-    crowded: bool  # a tile of rows holds those of many experts
 
     def __str__(self) -> str:
         return f"{self.a} x {self.b} -> {self.dtype}"
 
 
-def _backend(job: Job, a: Array, b: Array, experts: int) -> _Gemms:
+def _backend(job: Job, a: Array, b: Array) -> _Gemms:
     """For the rows `a`, and either weights or more rows."""
     tiled = a.size > 0 and b.size > 0 and all(size % ragged_kernels.DEPTH == 0 for size in (a.shape[1], *b.shape[1:]))
-    layout, crowded = job.layout, len(a) < FEWEST_ROWS * experts
+    layout = job.layout
     placed = layout.ranks == layout.mesh.size if layout.axes else not any(map(manual.is_partitioned, (a, b)))
-    problem = _Problem(a.dtype.name, b.dtype.name, jnp.dtype(job.dtype).name, tiled, placed, crowded)
+    problem = _Problem(a.dtype.name, b.dtype.name, jnp.dtype(job.dtype).name, tiled, placed)
     return _dispatcher.choose(problem, device.hardware()).run()
 
 
@@ -203,14 +200,10 @@ def _declines(problem: _Problem, hardware: Hardware) -> str | None:
     return None if problem.placed else "cannot be split over the mesh axes that do not split the tokens"
 
 
-def _yields(problem: _Problem, hardware: Hardware) -> str | None:
-    return f"has too few tiles with under {FEWEST_ROWS} rows an expert" if problem.crowded else None
-
-
 _dispatcher = Dispatcher(
     "grouped_gemm",
     [
-        Backend("pallas", lambda: _Gemms(_product_kernel, _outer_product_kernel), _declines, yields=_yields),
+        Backend("pallas", lambda: _Gemms(_product_kernel, _outer_product_kernel), _declines),
         Backend("xla", lambda: _Gemms(_product, _outer_product)),
     ],
 )
@@ -233,7 +226,7 @@ def _on_each_device(
     rows = ceil_div(len(split[0]), layout.ranks)
 
     def local(first_row: Array, split: tuple[Array, ...], sizes: Array, whole: tuple[Array, ...]) -> Array:
-        ends = jnp.clip(sizes.cumsum() - first_row[0], 0, rows).astype(jnp.int32)
+        ends = jnp.clip(jnp.maximum(sizes, 0).cumsum() - first_row[0], 0, rows).astype(jnp.int32)
         return function(job, *settings, ends, *split, *whole)
 
     if not layout.axes:

@@ -18,6 +18,7 @@ from ottava.jax.core.mosaic import ROWS, Feed, Ref, Ring, Task
 
 DEPTH = 64
 TILE = 2 * ROWS
+STRIP = 8  # a copy moves whole strips of so many rows
 
 
 def _columns(total: int, dtype: Any) -> int:
@@ -27,155 +28,150 @@ def _columns(total: int, dtype: Any) -> int:
     )
 
 
-class _Walk(NamedTuple):
-    """The tiles of a result, and what a program needs for one."""
-
-    grid: tuple[int, ...]
-    groups: int
-    stage: tuple[ShapeDtypeStruct, ShapeDtypeStruct]
-    columns: int
-
-
-def _launch(name: str, walk: _Walk, task_at: Callable[..., Task], inputs: Any, out: Any) -> Array:
-    """`task_at(inputs, out, staging, *place)` is the work on a tile. Each warpgroup's rows leave through `staging`."""
-    tiles = math.prod(walk.grid)
-    programs, staged = min(tiles, device.hardware().processors), ShapeDtypeStruct((ROWS, walk.columns), out.dtype)
-
-    def body(inputs: Any, out: Ref, scratch: tuple[Ref, Ring]) -> None:
-        (program,), (staging, ring) = mosaic.coordinates(programs), scratch
-
-        def task_of(turn: Array) -> Task:
-            return task_at(inputs, out, staging, *mosaic.unraveled(turn * programs + program, *walk.grid))
-
-        mosaic.pipeline(ring, walk.groups, task_of, lax.div(tiles - program + programs - 1, programs))
-        mosaic.sent()
-
-    ring = Ring.of(walk.stage, walk.groups, mosaic.size(staged, walk.groups))
-    scratch = mosaic.buffer((walk.groups, *staged.shape), out.dtype), ring
-    return mosaic.launch(name, body, inputs, out, scratch, programs, walk.groups + 1)
+def _walk(task_of: Callable[[Array], Task], tiles: Array | int, ring: Ring, groups: int) -> None:
+    """Runs this program's share of the tiles. They should cost alike, so that neighbours share their operands in L2."""
+    programs = device.hardware().processors
+    (program,) = mosaic.coordinates(programs)
+    turns = lax.div(tiles - program + programs - 1, programs)
+    mosaic.pipeline(ring, groups, lambda turn: task_of(turn * programs + program), turns)
+    mosaic.sent()
 
 
-class _Visits(NamedTuple):
-    """The experts that have rows come first in `experts`, `starts` and `ends`. A tile of rows visits a run of them."""
-
-    experts: Ref
-    starts: Ref
-    ends: Ref
-    first: Ref  # [tiles]
-    count: Ref  # [tiles]
+def _launch(name: str, body: Any, inputs: Any, outputs: Any, groups: int, stage: Any, result: ShapeDtypeStruct) -> Any:
+    """The scratch is a ring of this `stage`, and for each warpgroup a buffer through which its `result` leaves."""
+    staging = mosaic.buffer((groups, *result.shape), result.dtype)
+    scratch = Ring.of(stage, groups, mosaic.size(result, groups)), staging
+    return mosaic.launch(name, body, inputs, outputs, scratch, device.hardware().processors, groups + 1)
 
 
-def _visits(ends: Array, tiles: int) -> _Visits:
-    sizes = jnp.diff(ends, prepend=0)
-    experts, top = jnp.argsort(sizes == 0).astype(jnp.int32), jnp.arange(tiles, dtype=jnp.int32)[:, None] * TILE
-    before = ((sizes > 0) & (ends <= top)).sum(1, jnp.int32)
-    begun = ((sizes > 0) & (ends - sizes < top + TILE)).sum(1, jnp.int32)
-    return _Visits(experts, (ends - sizes)[experts], ends[experts], before, begun - before)
+class _Tiles(NamedTuple):
+    """Each expert's rows are cut into tiles, from the strip in which they start. Places are counted in strips."""
+
+    count: Ref  # [1]: how many of the rest are in use
+    expert: Ref
+    start: Ref
+    end: Ref
+    shared: Ref  # 1 if the tile's first strip starts with another expert's rows
+
+
+def _tiles(starts: Array, ends: Array, rows: int) -> _Tiles:
+    first, last, strips = starts // STRIP, -(-ends // STRIP), TILE // STRIP
+    counts = jnp.where(ends > starts, -((first - last) // strips), 0)
+    tile = jnp.arange((rows + len(ends) * (TILE + STRIP)) // TILE)
+    expert = (tile[:, None] >= counts.cumsum()[:-1]).sum(1)
+    start = first[expert] + (tile - (counts.cumsum() - counts)[expert]) * strips
+    end, shared = jnp.minimum(start + strips, last[expert]), start * STRIP < starts[expert]
+    return _Tiles(*(x.astype(jnp.int32) for x in (counts.sum(keepdims=True), expert, start, end, shared)))
 
 
 def product(a: Array, weights: Array, ends: Array, axis: int, dtype: Any) -> Array:
     """Each row of `a[rows, k]` times its expert's matrix, whose `axis` has size `k`. Other rows give zeros.
 
-    A tile is multiplied with each expert that has rows in it, and keeps only those rows of the product.
+    A strip is written by the expert of its first row. An expert that starts within a strip sets that one aside, and
+    XLA then copies its rows into place. The rows after the last expert count as one more, which takes no steps.
     """
-    (rows, depth), width = a.shape, weights.shape[3 - axis]
-    steps, columns = depth // DEPTH, _columns(width, dtype)
+    (rows, depth), experts, width = a.shape, len(weights), weights.shape[3 - axis]
+    columns, starts, ends = _columns(width, dtype), jnp.pad(ends, (1, 0)), jnp.append(ends, rows)
 
-    def task_at(inputs: tuple[Ref, Ref, _Visits], out: Ref, staging: Ref, down: Array, across: Array) -> Task:
-        a, weights, visits = inputs
-        first, count, outputs = visits.first[down], visits.count[down], mosaic.run(across, columns)
+    def body(inputs: tuple[Ref, Ref, _Tiles], outputs: tuple[Ref, Ref], scratch: tuple[Ring, Ref]) -> None:
+        (a, weights, tiles), (out, aside), (ring, staging) = inputs, outputs, scratch
 
-        def sources(step: Array) -> tuple[Ref, Ref]:
-            expert, inner = visits.experts[first + lax.div(step, steps)], mosaic.run(lax.rem(step, steps), DEPTH)
-            matrix = weights.at[expert, inner, outputs] if axis == 1 else weights.at[expert, outputs, inner]
-            return a.at[mosaic.run(down, TILE), inner], matrix
+        def task_of(index: Array) -> Task:
+            down, across = lax.div(index, width // columns), mosaic.run(lax.rem(index, width // columns), columns)
+            expert, start, end, shared = (ref[down] for ref in tiles[1:])
+            top = jnp.minimum(start, (rows - TILE) // STRIP)  # a tile that would pass the end moves back
+            steps = jnp.where(expert < experts, depth // DEPTH, 0)
 
-        def compute(feed: Feed) -> None:
-            group = mosaic.warpgroup()
-            top, staged = down * TILE + group * ROWS, staging.at[group]
+            def sources(step: Array) -> tuple[Ref, Ref]:
+                inner = mosaic.run(step, DEPTH)
+                matrix = weights.at[expert, inner, across] if axis == 1 else weights.at[expert, across, inner]
+                return a.at[pl.ds(top * STRIP, TILE), inner], matrix
 
-            def multiply(step: Array, total: Array) -> Array:
-                with feed(step) as (left, right):
-                    pair = left.at[mosaic.run(group, ROWS)], right if axis == 1 else mosaic.transposed(right)
-                    return mosaic.added([total], pair)[0]
+            def compute(feed: Feed) -> None:
+                group = mosaic.warpgroup()
 
-            def skip(step: Array) -> None:
-                with feed(step):
-                    pass
+                def multiply(step: Array, total: Array) -> Array:
+                    with feed(step) as (left, right):
+                        pair = left.at[mosaic.run(group, ROWS)], right if axis == 1 else mosaic.transposed(right)
+                        return mosaic.added([total], pair)[0]
 
-            @pl.loop(0, count)
-            def _(visit: Array) -> None:
-                start, end = visits.starts[first + visit] - top, visits.ends[first + visit] - top
-                span = visit * steps, (visit + 1) * steps
-
-                def take() -> None:
-                    """Later visits write over the rows from `end` on."""
-                    total = lax.fori_loop(*span, multiply, mosaic.full(staged.shape, 0)).astype(dtype)
-                    mosaic.sent()
-                    lax.cond(start > 0, lambda: _write_from(staged, total, start), lambda: mosaic.write(staged, total))
-
-                lax.cond((start < ROWS) & (end > 0), take, lambda: pl.loop(*span)(skip))
-
-            live = jnp.where(count > 0, visits.ends[jnp.maximum(first + count - 1, 0)] - top, 0)
-
-            @pl.when(live < ROWS)
-            def _() -> None:
+                total = lax.fori_loop(0, steps, multiply, mosaic.full((ROWS, columns), 0))
                 mosaic.sent()
-                _write_from(staged, mosaic.full(staged.shape, 0).astype(dtype), live)
+                staging[group] = total.astype(dtype)
+                mosaic.publish()
+                first = top + group * (ROWS // STRIP)
 
-            mosaic.send((staged, out.at[pl.ds(top, ROWS), outputs]))
+                @pl.loop(jnp.maximum(start, first), jnp.minimum(end, first + ROWS // STRIP))
+                def _(strip: Array) -> None:
+                    source = staging.at[group, mosaic.run(strip - first, STRIP)]
+                    lax.cond(
+                        strip < start + shared,
+                        lambda: mosaic.send(source, aside.at[mosaic.run(expert, STRIP), across]),
+                        lambda: mosaic.send(source, out.at[mosaic.run(strip, STRIP), across]),
+                    )
 
-        return Task(count * steps, sources, compute)
+            return Task(steps, sources, compute)
+
+        _walk(task_of, tiles.count[0] * (width // columns), ring, groups=2)
 
     matrix = (DEPTH, columns) if axis == 1 else (columns, DEPTH)
     stage = ShapeDtypeStruct((TILE, DEPTH), a.dtype), ShapeDtypeStruct(matrix, a.dtype)
-    walk, inputs = _Walk((rows // TILE, width // columns), 2, stage, columns), (a, weights, _visits(ends, rows // TILE))
-    return _launch("experts_product", walk, task_at, inputs, like(a, (rows, width), dtype))
+    inputs, result = (a, weights, _tiles(starts, ends, rows)), ShapeDtypeStruct((ROWS, columns), dtype)
+    outputs = like(a, (rows, width), dtype), like(a, (len(ends) * STRIP, width), dtype)
+    out, aside = _launch("experts_product", body, inputs, outputs, 2, stage, result)
+    return out.at[_places(starts, ends, rows)].set(aside, mode="drop", unique_indices=True)
 
 
-def _write_from(buffer: Ref, tile: Array, start: Array) -> None:
-    """Writes only the rows from `start` on."""
-    for part in range(0, tile.shape[1], 64):  # in parts, for the registers' sake
-        target, new = buffer.at[:, part : part + 64], tile[:, part : part + 64]
-        mosaic.write(target, jnp.where(mosaic.indices(new.shape) >= start, new, target[...]))
+def _places(starts: Array, ends: Array, rows: int) -> Array:
+    """Where each row of the strips that were set aside belongs, or a place past the end if it is another expert's."""
+    starts, ends = starts[:, None], ends[:, None]
+    row = starts // STRIP * STRIP + jnp.arange(STRIP)
+    own = (starts % STRIP > 0) & (row >= starts) & (row < ends)
+    return jnp.where(own.ravel(), row.ravel(), rows + jnp.arange(row.size))
 
 
 def outer_product(a: Array, b: Array, ends: Array, dtype: Any) -> Array:
     """`[experts, k, n]`: for each expert, `a.T @ b` over its rows of `a[rows, k]` and `b[rows, n]`."""
     height, width = a.shape[1], b.shape[1]
     groups, columns = 2 if height % TILE == 0 else 1, _columns(width, dtype)
+    grid = len(ends), height // (groups * ROWS), width // columns
 
-    def task_at(inputs: Any, out: Ref, staging: Ref, expert: Array, down: Array, across: Array) -> Task:
-        a, b, bounds = inputs
-        start, end, outputs = bounds[expert], bounds[expert + 1], mosaic.run(across, columns)
-        first = lax.div(start, DEPTH)
-        steps = jnp.where(end > start, lax.div(end + DEPTH - 1, DEPTH) - first, 0)
+    def body(inputs: tuple[Ref, Ref, Ref], out: Ref, scratch: tuple[Ring, Ref]) -> None:
+        (a, b, bounds), (ring, staging) = inputs, scratch
 
-        def sources(step: Array) -> tuple[Ref, Ref]:
-            rows = mosaic.run(first + step, DEPTH)
-            return a.at[rows, mosaic.run(down, groups * ROWS)], b.at[rows, outputs]
+        def task_of(index: Array) -> Task:
+            expert, down, across = mosaic.unraveled(index, *grid)
+            start, end, outputs = bounds[expert], bounds[expert + 1], mosaic.run(across, columns)
+            first = lax.div(start, DEPTH)
+            steps = jnp.where(end > start, lax.div(end + DEPTH - 1, DEPTH) - first, 0)
 
-        def compute(feed: Feed) -> None:
-            group = mosaic.warpgroup()
+            def sources(step: Array) -> tuple[Ref, Ref]:
+                rows = mosaic.run(first + step, DEPTH)
+                return a.at[rows, mosaic.run(down, groups * ROWS)], b.at[rows, outputs]
 
-            def multiply(step: Array, total: Array) -> Array:
-                top = (first + step) * DEPTH
-                with feed(step) as (left, right):
-                    left = left.at[:, mosaic.run(group, ROWS)]
-                    pl.when((top < start) | (top + DEPTH > end))(lambda: _keep((left, right), start - top, end - top))
-                    return mosaic.added([total], (mosaic.transposed(left), right))[0]
+            def compute(feed: Feed) -> None:
+                group = mosaic.warpgroup()
 
-            total = lax.fori_loop(0, steps, multiply, mosaic.full((ROWS, columns), 0))
-            mosaic.sent()
-            mosaic.write(staging.at[group], total.astype(dtype))
-            mosaic.send((staging.at[group], out.at[expert, mosaic.run(down * groups + group, ROWS), outputs]))
+                def multiply(step: Array, total: Array) -> Array:
+                    top = (first + step) * DEPTH
+                    with feed(step) as (left, right):
+                        left, mixed = left.at[:, mosaic.run(group, ROWS)], (top < start) | (top + DEPTH > end)
+                        pl.when(mixed)(lambda: _keep((left, right), start - top, end - top))
+                        return mosaic.added([total], (mosaic.transposed(left), right))[0]
 
-        return Task(steps, sources, compute)
+                total = lax.fori_loop(0, steps, multiply, mosaic.full((ROWS, columns), 0))
+                mosaic.sent()
+                staging[group] = total.astype(dtype)
+                mosaic.publish()
+                mosaic.send(staging.at[group], out.at[expert, mosaic.run(down * groups + group, ROWS), outputs])
+
+            return Task(steps, sources, compute)
+
+        _walk(task_of, math.prod(grid), ring, groups)
 
     stage = ShapeDtypeStruct((DEPTH, groups * ROWS), a.dtype), ShapeDtypeStruct((DEPTH, columns), a.dtype)
-    walk = _Walk((len(ends), height // (groups * ROWS), width // columns), groups, stage, columns)
     inputs, out = (a, b, jnp.pad(ends, (1, 0))), like(a, (len(ends), height, width), dtype)
-    return _launch("experts_outer_product", walk, task_at, inputs, out)
+    return _launch("experts_outer_product", body, inputs, out, groups, stage, ShapeDtypeStruct((ROWS, columns), dtype))
 
 
 def _keep(buffers: tuple[Ref, ...], start: Array, end: Array) -> None:
@@ -188,5 +184,5 @@ def _keep(buffers: tuple[Ref, ...], start: Array, end: Array) -> None:
     for buffer in buffers:
         for part in range(0, buffer.shape[1], 64):
             target = buffer.at[:, part : part + 64]
-            mosaic.write(target, jnp.where(live, target[...], 0))
+            target[...] = jnp.where(live, target[...], 0)
     mosaic.publish()
