@@ -290,7 +290,8 @@ def test_pallas_says_why_it_declines(monkeypatch, capability):
 )
 def test_it_lowers_to_mosaic_kernels(as_h100, case, launches):
     """Dropout rules cuDNN out."""
-    function = with_grads(functools.partial(case.ours, seed=np.uint32([0, 3]), dropout=0.1))
+    options = {"seed": np.uint32([0, 3]), "dropout": 0.1, "return_max_logit": True}
+    function = with_grads(lambda *arrays: case.ours(*arrays, **options)[0])
     text = lowered_for_cuda(function, *case.arrays(jnp.bfloat16))
     assert text.count("@mosaic_gpu") == launches and "dot_general" not in text
 

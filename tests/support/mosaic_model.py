@@ -67,6 +67,7 @@ _PRIMITIVES = SimpleNamespace(
     layout_cast=lambda x, layout: x,
     broadcasted_iota=lambda *arguments, layout: lax.broadcasted_iota(*arguments),
     load=lambda ref, *index, layout, optimized: ref[...],
+    store=lambda ref, x, optimized: _copy(x, ref),
     copy_gmem_to_smem=_copy,
     copy_smem_to_gmem=_copy,
     barrier_wait=_nothing,
@@ -92,7 +93,7 @@ def _either(real, model):
 @functools.cache
 def install():
     primitives = vars(mosaic.plgpu)
-    modelled = {name: _either(primitives[name], model) for name, model in vars(_PRIMITIVES).items()}
+    modelled = {name: _either(primitives.get(name), model) for name, model in vars(_PRIMITIVES).items()}
     mosaic.plgpu = SimpleNamespace(**primitives | modelled)
     for name, model in _FUNCTIONS.items():
         setattr(mosaic, name, _either(getattr(mosaic, name), model))

@@ -119,7 +119,7 @@ class _Tile(NamedTuple):
         draws = self.vectors(lambda side: side.tokens._replace(segment=None, position=None))  # type: ignore[arg-type]
         return scores.dropout(self.plan, *draws)
 
-    def gradients(self, of_scores: bool = True) -> tuple[Array, Array | None]:
+    def gradients(self, of_scores: bool = True) -> tuple[Array, Any]:
         """The weights of the values, and if asked for, the gradient of the scores."""
         z, *slopes = self.scores(*[(self.own.values, mosaic.transposed(self.other.values))] * of_scores)
         (lse, delta), _ = self.vectors(lambda side: (side.lse, side.delta))
@@ -217,10 +217,10 @@ def forward(plan: AttentionPlan, tiling: Tiling, operands: Operands) -> Result:
 
     def work(fold: Fold, result: Any) -> None:
         out, total, peak = fold(step, (mosaic.full(shape, 0), mosaic.full((ROWS,), 0), mosaic.full((ROWS,), -math.inf)))
-        result.out[...] = (out * mosaic.spread(1 / jnp.maximum(total, 1), 0, shape)).astype(q.dtype)
-        result.lse[...] = peak + jnp.log(total)
+        mosaic.store(result.out, out * mosaic.spread(1 / jnp.maximum(total, 1), 0, shape))
+        mosaic.store(result.lse, peak + jnp.log(total))
         if result.peaks is not None:
-            result.peaks[...] = peak
+            mosaic.store(result.peaks, peak)
 
     batch, queries, heads, _ = q.shape
     stats = like(q, (batch, heads, queries), jnp.float32)
@@ -242,7 +242,7 @@ def gradients(plan: AttentionPlan, tiling: Tiling, operands: Operands, *wanted: 
 
     def work(fold: Fold, refs: list[Ref]) -> None:
         for name, ref, total in zip(wanted, refs, fold(step, [mosaic.full(ref.shape, 0) for ref in refs])):
-            ref[...] = (total * plan.scale if name == "heads" else total).astype(ref.dtype)
+            mosaic.store(ref, total * plan.scale if name == "heads" else total)
 
     name = f"attention_{'key' if operands.flipped else 'query'}_{'_'.join(wanted)}_grad"
     return _sweep(name, plan, tiling, operands, outputs, work)
@@ -281,7 +281,7 @@ def bias_gradient(plan: AttentionPlan, operands: Operands) -> Array:
                 return total
 
             total = lax.fori_loop(0, steps, turn, mosaic.full((ROWS, PAIRS.columns), 0))
-            out[own_row, rows, own_head, columns] = (total * scores.bias_factor(plan)).astype(out.dtype)
+            mosaic.store(out.at[own_row, rows, own_head, columns], total * scores.bias_factor(plan))
 
         mosaic.pipeline(ring, PAIRS.groups, lambda _: Task(steps, sources, compute))
 

@@ -99,10 +99,8 @@ def _on_one_device(job: Job, x: Product, grad: Product | None, multiplier: Array
     )
     tile = jax.ShapeDtypeStruct((UNIT, UNIT), x.values.dtype)
     staged = [mosaic.buffer(tile.shape, dtype, UNIT * jnp.dtype(dtype).itemsize)] * parts
-    scratch = (
-        Held.of([tile] * (input_parts + (grad is not None)), 1),
-        Outputs(*(x and staged for x in shapes[:2]), None, None),
-    )
+    held = Held.of([tile] * (input_parts + (grad is not None)), groups=1)
+    scratch = held, Outputs(shapes.values and staged, shapes.flipped and staged, None, None)
     kernel, inputs = functools.partial(_kernel, job, grid), (x, grad, multiplier)
     approximate = job.activation.function != "gelu"  # the approximate `tanh` has 11 bits
     made = mosaic.launch("activation", kernel, inputs, shapes, scratch, _programs(grid), approximate=approximate)
@@ -175,7 +173,7 @@ def _store(
     mosaic.sent()
     for part, tile in enumerate(tiles):
         if job.sums:
-            out.sums[down, part, columns] = tile.sum(0)
+            mosaic.store(out.sums.at[down, part, columns], tile.sum(0))
         copies.append((staged.values[part], out.values.at[rows, part, columns]))
         if job.scheme is None:
             staged.values[part][...] = tile.astype(job.dtype)

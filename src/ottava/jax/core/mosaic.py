@@ -102,6 +102,14 @@ def load(ref: Ref, axis: int | None = None) -> Array:
     return plgpu.load(ref, *index, layout=_layout(axis), optimized=False)
 
 
+def store(ref: Ref, x: Array) -> None:
+    """Writes a tile or a vector straight to global memory. Half sectors are slow, so a hot loop should `send`."""
+    if device.RELEASE < (0, 12):
+        ref[...] = x.astype(ref.dtype)
+    else:
+        plgpu.store(ref, x.astype(ref.dtype), optimized=False)  # type: ignore[attr-defined]
+
+
 def spread(vector: Array, axis: int, shape: tuple[int, ...]) -> Array:
     """A tile that repeats a vector along `axis`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (axis,)), _layout(None))

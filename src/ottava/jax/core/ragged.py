@@ -153,14 +153,13 @@ def _in_whole_tiles(x: Array) -> Array:
 
 
 def _product_kernel(job: Job, axis: int, ends: Array, a: Array, weights: Array) -> Array:
-    operands = manual.varying_alike((_in_whole_tiles(a), weights, ends))
-    return ragged_kernels.product(*operands, axis, job.dtype)[: len(a)]
+    rows, weights, ends = manual.varying_alike((_in_whole_tiles(a), weights, ends))
+    return ragged_kernels.product(rows, weights, ends, axis, job.dtype)[: len(a)]
 
 
 def _outer_product_kernel(job: Job, ends: Array, a: Array, b: Array) -> Array:
-    return ragged_kernels.outer_product(
-        *manual.varying_alike((_in_whole_tiles(a), _in_whole_tiles(b), ends)), job.dtype
-    )
+    a, b, ends = manual.varying_alike((_in_whole_tiles(a), _in_whole_tiles(b), ends))
+    return ragged_kernels.outer_product(a, b, ends, job.dtype)
 
 
 class _Gemms(NamedTuple):
