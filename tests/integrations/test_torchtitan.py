@@ -9,7 +9,7 @@ llama3 = pytest.importorskip("torchtitan.models.llama3")
 
 import torch  # noqa: E402
 from support.common import error  # noqa: E402
-from support.ranks import DEVICE, on_ranks  # noqa: E402
+from support.ranks import DEVICE, gathers_dtensors, on_ranks  # noqa: E402
 from torch.distributed.fsdp import FSDPModule  # noqa: E402
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor  # noqa: E402
 from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig  # noqa: E402
@@ -21,7 +21,7 @@ import ottava  # noqa: E402
 from ottava.integrations.torchtitan import OttavaConverter  # noqa: E402
 from ottava.pytorch.tools.conversion import ConvertedLinear  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, gathers_dtensors]
 FLIPS = 2e-2  # sums in another order flip a few roundings of later casts
 
 

@@ -25,6 +25,9 @@ import torch.distributed as dist
 WORLD = 4
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 NCCL = torch.cuda.device_count() >= WORLD
+gathers_dtensors = pytest.mark.skipif(
+    DEVICE.type == "cuda" and not NCCL, reason="torch crashes when it gathers a DTensor of a GPU over gloo"
+)
 
 
 def on_ranks(count, function, *args, timeout=300):

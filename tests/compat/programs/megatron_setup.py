@@ -1,5 +1,6 @@
 """A small GPT for Megatron-Core, and ranks to run it on. Import this before anything of Megatron's."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -13,6 +14,7 @@ if not torch.cuda.is_available():
     import without_cuda  # noqa: F401
 
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_with_transformer_engine_spec
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
@@ -84,6 +86,8 @@ def _serve(rank, count, store, function, args):
         torch.cuda.set_stream(torch.cuda.Stream())  # as Megatron-LM does before it captures graphs
     elif count > 1:
         torch.set_num_threads(1)
+    if DEVICE == "cuda" and not own_gpu:  # gloo cannot coalesce the collectives of a GPU
+        param_and_grad_buffer._coalescing_manager = lambda *args, **options: contextlib.nullcontext()
     dist.init_process_group("nccl" if own_gpu else "gloo", store, rank=rank, world_size=count)
     function(*args)
     dist.destroy_process_group()

@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 import torch  # noqa: E402
 from support import models  # noqa: E402
 from support.common import step  # noqa: E402
-from support.ranks import DEVICE, on_ranks  # noqa: E402
+from support.ranks import DEVICE, gathers_dtensors, on_ranks  # noqa: E402
 from torch.distributed.device_mesh import init_device_mesh  # noqa: E402
 from torch.distributed.fsdp import fully_shard  # noqa: E402
 from torch.distributed.tensor import DTensor, Shard  # noqa: E402
@@ -19,7 +19,7 @@ from transformers.distributed import DistributedConfig  # noqa: E402
 
 import ottava  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, gathers_dtensors]
 FLIPS = 1e-2  # sums in another order flip a few roundings of later casts
 SPLIT_EXPERTS = {
     "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",

@@ -208,10 +208,10 @@ def test_a_loss_scaler_skips_on_the_device(backend):
 
 @pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"master_weights": True, "exp_avg_dtype": FP16}])
 def test_a_loss_scaler_leaves_unscaled_gradients(backend, options):
-    (param,) = parameters(backend, BF16, shapes=[(5,)])
-    optimizer, scaler = FusedAdam([param], capturable=True, **options), torch.amp.GradScaler(backend.type)
+    (param,) = parameters(backend, FP16, shapes=[(5,)])  # on a GPU, torch's scaler takes no BF16
+    optimizer, scaler = FusedAdam([param], capturable=True, **options), torch.amp.GradScaler(backend.type, 1024)
     scaler.scale(param.float().sum() * 3).backward()
-    assert (param.grad == 3 * 65536).all()
+    assert (param.grad == 3 * 1024).all()
     scaler.step(optimizer)
     assert (param.grad == 3).all()
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.common import RECIPES, error, step, under
-from support.ranks import DEVICE, on_ranks
+from support.ranks import DEVICE, gathers_dtensors, on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -19,6 +19,7 @@ from ottava.pytorch.distributed import ColwiseParallel, RowwiseParallel
 from ottava.pytorch.linear import calls
 from ottava.pytorch.runtime import internals
 
+pytestmark = gathers_dtensors
 EIGHT_BITS = "delayed", "current", "rowwise", "block", "mxfp8"
 # Sums in another order flip a few roundings of the casts that follow.
 FLIPS = 5e-3
