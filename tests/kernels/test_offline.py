@@ -13,7 +13,7 @@ from support.programs import python
 import ottava
 import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
-from ottava.common.recipe import Float8CurrentScaling, NVFP4BlockScaling
+from ottava.common.recipe import Float8CurrentScaling, Format, NVFP4BlockScaling
 from ottava.kernels.runtime import device
 from ottava.pytorch.attention.heads import split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
@@ -43,6 +43,7 @@ PACKED = {"layout": "thd", "mask": "padding_causal"}
 SCORED = Case(mask="arbitrary", bias="pre_scale_bias", softcap=3.0, dropout=0.1, max_logit=True)
 ATTENTION = {
     "hopper": [Case(dims=(128, 128), fp8=True), Case(**PACKED, dims=(256, 256), window=(9, 0), dtype=torch.float16)],
+    "ordered": [Case(deterministic=True), Case(dims=(192, 128)), Case(dims=(192, 192), fp8=True)],
     "wide": [
         *(SCORED._replace(dims=(dim, dim)) for dim in (128, 512)),
         Case(dims=(256, 256), dtype=torch.float32, bias="post_scale_bias"),
@@ -87,13 +88,19 @@ def residual(sm, name):
 
 def grouped_kernel(sm):
     """On Blackwell, that of the recipes whose scales its tensor cores apply."""
-    return "scaled_gemm" if sm >= 100 else "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"
+    return "scaled_gemm" if sm >= 100 else "hopper_gemm" if sm == 90 else "grouped_gemm"
+
+
+def grouped_cast(sm, name):
+    return "grouped_cast_hopper" if (sm, name) == (90, "block") else "grouped_cast"
 
 
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
-    casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
+    casts = (
+        [] if (sm, name) == (90, "none") else [grouped_cast(sm, name)]
+    )  # there the activation is in the GEMM's epilogue
     return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
 
 
@@ -110,7 +117,7 @@ def refined(sm, name):
 
 
 def attention(sm, name):
-    backend = "hopper" if name == "hopper" else "triton"
+    backend = "triton" if name == "wide" else "hopper"
     for case in ATTENTION[name]:
         with ottava.force(attention=backend, attention_grad=backend):
             ours(case, draw(case, "meta"))
@@ -147,6 +154,21 @@ def by_head(sm, dim):
         assert len(loops) == 2 and kernel.shared <= GPUS[sm].shared_memory, kernel
         if triton.__version__.startswith("3.6."):  # the release that they are tuned for
             assert not any("STL" in loop for loop in loops), kernel
+    return set()
+
+
+def rounded(sm, name):
+    """The FP8 backward pass writes the output's gradient both as codes and decoded."""
+    from support.offline import compiling
+
+    recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
+    with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
+        for dim in (64, 128, 192, 256):
+            heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]
+            with te.autocast(recipe=recipe):
+                te.DotProductAttention(2, dim, qkv_format="bshd")(*heads).backward(empty(2, 700, 2 * dim))
+    assert not any(kernel.loses_codes() for kernel in built)
+    assert all("QGMMA" in kernel.sass() for kernel in built if "maxnreg" in kernel.constants)
     return set()
 
 
@@ -200,7 +222,18 @@ def transposed(sm, name):
         with under(name), ottava.explain() as report:
             routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
         assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
-    return {"grouped_cast", grouped_kernel(sm)}
+    return {"grouped_cast", grouped_cast(sm, name), grouped_kernel(sm)}
+
+
+def gathering(sm, name):
+    """A routed layer, which nearly fills shared memory, and a dense product that is large enough for the same GEMM."""
+    place = {"device": "meta", "params_dtype": torch.bfloat16}
+    layer, x = te.MoE(256, 128, 8, 2, **place), empty(300, 256)
+    with ottava.explain() as report:
+        step(layer, x, name, lambda x: layer(x)[0], x)
+    assert report.backends("grouped_gemm") == report.backends("grouped_epilogue") == {"gluon"}
+    assert ("gluon" in gemm_backend(te.Linear(2048, 2048, **place), empty(16384, 2048), name)) == (name == "block")
+    return {"hopper_gemm"}
 
 
 def frozen(sm, name):
@@ -230,10 +263,12 @@ EVERYWHERE += [(loss, "current")]
 HOPPER += [(frozen, "block"), (loss, "none"), (loss, "block")]
 JOBS = [(90, *job) for job in dict.fromkeys(QUICK + EVERYWHERE + HOPPER)]
 JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dense, "block")]
-JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8")]
+JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8"), (90, attention, "ordered")]
+JOBS += [(90, rounded, "HYBRID"), (90, rounded, "E4M3")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
 JOBS += [(89, residual, "current")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
+JOBS += [(90, gathering, "none"), (90, gathering, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]
 JOBS += [(sm, experts, "current") for sm in (100, 120)]

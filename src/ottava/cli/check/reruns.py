@@ -88,11 +88,12 @@ def _dense_attention(dim: int, **options: Any) -> Workload:
     return Workload(te.DotProductAttention(2, dim, qkv_format="bshd", **options), heads, {})
 
 
-def _packed_attention(dim: int, **options: Any) -> Workload:
+def _packed_attention(dim: int, value_dim: int | None = None, **options: Any) -> Workload:
     ends = list(itertools.accumulate(_lengths(36, 20, 900)))
     bounds = torch.tensor([0, *ends], dtype=torch.int32)
-    heads = tuple(noise(ends[-1], count, dim) for count in (16, 4, 4))
-    layer = te.DotProductAttention(16, dim, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
+    dims = dim, value_dim or dim
+    heads = tuple(noise(ends[-1], *head) for head in ((16, dim), (4, dim), (4, dims[1])))
+    layer = te.DotProductAttention(16, dims, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
     lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 900, "max_seqlen_kv": 900}
     return Workload(layer, heads, lengths)
 
@@ -103,9 +104,24 @@ def _scored_attention(dim: int) -> Workload:
     return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
 
 
-def _mlp() -> Workload:
+def _deterministic(build: Callable[..., Workload], dim: int, **options: Any) -> Workload:
+    """The workload in torch's deterministic mode. Attention's backward pass keeps the mode of its forward pass."""
+    layer, heads, lengths = build(dim, **options)
+
+    def attend(*args: Tensor, **keywords: Any) -> Tensor:
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode("error")
+        try:
+            return layer(*args, **keywords)
+        finally:
+            torch.set_deterministic_debug_mode(mode)
+
+    return Workload(attend, heads, lengths)
+
+
+def _mlp(tokens: int = 9001) -> Workload:
     layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
-    return Workload(layer, (noise(9001, 1024),), {})
+    return Workload(layer, (noise(tokens, 1024),), {})
 
 
 def _residual_mlp() -> Workload:
@@ -132,6 +148,11 @@ def _alternating_experts() -> Workload:
 
 def _routing() -> Workload:
     return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
+
+
+def _gathering() -> Workload:
+    """The width ends inside a step of the contraction, and inside a tile."""
+    return Workload(te.MoE(528, 384, 24, 4, params_dtype=torch.bfloat16), (noise(9001, 528),), {})
 
 
 def _rotation() -> Workload:
@@ -188,6 +209,14 @@ def _attention_reruns() -> Iterator[Rerun]:
             ("softcap, ALiBi and dropout, FP8", partial(_scored_attention, dim), fp8),
         ):
             yield Rerun(f"attention, {dim} wide, {label}", partial(_passes, build, recipe), hopper, unordered)
+    for label, build, recipe in (
+        ("64 wide, deterministic", partial(_deterministic, _dense_attention, 64, attn_mask_type="no_mask"), None),
+        ("128 wide, packed, deterministic", partial(_deterministic, _packed_attention, 128), None),
+        ("128 wide, in a window, deterministic, FP8", partial(_deterministic, _scored_attention, 128), fp8),
+        ("192 and 128 wide, packed", partial(_packed_attention, 192, 128), None),
+        ("192 and 128 wide, packed, FP8", partial(_packed_attention, 192, 128), fp8),
+    ):
+        yield Rerun(f"attention, {label}", partial(_passes, build, recipe), hopper)
     windowed = partial(_passes, partial(_packed_attention, 128, window_size=(200, 0)))
     yield Rerun("attention, in a window", windowed, hopper, (QUERY_GRADIENT,))
     yield Rerun("attention, in a window, portable", windowed, portable)
@@ -201,6 +230,8 @@ def all_reruns() -> Iterator[Rerun]:
     alternating = partial(_passes, _alternating_experts, recipe_named("block"))
     yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
+    in_fours = partial(_passes, partial(_mlp, 9004), recipe_named("block"))  # rows, as that kernel's scales must be
+    yield Rerun("MLP, block, Hopper's GEMM", in_fours, {"gemm": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
     current = recipe_named("current")
     yield Rerun("MLP, current", partial(_passes, _mlp, current), {"activation_grad_amax": "triton"})
@@ -213,6 +244,9 @@ def all_reruns() -> Iterator[Rerun]:
             f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}
         )
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("routing, gathered by the GEMMs", partial(_passes, _gathering), {"grouped_epilogue": "gluon"})
+    gathering = partial(_passes, _gathering, recipe_named("block"))
+    yield Rerun("routing, gathered by the casts", gathering, {"grouped_cast": "gluon"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
