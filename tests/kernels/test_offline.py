@@ -251,8 +251,7 @@ def loss(sm, name):
         backend = "torch" if name == "none" else "triton" if GPUS[sm].has_fp8 else "decoded"
         with under(name), ottava.force(gemm=backend):  # cuBLASLt takes no `out` of meta tensors
             te.linear_cross_entropy(hidden, weight, empty(300, dtype=torch.int64), softcap=softcap).backward()
-    casts = [] if name == "none" else ["cast_hopper" if (sm, name) == (90, "block") else "cast"]
-    return {"summary", "rescale", *casts}
+    return {"summary", "rescale", "cast_hopper" if (sm, name) == (90, "block") else "cast"}
 
 
 QUICK = [(dense, "current"), (dense, "mxfp8"), (experts, "block"), (attention, "hopper"), (queries, "fenced")]

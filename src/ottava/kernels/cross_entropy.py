@@ -1,8 +1,7 @@
 """Cross entropy, on logits that may be one rank's share of the vocabulary.
 
 One program streams one row through an online softmax, in tiles of `[DEPTH, LANES]`. Each lane has a maximum and a sum
-of its own, so threads meet only at the end of the row. The gradient is a source of the casts (`LogitGrad`). Where it is
-not quantized, the same program goes back over the row, which is still in the caches, and writes the gradient over it.
+of its own, so threads meet only at the end of the row. The gradient is a source of the casts: see `LogitGrad`.
 """
 
 import functools
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels.operands import Scoring
-from ottava.kernels.quantize.sources import Loss, exp, logit_grad, scored
+from ottava.kernels.quantize.sources import exp, scored
 from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.runtime.views import Strided
 
 _FLOOR = tl.constexpr(-1e30)  # the running maximum starts finite, so that logits of -inf give no NaN
 _DEPTH = 4
-_MOST_LANES = 8192  # with 8 for each thread. One program then fills a processor, so the rows under way fit the caches
+_MOST_LANES = 1024  # 8 for each thread
 _RESCALED = 4096  # values in a tile of `rescale`
 _RESCALERS = 2048  # programs: enough to fill a GPU, and few enough to cost nothing where they all return at once
 
@@ -54,15 +53,6 @@ def _absorb(
     return _Lanes(peak, lanes.total * exp(lanes.peak - peak) + tl.sum(exp(z - peak), 0, keep_dims=True), sums)
 
 
-@triton.jit
-def _overwrite(row: _Row, column: tl.tensor, loss: Loss, CAP: tl.constexpr, LAST: tl.constexpr) -> None:
-    """Replace a tile of logits by their gradient."""
-    pointers, inside = row.start + column.to(tl.int64) * row.stride, column < row.width if LAST else True
-    x = tl.load(pointers, inside, eviction_policy="evict_first")
-    grad = tl.where(loss.grad != 0, logit_grad(x.to(tl.float32), column, loss, CAP), 0.0)
-    tl.store(pointers, grad.to(x.dtype), inside, eviction_policy="evict_first")
-
-
 @triton.jit(do_not_specialize=["rows"])
 def summary_kernel(
     logits: tl.tuple,
@@ -71,13 +61,10 @@ def summary_kernel(
     rows: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
-    gradient: tl.tuple,
     CAP: tl.constexpr,
     DEPTH: tl.constexpr,
     LANES: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
-    """`gradient` is None, or the gradients of the rows' losses, `Scoring.target`, `Scoring.uniform` and the z-loss."""
     TILE: tl.constexpr = DEPTH * LANES
     index, matrix = tl.program_id(0).to(tl.int64), Strided(*logits)
     row, wanted = _Row(matrix.base + index * matrix.row_stride, matrix.column_stride, width), tl.load(columns + index)
@@ -86,40 +73,30 @@ def summary_kernel(
     within, whole = tl.arange(0, DEPTH)[:, None] * LANES + tl.arange(0, LANES)[None, :], width // TILE
     zeros = tl.zeros((1, LANES), tl.float32)
     lanes = _Lanes(zeros + _FLOOR, zeros, zeros)
-    for tile in tl.range(whole, num_stages=STAGES):
+    for tile in range(whole):
         lanes = _absorb(lanes, row, tile * TILE + within, scale, CAP, False)
     lanes = _absorb(lanes, row, whole * TILE + within, scale, CAP, True)
-    # The barriers of these reductions also keep every read above ahead of the writes below.
     tl.store(summary + index + rows, tl.where(is_here, scored(picked, scale, CAP)[0], 0.0))
     peak = tl.max(tl.max(lanes.peak, 1), 0)
     lse = peak + tl.log(tl.sum(tl.sum(lanes.total * exp(lanes.peak - peak), 1), 0))
     tl.store(summary + index, lse)
     tl.store(summary + index + rows + rows, tl.sum(tl.sum(lanes.sums, 1), 0))
-    if gradient is not None:
-        grads, target, uniform, z_loss = gradient
-        grad = tl.load(grads + index)
-        loss = Loss(wanted.to(tl.int32), lse, grad, grad + 2.0 * z_loss * grad * lse, scale, target, uniform)
-        _overwrite(row, whole * TILE + within, loss, CAP, True)
-        for tile in range(whole):
-            _overwrite(row, (whole - 1 - tile) * TILE + within, loss, CAP, False)
 
 
 @functools.cache
 def _summary_launch(width: int, cap: float | None) -> Launch:
     lanes = min(triton.next_power_of_2(ceil_div(width, _DEPTH)), _MOST_LANES)
-    return Launch(summary_kernel, CAP=cap, DEPTH=_DEPTH, LANES=lanes, STAGES=1, num_warps=max(1, lanes // 256))
+    return Launch(summary_kernel, CAP=cap, DEPTH=_DEPTH, LANES=lanes, num_warps=max(1, lanes // 256))
 
 
-def summarize(
-    logits: Tensor, columns: Tensor, scoring: Scoring, summary: Tensor, grad: Tensor | None = None, z_loss: float = 0.0
-) -> None:
+def summarize(logits: Tensor, columns: Tensor, scoring: Scoring, summary: Tensor) -> None:
     """Fill `summary`, `[3, rows]`, from the scored logits: each row's log-sum-exp, entry at `columns[row]`, and sum.
 
-    A column outside the row gives an entry of 0. Given `grad`, FP32 `[rows]`, the logits become their gradient.
+    A column outside the row gives an entry of 0.
     """
-    (rows, width), launch = logits.shape, _summary_launch(logits.shape[1], scoring.cap)
-    gradient = None if grad is None else (grad, float(scoring.target), float(scoring.uniform), float(z_loss))
-    launch(logits.device, (rows,), strided(logits), columns, summary, rows, width, scoring.scale, gradient)
+    rows, width = logits.shape
+    launch = _summary_launch(width, scoring.cap)
+    launch(logits.device, (rows,), strided(logits), columns, summary, rows, width, scoring.scale)
 
 
 @triton.jit

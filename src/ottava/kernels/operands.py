@@ -369,7 +369,7 @@ Gemm = Literal["fprop", "dgrad", "wgrad"]
 
 
 class Product(NamedTuple):
-    """`a @ b.T + bias`, accumulated in FP32 and rounded once to `dtype`. Any `residual` is added to that.
+    """`a @ b.T + bias`, accumulated in FP32 and rounded once to `dtype`. A `residual` is added before or after.
 
     With `groups`, which are those of the tokens, each expert has a product of its own. In fprop and dgrad, each group
     of `a`'s rows meets its expert's part of `b`, and `bias` holds each expert's in turn. In wgrad the groups lie along

@@ -186,7 +186,8 @@ def test_only_short_unpromoted_sums_take_a_ping_pong_kernel():
 def test_a_promoted_sum_with_an_addend_takes_the_square_tile():
     offers = first, square = [SimpleNamespace(tile=tile) for tile in (29, 20)]
     adding = cublaslt._Product(0, (), (TENSOR, TENSOR), False, True, True, cublaslt.Work.SHORT_SUMS, False)
-    assert adding.pick(offers) is square and adding.workspace  # with which tiles are not dealt in fixed shares
+    assert adding.pick(offers) is adding._replace(work=cublaslt.Work.LONG_SUMS).pick(offers) is square
+    assert adding.workspace  # without one, tiles are dealt in fixed shares
     for change in {"accumulate": False}, {"blocks": ()}, {"work": cublaslt.Work.FEW_SUMS}:
         assert adding._replace(**change).pick(offers) is first
 

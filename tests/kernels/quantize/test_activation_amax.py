@@ -56,11 +56,9 @@ def test_one_outlier_in_the_last_tile_to_run(kernel_device, where, value):
     assert (got > 200) == (value > 0)
 
 
-@pytest.mark.parametrize("rows", [pytest.param(2**18, marks=pytest.mark.gpu), 96])
-def test_tiles_that_cannot_hold_the_amax_are_not_read(kernel_device, rows):
+def test_tiles_that_cannot_hold_the_amax_are_not_read(kernel_device):
     """Tiles start from the last, and only so many at once. The first is changed after its slopes were noted."""
-    if kernel_device.type == "cuda" and rows == 96:
-        pytest.skip("all its tiles run at once")
+    rows = 2**18 if kernel_device.type == "cuda" else 96
     x, grad = operands(rows, 256, SWIGLU, kernel_device)
     grad[:32] /= 64
     _, want, slopes = amaxes(x, grad, SWIGLU, EXACT)

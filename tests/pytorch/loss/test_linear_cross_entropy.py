@@ -67,15 +67,13 @@ def test_matches_torch(device, seed):
     assert worst(arguments, reduction=pick.choice(["mean", "sum", "none"]), **options) < TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize(
-    ("recipe", "width", "options"), [(None, 4201, EVERYTHING), (None, 2 * 32768 + 50, {}), ("current", 75, {})]
-)
+@pytest.mark.parametrize(("recipe", "width", "options"), [(None, 4201, EVERYTHING), ("current", 75, {})])
 def test_the_kernels_match_torch(kernel_device, recipe, width, options):
     with ottava.explain() as report:
         bound = 0.15 if recipe else TOLERANCE[torch.float32]
         with ottava.force(gemm="reference"):
             assert worst(draw((7,), width, kernel_device), recipe=recipe, chunk_tokens=4, **options) < bound
-    for op in (*(("cross_entropy", "cast") if recipe else ("cross_entropy_with_grad",)), "rescale"):
+    for op in ("cross_entropy", "cast" if recipe else "cross_entropy_grad", "rescale"):
         assert set(report.backends(op)) == {"triton"}
 
 

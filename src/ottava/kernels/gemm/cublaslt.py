@@ -157,7 +157,7 @@ class _Product(NamedTuple):
         A ping-pong kernel stores one tile while it sums the next, which the library underrates for short sums. And the
         promoting kernels with tiles larger than 128x128 read an addend slowly.
         """
-        if self.promotes and self.accumulate and self.work is Work.SHORT_SUMS:
+        if self.promotes and self.accumulate and self.work is not Work.FEW_SUMS:
             return next((offer for offer in offers if offer.tile == _SQUARE_TILE), offers[0])
         if self.work is Work.SHORT_SUMS and not self.promotes:
             return next((offer for offer in offers if offer.tile in _PING_PONG_TILES), offers[0])

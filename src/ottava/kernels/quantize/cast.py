@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ottava.common.formats import TENSOR, ceil_div
+from ottava.common.formats import ceil_div
+from ottava.common.functions import Activation
 from ottava.kernels.operands import CastResult, DenseSource, Quantized, Request, ScaleInputs, describe
 from ottava.kernels.quantize import sources, tile_cast
 from ottava.kernels.quantize.sources import Producer
@@ -73,8 +74,9 @@ def cast_tiling(producer: Producer, request: Request) -> Tiling:
         return Tiling(128, 128, 8, None if producer.paired else 128, shuffled)
     if request.columnwise is None and not request.sums and all(scheme.block[0] <= 1 for scheme in schemes):
         return Tiling(16, 256, 4, None, shuffled)
-    if producer.paired and not request.sums and all(scheme.block == TENSOR for scheme in schemes):
-        return Tiling(32, 64, 4, None, shuffled)
+    gated = isinstance(producer.function, Activation) and producer.function.gated
+    if gated and not request.sums and all(scheme.rule == "delayed" for scheme in schemes):
+        return Tiling(64, 64, 8, None, shuffled)  # its values stay in FP32, in twice the registers
     return Tiling(64, 64, 4, None, shuffled)
 
 

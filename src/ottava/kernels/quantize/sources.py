@@ -46,10 +46,7 @@ class Pitched(NamedTuple):
 
 
 class Loss(NamedTuple):
-    """What a `LogitGrad` holds beside the logits, as device code sees it.
-
-    The first four point to vectors `[rows]`, or are the values loaded from them. The others are scalars.
-    """
+    """What a `LogitGrad` holds beside the logits, as device code sees it: four vectors `[rows]`, and three scalars."""
 
     columns: tl.tensor
     lse: tl.tensor
@@ -358,30 +355,18 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def logit_grad(x: tl.tensor, column: tl.tensor, loss: Loss, CAP: tl.constexpr) -> tl.tensor:
-    """The gradient of the FP32 logits `x`, which lie in `column`. `loss` holds the values of their rows."""
-    z, slope = scored(x, loss.scale, CAP)
-    wanted = tl.where(column == loss.columns, loss.grad * (loss.uniform + loss.target), loss.grad * loss.uniform)
-    return (loss.softmax_grad * exp(z - loss.lse) - wanted) * slope
-
-
-@triton.jit
-def _logit_grad_tile(
+def _logit_grad(
     inputs: Inputs, row: tl.tensor, column: tl.tensor, rows: tl.tensor, mask: tl.tensor, CAP: tl.constexpr
 ) -> tl.tensor:
     """The FP32 tile `[len(row), len(column)]` of a `LogitGrad`, zero past the edges."""
-    vectors, inside = Loss(*inputs.loss), row < rows
-    loss = Loss(
-        tl.load(vectors.columns + row, inside, other=0).to(tl.int32)[:, None],
-        tl.load(vectors.lse + row, inside, other=0.0)[:, None],
-        tl.load(vectors.grad + row, inside, other=0.0)[:, None],
-        tl.load(vectors.softmax_grad + row, inside, other=0.0)[:, None],
-        vectors.scale,
-        vectors.target,
-        vectors.uniform,
-    )
-    grad = logit_grad(load_tile(inputs.x, row, column, mask), column[None, :], loss, CAP)
-    return tl.where(mask & (loss.grad != 0), grad, 0.0)
+    loss, inside = Loss(*inputs.loss), row < rows
+    z, slope = scored(load_tile(inputs.x, row, column, mask), loss.scale, CAP)
+    softmax = exp(z - tl.load(loss.lse + row, inside, other=0.0)[:, None])
+    is_target = column[None, :] == tl.load(loss.columns + row, inside, other=0).to(tl.int32)[:, None]
+    grad = tl.load(loss.grad + row, inside, other=0.0)[:, None]
+    wanted = tl.where(is_target, grad * (loss.uniform + loss.target), grad * loss.uniform)
+    z_grad = tl.load(loss.softmax_grad + row, inside, other=0.0)[:, None] * softmax - wanted
+    return tl.where(mask & (grad != 0), z_grad * slope, 0.0)
 
 
 @triton.jit
@@ -405,7 +390,7 @@ def produce(
         produced = Produced((x, x), x)
     elif PRODUCER.kind == "logit_grad":
         CAP: tl.constexpr = PRODUCER.cap
-        x = _logit_grad_tile(inputs, row, column, rows, mask, CAP)
+        x = _logit_grad(inputs, row, column, rows, mask, CAP)
         produced = Produced((x, x), x)
     else:
         produced = _activation_or_grad(inputs, row, column, columns, mask, PRODUCER)

@@ -15,7 +15,6 @@ from ottava.common.functions import Norm, Routing
 from ottava.kernels.attention.records import Call, Side
 from ottava.kernels.operands import SLAB, Activated, ActivationGrad, LogitGrad, Normalized, Scoring
 from ottava.pytorch.functional import sources
-from ottava.pytorch.functional.cross_entropy import Rows
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.functional.heads import Projection
 from ottava.pytorch.functional.merge import Partial
@@ -23,7 +22,7 @@ from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime.trial import Args, Noise, case_of
 
 ROWS = 19
-LOGITS = 32768  # in a tile of the cross entropy's kernel
+LOGITS = 4096  # in a tile of the cross entropy's kernel
 F32 = torch.float32
 
 
@@ -189,9 +188,9 @@ def _groups(noise: Noise, given: Tensor, _rows: int) -> Args:
 def _cross_entropy(noise: Noise, logits: Tensor, columns: Tensor, scoring: Scoring) -> Args:
     """Each row adds up to 10. A large sum would hide an error in the other two results.
 
-    It has at most one whole tile, and a part of another. Over a whole vocabulary, a softcap's roundings add up.
+    It has at most two whole tiles, and the real row's last. Over a whole vocabulary, a softcap's roundings add up.
     """
-    width = min(logits.shape[1], LOGITS + logits.shape[1] % 4096)
+    width = min(logits.shape[1], 2 * LOGITS + logits.shape[1] % LOGITS)
     x = 4 * noise(ROWS, width, dtype=F32)
     x += (10 - x.sum(1, keepdim=True)) / width
     return x.to(logits.dtype), _below(noise, width, ROWS, dtype=columns.dtype), scoring
@@ -203,12 +202,6 @@ def _cross_entropy_grad(noise: Noise, given: LogitGrad, into: Tensor) -> Args:
     lse = sources.scored(logits, scoring)[0].logsumexp(1)
     source = LogitGrad(logits, columns, lse, _like(noise, given.grad, ROWS), noise(ROWS, dtype=F32), scoring)
     return source, logits if into is given.x else _like(noise, into, *logits.shape)
-
-
-@case_of("cross_entropy_with_grad")
-def _cross_entropy_with_grad(noise: Noise, given: Rows, summary: Tensor) -> Args:
-    logits, columns, scoring = _cross_entropy(noise, given.logits, given.columns, given.scoring)
-    return Rows(logits, columns, _like(noise, given.grad, ROWS), scoring, given.z_loss), _like(noise, summary, 3, ROWS)
 
 
 @case_of("rescale")

@@ -1,6 +1,4 @@
-"""Cross entropy over a run of the vocabulary. Each op reads the logits once, and nothing of their size is saved."""
-
-from typing import NamedTuple
+"""Cross entropy over a run of the vocabulary. Each pass reads the logits once, and nothing of their size is saved."""
 
 import torch
 from torch import Tensor
@@ -47,41 +45,6 @@ write_grad = Op(
     lambda *_: None,
     triton_or_reference(_grad_triton, _grad_reference),
     mutates=("into",),
-)
-
-
-class Rows(NamedTuple):
-    """Logits over a whole vocabulary, and what decides their gradient."""
-
-    logits: Tensor
-    columns: Tensor
-    grad: Tensor  # contiguous FP32 `[rows]`: of each row's loss
-    scoring: Scoring
-    z_loss: float
-
-
-def logit_grad(rows: Rows, lse: Tensor) -> LogitGrad:
-    """The gradient of the logits, given the log-sum-exp of each row."""
-    logits, columns, grad, scoring, z_loss = rows
-    return LogitGrad(logits, columns, lse, grad, grad.addcmul(grad, lse, value=2 * z_loss) if z_loss else grad, scoring)
-
-
-def _both_triton(rows: Rows, summary: Tensor) -> None:
-    kernels.cross_entropy.summarize(rows.logits, rows.columns, rows.scoring, summary, rows.grad, rows.z_loss)
-
-
-def _both_reference(rows: Rows, summary: Tensor) -> None:
-    summary.copy_(_summarize_reference(rows.logits, rows.columns, rows.scoring))
-    _grad_reference(logit_grad(rows, summary[0]), rows.logits)
-
-
-# summarize_and_write_grad(rows, summary): fills the contiguous `summary`, and writes their gradient over the logits.
-summarize_and_write_grad = Op(
-    "cross_entropy_with_grad",
-    lambda rows, summary: (short(rows.logits.dtype), summary.device),
-    lambda *_: None,
-    triton_or_reference(_both_triton, _both_reference),
-    mutates=("rows", "summary"),
 )
 
 

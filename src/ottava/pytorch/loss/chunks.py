@@ -1,7 +1,7 @@
 """A head and its loss, for one chunk of tokens after another. Only one chunk's logits ever exist.
 
     logits = hidden @ weight.T         then one pass over them for each token's summary
-    dy                                 written over the logits by that kernel, or by a cast into the quantized copies
+    dy                                 one more pass: over the logits, or straight into the quantized copies
     hidden's gradient  = dy @ weight
     weight's gradient += dy.T @ hidden
 
@@ -19,7 +19,7 @@ from ottava.common.formats import TENSOR, Casts, ceil_div, round_up
 from ottava.common.plan import LinearPlan, Treatment, bias_dtype
 from ottava.kernels.operands import LogitGrad, Operand, Product, Quantized, ScaleInputs
 from ottava.pytorch.functional.copies import Copies, Needs, copies, ready
-from ottava.pytorch.functional.cross_entropy import summarize_and_write_grad, write_grad
+from ottava.pytorch.functional.cross_entropy import write_grad
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.loss.objective import Objective, amax_bound
 from ottava.pytorch.parallel import collectives
@@ -168,16 +168,21 @@ def _run(job: Sweep) -> Swept:
 
 def _run_chunk(job: Sweep, weight: _Weight, rows: slice, into: Swept) -> None:
     """Fill in these tokens' summary and gradients, and add to the gradients of the parameters."""
-    plan, wanted, hidden = job.settings.plan, job.wanted, job.head.hidden[rows]
+    objective, plan, wanted = job.settings.objective, job.settings.plan, job.wanted
+    hidden, columns, width = job.head.hidden[rows], job.columns[rows], len(job.head.weight)
     x = copies(hidden, plan.input, Needs(rowwise=True, columnwise=wanted.weight), hidden.dtype)
     assert x.rowwise is not None
     logits = gemm(Product(x.rowwise, weight.rowwise, hidden.dtype, weight.bias, plan.promote.fprop))
-    summary, dy = _summary_and_grad(job, rows, logits)
-    del logits
+    summary = objective.summarize(logits[:, :width], columns) if job.summary is None else job.summary[:, rows]
     if into.summary is not None:
         into.summary[:, rows] = summary
-    if dy is None:
+    if job.grad is None:
         return
+    if logits.shape[1] > width:  # the padding gets no probability, and what gradient it has meets rows of zeros
+        logits[:, width:].fill_(-torch.inf)
+    source = objective.logit_grad(logits, columns, summary[0], job.grad[rows], width)
+    dy = _grad_copies(source, summary[1], plan.grad_output, Needs(wanted.hidden, wanted.weight, sums=wanted.bias))
+    del logits, source
     hidden_grad, weight_grad, bias_grad = into.grads
     if hidden_grad is not None:
         assert dy.rowwise is not None and weight.columnwise is not None
@@ -191,25 +196,6 @@ def _run_chunk(job: Sweep, weight: _Weight, rows: slice, into: Swept) -> None:
     if bias_grad is not None:
         assert dy.sums is not None
         bias_grad += dy.sums
-
-
-def _summary_and_grad(job: Sweep, rows: slice, logits: Tensor) -> tuple[Tensor, Copies | None]:
-    """The summary of these tokens' padded `logits`, and the copies of their gradient, which may overwrite them."""
-    objective, treatment = job.settings.objective, job.settings.plan.grad_output
-    columns, width = job.columns[rows], len(job.head.weight)
-    needs = Needs(job.wanted.hidden, job.wanted.weight, sums=job.wanted.bias)
-    if job.grad is not None and job.summary is None and objective.ranks.size == 1 and treatment == Casts():
-        summary = logits.new_empty(3, len(logits), dtype=torch.float32)
-        summarize_and_write_grad(objective.rows(logits[:, :width], columns, job.grad[rows], width), summary)
-        logits[:, width:].zero_()
-        return summary, copies(logits, treatment, needs, logits.dtype)
-    summary = objective.summarize(logits[:, :width], columns) if job.summary is None else job.summary[:, rows]
-    if job.grad is None:
-        return summary, None
-    if logits.shape[1] > width:  # the padding gets no probability, and what gradient it has meets rows of zeros
-        logits[:, width:].fill_(-torch.inf)
-    source = objective.logit_grad(logits, columns, summary[0], job.grad[rows], width)
-    return summary, _grad_copies(source, summary[1], treatment, needs)
 
 
 def _grad_copies(source: LogitGrad, picked: Tensor, treatment: Treatment, needs: Needs) -> Copies:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ottava.kernels.operands import LogitGrad, Scoring
-from ottava.pytorch.functional.cross_entropy import Rows, logit_grad, summarize
+from ottava.pytorch.functional.cross_entropy import summarize
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.runtime import internals
@@ -61,12 +61,10 @@ class Objective(NamedTuple):
             losses = losses - scoring.uniform * total
         return losses + self.z_loss * lse.square() if self.z_loss else losses
 
-    def rows(self, logits: Tensor, columns: Tensor, grad: Tensor, width: int) -> Rows:
-        return Rows(logits, columns, grad, self.scoring(width), self.z_loss)
-
     def logit_grad(self, logits: Tensor, columns: Tensor, lse: Tensor, grad: Tensor, width: int) -> LogitGrad:
         """The gradient of the logits, given `grad`, that of each token's loss."""
-        return logit_grad(self.rows(logits, columns, grad, width), lse)
+        softmax_grad = grad.addcmul(grad, lse, value=2 * self.z_loss) if self.z_loss else grad
+        return LogitGrad(logits, columns, lse, grad, softmax_grad, self.scoring(width))
 
 
 def amax_bound(source: LogitGrad, picked: Tensor) -> Tensor:
