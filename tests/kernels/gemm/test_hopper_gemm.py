@@ -30,8 +30,8 @@ def operand(rows, columns, scheme, device):
 
 @pytest.mark.gpu
 @hopper
-@pytest.mark.parametrize(("m", "n", "k"), [(4, 8, 5), (5004, 3096, 600)])
-@pytest.mark.parametrize("schemes", PAIRS, ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(100, 120, 5), (5004, 3096, 600)])
+@pytest.mark.parametrize("schemes", PAIRS, ids=lambda pair: " x ".join(map(str, pair)))
 def test_ragged_products_are_right_on_every_run(device, schemes, m, n, k):
     (a, x), (b, y) = (operand(rows, k, scheme, device) for rows, scheme in zip((m, n), schemes))
     product = Product(a, b, torch.bfloat16, torch.randn(n, device=device).bfloat16())

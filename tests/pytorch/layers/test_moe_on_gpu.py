@@ -46,7 +46,8 @@ def test_launches(device, name):
         assert report.backends("grouped_epilogue") == (
             report.backends("grouped_gemm") if family == "gluon" else {"apart"}
         )
-    assert 6 <= counts[0] == counts[1] <= 20
+    clears = 6 * (family == "gluon")  # of each GEMM's counter of tiles. A tape clears a pass's in one launch
+    assert 6 <= counts[0] - clears == counts[1] - clears <= 20
 
 
 @pytest.mark.parametrize("name", ["none", "delayed", "current", "block", "block-hybrid", "mxfp8-hybrid"])

@@ -62,6 +62,11 @@ def _odd_linear() -> Workload:
     return Workload(te.LayerNormLinear(72, 40, params_dtype=torch.bfloat16), (noise(33, 72),), {})
 
 
+def _grouped_linear() -> Workload:
+    layer = te.ops.GroupedLinear(3, 256, 256, bias=False, dtype=torch.bfloat16)
+    return Workload(layer, (noise(200, 256), torch.tensor([150, 0, 50])), {})
+
+
 def _experts() -> Workload:
     options: dict[str, Any] = {"bias": False, "dtype": torch.bfloat16}
     up, down = te.ops.GroupedLinear(3, 256, 512, **options), te.ops.GroupedLinear(3, 256, 256, **options)
@@ -163,6 +168,7 @@ def all_cases() -> Iterator[Case]:
     )
     for name in ("bf16", "current", "block", "mxfp8"):
         yield Case(f"experts, {name}", _passes(_experts), recipe_named(name))
+    yield Case("grouped linear, block", _passes(_grouped_linear), recipe_named("block"))
     yield Case("odd linear, current", _passes(_odd_linear), recipe_named("current"))
     yield Case("routing", _passes(_moe))
     yield Case("cross entropy", _passes(_loss))

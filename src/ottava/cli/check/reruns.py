@@ -246,7 +246,7 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
     yield Rerun("routing, gathered by the GEMMs", partial(_passes, _gathering), {"grouped_epilogue": "gluon"})
     gathering = partial(_passes, _gathering, recipe_named("block"))
-    yield Rerun("routing, gathered by the casts", gathering, {"grouped_cast": "gluon"})
+    yield Rerun("routing, gathered by the casts", gathering, {"grouped_epilogue": "gluon"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})

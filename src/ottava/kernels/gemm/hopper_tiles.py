@@ -27,7 +27,7 @@ FACTOR = gl.constexpr(10)  # the bits of the product of the scales that span it
 
 HEADERS = gl.constexpr(4)
 LISTS = gl.constexpr(8)
-LEAD = gl.constexpr(4)  # the steps that the loader has left when it asks. With lists, it asks once the last is sent
+LEAD = gl.constexpr(4)  # the steps that the loader has left when it asks; or `LISTS`, since those take a fourth trip
 
 
 class Slabs(NamedTuple):
