@@ -10,7 +10,7 @@ import ottava.kernels
 KERNELS = Path(ottava.kernels.__file__).parent
 PIPELINE = KERNELS / "sm90" / "pipeline.py"
 BARRIERS = {"mbarrier", "fence_async_shared", "store_wait"}
-COPIES = {"tma_load", "tma_store", "tma_add", "async_copy", "arrive_after_copies"}
+COPIES = {"tma_load", "tma_store", "tma_add", "thread_load", "arrive_after_copies"}
 
 
 def bypasses(source):

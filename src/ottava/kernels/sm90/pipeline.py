@@ -204,7 +204,7 @@ def fill(
 @gluon.jit
 def copy(pointers: gl.tensor, mask: gl.tensor, buffer: Shared) -> None:
     """Have threads start loading `buffer`, which is part of a reserved item's stage. It is zero outside `mask`."""
-    hopper.async_copy(buffer, pointers, mask)
+    hopper.thread_load(buffer, pointers, mask)
 
 
 @gluon.jit
