@@ -1,6 +1,7 @@
 """The sizes that speed is judged on, and what the workloads of all libraries share."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ class Mixture(NamedTuple):
         return (torch.randn(self.tokens, self.hidden, **BF16) + common).requires_grad_()
 
 
-class Crowded(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Crowded:
     """A step to be timed while other streams hold some multiprocessors, as a collective that overlaps it does."""
 
     step: Step
