@@ -21,7 +21,9 @@ from ottava.pytorch.functional.permute import sort_routes
 from ottava.pytorch.layers.routed import routed_mlp
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import StageInputs
+from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.linear.state import LayerState
+from ottava.pytorch.module import branch
 from ottava.pytorch.tensor.frozen import FrozenWeight
 
 triton = pytest.importorskip("triton")
@@ -76,15 +78,29 @@ def dense(sm, name):
     return {"cast_hopper" if in_blocks else "cast", "norm", "norm_grad", "rope"}
 
 
+def residual(sm, name):
+    """The norm's gradient with an addend needs most shared memory in FP32."""
+    mlp, x = te.LayerNormMLP(4096, 256, device="meta"), empty(64, 4096, dtype=torch.float32).requires_grad_()
+    with under(name):
+        branch.call(mlp, x, None, Residual(x, direct=True), last=True).backward(torch.empty_like(x))
+    return {"norm_grad", "activation_amax", "gradient_amax"}
+
+
 def grouped_kernel(sm):
     """On Blackwell, that of the recipes whose scales its tensor cores apply."""
-    return "scaled_gemm" if sm >= 100 else "grouped_gemm_hopper" if sm == 90 else "grouped_gemm"
+    return "scaled_gemm" if sm >= 100 else "hopper_gemm" if sm == 90 else "grouped_gemm"
+
+
+def grouped_cast(sm, name):
+    return "grouped_cast_hopper" if (sm, name) == (90, "block") else "grouped_cast"
 
 
 def experts(sm, name):
     module, x = expert_mlp(4, 256, 256, "meta", torch.bfloat16), empty(512, 256)
     expert_step(module, x, empty(4, dtype=torch.int64), empty(512), name, grad=x)
-    casts = [] if (sm, name) == (90, "none") else ["grouped_cast"]  # there the activation is in the GEMM's epilogue
+    casts = (
+        [] if (sm, name) == (90, "none") else [grouped_cast(sm, name)]
+    )  # there the activation is in the GEMM's epilogue
     return {"table", *casts, "grouped_gemm" if sm >= 100 and name == "current" else grouped_kernel(sm)}
 
 
@@ -206,7 +222,18 @@ def transposed(sm, name):
         with under(name), ottava.explain() as report:
             routed_mlp((layer,), x, routes, None, linears, activation, transposed=True).backward(empty(600, width))
         assert report.backends("grouped_epilogue") == {"gluon" if (sm, width) == (90, 256) else "apart"}
-    return {"grouped_cast", grouped_kernel(sm)}
+    return {"grouped_cast", grouped_cast(sm, name), grouped_kernel(sm)}
+
+
+def gathering(sm, name):
+    """A routed layer, which nearly fills shared memory, and a dense product that is large enough for the same GEMM."""
+    place = {"device": "meta", "params_dtype": torch.bfloat16}
+    layer, x = te.MoE(256, 128, 8, 2, **place), empty(300, 256)
+    with ottava.explain() as report:
+        step(layer, x, name, lambda x: layer(x)[0], x)
+    assert report.backends("grouped_gemm") == report.backends("grouped_epilogue") == {"gluon"}
+    assert ("gluon" in gemm_backend(te.Linear(2048, 2048, **place), empty(16384, 2048), name)) == (name == "block")
+    return {"hopper_gemm"}
 
 
 def frozen(sm, name):
@@ -238,7 +265,9 @@ JOBS += [(sm, *job) for sm in (80, 100, 120) for job in EVERYWHERE] + [(89, dens
 JOBS += [(90, by_head, dim) for dim in ("64", "128", "256")] + [(90, cached, "fp8"), (90, attention, "ordered")]
 JOBS += [(90, rounded, "HYBRID"), (90, rounded, "E4M3")]
 JOBS += [(90, heads, "normed"), (90, heads, "latent")]
+JOBS += [(89, residual, "current")]
 JOBS += [(90, transposed, name) for name in ("none", "current", "block")] + [(100, transposed, "block")]
+JOBS += [(90, gathering, "none"), (90, gathering, "block")]
 JOBS += [(100, experts, "mxfp8"), (100, experts, "nvfp4")]  # with swizzled scales
 JOBS += [(90, refined, "MAE"), (100, refined, "MSE")]
 JOBS += [(sm, experts, "current") for sm in (100, 120)]

@@ -42,6 +42,7 @@ def backward(out):
 def norms():
     for kind in te.LayerNorm, te.RMSNorm:
         backward(kind(72, params_dtype=BF16)(leaf(3, 72)))
+    step(te.LayerNormMLP(16, 24, activation="swiglu", params_dtype=BF16), leaf(3, 16), "current")
 
 
 def heads():
@@ -102,7 +103,8 @@ def first_calls(device):
 
     def noting(self, *args):
         if self.dispatcher.op in trial.cases:
-            calls.setdefault(self.dispatcher, {}).setdefault(self.problem(*args)[0], args)
+            kept = tree.mapped(torch.Tensor.detach, args)  # backward empties some tensors once it has used them
+            calls.setdefault(self.dispatcher, {}).setdefault(self.problem(*args)[0], kept)
         return run(self, *args)
 
     with pytest.MonkeyPatch.context() as patch, device:
@@ -232,7 +234,7 @@ def raises(*args, **options):
 def test_a_kernel_that_raises_and_one_that_is_wrong_give_way(new_gpu, afresh, monkeypatch):
     tried = []
     monkeypatch.setattr(kernels.norm, "forward", raises)
-    monkeypatch.setattr(kernels.norm, "backward", lambda *args: tried.append(args[1]) or [x.zero_() for x in args[2:]])
+    monkeypatch.setattr(kernels.norm, "backward", lambda *args: tried.append(args[1]) or [x.zero_() for x in args[3:]])
     layer, x = te.LayerNorm(72), torch.randn(3, 72)
     with ottava.force(norm="reference", norm_grad="reference"):
         want = step(layer, x, "none")

@@ -20,6 +20,8 @@ from ottava.common.recipe import Float8CurrentScaling, Recipe
 from ottava.kernels.runtime.device import default_device
 from ottava.pytorch.attention.rope import apply_rotary_pos_emb
 from ottava.pytorch.functional.merge import merge
+from ottava.pytorch.linear.residuals import Residual
+from ottava.pytorch.module import branch
 from ottava.pytorch.optimizers import FusedAdam
 
 Results = dict[str, Tensor]
@@ -117,9 +119,14 @@ def _deterministic(build: Callable[..., Workload], dim: int, **options: Any) -> 
     return Workload(attend, heads, lengths)
 
 
-def _mlp() -> Workload:
+def _mlp(tokens: int = 9001) -> Workload:
     layer = te.LayerNormMLP(1024, 2048, normalization="RMSNorm", activation="swiglu", params_dtype=torch.bfloat16)
-    return Workload(layer, (noise(9001, 1024),), {})
+    return Workload(layer, (noise(tokens, 1024),), {})
+
+
+def _residual_mlp() -> Workload:
+    layer, inputs, _ = _mlp()
+    return Workload(lambda x: branch.call(layer, x, None, Residual(x, direct=True), last=True), inputs, {})
 
 
 def _experts() -> Workload:
@@ -141,6 +148,11 @@ def _alternating_experts() -> Workload:
 
 def _routing() -> Workload:
     return Workload(te.MoE(256, 128, 32, 4, params_dtype=torch.bfloat16), (noise(20001, 256),), {})
+
+
+def _gathering() -> Workload:
+    """The width ends inside a step of the contraction, and inside a tile."""
+    return Workload(te.MoE(528, 384, 24, 4, params_dtype=torch.bfloat16), (noise(9001, 528),), {})
 
 
 def _rotation() -> Workload:
@@ -218,7 +230,12 @@ def all_reruns() -> Iterator[Rerun]:
     alternating = partial(_passes, _alternating_experts, recipe_named("block"))
     yield Rerun("experts, alternating gates", alternating, {"grouped_cast": "triton"})
     yield Rerun("MLP, block", partial(_passes, _mlp, recipe_named("block")), {"cast": "gluon"})
+    in_fours = partial(_passes, partial(_mlp, 9004), recipe_named("block"))  # rows, as that kernel's scales must be
+    yield Rerun("MLP, block, Hopper's GEMM", in_fours, {"gemm": "gluon"})
     yield Rerun("MLP, delayed", partial(_passes, _mlp, recipe_named("delayed")), {"cast": "triton"})
+    current = recipe_named("current")
+    yield Rerun("MLP, current", partial(_passes, _mlp, current), {"activation_grad_amax": "triton"})
+    yield Rerun("MLP with a residual", partial(_passes, _residual_mlp, current), {"norm_grad": "triton"})
     yield Rerun("MLP, rowwise", partial(_passes, _mlp, recipe_named("rowwise")), {"gemm": "triton"})
     yield Rerun("MLP, nvfp4", partial(_passes, _mlp, recipe_named("nvfp4")), {"gemm": "decoded"})
     for name in ("mxfp8", "nvfp4"):
@@ -227,6 +244,9 @@ def all_reruns() -> Iterator[Rerun]:
             f"experts, {name}, scaled", partial(_passes, _experts, recipe_named(name)), {"grouped_gemm": "scaled"}
         )
     yield Rerun("routing", partial(_passes, _routing), {"router": "triton"})
+    yield Rerun("routing, gathered by the GEMMs", partial(_passes, _gathering), {"grouped_epilogue": "gluon"})
+    gathering = partial(_passes, _gathering, recipe_named("block"))
+    yield Rerun("routing, gathered by the casts", gathering, {"grouped_cast": "gluon"})
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})

@@ -26,6 +26,8 @@ mma, mma_wait = hopper.warpgroup_mma, hopper.warpgroup_mma_wait
 barrier = getattr(gl, "thread_barrier", None) or gl.barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+async_copy = getattr(hopper.async_copy, "async_load", None) or hopper.async_copy.async_copy_global_to_shared
+arrive_after_copies = hopper.async_copy.mbarrier_arrive
 FAR = tl.constexpr(2**30)  # rows on the axis that `describe_ragged` bounds
 UNBOUNDED = 0x7FFF0000  # the extent of its other axes
 
@@ -100,6 +102,21 @@ def ragged(row: gl.tensor, end: gl.tensor, column: gl.tensor) -> gl.tuple:
 def indices(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     """`arange` over one axis of the matrix `x`, in the layout that broadcasts against it."""
     return gl.arange(0, x.shape[AXIS], gl.SliceLayout(1 - AXIS, x.type.layout))
+
+
+@gluon.jit
+def aligned_pointers(starts: gl.tensor, steps: gl.tensor) -> gl.tensor:
+    """Pointers `[starts, steps]`, marked as aligned to 16 bytes: Triton forgets that inside a warp partition."""
+    return gl.multiple_of(starts[:, None] + steps[None, :], [16, 16])
+
+
+@gluon.jit
+def rows_at(base: gl.tensor, rows: gl.tensor, pitch: gl.tensor) -> gl.tensor:
+    """`base + rows * pitch` for 16-bit elements, with a 64-bit offset, in one instruction where LLVM takes eight."""
+    operands = [rows, gl.to_tensor(2 * pitch), base]
+    return gl.inline_asm_elementwise("mad.wide.s32 $0, $1, $2, $3;", "=l,r,r,l", operands, gl.int64, True, 1).to(
+        base.dtype
+    )
 
 
 @gluon.jit

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from ottava.common.attention import Band
-from ottava.common.formats import Element
+from ottava.common.formats import Element, Scheme
 from ottava.common.functions import Norm, Routing
 from ottava.kernels.attention.records import Call, Side
-from ottava.kernels.operands import SLAB, LogitGrad, Normalized, Scoring
+from ottava.kernels.operands import SLAB, Activated, ActivationGrad, LogitGrad, Normalized, Scoring
 from ottava.pytorch.functional import sources
+from ottava.pytorch.functional.cross_entropy import Rows
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.functional.heads import Projection
 from ottava.pytorch.functional.merge import Partial
@@ -22,7 +23,7 @@ from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime.trial import Args, Noise, case_of
 
 ROWS = 19
-LOGITS = 4096  # in a tile of the cross entropy's kernel
+LOGITS = 32768  # in a tile of the cross entropy's kernel
 F32 = torch.float32
 
 
@@ -50,9 +51,24 @@ def _norm(noise: Noise, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Nor
 
 
 @case_of("norm_grad")
-def _norm_grad(noise: Noise, given: Normalized, grad: Tensor) -> Args:
+def _norm_grad(noise: Noise, given: Normalized, grad: Tensor, addend: Tensor | None) -> Args:
     x, gamma, beta = _like(noise, given.x, ROWS) + 1, _like(noise, given.gamma), _like(noise, given.beta)
-    return sources.with_statistics(x, gamma, beta, given.norm), _like(noise, grad, ROWS)
+    return sources.with_statistics(x, gamma, beta, given.norm), _like(noise, grad, ROWS), _like(noise, addend, ROWS)
+
+
+# Activations
+
+
+@case_of("activation_amax")
+def _activation_amax(noise: Noise, given: Activated, scheme: Scheme) -> Args:
+    return Activated(_like(noise, given.x, ROWS), given.activation), scheme
+
+
+@case_of("activation_grad_amax")
+def _activation_grad_amax(noise: Noise, given: ActivationGrad, scheme: Scheme, slopes: Tensor) -> Args:
+    """No slope of such an input comes near 100."""
+    source = ActivationGrad(_like(noise, given.x, ROWS), _like(noise, given.grad, ROWS), given.activation)
+    return source, scheme, _like(noise, slopes, ROWS).fill_(100)
 
 
 # RoPE and heads
@@ -173,9 +189,9 @@ def _groups(noise: Noise, given: Tensor, _rows: int) -> Args:
 def _cross_entropy(noise: Noise, logits: Tensor, columns: Tensor, scoring: Scoring) -> Args:
     """Each row adds up to 10. A large sum would hide an error in the other two results.
 
-    It has at most two whole tiles, and the real row's last. Over a whole vocabulary, a softcap's roundings add up.
+    It has at most one whole tile, and a part of another. Over a whole vocabulary, a softcap's roundings add up.
     """
-    width = min(logits.shape[1], 2 * LOGITS + logits.shape[1] % LOGITS)
+    width = min(logits.shape[1], LOGITS + logits.shape[1] % 4096)
     x = 4 * noise(ROWS, width, dtype=F32)
     x += (10 - x.sum(1, keepdim=True)) / width
     return x.to(logits.dtype), _below(noise, width, ROWS, dtype=columns.dtype), scoring
@@ -187,6 +203,12 @@ def _cross_entropy_grad(noise: Noise, given: LogitGrad, into: Tensor) -> Args:
     lse = sources.scored(logits, scoring)[0].logsumexp(1)
     source = LogitGrad(logits, columns, lse, _like(noise, given.grad, ROWS), noise(ROWS, dtype=F32), scoring)
     return source, logits if into is given.x else _like(noise, into, *logits.shape)
+
+
+@case_of("cross_entropy_with_grad")
+def _cross_entropy_with_grad(noise: Noise, given: Rows, summary: Tensor) -> Args:
+    logits, columns, scoring = _cross_entropy(noise, given.logits, given.columns, given.scoring)
+    return Rows(logits, columns, _like(noise, given.grad, ROWS), scoring, given.z_loss), _like(noise, summary, 3, ROWS)
 
 
 @case_of("rescale")

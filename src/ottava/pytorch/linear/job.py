@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
-from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Routes, Source
+from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Quantized, Routes, Source, data_of
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.copies import (
     ColumnwiseCopy,
     Copies,
     Slot,
     can_swap,
-    ready,
+    ready_or_listed,
 )
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.epilogue import ActivatedProduct
@@ -52,8 +52,8 @@ class Wgrad(NamedTuple):
 
     def run(self, dtype: torch.dtype, into: Tensor | None = None, accumulate: bool = False) -> Tensor:
         """The gradients of the weight's parameters, joined along their first dimension. `into` is as in `gemm`."""
-        a, b = (self.x, self.dy) if self.transposed else (self.dy, self.x)
-        product = Product(ready(a), ready(b), dtype, None, self.promote, self.groups, "wgrad")
+        (a, a_picks), (b, b_picks) = map(ready_or_listed, (self.x, self.dy) if self.transposed else (self.dy, self.x))
+        product = Product(a, b, dtype, None, self.promote, self.groups, "wgrad", a_picks=a_picks, b_picks=b_picks)
         if self.groups is None:
             return gemm(product, into, accumulate)
         matrix = None if into is None else into.view(product.shape)
@@ -155,6 +155,12 @@ class SavedStage(NamedTuple):
     factors: Tensor | None
     weight_dtype: torch.dtype
     row_shape: tuple[int, ...]
+    slopes: Tensor | None = None  # of the activation, if its gradient needs one amax (`activation_amax.py`)
+
+    @property
+    def x_data(self) -> Tensor | None:
+        """The values or the codes of `x`, if that copy has been made."""
+        return data_of(self.x) if isinstance(self.x, Tensor | Quantized) else None
 
 
 class SavedChain(NamedTuple):
@@ -165,3 +171,8 @@ class SavedChain(NamedTuple):
     groups: Groups | None
     stages: tuple[SavedStage, ...]
     routes: Routes | None
+
+    def intermediates(self) -> list[Tensor]:
+        """The large tensors that lie between the stages, each of which backward frees once it has used it."""
+        found = [stage.x_data for stage in self.stages[1:]] + [stage.preactivation for stage in self.stages]
+        return [tensor for tensor in found if tensor is not None]

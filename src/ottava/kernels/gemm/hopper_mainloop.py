@@ -1,22 +1,23 @@
-"""The inner loops of `grouped_hopper`: how one consumer warpgroup multiplies the stages of a tile.
+"""The inner loops of `hopper_gemm`: how one consumer warpgroup multiplies the stages of a tile.
 
-A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one half of `a`'s tile and one half of `b`'s.
+A consumer keeps two FP32 totals of `[64, 128]`. Each is the product of one part of `a`'s tile, which is 64 lines, and
+one part of `b`'s, which is 128.
 """
 
 from typing import Any, NamedTuple
 
 from ottava.kernels.sm90 import hopper, pipeline
-from ottava.kernels.sm90.hopper import Shared, gl, gluon
+from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Cursor, Ring
 
 
 class Stages(NamedTuple):
-    """The buffers of the ring. Stage s holds the two halves of each operand's tile at 2s and 2s + 1."""
+    """The buffers of the ring. The parts of an operand's tile in one stage lie next to each other."""
 
-    a: Shared  # `[2 * stages, 64, step]`; the last two axes are swapped for a columnwise 16-bit matrix
-    b: Shared  # `[2 * stages, 128, step]`, likewise
+    a: Shared  # `[stages * parts, 64, step]`; the last two axes are swapped for a columnwise 16-bit matrix
+    b: Shared  # `[stages * parts, 128, step]`, likewise
     a_scale: Shared  # `[stages, 128]`
-    b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`
+    b_scale: Shared  # `[stages, 256]` for blocks of 1x128, else `[stages, 2]`. Both are 0 without blocks
 
 
 class Totals(NamedTuple):
@@ -32,20 +33,50 @@ class Scales(NamedTuple):
 
 
 @gluon.constexpr_function
-def _a_half(side: int, total: int, config: Any) -> int:
-    """The half of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns rows, else columns."""
-    return total if config.epilogue is None else side
+def a_part(side: int, total: int, config: Any) -> int:
+    """The part of `a` that makes a consumer's total 0 or 1. With an epilogue a consumer owns 64 rows, else 128."""
+    if config.epilogue is not None:
+        return side
+    return 2 * side + total if config.tall else total
 
 
 @gluon.constexpr_function
-def _b_half(side: int, total: int, config: Any) -> int:
-    """The half of `b` that makes a consumer's total 0 or 1."""
-    return side if config.epilogue is None else total
+def b_part(side: int, total: int, config: Any) -> int:
+    """The part of `b` that makes a consumer's total 0 or 1."""
+    if config.epilogue is not None:
+        return total
+    return 0 if config.tall else side
+
+
+@gluon.jit
+def make_stages(a: Descriptor, b: Descriptor, CONFIG: gl.constexpr) -> Stages:
+    """New shared memory for the ring, given the descriptors of one part of each operand."""
+    STAGES: gl.constexpr = CONFIG.stages
+    BY_TMA: gl.constexpr = gl.NVMMASharedLayout(0, 32, 1)
+    a_tiles = pipeline.tile_buffers(a, CONFIG.a_parts * STAGES)
+    b_tiles = pipeline.tile_buffers(b, CONFIG.b_parts * STAGES)
+    a_scale, b_scale = 0, 0
+    if CONFIG.a.scaled_in_loop:
+        a_scale = gl.allocate_shared_memory(gl.float32, [STAGES, 128], BY_TMA)
+    if CONFIG.fine:
+        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.width], BY_TMA)
+    elif CONFIG.b.scaled_in_loop:
+        b_scale = gl.allocate_shared_memory(gl.float32, [STAGES, CONFIG.b_parts], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Stages(a_tiles, b_tiles, a_scale, b_scale)
+
+
+@gluon.jit
+def _wait(ring: Ring, at: Cursor, wanted: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """Wait until wgmma may read an item, if it is `wanted`."""
+    if CONFIG.gathers:
+        pipeline.wait_for_copies(ring, at, wanted)
+    else:
+        pipeline.wait(ring, at, wanted)
 
 
 @gluon.jit
 def _oriented(tile: Shared, FORM: gl.constexpr, RIGHT: gl.constexpr) -> Shared:
-    """Half a tile as wgmma takes it: `[lines, step]` on the left, and `[step, lines]` on the `RIGHT`."""
+    """A part as wgmma takes it: `[lines, step]` on the left, and `[step, lines]` on the `RIGHT`."""
     TRANSPOSED: gl.constexpr = FORM.columnwise and not FORM.slabbed
     if TRANSPOSED != RIGHT:
         tile = tile.permute((1, 0))
@@ -57,17 +88,17 @@ def _operands(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, C
     """The `[64, step]` and `[step, 128]` in a stage whose product belongs to a consumer's total 0 or 1."""
     A: gl.constexpr = CONFIG.a
     B: gl.constexpr = CONFIG.b
-    a = _oriented(ring.buffers.a.index(2 * at.stage + _a_half(SIDE, TOTAL, CONFIG)), A, False)
-    b = _oriented(ring.buffers.b.index(2 * at.stage + _b_half(SIDE, TOTAL, CONFIG)), B, True)
+    a = _oriented(ring.buffers.a.index(CONFIG.a_parts * at.stage + a_part(SIDE, TOTAL, CONFIG)), A, False)
+    b = _oriented(ring.buffers.b.index(CONFIG.b_parts * at.stage + b_part(SIDE, TOTAL, CONFIG)), B, True)
     return a, b
 
 
 @gluon.jit
 def _scale_buffers(ring: Ring, at: Cursor, SIDE: gl.constexpr, TOTAL: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """Where a stage has the scales of those `_operands`: `[64]`, and `[1]` or `[128]`."""
-    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // 2
-    rows = ring.buffers.a_scale.index(at.stage).slice(64 * _a_half(SIDE, TOTAL, CONFIG), 64)
-    return rows, ring.buffers.b_scale.index(at.stage).slice(WIDTH * _b_half(SIDE, TOTAL, CONFIG), WIDTH)
+    WIDTH: gl.constexpr = ring.buffers.b_scale.shape[1] // CONFIG.b_parts
+    rows = ring.buffers.a_scale.index(at.stage).slice(64 * a_part(SIDE, TOTAL, CONFIG), 64)
+    return rows, ring.buffers.b_scale.index(at.stage).slice(WIDTH * b_part(SIDE, TOTAL, CONFIG), WIDTH)
 
 
 @gluon.jit
@@ -107,7 +138,7 @@ def _promote(total: gl.tensor, product: gl.tensor, scales: Scales) -> gl.tensor:
 
 
 @gluon.jit
-def promoted_totals(
+def _promoted_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
     """The totals of `steps` items from `at` on, of which the first has arrived, and the cursor after them.
@@ -132,17 +163,30 @@ def promoted_totals(
 
 
 @gluon.jit
-def direct_totals(
+def _direct_totals(
     ring: Ring, at: Cursor, steps: gl.tensor, zeros: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
 ) -> tuple[Totals, Cursor]:
-    """Like `promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
+    """Like `_promoted_totals`, but the tensor cores keep the totals. The other consumer's wgmma covers the wait."""
     first, second = zeros, zeros
     for step in range(steps):
         current = at
         one = hopper.mma(*_operands(ring, current, SIDE, 0, CONFIG), first, is_async=True)
         two = hopper.mma(*_operands(ring, current, SIDE, 1, CONFIG), second, is_async=True)
         at = pipeline.advance(ring, current)
-        pipeline.wait(ring, at, step + 1 < steps)
+        _wait(ring, at, step + 1 < steps, CONFIG)
         first, second = hopper.mma_wait(0, [one, two])
         pipeline.release(ring, current)
     return Totals(first, second), at
+
+
+@gluon.jit
+def multiply(
+    ring: Ring, at: Cursor, steps: gl.tensor, SIDE: gl.constexpr, CONFIG: gl.constexpr
+) -> tuple[Totals, Cursor]:
+    """This consumer's totals of `steps` items from `at` on, and the cursor after them."""
+    zeros = gl.zeros([64, 128], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, CONFIG.step // 4]))
+    _wait(ring, at, steps > 0, CONFIG)
+    if CONFIG.promote:
+        return _promoted_totals(ring, at, steps, zeros, SIDE, CONFIG)
+    else:
+        return _direct_totals(ring, at, steps, zeros, SIDE, CONFIG)
