@@ -163,7 +163,7 @@ def rounded(sm, name):
 
     recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
     with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
-        for dim in (64, 128, 192, 256):
+        for dim in (64, 96, 128):
             heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]
             with te.autocast(recipe=recipe):
                 te.DotProductAttention(2, dim, qkv_format="bshd")(*heads).backward(empty(2, 700, 2 * dim))
@@ -300,6 +300,7 @@ def main(sm, workload, variant):
     assert expected <= {kernel.name.removesuffix("_kernel") for kernel in built}, [kernel.name for kernel in built]
     for kernel in built:
         assert kernel.shared <= GPUS[sm].shared_memory, kernel
+        assert not kernel.idle_barriers(), kernel
         assert "maxnreg" not in kernel.constants or variant != "hopper" or kernel.stack <= 32, kernel
         assert kernel.name != "cast_hopper_kernel" or kernel.stack <= 32, kernel
 

@@ -52,6 +52,12 @@ class Built:
         """Whether ptxas widens the stack pointer in place of FP8 codes, as 12.8 does if they are also stored."""
         return re.search(r"UNPACK_B R\d+, R1\b", self.sass()) is not None
 
+    def idle_barriers(self):
+        """The barriers that are initialized, but that no warp partition gets. Other buffers are laid over those."""
+        before, found, after = self.asm["ttgir"].partition("ttg.warp_specialize(")
+        names = re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<\d+x1xi64", before) if found else []
+        return [name for name in names if not re.search(rf"{name}\b", after.partition("partition0")[0])]
+
     def __str__(self):
         return f"{self.name}: {self.registers} registers, {self.stack} B stack, {self.shared} B shared"
 

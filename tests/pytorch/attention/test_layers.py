@@ -172,7 +172,7 @@ def fp8_step(tensors, recipe, **arguments):
     layer = te.DotProductAttention(2, 64, qkv_format="bshd")
     with ottava.explain() as report:
         results = run(te.autocast(recipe is not None, recipe=recipe)(functools.partial(layer, **arguments)), *tensors)
-    return results, {decision.op.removeprefix("attention_") for decision in report} - {"attention", "grad"}
+    return results, {decision.op for decision in report if "FP8" in decision.problem}
 
 
 @pytest.mark.parametrize("switch", [None, "0", "1"])
@@ -184,15 +184,15 @@ def test_fp8_has_three_states(switch, device, monkeypatch):
         plain, _ = fp8_step(tensors, None)
         if switch is not None:
             monkeypatch.setenv("NVTE_FP8_DPA_BWD", switch)
-        results, casts = fp8_step(tensors, DelayedScaling())
+        results, in_fp8 = fp8_step(tensors, DelayedScaling())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not casts and all(map(torch.equal, results, plain))
+    assert not in_fp8 and all(map(torch.equal, results, plain))
     for recipe in (DelayedScaling(fp8_dpa=True), Float8CurrentScaling(fp8_mha=True), MXFP8BlockScaling(fp8_dpa=True)):
-        results, casts = fp8_step(tensors, recipe)
-        assert casts == ({"encode"} if switch == "0" else {"encode", "decode", "round"})
+        results, in_fp8 = fp8_step(tensors, recipe)
+        assert in_fp8 == ({"attention"} if switch == "0" else {"attention", "attention_grad"})
         assert all(0.01 < error(a, b) < 0.15 for a, b in zip(results, plain))
-    assert fp8_step(tensors, recipe, bf16_backward=True)[1] == {"encode"}
+    assert fp8_step(tensors, recipe, bf16_backward=True)[1] == {"attention"}
 
 
 def test_fp8_scales_leak_no_later_token(kernel_device):

@@ -278,8 +278,7 @@ def _plan(spec: Spec, deterministic: bool, gradient: Element | None) -> _Plan:
         kernel, tile = hopper_narrow.narrow_backward_kernel, hopper_narrow.Tile(stages, dq_stages, deterministic)
         finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, num_warps=8)
     else:
-        stages, code_stages = 3 if width != value_width and not spec.fp8 else 2, 1 if width.channels == 256 else 2
-        tile = hopper_wide.Tile(width.parts, value_width.parts, stages, code_stages)
+        tile = hopper_wide.Tile(width.parts, value_width.parts, stages=2 if width == value_width else 3)
         kernel = hopper_wide.wide_backward_kernel
         finish = Launch(product_kernel, SPEC=spec, WIDTH=width, num_warps=8, num_stages=4)
     prepare = Launch(prepare_kernel, SPEC=spec, WIDTH=width.channels, HEADROOM=room, num_warps=8)
@@ -309,7 +308,7 @@ def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
 
 
 def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tuple[Any, ...]:
-    """The main kernels' descriptors of heads with their strides: those of every call, and then those of FP8."""
+    """The main kernels' descriptors of heads with their strides: those of every call, then `hopper_narrow`'s for FP8."""
     keys, part, value_part = plan.tile.keys, plan.width.part, plan.value_width.part
     always = layouts.described(
         (x.q, 64, part),
@@ -319,12 +318,13 @@ def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tup
         (dk, 64, part),
         (dv, 64, value_part),
     )
-    in_fp8 = [(x.q_codes, 64, part), (x.grad_codes, 64, value_part)] + [(x.k, keys, part)] * plan.narrow
-    return always + ((None,) * (len(in_fp8) + 1) if x.q_codes is x.q else layouts.described(*in_fp8))
+    if x.q_codes is x.q:
+        return always + (None,) * 4 * plan.narrow
+    return always + layouts.described((x.q_codes, 64, part), (x.grad_codes, 64, part), (x.k, keys, part))
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    """The heads of `call` may be FP8 codes. `grad` is then rounded to the format that its plan names."""
+    """Heads of up to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
     gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
     plan, grad = _plan(spec_of(call), call.plan.switches.deterministic, gradient), layouts.aligned(grad)
     x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
@@ -333,7 +333,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     (queries, keys), (step, pitch) = call.longest, layouts.scratch_rows(call, x.q)
     sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
     processors, ordered = hardware_of(device).processors, plan.narrow and plan.tile.ordered
-    causal = call.plan.band.bounded and not call.plan.band.windowed
+    staggered = call.plan.band.bounded and not call.plan.band.windowed and heads > key_heads
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
     stripe, rows = (keys, 0) if plan.narrow else _stripes(call, 2 * heads * pitch, processors)
@@ -349,8 +349,9 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     def run(work: Any, start: int, *own: Any) -> None:
         tiles = ceil_div(min(stripe, keys - start), plan.tile.keys)
         section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
-        # A wave that turns round starts where the last one ends, and would wait for its sums. Causal tiles end apart.
-        wave = FAR if ordered and not causal else processors
+        # A wave that turns round would wait for the ordered sums of the last one, unless its programs end far apart, as
+        # they do if each causal tile is shorter than the last by the steps of a whole group of heads.
+        wave = FAR if ordered and not staggered else processors
         schedule = queries, keys, key_heads, tiles, section, wave, step, pitch
         grid = (count * key_heads * tiles,)
         plan.main(device, grid, work, *tensors, call.table, strided_head_terms(call), *schedule, *own)

@@ -9,8 +9,8 @@ their group, and the gradient dO of their outputs. Tiles of scores are `[64 keys
 dK and dQ are multiplied by the softmax's scale at the end. A softcap multiplies dS by its derivative. Dropout
 takes from the P of dV, and from the P that multiplies `V @ dO.T`.
 
-In FP8 the two products on the left multiply codes, which loses nothing: their operands are FP8 already. The three on
-the right would have to round P and dS to 8 bits, and sum in 14, so they take the same operands decoded to 16 bits.
+In FP8, `hopper_narrow` multiplies codes in the two products on the left, which loses nothing: their operands are FP8
+already. The three on the right would have to round P and dS to 8 bits, and sum in 14, so they take decoded operands.
 """
 
 from typing import Any, NamedTuple
@@ -43,8 +43,9 @@ from ottava.kernels.sm90.pipeline import Ring
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PER_QUERY = gl.constexpr(gl.SliceLayout(0, SCORES.value))
-# The statistics of a query, in the order in which they are stored. The scales exist in FP8 only: they take the products
-# of codes to what 16-bit heads would give. If there is no softcap, the first includes the softmax's scale in base 2.
+# The statistics of a query. For every 64 scratch rows they are stored one after another, in this order. The scales
+# exist in FP8 only: they take the products of codes to what 16-bit heads would give. If there is no softcap, the first
+# includes the softmax's scale in base 2.
 LSE, DELTA, SCORE_SCALE, GRAD_SCALE = map(gl.constexpr, range(4))
 
 
@@ -59,18 +60,6 @@ class Sizes(NamedTuple):
     wave: gl.tensor  # programs that sweep in one direction
     step: gl.tensor  # for `scratch_row`
     pitch: gl.tensor  # scratch rows of one head
-
-
-class Inputs(NamedTuple):
-    """In 16 bits, a tensor is its own codes."""
-
-    q: Heads
-    do: Heads  # the output's gradient
-    q_codes: Heads
-    do_codes: Heads
-    k_codes: Heads
-    v_codes: Heads
-    stats: Descriptor  # for every 64 scratch rows, one statistic after another
 
 
 class Walk(NamedTuple):

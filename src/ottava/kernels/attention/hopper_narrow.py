@@ -28,7 +28,6 @@ from ottava.kernels.attention.hopper_gradients import (
     LSE,
     PER_QUERY,
     SCORE_SCALE,
-    Inputs,
     Job,
     Sizes,
     await_scores,
@@ -56,6 +55,18 @@ class Tile(NamedTuple):
     ordered: bool  # each query's dQ is added in the order of the keys
     keys: int = 128
     grain: int = 64  # queries that are taken together or not at all
+
+
+class Inputs(NamedTuple):
+    """In 16 bits, a tensor is its own codes."""
+
+    q: Heads
+    do: Heads  # the output's gradient
+    q_codes: Heads
+    do_codes: Heads
+    k_codes: Heads
+    v_codes: Heads
+    stats: Descriptor
 
 
 class Keys(NamedTuple):
@@ -112,6 +123,7 @@ def _send_queries(x: Heads, buffers: Shared, ring: Ring, job: Job, n: gl.tensor,
 def _produce(inputs: Inputs, k: Heads, rings: Rings, job: Job, SPEC: gl.constexpr) -> None:
     keys, steps = rings.keys.buffers, rings.steps.buffers
     HEAD_BYTES: gl.constexpr = (3 if SPEC.fp8 else 2) * inputs.q.desc.block_type.nbytes
+    pipeline.reserve(rings.keys, 0)  # passes at once, but see `make_ring`
     pipeline.expect(rings.keys, 0, 2 * k.desc.block_type.nbytes)  # two tiles of codes are as large as a decoded one
     _send_keys(inputs.k_codes, keys.k_codes, rings.keys, job)
     _send_keys(inputs.v_codes, keys.v_codes, rings.keys, job)

@@ -10,12 +10,12 @@ Warps
 
 Shared memory
     The keys and the values, loaded once. A ring of queries with their `lse`, and one of the output's gradient with its
-    `delta`. In FP8 the statistics come with the codes of those, which have rings of their own. One stage of P, between
-    the consumers, and a staging buffer for dS.
+    `delta`. One stage of P, between the consumers, and a staging buffer for dS. FP8 heads come decoded: with their codes
+    too, the loads would cost more than the products save.
 
 Who waits for whom
     The producer waits for stages to be released, and the consumers for them to be full. The key consumer waits for this
-    step's P. It alone releases the 16-bit queries, since P shows that the value consumer is done with them.
+    step's P. It alone releases the queries, since P shows that the value consumer is done with them.
 """
 
 from typing import NamedTuple
@@ -23,12 +23,9 @@ from typing import NamedTuple
 from ottava.kernels.attention.dropout import as_signed, signed_grads
 from ottava.kernels.attention.hopper_gradients import (
     DELTA,
-    GRAD_SCALE,
     LSE,
     PER_QUERY,
-    SCORE_SCALE,
     SCORES,
-    Inputs,
     Job,
     Sizes,
     await_scores,
@@ -69,22 +66,27 @@ class Tile(NamedTuple):
 
     parts: int  # of queries and keys
     value_parts: int
-    stages: int  # of the 16-bit queries and gradients
-    code_stages: int  # of their codes, in FP8
+    stages: int  # of the queries, and of the output's gradient
     keys: int = 64
     grain: int = 128  # queries that are taken together or not at all: the workspace is read so many at a time
 
 
-class Rings(NamedTuple):
-    """Item n is that of step n, but for the keys and values. In 16 bits, a tensor is its own codes."""
+class Inputs(NamedTuple):
+    q: Heads
+    do: Heads  # the output's gradient
+    k: Heads
+    v: Heads
+    stats: Descriptor
 
-    k_codes: Ring
-    v_codes: Ring
+
+class Rings(NamedTuple):
+    """Item n is that of step n, but for the keys and values."""
+
+    k: Ring
+    v: Ring
     q: Ring
     do: Ring
-    q_codes: Ring
-    do_codes: Ring
-    stats: gl.tuple  # part of the stages of `q_codes` and `do_codes`
+    stats: gl.tuple  # `lse` is part of the stages of `q`, and `delta` of those of `do`
     p: Ring
 
 
@@ -99,27 +101,21 @@ class Workspace(NamedTuple):
 
 @gluon.jit
 def _produce(inputs: Inputs, rings: Rings, job: Job, SPEC: gl.constexpr) -> None:
-    BYTES: gl.constexpr = len(rings.stats) // 2 * inputs.stats.block_type.nbytes
-    fill_parts(rings.k_codes, 0, inputs.k_codes.desc, tile_origin(inputs.k_codes, job), job.key)
-    fill_parts(rings.v_codes, 0, inputs.v_codes.desc, tile_origin(inputs.v_codes, job), job.key)
+    MORE_BYTES: gl.constexpr = inputs.stats.block_type.nbytes
+    fill_parts(rings.k, 0, inputs.k.desc, tile_origin(inputs.k, job), job.key)
+    fill_parts(rings.v, 0, inputs.v.desc, tile_origin(inputs.v, job), job.key)
     for n in range(job.steps):
         step = step_of(job, n, SPEC)
-        fill_parts(rings.q_codes, n, inputs.q_codes.desc, step_origin(inputs.q_codes, job, step), step.query, BYTES)
-        send_statistic(rings.q_codes, n, inputs.stats, step, rings.stats, LSE)
-        if SPEC.fp8:
-            send_statistic(rings.q_codes, n, inputs.stats, step, rings.stats, SCORE_SCALE)
-            fill_parts(rings.do, n, inputs.do.desc, step_origin(inputs.do, job, step), step.query)
-        fill_parts(rings.do_codes, n, inputs.do_codes.desc, step_origin(inputs.do_codes, job, step), step.query, BYTES)
-        send_statistic(rings.do_codes, n, inputs.stats, step, rings.stats, DELTA)
-        if SPEC.fp8:
-            send_statistic(rings.do_codes, n, inputs.stats, step, rings.stats, GRAD_SCALE)
-            fill_parts(rings.q, n, inputs.q.desc, step_origin(inputs.q, job, step), step.query)
+        fill_parts(rings.q, n, inputs.q.desc, step_origin(inputs.q, job, step), step.query, MORE_BYTES)
+        send_statistic(rings.q, n, inputs.stats, step, rings.stats, LSE)
+        fill_parts(rings.do, n, inputs.do.desc, step_origin(inputs.do, job, step), step.query, MORE_BYTES)
+        send_statistic(rings.do, n, inputs.stats, step, rings.stats, DELTA)
 
 
 @gluon.jit
 def _pieces(parts: gl.tuple) -> gl.tuple:
-    """The parts of a tile of heads, with one of 256 16-bit channels cut in two."""
-    if parts[0].shape[1] == 256 and not parts[0].dtype.is_fp8():
+    """The parts of a tile of heads, with one of 256 channels cut in two."""
+    if parts[0].shape[1] == 256:
         return parts[0].slice(0, 128, 1), parts[0].slice(128, 128, 1)
     else:
         return parts
@@ -127,11 +123,11 @@ def _pieces(parts: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _held(ring: Ring) -> gl.tuple:
-    """The `_pieces` of the keys or values. 16-bit ones that fit go to registers, to spare shared memory's bandwidth."""
+    """The `_pieces` of the keys or values. Those that fit go to registers, to spare shared memory's bandwidth."""
     pieces = _pieces(acquire_parts(ring, 0))
     held: gl.tuple = ()
     for i in gl.static_range(len(pieces)):
-        if pieces[i].dtype.is_fp8() or (i + 1) * pieces[i].shape[1] > 192:
+        if (i + 1) * pieces[i].shape[1] > 192:
             held += (pieces[i],)
         else:
             held += (pipeline.peek(pieces[i], gl.DotOperandLayout(0, SCORES, 2)),)
@@ -176,17 +172,12 @@ def _write(target: Heads, sums: gl.tuple, FACTOR: gl.constexpr, ring: Ring, job:
 @gluon.jit
 def _consume_values(target: Heads, rings: Rings, job: Job, by_head: gl.tuple, SPEC: gl.constexpr) -> None:
     """Publish each step's P, and write dV. What it publishes has the softcap's derivative, and dropout as a sign."""
-    k, dv = _held(rings.k_codes), _zeros(rings.do)
+    k, dv = _held(rings.k), _zeros(rings.do)
     for n in range(job.steps):
-        s, stage = head_products(k, _pieces(acquire_parts(rings.q_codes, n))), stage_of(rings.q_codes, n)
-        lse, scale = pipeline.read_before_publish(rings.stats[LSE].index(stage), PER_QUERY)[None, :], 1.0
-        if SPEC.fp8:  # the fence of this read serves both
-            scale = pipeline.read(rings.stats[SCORE_SCALE].index(stage), PER_QUERY)[None, :]
+        s, stage = head_products(k, _pieces(acquire_parts(rings.q, n))), stage_of(rings.q, n)
+        lse = pipeline.read_before_publish(rings.stats[LSE].index(stage), PER_QUERY)[None, :]
         own = step_terms(by_head, job, n, SPEC)
-        s = await_scores(s, 0)
-        if SPEC.fp8:
-            release(rings.q_codes, n)
-        p, kept, slope = probabilities(s, lse, scale, own, job, n, 0, SPEC)
+        p, kept, slope = probabilities(await_scores(s, 0), lse, 1.0, own, job, n, 0, SPEC)
         p, kept = as_signed(p, kept, SPEC) * slope, operand(kept, dv[0], target.desc.dtype, SPEC)
         started = _start_adding(dv, kept, acquire_parts(rings.do, n))
         pipeline.publish(rings.p, n, p)  # after which the key consumer releases the queries
@@ -198,15 +189,12 @@ def _consume_values(target: Heads, rings: Rings, job: Job, by_head: gl.tuple, SP
 @gluon.jit
 def _consume_keys(target: Heads, work: Workspace, rings: Rings, job: Job, SPEC: gl.constexpr) -> None:
     """Write each step's dS to the workspace, and write dK."""
-    v, dk = _held(rings.v_codes), _zeros(rings.q)
+    v, dk = _held(rings.v), _zeros(rings.q)
     for n in range(job.steps):
-        dp, stage = head_products(v, _pieces(acquire_parts(rings.do_codes, n))), stage_of(rings.do_codes, n)
-        scale = 1.0
-        if SPEC.fp8:  # the fence of the next read serves both
-            scale = pipeline.read_before_publish(rings.stats[GRAD_SCALE].index(stage), PER_QUERY)[None, :]
+        dp, stage = head_products(v, _pieces(acquire_parts(rings.do, n))), stage_of(rings.do, n)
         delta = pipeline.read(rings.stats[DELTA].index(stage), PER_QUERY)[None, :]
-        excess = await_scores(dp, 0) * scale - delta
-        release(rings.do_codes, n)
+        excess = await_scores(dp, 0) - delta
+        release(rings.do, n)
         ds = signed_grads(pipeline.peek(acquire(rings.p, n), SCORES), excess, delta, SPEC)
         ds = as_operand(ds, dk[0], target.desc.dtype)
         started = _start_adding(dk, ds, acquire_parts(rings.q, n))
@@ -225,14 +213,11 @@ def wide_backward_kernel(
     STATS: Descriptor,
     Q: Descriptor,
     DO: Descriptor,
-    K_CODES: Descriptor,
-    V_CODES: Descriptor,
+    K: Descriptor,
+    V: Descriptor,
     DK: Descriptor,
     DV: Descriptor,
     strides: gl.tuple,
-    Q_CODES: Descriptor,
-    DO_CODES: Descriptor,
-    code_strides: gl.tuple,
     table: gl.tensor,
     by_head: gl.tuple,
     queries: gl.tensor,
@@ -248,26 +233,19 @@ def wide_backward_kernel(
     SPEC: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    """Takes `tiles` tiles of each sequence's keys, from `start` on. The second group of descriptors is for FP8."""
+    """Takes `tiles` tiles of each sequence's keys, from `start` on."""
     q_strides, do_strides, k_strides, v_strides, dk_strides, dv_strides = strides
     q, do, dk, dv = Heads(Q, *q_strides), Heads(DO, *do_strides), Heads(DK, *dk_strides), Heads(DV, *dv_strides)
-    q_codes, do_codes = q, do
-    if SPEC.fp8:
-        q_codes, do_codes = Heads(Q_CODES, *code_strides[0]), Heads(DO_CODES, *code_strides[1])
-    inputs = Inputs(q, do, q_codes, do_codes, Heads(K_CODES, *k_strides), Heads(V_CODES, *v_strides), STATS)
+    inputs = Inputs(q, do, Heads(K, *k_strides), Heads(V, *v_strides), STATS)
     sizes = Sizes(queries, keys, key_heads, tiles, section, wave, step, pitch)
     job = job_of(gl.program_id(0), table, sizes, start, SPEC, TILE)
     if job.steps > 0:
-        q_ring = head_ring(Q, TILE.parts, TILE.stages, 1)
-        do_ring = head_ring(DO, TILE.value_parts, TILE.stages, 1 if SPEC.fp8 else 2)
         rings = Rings(
-            head_ring(K_CODES, TILE.parts, 1, 1),
-            head_ring(V_CODES, TILE.value_parts, 1, 1),
-            q_ring,
-            do_ring,
-            head_ring(Q_CODES, TILE.parts, TILE.code_stages, 1) if SPEC.fp8 else q_ring,
-            head_ring(DO_CODES, TILE.value_parts, TILE.code_stages, 1) if SPEC.fp8 else do_ring,
-            statistic_buffers(STATS, TILE.code_stages if SPEC.fp8 else TILE.stages, SPEC),
+            head_ring(K, TILE.parts, 1, 1),
+            head_ring(V, TILE.value_parts, 1, 1),
+            head_ring(Q, TILE.parts, TILE.stages, 1),
+            head_ring(DO, TILE.value_parts, TILE.stages, 2),
+            statistic_buffers(STATS, TILE.stages, SPEC),
             pipeline.make_ring(gl.allocate_shared_memory(gl.float32, [64, 64], P_LAYOUT), 1, WRITERS=1, READERS=1),
         )
         work = Workspace(DS, pipeline.tile_buffers(DS, 1).index(0), start, stripe_rows)

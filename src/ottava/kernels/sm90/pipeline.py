@@ -109,7 +109,11 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 @gluon.jit
 def make_ring(buffers: "Any", STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    """An empty ring over `buffers`. Each item needs `WRITERS` warpgroups to fill it, and `READERS` to release it."""
+    """An empty ring over `buffers`. Each item needs `WRITERS` warpgroups to fill it, and `READERS` to release it.
+
+    Even a ring of one item must `reserve` it. Triton lays other buffers over a barrier that nothing uses, and the
+    barrier then corrupts them now and again.
+    """
     return Ring(buffers, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
 
 

@@ -141,8 +141,9 @@ def _decoding(backend: Backend) -> Backend:
 
 
 def _hopper_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    backward = kernels.attention.hopper_backward.backward
-    if call.scales is not None and not (_aligned(call.q) and _aligned(call.v)):  # TMA cannot read these codes
+    """FP8 heads are decoded first if they are too wide for FP8 products to pay, or if TMA cannot read their codes."""
+    backward, wide = kernels.attention.hopper_backward.backward, max(call.q.shape[-1], call.v.shape[-1]) > 128
+    if call.scales is not None and (wide or not (_aligned(call.q) and _aligned(call.v))):
         return _in_16_bits(backward, call, result, grad, for_bias)
     return backward(call, result, grad, for_bias)
 
