@@ -211,6 +211,11 @@ def _attention_reruns() -> Iterator[Rerun]:
             yield Rerun(f"attention, {dim} wide, {label}", partial(_passes, build, recipe), hopper, unordered)
     for label, build, recipe in (
         ("64 wide, deterministic", partial(_deterministic, _dense_attention, 64, attn_mask_type="no_mask"), None),
+        (
+            "64 wide, in a window, deterministic",
+            partial(_deterministic, _packed_attention, 64, window_size=(200, 0)),
+            None,
+        ),
         ("128 wide, packed, deterministic", partial(_deterministic, _packed_attention, 128), None),
         ("128 wide, in a window, deterministic, FP8", partial(_deterministic, _scored_attention, 128), fp8),
         ("192 and 128 wide, packed", partial(_packed_attention, 192, 128), None),

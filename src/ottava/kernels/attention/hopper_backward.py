@@ -92,7 +92,8 @@ def _both_forms(
     """
     q_codes, q, grad_codes, rounded = forms
     q_scales, k_scales, v_scales = scales
-    n, head, span, i = tile.sequence, tile.head, tile.span, tile.first + tl.arange(0, 64)
+    COUNT: tl.constexpr = grad.shape[0]
+    n, head, span, i = tile.sequence, tile.head, tile.span, tile.first + tl.arange(0, COUNT)
     at, real = Tokens(n, span.query_start + i, head), i < span.queries
     q_scale = tl.load(pointers(q_scales, n, span.query_start + i, head), real, other=1.0)
     k_scale = tl.load(pointers(k_scales, n, span.key_start, head // SPEC.group), span.keys > 0, other=1.0)
@@ -106,8 +107,10 @@ def _both_forms(
     grad = fp8.encode(-grad, exponents, ELEMENT, HEADROOM)[0].to(tl.float32) * -grad_scale[:, None]
     store_heads(grad_codes, at, real, SPEC.value_dim, codes)
     store_heads(rounded, at, real, SPEC.value_dim, grad)
-    tl.store(stats + SCORE_SCALE * 64, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E))
-    tl.store(stats + GRAD_SCALE * 64, grad_scale * v_scale)
+    tl.store(
+        stats + SCORE_SCALE * COUNT, q_scale * k_scale * (1.0 if SPEC.plan.softcap > 0 else SPEC.plan.scale * LOG2E)
+    )
+    tl.store(stats + GRAD_SCALE * COUNT, grad_scale * v_scale)
     return grad
 
 
@@ -128,29 +131,30 @@ def prepare_kernel(
     step: tl.tensor,
     pitch: tl.tensor,
     SPEC: tl.constexpr,
+    COUNT: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADROOM: tl.constexpr,
 ) -> None:
-    """For 64 queries, writes the statistics, and clears any `sums` of dQ or their `counts`.
+    """For the `COUNT` queries of a step, writes the statistics, and clears any `sums` of dQ or their `counts`.
 
     `delta` is `sum(out * grad)`. `forms`, `scales` and `HEADROOM` are for FP8.
     """
-    tile = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
+    tile = _query_tile(table, queries, keys, heads, step, pitch, COUNT, SPEC)
     n, head, first, span, row = tile
     if first // 128 * 128 < span.queries:
-        i = tl.arange(0, 64)
+        i = tl.arange(0, COUNT)
         at, real = Tokens(n, span.query_start + first + i, head), first + i < span.queries
         outputs = load_heads(out, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
         grads = load_heads(grad, at, real, SPEC.value_dim, SPEC.value_width).to(tl.float32)
         own = stats + (4 if SPEC.fp8 else 2) * row + i
         if SPEC.fp8:
             grads = _both_forms(grads, forms, scales, tile, own, SPEC, HEADROOM)
-        tl.store(own + DELTA * 64, rescaled_delta(tl.sum(outputs * grads, 1), SPEC))
-        tl.store(own + LSE * 64, load_lse(lse, at, real, SPEC))
+        tl.store(own + DELTA * COUNT, rescaled_delta(tl.sum(outputs * grads, 1), SPEC))
+        tl.store(own + LSE * COUNT, load_lse(lse, at, real, SPEC))
         if sums is not None:
-            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH), 0.0)
+            tl.store(sums + row.to(tl.int64) * WIDTH + tl.arange(0, COUNT * WIDTH), 0.0)
         if counts is not None:
-            tl.store(counts + row // 64 * 2 + tl.arange(0, 2), 0)
+            tl.store(counts + row // COUNT * 2 + tl.arange(0, 2), 0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -165,8 +169,9 @@ def finish_kernel(
     pitch: tl.tensor,
     SPEC: tl.constexpr,
     WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """dQ from its sums, which are in register order, and transposed if there are 64 channels."""
+    """dQ from its sums, which are in register order, and `TRANSPOSED` if a step is 64 queries of 64 channels."""
     n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
     low, high = keys_seen(span, first, 64)
     if low < high:  # otherwise dQ is blank already, and ordered sums were never written
@@ -174,7 +179,7 @@ def finish_kernel(
         tile = tile.to(View(*dq).base.dtype.element_ty).reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
         i, tile = first + tl.arange(0, 64), tile.reshape(64, WIDTH)
         store_heads(
-            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if WIDTH == 64 else tile
+            dq, Tokens(n, span.query_start + i, head), i < span.queries, SPEC.dim, tile.T if TRANSPOSED else tile
         )
 
 
@@ -274,14 +279,18 @@ def _plan(spec: Spec, deterministic: bool, gradient: Element | None) -> _Plan:
     (width, value_width), room = layouts.widths_of(spec), None if gradient is None else headroom(gradient)
     tile: hopper_narrow.Tile | hopper_wide.Tile
     if width.channels <= 128:
-        stages, dq_stages = (4, 2) if width.channels == 64 else (2, 1 if spec.fp8 else 2)
-        kernel, tile = hopper_narrow.narrow_backward_kernel, hopper_narrow.Tile(stages, dq_stages, deterministic)
-        finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, num_warps=8)
+        plain = spec.proportional and not spec.plan.dropout and not spec.fp8  # anything else needs the room
+        queries = 128 if width.channels == 64 and plain else 64
+        small = width.channels == queries == 64
+        stages, dq_stages = (4, 2) if small else (2, 1) if spec.fp8 else (2, 2)
+        tile = hopper_narrow.Tile(stages, dq_stages, deterministic, queries)
+        kernel = hopper_narrow.narrow_backward_kernel
+        finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, TRANSPOSED=small, num_warps=8)
     else:
         tile = hopper_wide.Tile(width.parts, value_width.parts, stages=2 if width == value_width else 3)
         kernel = hopper_wide.wide_backward_kernel
         finish = Launch(product_kernel, SPEC=spec, WIDTH=width, num_warps=8, num_stages=4)
-    prepare = Launch(prepare_kernel, SPEC=spec, WIDTH=width.channels, HEADROOM=room, num_warps=8)
+    prepare = Launch(prepare_kernel, SPEC=spec, COUNT=tile.queries, WIDTH=width.channels, HEADROOM=room, num_warps=8)
     return _Plan(prepare, Launch(kernel, SPEC=spec, TILE=tile, maxnreg=168), finish, tile, width, value_width)
 
 
@@ -308,11 +317,11 @@ def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
 
 
 def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tuple[Any, ...]:
-    """The main kernels' descriptors of heads with their strides: those of every call, then `hopper_narrow`'s for FP8."""
-    keys, part, value_part = plan.tile.keys, plan.width.part, plan.value_width.part
+    """The main kernels' descriptors of heads with their strides: those of every call, then those of narrow FP8."""
+    queries, keys, part, value_part = plan.tile.queries, plan.tile.keys, plan.width.part, plan.value_width.part
     always = layouts.described(
-        (x.q, 64, part),
-        (x.grad, 64, value_part),
+        (x.q, queries, part),
+        (x.grad, queries, value_part),
         (x.k_codes, keys, part),
         (x.v_codes, keys, value_part),
         (dk, 64, part),
@@ -320,7 +329,7 @@ def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tup
     )
     if x.q_codes is x.q:
         return always + (None,) * 4 * plan.narrow
-    return always + layouts.described((x.q_codes, 64, part), (x.grad_codes, 64, part), (x.k, keys, part))
+    return always + layouts.described((x.q_codes, queries, part), (x.grad_codes, queries, part), (x.k, keys, part))
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
@@ -332,19 +341,20 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     (count, _, heads, _), key_heads, device = x.q.shape, x.k.shape[2], grad.device
     (queries, keys), (step, pitch) = call.longest, layouts.scratch_rows(call, x.q)
     sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
-    processors, ordered = hardware_of(device).processors, plan.narrow and plan.tile.ordered
+    processors, per_step = hardware_of(device).processors, plan.tile.queries
+    ordered = plan.narrow and plan.tile.ordered
     staggered = call.plan.band.bounded and not call.plan.band.windowed and heads > key_heads
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
     stripe, rows = (keys, 0) if plan.narrow else _stripes(call, 2 * heads * pitch, processors)
     summed = plan.narrow or stripe < keys
     sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if summed else None
-    counts = stats.new_empty(2 * heads * pitch // 64, dtype=torch.int32) if ordered else None
+    counts = stats.new_empty(2 * heads * pitch // per_step, dtype=torch.int32) if ordered else None
     given = map(strided, (call.by_sequence(result.out), call.by_sequence(grad), call.rows(result.lse)))
     forms = None if gradient is None else tuple(map(strided, (x.q_codes, x.q, x.grad_codes, x.grad)))
     cleared = sums if plan.narrow and not ordered else None, counts
-    plan.prepare(device, (2 * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
-    tensors = describe_matrix(stats, 64, swizzled=False), *_operand_arguments(x, dk, dv, plan)
+    plan.prepare(device, (128 // per_step * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
+    tensors = describe_matrix(stats, per_step, swizzled=False), *_operand_arguments(x, dk, dv, plan)
 
     def run(work: Any, start: int, *own: Any) -> None:
         tiles = ceil_div(min(stripe, keys - start), plan.tile.keys)
@@ -358,7 +368,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
 
     if plan.narrow:
         counter = scheduler.new_counter(device) if ordered else None
-        run(describe_matrix(sums, plan.width.channels // 8, 256, swizzled=False), 0, counter, counts)
+        run(describe_matrix(sums, plan.width.channels * per_step // 512, 256, swizzled=False), 0, counter, counts)
         plan.finish(device, (2 * query_tiles,), sums, strided(dq), *sizes)
         return grads
     ds = grad.new_empty(heads * pitch // 128 * rows, 128)

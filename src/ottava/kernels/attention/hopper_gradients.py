@@ -1,6 +1,6 @@
 """What Hopper's two backward kernels share: `hopper_narrow`, for heads of up to 128 channels, and `hopper_wide`.
 
-A program holds one tile of keys K and values V. At each step it takes 64 queries Q that see them, from one head of
+A program holds one tile of keys K and values V. At each step it takes some queries Q that see them, from one head of
 their group, and the gradient dO of their outputs. Tiles of scores are `[64 keys, 64 queries]`:
 
     P  = exp2(K @ Q.T * scale - lse)      dV += P @ dO
@@ -43,7 +43,7 @@ from ottava.kernels.sm90.pipeline import Ring
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 PER_QUERY = gl.constexpr(gl.SliceLayout(0, SCORES.value))
-# The statistics of a query. For every 64 scratch rows they are stored one after another, in this order. The scales
+# The statistics of a query. For the rows of each step they are stored one after another, in this order. The scales
 # exist in FP8 only: they take the products of codes to what 16-bit heads would give. If there is no softcap, the first
 # includes the softmax's scale in base 2.
 LSE, DELTA, SCORE_SCALE, GRAD_SCALE = map(gl.constexpr, range(4))
@@ -63,10 +63,10 @@ class Sizes(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """The tiles of 64 queries that see a tile of keys, in each head of its group."""
+    """The tiles of queries that see a tile of keys, in each head of its group."""
 
     start: gl.tensor  # the first query of the first tile to take
-    direction: gl.tensor  # 64 or -64, to the next
+    direction: gl.tensor  # from there to that of the next
     tiles: gl.tensor  # in one head
     row: gl.tensor  # the scratch row of query 0 in the group's first head
     pitch: gl.tensor  # scratch rows of one head
@@ -119,8 +119,8 @@ def job_of(
     seen, low, high = high > low, low & -TILE.grain, high + TILE.grain - 1 & -TILE.grain
     rising = place // sizes.wave % 2 == 1
     row = key_head * SPEC.group * sizes.pitch + scratch_row(sequence, span.query_start, sizes.step)
-    first, direction = gl.where(rising, low, high - 64), gl.where(rising, 64, -64)
-    walk = Walk(first, direction, (high - low) // 64, row, sizes.pitch)
+    first, direction = gl.where(rising, low, high - TILE.queries), gl.where(rising, TILE.queries, -TILE.queries)
+    walk = Walk(first, direction, (high - low) // TILE.queries, row, sizes.pitch)
     return Job(sequence, key_head, key, span, gl.where(seen, walk.tiles * SPEC.group, 0), walk)
 
 
@@ -154,17 +154,17 @@ def step_origin(x: Heads, job: Job, step: Step) -> Origin:
 
 @gluon.jit
 def statistic_buffers(desc: Descriptor, STAGES: gl.constexpr, SPEC: gl.constexpr) -> gl.tuple:
-    """New shared memory `[STAGES, 64]` for each statistic."""
+    """New shared memory `[STAGES, queries]` for each statistic."""
     buffers: gl.tuple = ()
     for _ in gl.static_range(4 if SPEC.fp8 else 2):
-        buffers += (gl.allocate_shared_memory(gl.float32, [STAGES, 64], desc.layout),)
+        buffers += (gl.allocate_shared_memory(gl.float32, [STAGES, desc.block_type.shape[0]], desc.layout),)
     return buffers
 
 
 @gluon.jit
 def send_statistic(ring: Ring, n: gl.tensor, desc: Descriptor, step: Step, stats: gl.tuple, KIND: gl.constexpr) -> None:
     """Load one statistic of a step's queries, as a part of item `n` of `ring`."""
-    first = len(stats) * step.row + KIND * 64
+    first = len(stats) * step.row + KIND * desc.block_type.shape[0]
     pipeline.send(ring, n, desc, [first], stats[KIND].index(pipeline.stage_of(ring, n)))
 
 
@@ -182,15 +182,16 @@ def probabilities(
     own: HeadTerms,
     job: Job,
     n: gl.tensor,
-    OFFSET: gl.constexpr,
+    KEY: gl.constexpr,
+    QUERY: gl.constexpr,
     SPEC: gl.constexpr,
 ) -> Probabilities:
-    """P of step `n`, from the products `s` of the job's keys from `OFFSET` on. Missing queries have `lse` = inf.
+    """P from the products `s` of the job's keys from `KEY` on, and the queries of step `n` from `QUERY` on.
 
-    `lse` is `[1, 64]`, and so in FP8 is `scale`.
+    `lse` is `[1, 64]`, and so in FP8 is `scale`. Missing queries have `lse` = inf.
     """
-    first, span = job.key + OFFSET, job.span
-    query = step_of(job, n, SPEC).query
+    first, span = job.key + KEY, job.span
+    query = step_of(job, n, SPEC).query + QUERY
     if SPEC.plan.softcap > 0:
         s = capped(s * scale if SPEC.fp8 else s, SPEC, hopper.reciprocal)
     apart, keys = first - query, span.keys - first

@@ -1,7 +1,8 @@
 """Attention's backward kernel for Hopper and heads of up to 128 channels. `hopper_gradients` has its arithmetic.
 
 Tile
-    128 keys, against 64 queries at a step. Each step's dQ is added to FP32 sums in global memory, by TMA.
+    128 keys, against 64 queries at a step. Each step's dQ is added to FP32 sums in global memory, by TMA. With 64
+    channels the barriers of a step set the pace, so where there is room it has 128 queries, in two *runs* of 64.
 
 Warps
     One producer warp starts the TMA loads. Two consumer warpgroups own 64 keys each, and half of each step's dQ; `SIDE`
@@ -53,8 +54,13 @@ class Tile(NamedTuple):
     stages: int  # of the ring of steps
     dq_stages: int
     ordered: bool  # each query's dQ is added in the order of the keys
+    queries: int  # in a step
     keys: int = 128
-    grain: int = 64  # queries that are taken together or not at all
+
+    @property
+    def grain(self) -> int:
+        """The queries that are taken together or not at all."""
+        return self.queries
 
 
 class Inputs(NamedTuple):
@@ -78,7 +84,7 @@ class Keys(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """The buffers `[stages, 64, width]` of the ring of steps."""
+    """The buffers `[stages, queries, width]` of the ring of steps."""
 
     q: Shared
     do: Shared
@@ -146,7 +152,7 @@ def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.conste
     """Add one consumer's dQ to the sums. If they are ordered the first program stores, so nothing has to clear them."""
     for n in range(job.steps):
         step = step_of(job, n, SPEC)
-        half = 2 * (step.row >> 6) + SIDE
+        half = 2 * (step.row.to(gl.uint32) // TILE.queries).to(gl.int32) + SIDE
         at = half * ring.buffers.shape[1], 0
         earlier = (job.key >> 7) - (gl.maximum(step.query + job.span.lowest, 0) >> 7)  # tiles that these queries see
         if not TILE.ordered:
@@ -163,10 +169,19 @@ def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.conste
 
 
 @gluon.jit
-def _statistic(steps: Ring, n: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
-    """`[1, 64]`: a statistic of step `n`, or 1 for a scale that 16-bit heads lack. Publishing dS fences it."""
-    if len(steps.buffers.stats) > KIND:
-        return pipeline.read_before_publish(steps.buffers.stats[KIND].index(stage_of(steps, n)), PER_QUERY)[None, :]
+def _run(buffers: Shared, stage: gl.tensor, RUN: gl.constexpr) -> Shared:
+    """One run of 64 queries, from a stage of the ring of steps."""
+    if buffers.shape[1] == 64:
+        return buffers.index(stage)
+    else:
+        return buffers.index(stage).slice(64 * RUN, 64)
+
+
+@gluon.jit
+def _statistic(steps: Steps, stage: gl.tensor, RUN: gl.constexpr, KIND: gl.constexpr) -> gl.tensor:
+    """`[1, 64]`: a statistic of a run, or 1 for a scale that 16-bit heads lack. Publishing dS fences it."""
+    if len(steps.stats) > KIND:
+        return pipeline.read_before_publish(_run(steps.stats[KIND], stage, RUN), PER_QUERY)[None, :]
     else:
         return 1.0
 
@@ -175,15 +190,17 @@ def _statistic(steps: Ring, n: gl.tensor, KIND: gl.constexpr) -> gl.tensor:
 def _start_dq(rings: Rings, held: gl.tensor, n: gl.tensor, SIDE: gl.constexpr) -> Any:
     """A warpgroup's half of step `n`'s dQ, in flight.
 
-    That is `[64 queries, 64 channels]`; or if there are only 64 channels, `[64 channels, 32 queries]`, for which the
+    That is `[64 queries, 64 channels]`; or if the whole step has no more, `[64 channels, 32 queries]`, for which the
     transposed keys are `held` in registers.
     """
     ds, k = acquire(rings.ds, n), rings.keys.buffers.k.index(n >> 30)
-    COLUMNS: gl.constexpr = k.shape[1] // 2
     if k.shape[1] == 128:
-        left, right = ds.permute((1, 0)), k.slice(COLUMNS * SIDE, COLUMNS, 1)
+        left, right = ds.permute((1, 0)), k.slice(64 * SIDE, 64, 1)
+    elif ds.shape[1] == 128:
+        left, right = ds.slice(64 * SIDE, 64, 1).permute((1, 0)), k
     else:
-        left, right = held, ds.slice(COLUMNS * SIDE, COLUMNS, 1)
+        left, right = held, ds.slice(32 * SIDE, 32, 1)
+    COLUMNS: gl.constexpr = right.shape[1]
     zeros = gl.zeros([64, COLUMNS], gl.float32, mma_layout(COLUMNS))
     return hopper.mma(left, right, zeros, use_acc=False, is_async=True)
 
@@ -213,28 +230,38 @@ def _step(
     keys, steps, stage = rings.keys.buffers, rings.steps.buffers, stage_of(rings.steps, n)
     # n >> 30 is zero. At a constant address the wgmma descriptors are hoisted out of the loop, and spill.
     k, v = keys.k_codes.index(n >> 30).slice(64 * SIDE, 64), keys.v_codes.index(n >> 30).slice(64 * SIDE, 64)
-    pipeline.wait(rings.steps, n)
-    s, dp = head_products((k,), (steps.q_codes.index(stage),)), head_products((v,), (steps.do_codes.index(stage),))
-    own = step_terms(by_head, job, n, SPEC)
-    s = await_scores(s, 1)
+    RUNS: gl.constexpr = steps.q.shape[1] // 64
     CROWDED: gl.constexpr = SPEC.plan.dropout > 0 and not SPEC.proportional  # what is computed behind dP would spill
-    if CROWDED:
-        dp = await_scores(dp, 0)
-    lse, scale = _statistic(rings.steps, n, LSE), _statistic(rings.steps, n, SCORE_SCALE)
-    p, kept, slope = probabilities(s, lse, scale, own, job, n, 64 * SIDE, SPEC)
-    if not CROWDED:
-        dp = await_scores(dp, 0)
-    dp *= _statistic(rings.steps, n, GRAD_SCALE)
-    ds = score_grads(p, kept, dp, _statistic(rings.steps, n, DELTA), SPEC) * slope
-    ds, p = operand(ds, grads.dk, steps.q.dtype, SPEC), operand(kept, grads.dv, steps.q.dtype, SPEC)
-    if not FIRST:
-        dq = _start_dq(rings, held, n - 1, SIDE)
-    dv = hopper.mma(p, steps.do.index(stage), grads.dv, is_async=True)
-    dk = hopper.mma(ds, steps.q.index(stage), grads.dk, is_async=True)
+    pipeline.wait(rings.steps, n)
+    products: gl.tuple = ()
+    for run in gl.static_range(RUNS):
+        products += (head_products((k,), (_run(steps.q_codes, stage, run),)),)
+        products += (head_products((v,), (_run(steps.do_codes, stage, run),)),)
+    dk, dv = grads.dk, grads.dv
+    operands: gl.tuple = ()
+    for run in gl.static_range(RUNS):  # two more products of the other run are in flight, if there is one
+        own = step_terms(by_head, job, n, SPEC)
+        s, dp = await_scores(products[2 * run], 2 * RUNS - 1), products[2 * run + 1]
+        if CROWDED:
+            dp = await_scores(dp, 2 * RUNS - 2)
+        lse, scale = _statistic(steps, stage, run, LSE), _statistic(steps, stage, run, SCORE_SCALE)
+        p, kept, slope = probabilities(s, lse, scale, own, job, n, 64 * SIDE, 64 * run, SPEC)
+        if not CROWDED:
+            dp = await_scores(dp, 2 * RUNS - 2)
+        dp *= _statistic(steps, stage, run, GRAD_SCALE)
+        ds = score_grads(p, kept, dp, _statistic(steps, stage, run, DELTA), SPEC) * slope
+        ds, p = operand(ds, grads.dk, steps.q.dtype, SPEC), operand(kept, grads.dv, steps.q.dtype, SPEC)
+        if run == RUNS - 1 and not FIRST:
+            dq = _start_dq(rings, held, n - 1, SIDE)
+        dv = hopper.mma(p, _run(steps.do, stage, run), dv, is_async=True)
+        dk = hopper.mma(ds, _run(steps.q, stage, run), dk, is_async=True)
+        operands += (p, ds)
+    if RUNS == 2:
+        ds = gl.join(operands[1], ds).permute(0, 2, 1).reshape([64, 128])
     pipeline.publish(rings.ds, n, ds, ROW=64 * SIDE)
     if not FIRST:
         _pass_dq(hopper.mma_wait(2, [dq]), rings, n - 1, SIDE)
-    dk, dv, p, ds = hopper.mma_wait(0, [dk, dv, p, ds])
+    dk, dv = hopper.mma_wait(0, (dk, dv) + operands)[:2]
     release(rings.steps, n)
     return KeyGrads(dk, dv)
 
@@ -246,9 +273,10 @@ def _consume(
     """Write dK and dV of this warpgroup's 64 keys, and pass on its half of each step's dQ."""
     k, last = rings.keys.buffers.k.index(0), job.steps - 1
     WIDTH: gl.constexpr = k.shape[1]
+    TRANSPOSED: gl.constexpr = WIDTH == 64 and rings.ds.buffers.shape[2] == 64  # see `_start_dq`
     zeros = gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
     pipeline.wait(rings.keys, 0)
-    held = pipeline.peek(k.permute((1, 0)), gl.DotOperandLayout(0, mma_layout(32), 2)) if WIDTH == 64 else 0
+    held = pipeline.peek(k.permute((1, 0)), gl.DotOperandLayout(0, mma_layout(32), 2)) if TRANSPOSED else 0
     grads = _step(KeyGrads(zeros, zeros), rings, held, job, by_head, gl.to_tensor(0), SPEC, SIDE, FIRST=True)
     for n in range(1, job.steps):
         grads = _step(grads, rings, held, job, by_head, n, SPEC, SIDE, FIRST=False)
@@ -268,7 +296,8 @@ def _rings(inputs: Inputs, k: Heads, sums: Sums, SPEC: gl.constexpr, TILE: gl.co
     q_codes = tile_buffers(inputs.q_codes.desc, TILE.stages) if SPEC.fp8 else q
     do_codes = tile_buffers(inputs.do_codes.desc, TILE.stages) if SPEC.fp8 else do
     steps = Steps(q, do, q_codes, do_codes, statistic_buffers(inputs.stats, TILE.stages, SPEC))
-    ds = gl.allocate_shared_memory(q.dtype, [2, 128, 64], gl.NVMMASharedLayout(q.shape[2], 16))
+    SWIZZLE: gl.constexpr = q.shape[2] * TILE.queries // 64  # in bytes: the columns that `_start_dq` takes
+    ds = gl.allocate_shared_memory(q.dtype, [2, 128, TILE.queries], gl.NVMMASharedLayout(SWIZZLE, 16))
     return Rings(
         make_ring(keys, 1, WRITERS=1, READERS=2),
         make_ring(steps, TILE.stages, WRITERS=1, READERS=2),

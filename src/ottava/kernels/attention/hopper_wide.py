@@ -10,8 +10,8 @@ Warps
 
 Shared memory
     The keys and the values, loaded once. A ring of queries with their `lse`, and one of the output's gradient with its
-    `delta`. One stage of P, between the consumers, and a staging buffer for dS. FP8 heads come decoded: with their codes
-    too, the loads would cost more than the products save.
+    `delta`. One stage of P, between the consumers, and a staging buffer for dS. FP8 heads come decoded: with their
+    codes too, the loads would cost more than the products save.
 
 Who waits for whom
     The producer waits for stages to be released, and the consumers for them to be full. The key consumer waits for this
@@ -68,6 +68,7 @@ class Tile(NamedTuple):
     value_parts: int
     stages: int  # of the queries, and of the output's gradient
     keys: int = 64
+    queries: int = 64  # in a step
     grain: int = 128  # queries that are taken together or not at all: the workspace is read so many at a time
 
 
@@ -177,7 +178,7 @@ def _consume_values(target: Heads, rings: Rings, job: Job, by_head: gl.tuple, SP
         s, stage = head_products(k, _pieces(acquire_parts(rings.q, n))), stage_of(rings.q, n)
         lse = pipeline.read_before_publish(rings.stats[LSE].index(stage), PER_QUERY)[None, :]
         own = step_terms(by_head, job, n, SPEC)
-        p, kept, slope = probabilities(await_scores(s, 0), lse, 1.0, own, job, n, 0, SPEC)
+        p, kept, slope = probabilities(await_scores(s, 0), lse, 1.0, own, job, n, 0, 0, SPEC)
         p, kept = as_signed(p, kept, SPEC) * slope, operand(kept, dv[0], target.desc.dtype, SPEC)
         started = _start_adding(dv, kept, acquire_parts(rings.do, n))
         pipeline.publish(rings.p, n, p)  # after which the key consumer releases the queries
