@@ -277,7 +277,9 @@ def _consume(
     zeros = gl.zeros([64, WIDTH], gl.float32, mma_layout(WIDTH))
     pipeline.wait(rings.keys, 0)
     held = pipeline.peek(k.permute((1, 0)), gl.DotOperandLayout(0, mma_layout(32), 2)) if TRANSPOSED else 0
-    grads = _step(KeyGrads(zeros, zeros), rings, held, job, by_head, gl.to_tensor(0), SPEC, SIDE, FIRST=True)
+    # In FP8, the first step spills more under Triton 3.9 if its number is a constant.
+    first = hopper.opaque(gl.to_tensor(0)) if SPEC.fp8 else gl.to_tensor(0)
+    grads = _step(KeyGrads(zeros, zeros), rings, held, job, by_head, first, SPEC, SIDE, FIRST=True)
     for n in range(1, job.steps):
         grads = _step(grads, rings, held, job, by_head, n, SPEC, SIDE, FIRST=False)
     _pass_dq(hopper.mma_wait(0, [_start_dq(rings, held, last, SIDE)]), rings, last, SIDE)
