@@ -15,21 +15,31 @@ import ottava.kernels.quantize.cast
 """
 
 
-KEY_OF_THE_LAST = """
-import os, sys
+KEYS = """
+import importlib, os, pkgutil, sys
 os.environ["TRITON_INTERPRET"] = "0"
-from ottava.kernels.quantize import cast, grouped_cast
+import triton, ottava.kernels
 from ottava.kernels.runtime.triton_internals import hash_callees_first
-for name in sys.argv[1:]:
-    kernel = {"dense": cast.cast_kernel, "grouped": grouped_cast.grouped_cast_kernel}[name]
-    hash_callees_first(kernel)
-print(kernel.cache_key)
+
+modules = [found.name for found in pkgutil.walk_packages(ottava.kernels.__path__, "ottava.kernels.")]
+keys = {}
+for module in sorted(modules, reverse=sys.argv[1] == "backwards"):
+    for name, kernel in vars(importlib.import_module(module)).items():
+        if isinstance(kernel, triton.JITFunction) and name.endswith("_kernel"):
+            hash_callees_first(kernel)
+            keys[module, name] = kernel.cache_key
+            # Triton 3.6 puts constants of one name in the order of their modules' addresses.
+            used = {(label, repr(value)) for (label, _), (value, _) in kernel.used_global_vals.items()
+                    if isinstance(value, triton.language.constexpr)}
+            assert len(used) == len(dict(used)), f"{name} reads two constants of one name: {sorted(used)}"
+print(sorted(keys.items()))
 """
 
 
 @pytest.mark.slow
-def test_a_kernels_cache_key_does_not_depend_on_what_ran_before():
-    assert python("-c", KEY_OF_THE_LAST, "dense").stdout == python("-c", KEY_OF_THE_LAST, "grouped", "dense").stdout
+def test_cache_keys_do_not_depend_on_what_ran_before():
+    keys = python("-c", KEYS, "forwards").stdout
+    assert "hopper_gemm_kernel" in keys and keys == python("-c", KEYS, "backwards").stdout
 
 
 def test_kernels_import_without_a_private_name():

@@ -13,7 +13,7 @@ import triton.language as tl
 from ottava.common.formats import E4M3
 from ottava.kernels.runtime.launch import constant
 
-FACTOR = constant(E4M3)  # the format of NVFP4's block scales
+SCALE_FORMAT = constant(E4M3)  # the format of NVFP4's block scales
 INF = tl.constexpr(float("inf"))
 F32_MAX = tl.constexpr(3.4028234663852886e38)
 
@@ -175,8 +175,8 @@ def outer_multiplier(total: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
 @triton.jit
 def two_level_scale(exact: tl.tensor, outer: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The FP32 multiplier and the E4M3 factor, in `dtype`, of NVFP4 blocks. `exact` is the factor before rounding."""
-    factor = narrow(exact, dtype, FACTOR)
-    return tl.minimum(divide(1.0, decode(factor, FACTOR) * divide(1.0, outer)), F32_MAX), factor
+    factor = narrow(exact, dtype, SCALE_FORMAT)
+    return tl.minimum(divide(1.0, decode(factor, SCALE_FORMAT) * divide(1.0, outer)), F32_MAX), factor
 
 
 @triton.jit
@@ -185,7 +185,7 @@ def microscales(scale: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     if SCHEME.rule == "e8m0":
         value = tl.where(scale == 255, float("nan"), power_of_two(scale.to(tl.int32)))
     else:
-        value = decode(scale, FACTOR)
+        value = decode(scale, SCALE_FORMAT)
     return value
 
 
