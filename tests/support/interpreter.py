@@ -74,7 +74,8 @@ def install(monkeypatch, capability=90):
         device.hardware_by_device, torch.device("cpu"), GPUS[capability]._replace(processors=3, interpreted=True)
     )
     monkeypatch.setattr(launch.Launch, "__call__", _launch)
-    monkeypatch.setattr(codec, "FACTOR", getattr(codec.FACTOR, "value", codec.FACTOR))  # only the compiler unwraps it
+    scale_format = getattr(codec.SCALE_FORMAT, "value", codec.SCALE_FORMAT)  # only the compiler unwraps it
+    monkeypatch.setattr(codec, "SCALE_FORMAT", scale_format)
     monkeypatch.setattr(interpreter, "_convert_float", _convert)
     monkeypatch.setattr(InterpreterBuilder, "binary_op", _binary_op)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda s, a, b, *r: _dot(s, _widened(a), _widened(b), *r))
