@@ -16,7 +16,7 @@ from ottava.cli.bench import WARM_UP, Engine
 
 FAMILIES = {
     "GEMMs": "gemm|nvjet|cutlass",
-    "attention": "^(forward|backward|query|key|product)_kernel",
+    "attention": "^(forward|(narrow|wide)_backward|query|key|product)_kernel",
     "memory-bound": "",  # all others
 }
 STEPS = 20
