@@ -13,6 +13,7 @@ from support.ranks import on_ranks
 
 import ottava
 import ottava.pytorch as te
+from ottava.common.recipe import CustomRecipe
 from ottava.pytorch.functional.router import logits_of
 
 
@@ -43,6 +44,18 @@ def dense(layer, x, experts=None):
         y = y + probs[..., e, None] * mlp(*(linear(op, e) for op in layer.experts[::2]))
     load = (probs > 0).double().mean((0, 1))
     return y, 0.5 * 6 / 2 * load @ logits.softmax(-1).mean((0, 1))
+
+
+class Unchanged(te.Quantizer):
+    def quantize_impl(self, tensor):
+        return tensor.clone()
+
+
+def test_a_users_quantizer_gets_each_experts_rows(device):
+    layer = randomized(te.MoE(16, 24, 6, 2, aux_loss_coeff=0.5, device=device))
+    x, recipe = torch.randn(3, 11, 16, device=device), CustomRecipe(lambda _: Unchanged(rowwise=True, columnwise=True))
+    got, want = step(layer, x, recipe), step(layer, x)
+    assert max(error(got[name], want[name]) for name in want) < 1e-5
 
 
 def test_against_dense_experts(device):

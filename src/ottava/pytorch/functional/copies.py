@@ -271,6 +271,8 @@ def _custom_copies(
     uncast = copies(source, Casts(), needs._replace(rowwise=True, columnwise=False), dtype)
     assert isinstance(uncast.rowwise, Tensor)
     x, groups = uncast.rowwise, _outline(source).groups
+    if uncast.picks is not None:  # the quantizer must see the rows, so their gathering cannot be left to the GEMM
+        x, uncast = materialize(Gathered(x, uncast.picks)), uncast._replace(picks=None)
     if groups is None:
         rowwise, columnwise = _operands_of(quantizer(x), dtype)
         return uncast._replace(rowwise=rowwise, columnwise=columnwise if needs.columnwise else None)
