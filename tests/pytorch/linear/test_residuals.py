@@ -7,11 +7,12 @@ import weakref
 import pytest
 import torch
 from support.common import RECIPES, assert_identical, calls_cublaslt, error, step, under
+from torch.utils.checkpoint import checkpoint
 
 import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import Float8BlockScaling, Format
-from ottava.pytorch.linear import backward
+from ottava.pytorch.linear import backward, calls
 
 HYBRID_BLOCKS = Float8BlockScaling(fp8_format=Format.HYBRID)
 
@@ -83,6 +84,19 @@ def test_every_arrangement_of_the_layer(device, options, in_gemm):
     (got, fused), (want, _) = (seeded_step(each, x, "current", **keywords) for each in (layer, watched(layer)))
     assert_identical(got, want)
     assert fused == in_gemm
+
+
+def test_a_reentrant_checkpoint_adds_the_same_way_in_both_its_runs(device, monkeypatch):
+    """Or the last bits could differ between them, and with those a later router's choice."""
+    (layer, x), fused, run = layer_and_input(device, output_layernorm=True), [], calls.run
+
+    def noting(layers, chain, inputs, *args):
+        fused.append(inputs.residual is not None)
+        return run(layers, chain, inputs, *args)
+
+    monkeypatch.setattr(calls, "run", noting)
+    checkpoint(layer, x.requires_grad_(), use_reentrant=True).sum().backward()
+    assert fused == [False, True, True] * 2
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])

@@ -54,7 +54,10 @@ def run(
 
 def _are_alike(x: Tensor, value: Tensor) -> bool:
     """Whether both are plain tensors of the same tokens, in the dtype that the chain computes in."""
-    if type(x) is not Tensor or type(value) is not Tensor or (value.requires_grad and not x.requires_grad):
+    if type(x) is not Tensor or type(value) is not Tensor:
+        return False
+    # Grad mode counts, since a reentrant checkpoint's first run must round as its second will.
+    if torch.is_grad_enabled() and value.requires_grad and not x.requires_grad:
         return False
     device = x.device.type
     recast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
