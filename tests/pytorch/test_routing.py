@@ -294,3 +294,14 @@ def test_the_losses_of_no_tokens_are_zero(rows, counted_on_device, device):
     entropy = te.parallel_cross_entropy(logits, torch.full((rows,), -100, device=device), 0.1, reduce_loss=True)
     (balance + entropy).backward()
     assert balance == 0 and entropy == 0 and not logits.grad.any()
+
+
+@pytest.mark.parametrize("default", [torch.float16, torch.bfloat16], ids=str)
+def test_the_balance_loss_ignores_the_default_dtype(device, default):
+    probs, counts = torch.full((9000, 8), 1 / 8, device=device), torch.full((8,), 2250, device=device)
+    torch.set_default_dtype(default)
+    try:
+        loss = router.fused_moe_aux_loss(probs, counts, torch.tensor(9000, device=device), 8, 2, 0.01)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert loss.item() == pytest.approx(0.01, rel=1e-5)

@@ -126,6 +126,6 @@ def fused_moe_aux_loss(
     if probs.ndim != 2 or tokens_per_expert.shape != probs.shape[1:]:
         shapes = f"probs is {tuple(probs.shape)} and tokens_per_expert {tuple(tokens_per_expert.shape)}"
         raise ValueError(f"{shapes}; pass (tokens, experts) and (experts,)")
-    total = total_num_tokens.clamp_min(1) if isinstance(total_num_tokens, Tensor) else max(total_num_tokens, 1)
+    total = total_num_tokens.float().clamp_min(1) if isinstance(total_num_tokens, Tensor) else max(total_num_tokens, 1)
     weights = tokens_per_expert.float() * (num_experts * coeff / topk / total / total)
     return (probs.sum(0, dtype=torch.float32) * weights).sum().to(probs.dtype)
