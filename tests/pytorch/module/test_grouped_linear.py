@@ -275,6 +275,19 @@ def test_padding_keeps_any_shape_of_row(kernel_device, shape):
     assert torch.equal(*torch.autograd.grad(padded, x, grad), te.Fp8Unpadding(4, 16)(grad, SIZES))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.float8_e4m3fn], ids=str)
+def test_padding_takes_any_dtype(device, dtype):
+    """Megatron-Core pads the router's probabilities, which may be in FP64."""
+    x = (9 * torch.rand(5, 1, dtype=torch.float64, device=device)).to(dtype)
+    padded, sizes = te.Fp8Padding(2, 4)(x, [2, 3])
+    assert (
+        sizes == [4, 4]
+        and padded.dtype == dtype
+        and padded.tolist() == [*x[:2].tolist(), [0], [0], *x[2:].tolist(), [0]]
+    )
+    assert te.Fp8Unpadding(2, 4)(padded, [2, 3]).tolist() == x.tolist()
+
+
 def test_glu_interleaving():
     mixed = te.interleave_glu_tensor(torch.arange(8), 2)
     assert mixed.tolist() == [0, 1, 4, 5, 2, 3, 6, 7] and te.deinterleave_glu_tensor(mixed, 2).tolist() == [*range(8)]

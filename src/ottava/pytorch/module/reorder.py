@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ottava.common.formats import round_up
 from ottava.pytorch.functional.permute import combine, routes_to, spread
 from ottava.pytorch.linear.calls import device_sizes
-from ottava.pytorch.runtime.checks import check_float, check_sizes
+from ottava.pytorch.runtime.checks import FLOATS, check_sizes
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.tensor.quantized import dequantized
 
@@ -33,17 +33,16 @@ class _Aligning(nn.Module):
             raise ValueError(f"m_splits={sizes} must be {self.num_gemms} counts that cover the input's {len(inp)} rows")
         return sizes, aligned
 
-    def _routes(self, x: Tensor, sizes: list[int]) -> Tensor:
-        """The route map from each row to its place among the padded ones."""
+    def _places(self, x: Tensor, sizes: list[int]) -> Tensor:
+        """`[rows]`: the place of each row among the padded ones."""
         assert self.align_size is not None
         counts, rows = device_sizes(sizes, self.num_gemms, x), sum(sizes)
         padding = -counts % self.align_size
         shifts = (padding.cumsum(0) - padding).repeat_interleave(counts, output_size=rows)
-        return routes_to((torch.arange(rows, device=x.device) + shifts)[:, None])
+        return torch.arange(rows, device=x.device) + shifts
 
 
 def _as_matrix(inp: Tensor) -> Tensor:
-    check_float("inp", inp.dtype)
     return dequantized(inp).reshape(len(inp), -1)
 
 
@@ -53,8 +52,11 @@ class Fp8Padding(_Aligning):
         sizes, aligned = self._sizes(inp, m_splits, padded=False)
         if sizes == aligned:
             return inp, aligned
-        x = _as_matrix(inp)
-        return spread(x, self._routes(x, sizes), None, sum(aligned)).view(-1, *inp.shape[1:]), aligned
+        x, shape = _as_matrix(inp), (sum(aligned), *inp.shape[1:])
+        places = self._places(x, sizes)
+        if x.dtype not in FLOATS:  # the kernels compute in FP32
+            return x.new_zeros(shape[0], x.shape[1]).index_put_((places,), x).view(shape), aligned
+        return spread(x, routes_to(places[:, None]), None, shape[0]).view(shape), aligned
 
 
 class Fp8Unpadding(_Aligning):
@@ -64,7 +66,9 @@ class Fp8Unpadding(_Aligning):
         if sizes == aligned:
             return inp
         x = _as_matrix(inp)
-        return combine(x, self._routes(x, sizes), None).view(-1, *inp.shape[1:])
+        places = self._places(x, sizes)
+        rows = combine(x, routes_to(places[:, None]), None) if x.dtype in FLOATS else x[places]
+        return rows.view(-1, *inp.shape[1:])
 
 
 def _check_runs(tensor: Tensor, interleave_size: int) -> None:
