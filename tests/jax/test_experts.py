@@ -114,6 +114,20 @@ def test_the_kernels_of_experts_take_any_sizes(request, rows, k, n, dtype, devic
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sizes", [[[3], [0]], [[5, 0, 130], [129, 1, 9]]], ids=["one expert", "three"])
+def test_the_kernels_of_experts_under_vmap(as_h100, sizes):
+    """Each lane has its own rows and sizes, and all share the kernel."""
+    x = draw("x", 2, max(map(sum, sizes)), 64, dtype=jnp.bfloat16)
+    kernel = draw("kernel", len(sizes[0]), 64, 64, dtype=jnp.bfloat16)
+    step = with_grads(lambda x, w: jax.vmap(grouped_dense, (0, None, 0))(x, w, np.array(sizes)))
+    with ottava.explain() as report:
+        got = jax.jit(step)(x, kernel)
+    want = torch_grads(lambda x, w: torch.stack([by_expert(own)(rows, w) for own, rows in zip(sizes, x)]), x, kernel)
+    assert error(got, want) < 2**-7 and report.backends("grouped_gemm") == {"pallas"}
+    assert lowered_for_cuda(step, x, kernel).count("@mosaic_gpu") == 3
+
+
+@pytest.mark.slow
 def test_the_kernels_of_experts_lower_in_the_shard_map_of_moe(mesh_of, as_h100):
     shapes = (4, 64, 128), (128, 4), (4, 128, 128), (4, 64, 128)
     arrays = [draw(str(shape), *shape, dtype=jnp.bfloat16) for shape in shapes]
