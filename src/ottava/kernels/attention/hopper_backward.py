@@ -44,7 +44,7 @@ from ottava.kernels.sm90 import scheduler
 from ottava.kernels.sm90.hopper import describe_matrix
 
 WORKSPACE = 2**31  # bytes of dS in one round, unless that would leave multiprocessors idle
-NARROWEST_SLAB = 1024  # keys in one round, below which the partial sums of dQ cost more than dS
+NARROWEST_STRIPE = 1024  # keys in one round, below which the partial sums of dQ cost more than dS
 _SIZES = ["queries", "keys", "heads"]
 
 
@@ -309,7 +309,7 @@ def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
     """The keys of each sequence in one round, and the workspace's rows for 128 queries. It is linear in length."""
     keys, band = round_up(call.longest[1], 64), call.plan.band
     one_wave = 64 * processors * call.longest[1] * call.k.shape[-1] // call.k.numel()
-    widest = round_up(max(WORKSPACE // row_bytes, NARROWEST_SLAB, one_wave), 64)
+    widest = round_up(max(WORKSPACE // row_bytes, NARROWEST_STRIPE, one_wave), 64)
     if (window := round_up(band.behind + band.ahead + 128, 64) + 64) <= widest:
         return keys, min(keys, window)
     stripe = round_up(ceil_div(keys, ceil_div(keys, widest)), 64)

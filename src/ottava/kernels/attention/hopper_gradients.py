@@ -188,7 +188,7 @@ def probabilities(
 ) -> Probabilities:
     """P from the products `s` of the job's keys from `KEY` on, and the queries of step `n` from `QUERY` on.
 
-    `lse` is `[1, 64]`, and so in FP8 is `scale`. Missing queries have `lse` = inf.
+    `lse` is `[1, 64]`. So is `scale`, which only FP8 uses. Missing queries have `lse` = inf.
     """
     first, span = job.key + KEY, job.span
     query = step_of(job, n, SPEC).query + QUERY

@@ -154,7 +154,8 @@ def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.conste
         step = step_of(job, n, SPEC)
         half = 2 * (step.row.to(gl.uint32) // TILE.queries).to(gl.int32) + SIDE
         at = half * ring.buffers.shape[1], 0
-        earlier = (job.key >> 7) - (gl.maximum(step.query + job.span.lowest, 0) >> 7)  # tiles that these queries see
+        # How many tiles of 128 keys before this one these queries see. Each of those adds to the half first.
+        earlier = (job.key >> 7) - (gl.maximum(step.query + job.span.lowest, 0) >> 7)
         if not TILE.ordered:
             pipeline.add(sums.desc, at, acquire(ring, n))
         elif earlier == 0:
@@ -190,8 +191,8 @@ def _statistic(steps: Steps, stage: gl.tensor, RUN: gl.constexpr, KIND: gl.const
 def _start_dq(rings: Rings, held: gl.tensor, n: gl.tensor, SIDE: gl.constexpr) -> Any:
     """A warpgroup's half of step `n`'s dQ, in flight.
 
-    That is `[64 queries, 64 channels]`; or if the whole step has no more, `[64 channels, 32 queries]`, for which the
-    transposed keys are `held` in registers.
+    That is `[64 queries, 64 channels]`: half of 128 channels, or one of two runs. A step of 64 queries and 64 channels
+    has halves `[64 channels, 32 queries]` instead, for which the transposed keys are `held` in registers.
     """
     ds, k = acquire(rings.ds, n), rings.keys.buffers.k.index(n >> 30)
     if k.shape[1] == 128:
