@@ -199,7 +199,7 @@ def _consume_keys(target: Heads, work: Workspace, rings: Rings, job: Job, SPEC: 
         ds = signed_grads(pipeline.peek(acquire(rings.p, n), SCORES), excess, delta, SPEC)
         ds = as_operand(ds, dk[0], target.desc.dtype)
         started = _start_adding(dk, ds, acquire_parts(rings.q, n))
-        release(rings.p, n)
+        pipeline.dismiss(rings.p, n)
         step = step_of(job, n, SPEC)
         first_seen = gl.maximum((step.query & -128) + job.span.lowest & -64, work.start)
         write_tile(work.desc, ((step.row >> 7) * work.rows - first_seen, step.query & 64), job.key, 0, work.staging, ds)

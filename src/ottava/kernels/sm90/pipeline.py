@@ -280,7 +280,7 @@ def release(ring: Ring, item: "Item") -> None:
 
 @gluon.jit
 def dismiss(ring: Ring, item: "Item") -> None:
-    """Give up an item that was announced, once all of this warpgroup's threads have peeked at it."""
+    """Give up an item that only threads read, once all of this warpgroup's threads have peeked at it."""
     hopper.barrier()
     release(ring, item)
 
