@@ -133,6 +133,7 @@ def step_of(job: Job, n: gl.tensor, SPEC: gl.constexpr) -> Step:
     walk = job.walk
     if SPEC.looks_back:
         head = gl.umulhi(2 * n.to(gl.uint32), 0x7FFFFFFF // walk.tiles.to(gl.uint32) + 1).to(gl.int32)  # n // tiles
+        head -= (head * walk.tiles > n).to(gl.int32)  # the reciprocal was rounded up, which shows from n * tiles = 2^31
         tile = n - head * walk.tiles
     else:
         tile, head = (n.to(gl.uint32) // SPEC.group).to(gl.int32), (n.to(gl.uint32) % SPEC.group).to(gl.int32)

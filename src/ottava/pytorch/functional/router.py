@@ -137,8 +137,8 @@ def _logits_widened(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x.float(), weight.float())
 
 
-def _needs_cuda(problem: str, hardware: Hardware) -> str | None:
-    return None if hardware.kind == "cuda" else "needs an NVIDIA GPU"
+def _needs_bf16_cores(problem: str, hardware: Hardware) -> str | None:
+    return None if hardware.kind == "cuda" and hardware.capability >= 80 else "needs an NVIDIA GPU of SM80 or newer"
 
 
 _logits = Op(
@@ -146,7 +146,7 @@ _logits = Op(
     lambda x, weight: (short(x.dtype), x.device),
     lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32),
     [
-        Backend("torch", lambda x, weight: torch.mm(x, weight.T, out_dtype=torch.float32), _needs_cuda),
+        Backend("torch", lambda x, weight: torch.mm(x, weight.T, out_dtype=torch.float32), _needs_bf16_cores),
         Backend("reference", _logits_widened),
     ],
 )
