@@ -318,9 +318,8 @@ def test_an_h100_would_run_its_fastest_kernels_on_the_heads_in_place(device, mon
     for call, qkv in zip(calls, given):
         assert [x.data_ptr() for x in call[:3]] == [x.data_ptr() for x in qkv]
         problem, _ = backends.attend.problem(call)
-        want = "cudnn" if (kind, form) == ("deepseek_v3", "plain") else "hopper"  # ours would widen its heads to 256
         for op, backward in ((backends.attend, False), (backends.attend_grad, True)):
-            assert op.dispatcher.choose(problem._replace(backward=backward), GPUS[90]).name == want
+            assert op.dispatcher.choose(problem._replace(backward=backward), GPUS[90]).name == "hopper"
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
