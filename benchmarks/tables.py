@@ -12,9 +12,10 @@ import score
 
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
-RUN = json.loads((ROOT / "benchmarks/recorded/ottava.json").read_text())  # one run of `ottava bench --json`
-OTHERS = json.loads((ROOT / "benchmarks/recorded/others.json").read_text())  # the other scripts' tables, by name
-PEERS = {library: score.recorded(library) for library in ("transformer_engine", "torch")}
+# One run of `ottava bench --json`. The cases under "earlier", if any, are kept from a run before it.
+RUN = json.loads((ROOT / "benchmarks/recorded/ottava.json").read_text())
+OTHERS = json.loads((ROOT / "benchmarks/recorded/others.json").read_text("utf-8"))  # the other scripts' tables, by name
+PEERS = {library: score.recorded(library) for library in ("transformer_engine", "torch", "specialists")}
 
 
 def ours(case, field="ms"):
@@ -31,6 +32,16 @@ def eager(case, field="ms"):
     return RUN["torch"].get(f"{shape}/bf16", {}).get(field, math.nan)
 
 
+def specialist(case, field="ms"):
+    """The fastest library that does only this work. Its figures are in BF16."""
+    return PEERS["specialists"].get(f"{case.rpartition('/')[0]}/bf16", {}).get(field, math.nan)
+
+
+def marked(label, *cases):
+    """`label`, with a dagger if any of these cases is from the earlier run."""
+    return label + " †" * any(case in RUN.get("earlier", ()) for case in cases)
+
+
 def cell(value):
     """Three significant digits, unless it is text already."""
     if isinstance(value, str):
@@ -43,11 +54,32 @@ def table(header, rows):
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def cases(pattern, field="ms"):
-    """The cases that match, in the order of their shapes."""
-    found = sorted((case for case in RUN["ottava"] if re.match(pattern, case)), key=lambda c: c.rpartition("/")[0])
-    rows = [(f"`{case}`", ours(case, field), te(case, field), eager(case, field)) for case in found]
-    return table(["Case", "Ottava", "TE", "Eager PyTorch, BF16"], rows)
+def matching(pattern):
+    """The cases that match and have the GPU to themselves, in the order of their shapes."""
+    found = (case for case in RUN["ottava"] if re.match(pattern, case) and case not in score.TIMES_ALONE)
+    return sorted(found, key=lambda case: case.rpartition("/")[0])
+
+
+def cases(pattern, field="ms", **more_peers):
+    peers = {"TE": te, "Eager PyTorch, BF16": eager} | more_peers
+    rows = [
+        (marked(f"`{case}`", case), *(figure(case, field) for figure in (ours, *peers.values())))
+        for case in matching(pattern)
+    ]
+    return table(["Case", "Ottava", *peers], rows)
+
+
+def mixtures():
+    rows = [
+        (f"`{case}`", *(figure(case, field) for figure in (ours, specialist) for field in ("ms", "peak_gib")))
+        for case in matching("moe-layer/")
+    ]
+    return table(["Case", "Ottava, ms", "GiB", "SonicMoE in BF16, ms", "GiB"], rows)
+
+
+def crowded():
+    rows = [(f"`{case}`", ours(case), ours(alone)) for case, (alone, _) in score.TIMES_ALONE.items()]
+    return table(["Case", "Crowded", "Alone"], rows)
 
 
 MODELS = {
@@ -103,7 +135,9 @@ TABLES = {
     "memory": cases("(mlp|layer)/llama8b/(bf16|current)", "peak_gib"),
     "untuned": cases("linear/(12345|8192|4096x4096)|layer/(llama70b|odd)|moe/(mixtral|fine)"),
     "small": cases("linear/(host|4096x2048)|layer/small"),
-    "attention": cases("attention/"),
+    "attention": cases("attention/", Specialist=specialist),
+    "mixtures": mixtures(),
+    "crowded": crowded(),
     "experts": cases("moe/(deepseek|qwen3)"),
     **{name: table(other["header"], other["rows"]) for name, other in OTHERS.items()},
 }

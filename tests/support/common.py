@@ -51,7 +51,7 @@ def assert_identical(got, want):
 
 def output_grad(out):
     """Random, but the same for each call, and without touching the default generator."""
-    return torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.device, out.dtype)
+    return torch.randn(out.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(out.device, out.dtype)
 
 
 def step(module, x, chosen=None, call=None, grad=None):
