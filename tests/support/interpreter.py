@@ -3,11 +3,15 @@
 It also gets `tl.dot_scaled`, which it lacks in Triton 3.6.
 """
 
+import contextlib
+from unittest import mock
+
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language import core  # noqa: F401  `_patch_lang` patches the languages that a function's module can see
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, InterpreterOptions, TensorHandle
 
 from ottava.kernels.quantize import codec
 from ottava.kernels.runtime import device, launch
@@ -63,9 +67,28 @@ def _dot_scaled(self, a, a_scales, _a_format, b, b_scales, _b_format, _fast_math
     return TensorHandle((total.data + product).astype(np.float32), tl.float32)
 
 
+def _call(function, *args, **named):
+    return function.rewrite()(*args, **named)
+
+
+@contextlib.contextmanager
+def interpreting(call=_call):
+    """Triton's language computes on arrays, and `call(function, ...)` runs the functions that a kernel calls.
+
+    The interpreter would patch the language anew for each of those calls, which takes longer than most of them do.
+    """
+    unchecked = InterpreterOptions(sanitize_overflow=False)  # it would compute the checks, and report none
+    with contextlib.ExitStack() as stack:
+        stack.callback(interpreter._patch_lang(_call).restore)
+        stack.enter_context(mock.patch.object(interpreter.interpreter_builder, "options", unchecked))
+        stack.enter_context(mock.patch.object(InterpretedFunction, "__call__", call))
+        yield
+
+
 def _launch(self, _device, grid, *args):
     if 0 not in grid:
-        self.kernel[grid](*args, **self.keywords)
+        with interpreting():
+            self.kernel[grid](*args, **self.keywords)
 
 
 def install(monkeypatch, capability=90):
