@@ -47,6 +47,20 @@ def kernel_device(device, monkeypatch):
 
 
 @pytest.fixture
+def hopper_device(device, monkeypatch):
+    """A device that runs our Gluon kernels too: a Hopper GPU, or the CPU with a model of one."""
+    if not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if not HAS_GPU:
+        from support import gluon
+
+        gluon.install(monkeypatch)
+    elif torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    return device
+
+
+@pytest.fixture
 def stand_in(monkeypatch):
     """Ottava answers to `import transformer_engine`, for one test only."""
     from ottava import compat

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support.common import RECIPES, assert_identical, kernel_error
+from support.hardware import ON_GPU, slow_without_gpu
 
 import ottava
 from ottava.common.formats import E4M3, E5M2, ROW, TENSOR, Scheme
@@ -230,19 +231,18 @@ def test_accumulates(kernel_device):
 
 
 HOPPER = [(gemm, pair) for pair in PAIRS for gemm in GEMMS if (gemm, pair) != ("fprop", (BLOCK_1D, BLOCK_1D))]
-hopper = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper"
-)
+
+
+@pytest.mark.parametrize(("gemm", "schemes"), HOPPER, ids=label)
+def test_gluon(hopper_device, gemm, schemes):
+    check_gemm(gemm, schemes, "gluon", hopper_device, [3, 0, 130, 64, 65, 0], 144, 208, tail=140)
 
 
 @pytest.mark.gpu
-@hopper
 @pytest.mark.parametrize(("gemm", "schemes"), HOPPER, ids=label)
-def test_gluon(device, gemm, schemes):
-    """The second shape gives each processor many tiles, so that the rings wrap."""
-    check_gemm(gemm, schemes, "gluon", device, [3, 0, 130, 64, 65, 0], 144, 208, tail=140)
+def test_gluon_with_many_tiles_for_each_processor(hopper_device, gemm, schemes):
     sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700, 2300]) for i in range(48)]
-    check_gemm(gemm, schemes, "gluon", device, sizes, 1168, 784, tail=300)
+    check_gemm(gemm, schemes, "gluon", hopper_device, sizes, 1168, 784, tail=300)
 
 
 GATHERED = [("fprop", "a"), ("dgrad", "a"), ("wgrad", "a"), ("wgrad", "b")]
@@ -273,24 +273,27 @@ def test_gathering(kernel_device, gemm, side):
     check_gathering(gemm, side, "triton", kernel_device, [3, 0, 130], 24, 72)
 
 
-@pytest.mark.gpu
-@hopper
 @pytest.mark.parametrize(("gemm", "side"), GATHERED)
-def test_gluon_gathers(device, gemm, side):
-    sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700, 2300]) for i in range(48)]
-    check_gathering(gemm, side, "gluon", device, sizes, 1168, 784)
-    check_gathering(gemm, side, "gluon", device, [3, 0, 130, 64, 65, 0], 144, 16)
+def test_gluon_gathers(hopper_device, gemm, side):
+    check_gathering(gemm, side, "gluon", hopper_device, [3, 0, 130, 64, 65, 0], 144, 16)
 
 
 @pytest.mark.gpu
-@hopper
+@pytest.mark.parametrize(("gemm", "side"), GATHERED)
+def test_gluon_gathers_many_tiles_for_each_processor(hopper_device, gemm, side):
+    sizes = [random.Random(i).choice([0, 1, 60, 128, 200, 700, 2300]) for i in range(48)]
+    check_gathering(gemm, side, "gluon", hopper_device, sizes, 1168, 784)
+
+
 @pytest.mark.parametrize("scheme", [BLOCK_1D, BLOCK_2D, Scheme(E5M2, (1, 128), "pow2")], ids=str)
-def test_gluon_casts_as_triton_does(device, scheme):
-    x, sizes = uneven(9001, 1200, device), [random.Random(i).choice([0, 1, 60, 128, 700, 2300]) for i in range(48)]
-    picks = torch.randint(len(x), (sum(sizes) + 200,), device=device, dtype=torch.int32)
-    x[7, 5], x[8, 900] = torch.inf, torch.nan
-    gathered = Grouped(Gathered(x, picks), layout(sizes, len(picks), device))
-    for source in gathered, Grouped(x[:9000], Groups(None, 30, 9000)):
+def test_gluon_casts_as_triton_does(hopper_device, scheme):
+    experts, columns = (30, 1200) if ON_GPU else (1, 144)
+    sizes = [random.Random(i).choice([0, 1, 60, 128, 700, 2300]) for i in range(48)] if ON_GPU else [1, 0, 130]
+    x = uneven(300 * experts + 1, columns, hopper_device)
+    picks = torch.randint(len(x), (sum(sizes) + 200,), device=hopper_device, dtype=torch.int32)
+    x[7, 5], x[8, -9] = torch.inf, torch.nan
+    gathered = Grouped(Gathered(x, picks), layout(sizes, len(picks), hopper_device))
+    for source in gathered, Grouped(x[:-1], Groups(None, experts, 300 * experts)):
         results = []
         for backend in ("gluon", "triton"):
             with ottava.force(grouped_cast=backend):
@@ -298,23 +301,24 @@ def test_gluon_casts_as_triton_does(device, scheme):
         assert_identical(*results)
 
 
-@pytest.mark.gpu
-@hopper
-def test_gluon_fast_accumulation(device):
-    check_gemm("fprop", (TENSOR_4, TENSOR_4), "gluon", device, [300, 0, 20] * 30, 784, 256, promote=False)
+def test_gluon_fast_accumulation(hopper_device):
+    sizes = [300, 0, 20] * (30 if ON_GPU else 1)
+    check_gemm("fprop", (TENSOR_4, TENSOR_4), "gluon", hopper_device, sizes, 784, 256, promote=False)
 
 
-@pytest.mark.gpu
-@hopper
+@slow_without_gpu
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("schemes", [PAIRS[0], PAIRS[1], PAIRS[3]], ids=label)
-def test_gluon_into_fp32(device, schemes, accumulate):
-    check_gemm("wgrad", schemes, "gluon", device, [300, 0, 20] * 9, 400, 528, torch.float32, accumulate=accumulate)
+def test_gluon_into_fp32(hopper_device, schemes, accumulate):
+    sizes = [300, 0, 20] * (9 if ON_GPU else 1)
+    check_gemm("wgrad", schemes, "gluon", hopper_device, sizes, 400, 528, torch.float32, accumulate=accumulate)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["triton", pytest.param("gluon", marks=hopper)])
-def test_long_contraction_is_promoted(device, backend):
+@pytest.mark.parametrize("backend", ["triton", "gluon"])
+def test_long_contraction_is_promoted(device, backend, request):
+    if backend == "gluon":
+        request.getfixturevalue("hopper_device")
     groups, x = layout([65536], 65536, device), torch.rand(65536, 128, device=device).to(BF16)
     a, (values,) = operand(x, groups, TENSOR_4, True)
     with ottava.force(grouped_gemm=backend):

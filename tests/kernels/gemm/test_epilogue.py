@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.common import assert_identical, kernel_error, output_grad
 from support.experts import FORMATS, expert_mlp, expert_step
-from support.hardware import GPUS
+from support.hardware import GPUS, ON_GPU
 
 import ottava
 from ottava.kernels.runtime import device as devices
@@ -26,14 +26,15 @@ CASES = [(name, "swiglu") for name in ("none", "delayed", "current", "block", "b
 CASES += [("block", "interleaved"), ("delayed-e4m3", "clamped"), ("none", "situ"), ("mxfp8", "recomputed")]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "activation"), CASES)
-def test_same_bits_as_apart(device, name, activation):
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [case if ON_GPU or case == ("block", "swiglu") else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+)
+def test_same_bits_as_apart(hopper_device, name, activation):
     """With empty and ragged groups, a tail of NaN, half a last tile, and several tiles for each processor."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
-    sizes = [random.Random(i).choice([0, 1, 60, 65, 128, 200, 2300]) for i in range(48)]
-    module = expert_mlp(48, 272, 384, device, BF16, ACTIVATIONS[activation](), bias=activation != "swiglu")
+    device = hopper_device
+    sizes = [random.Random(i).choice([0, 1, 60, 65, 128, 200, 2300]) for i in range(48)] if ON_GPU else [1, 0, 200]
+    module = expert_mlp(len(sizes), 272, 384, device, BF16, ACTIVATIONS[activation](), bias=activation != "swiglu")
     x, probs = (torch.randn(sum(sizes) + 200, *width, device=device, dtype=BF16) for width in ([272], []))
     grad, results = output_grad(x), []
     x[-200:] = probs[-200:] = grad[-200:] = torch.nan
@@ -60,7 +61,7 @@ def hopper_launches(monkeypatch, name, activation="swiglu", width=128):
 
 @pytest.mark.parametrize("name", ["delayed", "block-hybrid"])
 def test_the_gluon_kernel_is_handed_gradients_as_e5m2(monkeypatch, name):
-    """The interpreter cannot run it, and it reads each operand by its descriptor's dtype."""
+    """It reads each operand by its descriptor's dtype."""
     e4m3, e5m2 = torch.float8_e4m3fn, torch.float8_e5m2
     operands = [(a.base.dtype, b.base.dtype) for a, b, *_ in hopper_launches(monkeypatch, name)]
     assert operands == [(e4m3, e4m3)] * 2 + [(e5m2, e4m3)] * 4

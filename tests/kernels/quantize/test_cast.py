@@ -89,6 +89,13 @@ def test_both_copies_match_the_reference(kernel_device, name, shape):
     assert_same_bytes(spread(*shape, kernel_device), SCHEMES[name])
 
 
+@pytest.mark.parametrize("name", ["block", "block-2d", "mxfp8", "nvfp4"])
+def test_the_gluon_kernel_matches_the_reference(hopper_device, name):
+    with ottava.explain() as report:
+        assert_same_bytes(spread(133, 300, hopper_device), SCHEMES[name])
+    assert "gluon" in report.backends("cast")
+
+
 @pytest.mark.parametrize("name", SCHEMES)
 def test_each_copy_alone_matches_the_pair(kernel_device, name):
     x, scheme = spread(150, 272, kernel_device), SCHEMES[name]

@@ -1,4 +1,4 @@
-"""Only `sm90/pipeline.py` orders shared memory. The interpreter cannot run Gluon, and a missing fence rarely shows."""
+"""Only `sm90/pipeline.py` orders shared memory, since on a GPU a missing fence rarely shows."""
 
 import ast
 from pathlib import Path

@@ -5,13 +5,13 @@ import random
 import pytest
 import torch
 from support.attention import BF16, Case, check, conforms, draw, ours
+from support.hardware import ON_GPU, slow_without_gpu
 
 import ottava
 from ottava.kernels.runtime.device import hardware_of
 
 PACKED = {"layout": "thd", "mask": "padding_causal"}
 WIDE = {"dims": (256, 256)}
-ON_GPU = torch.cuda.is_available()
 
 PLAIN = [
     Case(),
@@ -74,6 +74,8 @@ IN_PARTS = [
     Case((200,), dims=(144, 176), mask="no_mask", fp8=True),
     Case((200,), dims=(136, 64), layout="sbhd"),
 ]
+# One case for each loop of Hopper's kernels, which is all that `make test` has time for without a GPU.
+QUICK_IN_THE_MODEL = [*PLAIN[:2], BANDED[3], BANDED[5], *RAGGED[4:], BY_HEAD[3], ORDERED[1]]
 CHOSEN = {
     "cudnn": PLAIN,
     "cudnn-frontend": PLAIN + BANDED[:4] + BANDED[5:],
@@ -82,7 +84,7 @@ CHOSEN = {
     "reference": PLAIN + BANDED + RAGGED + SCORED + BY_HEAD[:5],
 }
 # How many random cases each backend gets on a GPU, and without one.
-DRAWS = {"cudnn": (8, 0), "cudnn-frontend": (10, 0), "hopper": (32, 0), "triton": (16, 8), "reference": (40, 60)}
+DRAWS = {"cudnn": (8, 0), "cudnn-frontend": (10, 0), "hopper": (32, 32), "triton": (16, 8), "reference": (40, 60)}
 
 
 def random_case(backend, seed):
@@ -95,7 +97,7 @@ def random_case(backend, seed):
     mask = rng.choice(
         masks if padded else ["no_mask", "causal", "causal_bottom_right", "arbitrary"][: [2, 3, 3, 4][level]]
     )
-    count, longest = rng.randint(1, 3), 700 if ON_GPU else 100
+    count, longest = rng.randint(1, 3), 700 if ON_GPU or backend == "hopper" else 100
 
     def lengths():
         drawn = [rng.randint(17, longest) for _ in range(count)]
@@ -125,20 +127,21 @@ def random_case(backend, seed):
 
 def suite():
     for backend, chosen in CHOSEN.items():
-        marks = [] if backend in ("triton", "reference") else [pytest.mark.gpu]
+        marks = [pytest.mark.gpu] if backend.startswith("cudnn") else []
         for case in chosen + [random_case(backend, seed) for seed in range(DRAWS[backend][not ON_GPU])]:
             large = (max(case.dims) > 128 and sum(case.queries) > 100) or case in BY_HEAD
             slow = backend == "triton" and large  # in the interpreter
+            slow |= backend == "hopper" and not ON_GPU and case not in QUICK_IN_THE_MODEL
             yield pytest.param(backend, case, marks=marks + [pytest.mark.slow] * slow, id=f"{backend}:{case}")
 
 
 @pytest.mark.parametrize(("backend", "case"), list(suite()))
 def test_backend_conforms(backend, case, device, request):
-    if backend == "triton":
-        request.getfixturevalue("kernel_device")
+    if backend in ("triton", "hopper"):
+        request.getfixturevalue("kernel_device" if backend == "triton" else "hopper_device")
     if backend == "cudnn-frontend":
         pytest.importorskip("cudnn")
-    if backend in ("hopper", "cudnn", "cudnn-frontend") and hardware_of(device).capability != 90:
+    if backend.startswith("cudnn") and hardware_of(device).capability != 90:
         pytest.skip("these cases are those of Hopper")
     conforms(case, device, backend)
 
@@ -149,38 +152,32 @@ def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
     conforms(case, device, "reference")
 
 
-@pytest.mark.gpu
+@slow_without_gpu
 @pytest.mark.parametrize(
     "case",
     [Case((1100,), **WIDE), Case((900, 70, 333), **PACKED, **WIDE, window=(500, 0)), Case((1100,), dims=(192, 128))],
     ids=str,
 )
-def test_workspace_in_many_rounds(case, device, monkeypatch):
-    if hardware_of(device).capability != 90:
-        pytest.skip("needs Hopper")
+def test_workspace_in_many_rounds(case, hopper_device, monkeypatch):
     monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
-    conforms(case, device, "hopper")
+    conforms(case, hopper_device, "hopper")
 
 
-@pytest.mark.gpu
-def test_hopper_decodes_the_codes_that_it_cannot_load(device):
-    if hardware_of(device).capability != 90:
-        pytest.skip("needs Hopper")
+def test_hopper_decodes_the_codes_that_it_cannot_load(hopper_device):
     case = Case((200,), dims=(40, 40), fp8=True)
-    tensors = draw(case, device)
+    tensors = draw(case, hopper_device)
     with ottava.force(attention_grad="hopper"), ottava.explain() as report:
         check(case, tensors, ours(case, tensors))
     assert report.backends("attention_decode") == {"triton"}
 
 
-@pytest.mark.gpu
+@slow_without_gpu
 @pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize(("forward", "backward"), [("hopper", "triton"), ("triton", "hopper")])
-def test_the_passes_agree_on_dropout_across_backends(forward, backward, dim, device):
-    if hardware_of(device).capability != 90:
-        pytest.skip("needs Hopper")
-    case = Case((1500, 1500), dims=(dim, dim), heads=(16, 4), dropout=0.1)  # several tiles for each multiprocessor
-    tensors = draw(case, device)
+def test_the_passes_agree_on_dropout_across_backends(forward, backward, dim, hopper_device):
+    length, heads = (1500, (16, 4)) if ON_GPU else (270, (2, 1))  # several tiles for each multiprocessor
+    case = Case((length, length), dims=(dim, dim), heads=heads, dropout=0.1)
+    tensors = draw(case, hopper_device)
     with ottava.force(attention=forward, attention_grad=backward):
         check(case, tensors, ours(case, tensors))
 

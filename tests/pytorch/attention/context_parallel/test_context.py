@@ -12,11 +12,13 @@ import torch.distributed as dist
 from support import attention
 from support.attention import BF16, Case
 from support.common import assert_identical, error
+from support.hardware import ON_GPU, hopper_or_its_model, slow_without_gpu
 from support.ranks import DEVICE, on_ranks, timeline
 
 import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.attention import core
 from ottava.pytorch.attention.context_parallel import keys as across_keys
 from ottava.pytorch.attention.context_parallel import partials
@@ -138,8 +140,9 @@ def conform(cases, mode):
         with attention.switches(case), ottava.explain() as report:
             got = across(case, tensors, mode, groups)
         ran = report.backends("attention") | report.backends("attention_grad")
-        assert ran == {"reference"} if DEVICE.type == "cpu" else "reference" not in ran
-        assert report.backends("attention_merge") <= {"reference" if DEVICE.type == "cpu" else "triton"}
+        has_kernels = hardware_of(DEVICE).kind == "cuda"
+        assert "reference" not in ran if has_kernels else ran == {"reference"}
+        assert report.backends("attention_merge") <= {"triton" if has_kernels else "reference"}
         assert bool(report.backends("attention_encode")) == case.fp8
         check(case, tensors, got, number)
 
@@ -183,22 +186,31 @@ def test_the_portable_kernels_take_the_subcalls(mode):
     on_ranks(2, interpreted, mode)
 
 
-def on_hopper(mode):
-    """The other cases have narrow or FP32 heads, which go to other backends."""
-    long = case((1608,), dtype=BF16, dims=(128, 128))
-    packed = long._replace(queries=(700, 9, 1100), layout="thd", mask="padding_causal", softmax="learnable")
-    others = [{"dims": (256, 256)}, {"dims": (192, 128)}, {"window": (300, 0)}, {"fp8": True}]
-    with ottava.force(attention="hopper", attention_grad="hopper"):
-        conform([long, *(long._replace(**changes) for changes in others), packed], mode)
-        conform([packed._replace(deterministic=True, window=(500, 0), softcap=3.0, bias="alibi")], mode)
+# The other cases have narrow or FP32 heads, which go to other backends.
+LONG = case((1608,), dtype=BF16, dims=(128, 128), heads=(8, 4) if ON_GPU else (2, 1))
+LONG_PACKED = LONG._replace(queries=(700, 9, 1100), layout="thd", mask="padding_causal", softmax="learnable")
+FOR_HOPPER = [
+    LONG,
+    LONG._replace(dims=(256, 256)),
+    LONG._replace(dims=(192, 128)),
+    LONG._replace(window=(300, 0)),
+    LONG._replace(fp8=True),
+    LONG_PACKED,
+    LONG_PACKED._replace(deterministic=True, window=(500, 0), softcap=3.0, bias="alibi"),
+]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", MODES)
-def test_the_hopper_kernels_take_the_subcalls(mode):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs SM90")
-    on_ranks(4, on_hopper, mode)
+def on_hopper(mode, number):
+    with hopper_or_its_model(), ottava.force(attention="hopper", attention_grad="hopper"):
+        conform([FOR_HOPPER[number]], mode)
+
+
+@slow_without_gpu
+@pytest.mark.parametrize("number", range(len(FOR_HOPPER)), ids=lambda number: str(FOR_HOPPER[number]))
+@pytest.mark.parametrize("mode", MODES if ON_GPU else MODES[:1])
+def test_the_hopper_kernels_take_the_subcalls(hopper_device, mode, number):
+    """One case at a time, since each rank compiles a dozen kernels for it, and `on_ranks` has a time limit."""
+    on_ranks(4, on_hopper, mode, number)
 
 
 def random_cases(seed, mode):

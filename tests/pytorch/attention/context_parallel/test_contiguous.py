@@ -8,11 +8,13 @@ import torch.distributed as dist
 from support import attention
 from support.attention import BF16, Case
 from support.common import error
+from support.hardware import hopper_or_its_model, slow_without_gpu
 from support.ranks import DEVICE, on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 import ottava
 import ottava.pytorch as te
+from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.parallel.collectives import gathered, ranks_of
 
 UNBALANCED = te.CPLoadBalancingStrategy.NO_LOAD_BALANCE
@@ -57,7 +59,7 @@ def conform(cases):
         with ottava.explain() as report:
             got = across(case, tensors)
         ran = report.backends("attention") | report.backends("attention_grad")
-        assert ran == {"reference"} if DEVICE.type == "cpu" else "reference" not in ran
+        assert "reference" not in ran if hardware_of(DEVICE).kind == "cuda" else ran == {"reference"}
         attention.check(case, tensors, got)
 
 
@@ -101,14 +103,12 @@ def test_the_portable_kernels_take_the_pieces():
 
 
 def on_hopper():
-    with ottava.force(attention="hopper", attention_grad="hopper"):
+    with hopper_or_its_model(), ottava.force(attention="hopper", attention_grad="hopper"):
         conform([PACKED._replace(queries=(700, 9, 1103), dims=(128, 128), dtype=BF16)])
 
 
-@pytest.mark.gpu
-def test_the_hopper_kernels_take_the_pieces():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs SM90")
+@slow_without_gpu
+def test_the_hopper_kernels_take_the_pieces(hopper_device):
     on_ranks(4, on_hopper)
 
 
