@@ -93,6 +93,18 @@ _ordinary = Dispatcher("linear", [Backend("torch", _torch_linear), Backend("chai
 _taped_weight = Taped(cast_weight)
 
 
+class _ForBackward(NamedTuple):
+    """What a node keeps besides its saved tensors."""
+
+    call: Call
+    layout: Layout
+    dgrad_out: Tensor | None
+    run: Taped[Grads]  # the `backward` of `taped.Result`
+    saved_count: int  # of the tensors that `run` takes. Any after those are saved only to be checked for changes
+    intermediates: tuple[int, ...]  # where those stand that backward may free early
+    spanned: bool  # the residual is the chain's input, so its norm's kernel adds the two gradients
+
+
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -111,8 +123,8 @@ class _Node(torch.autograd.Function):
         output, norm, saved, intermediates, run_backward = taped.run_forward(
             settings, internals.arrived(x), inputs.sizes, inputs.routes, inputs.out, residual, extras, *rest
         )
-        spanned = residual is x and call.chain.stages[0].norm is not None  # its norm's kernel adds the two gradients
-        ctx.for_backward = call, layout, inputs.dgrad_out, run_backward, len(saved), intermediates, spanned
+        spanned = residual is x and call.chain.stages[0].norm is not None
+        ctx.kept = _ForBackward(call, layout, inputs.dgrad_out, run_backward, len(saved), intermediates, spanned)
         ctx.save_for_backward(*saved, *(() if joined is inputs else _aliased_weights(saved, joined, inputs)))
         if call.chain.returns_input:
             return output, x
@@ -121,22 +133,22 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @internals.materializing
     def backward(ctx: Any, grad: Tensor, second_grad: Tensor | None = None) -> Grads:
-        call, layout, dgrad_out, run_backward, saved_count, intermediates, spanned = ctx.for_backward
-        saved, free = tree.saved_tensors(ctx)[:saved_count], None
-        if intermediates and not (internals.dispatch_modes() or any(hooks.sink for hooks in call.hooks)):
-            saved, free = _taken_over(ctx, saved, intermediates), _free
+        kept: _ForBackward = ctx.kept
+        call, saved, free = kept.call, tree.saved_tensors(ctx)[: kept.saved_count], None
+        if kept.intermediates and not (internals.dispatch_modes() or any(hooks.sink for hooks in call.hooks)):
+            saved, free = _taken_over(ctx, saved, kept.intermediates), _free
         norm_grad, residual_grad = (None, second_grad) if call.chain.returns_input else (second_grad, None)
-        incoming = grad, norm_grad, dgrad_out, grad if spanned else residual_grad, free
-        leading = None, None, None, grad if ctx.needs_input_grad[3] and not spanned else None
+        incoming = grad, norm_grad, kept.dgrad_out, grad if kept.spanned else residual_grad, free
+        leading = None, None, None, grad if ctx.needs_input_grad[3] and not kept.spanned else None
         if not (call.delayed or call.hooks):
-            return *leading, *run_backward(None, *incoming, (), *saved)  # the None is `Taped`'s static key
+            return *leading, *kept.run(None, *incoming, (), *saved)  # the None is `Taped`'s static key
 
         def gradients(scales: Sequence[Scales | None]) -> list[Tensor | None]:
             delivered: dict[int, Grads] = {}
             extras = _backward_extras(call, scales, delivered)
-            grads = list(run_backward(None, *incoming, extras, *saved))
+            grads = list(kept.run(None, *incoming, extras, *saved))
             for index, weight_grads in delivered.items():
-                for position, weight_grad in zip(_weight_positions(layout)[index], weight_grads):
+                for position, weight_grad in zip(_weight_positions(kept.layout)[index], weight_grads):
                     grads[position] = weight_grad
             return grads
 
