@@ -25,12 +25,14 @@ import torch.distributed as dist
 WORLD = 4
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 NCCL = torch.cuda.device_count() >= WORLD
+# Seconds for a job, and for one collective. On a GPU, ranks also wait while others compile their kernels.
+JOB_LIMIT, COLLECTIVE_LIMIT = (900, 600) if DEVICE.type == "cuda" else (300, 120)
 gathers_dtensors = pytest.mark.skipif(
     DEVICE.type == "cuda" and not NCCL, reason="torch crashes when it gathers a DTensor of a GPU over gloo"
 )
 
 
-def on_ranks(count, function, *args, timeout=300):
+def on_ranks(count, function, *args, timeout=JOB_LIMIT):
     """Each rank's `function(*args)`, in a world of `count` ranks. It must be defined at the top of a test file."""
     _, pipes, folder = _workers()
     job = function.__code__.co_filename, function.__name__, args, count, tempfile.mkdtemp(dir=folder.name)
@@ -45,7 +47,7 @@ def on_ranks(count, function, *args, timeout=300):
 
 def _answer(pipe, timeout):
     try:
-        return pipe.recv() if pipe.poll(timeout) else (None, "hung")
+        return pipe.recv() if pipe.poll(timeout) else (None, f"gave no answer within {timeout} s")
     except (EOFError, ConnectionError):
         return None, "died"
 
@@ -118,7 +120,7 @@ def _run(rank, path, name, args, count, folder):
     from ottava.pytorch.scaling import schedule
 
     try:
-        store, patience = Path(folder, "store").as_uri(), datetime.timedelta(seconds=120)
+        store, patience = Path(folder, "store").as_uri(), datetime.timedelta(seconds=COLLECTIVE_LIMIT)
         dist.init_process_group("cpu:gloo,cuda:nccl" if NCCL else "gloo", store, patience, count, rank)
         torch.manual_seed(0)
         result = getattr(_module(path), name)(*args)
