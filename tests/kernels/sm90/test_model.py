@@ -53,6 +53,17 @@ def test_a_stage_that_is_released_while_wgmma_reads_it(hopper_device, monkeypatc
         attend()
 
 
+def test_a_stage_that_is_read_before_it_is_full(hopper_device, monkeypatch):
+    monkeypatch.setattr(hopper_sweeps, "acquire_parts", hopper_sweeps.parts_of)
+    with pytest.raises(gluon.Fault, match=r"a read by wgmma .* a write by TMA in _produce .* not waited for"):
+        attend()
+
+
+def test_new_memory_holds_nan(hopper_device):
+    x = torch.zeros(3, dtype=torch.bfloat16)
+    assert all(new.isnan().all() for new in (torch.empty(3), torch.empty_like(x), x.new_empty(3)))
+
+
 def test_a_product_that_is_used_while_in_flight(hopper_device, monkeypatch):
     wait = hopper.mma_wait
     monkeypatch.setattr(hopper, "mma_wait", lambda pending, values: wait(pending + 1, values))
@@ -62,7 +73,7 @@ def test_a_product_that_is_used_while_in_flight(hopper_device, monkeypatch):
 
 def test_a_descriptor_that_is_larger_than_its_tensor(hopper_device, monkeypatch):
     def too_large(x, *tile, **options):
-        return hopper.describe(x.new_empty(16), x.shape, x.stride(), tile, **options)
+        return hopper.describe(x.view(-1)[:16], x.shape, x.stride(), tile, **options)
 
     monkeypatch.setattr(hopper_backward, "describe_matrix", too_large)
     with pytest.raises(gluon.Fault, match="TMA leaves its tensor"):

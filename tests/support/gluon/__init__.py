@@ -3,8 +3,9 @@
 It checks what a kernel computes, and how its warps and programs wait for each other. A deadlock, a missing fence, a
 stage that is released too early, and a TMA copy outside its tensor each raise a `Fault`.
 
-It knows nothing of layouts, of registers, or of the threads inside a partition, and its sums are exact to FP32.
-So it finds no fault of the compiler, and a kernel that passes here must still run on a GPU.
+A *partition* is the warps that run one function of `gl.warp_specialize`. The model knows nothing of the threads inside
+one, of layouts or of registers, and it sums in FP32. A race between the threads of two partitions shows only as a wrong
+result, if the order exposes it. So a kernel that passes here must still run on a GPU.
 
     warps       the partitions of the resident programs, which run one at a time, and their barriers
     memory      shared memory, TMA and wgmma, with the rules for which accesses may overlap
@@ -26,6 +27,7 @@ from support.hardware import GPUS
 __all__ = ["Fault", "install"]
 
 PROCESSORS = 3
+_ALLOCATORS = (torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty")
 
 
 def install(monkeypatch, seed=0):
@@ -33,7 +35,8 @@ def install(monkeypatch, seed=0):
     interpreter.install(monkeypatch)
     hardware = GPUS[90]._replace(processors=PROCESSORS, cudnn=())
     monkeypatch.setitem(device.hardware_by_device, torch.device("cpu"), hardware)
-    monkeypatch.setattr(torch.Tensor, "new_empty", _new_unset)
+    for owner, name in _ALLOCATORS:
+        monkeypatch.setattr(owner, name, _filling_with_nan(getattr(owner, name)))
     language.install(monkeypatch)
     order, plain_launch = random.Random(seed), launch.Launch.__call__
 
@@ -46,11 +49,15 @@ def install(monkeypatch, seed=0):
     monkeypatch.setattr(launch.Launch, "__call__", call)
 
 
-def _new_unset(like, *shape, **options):
-    """`new_empty`, full of NaN. A GPU's pool hands out whatever its last user left, where the CPU often has zeros."""
-    x = torch._C.TensorBase.new_empty(like, *shape, **options)
-    x.untyped_storage().fill_(0xFF)
-    return x
+def _filling_with_nan(allocator):
+    """A GPU's pool hands out whatever its last user left, where the CPU often has zeros."""
+
+    def allocate(*args, **options):
+        x = allocator(*args, **options)
+        x.untyped_storage().fill_(0xFF)
+        return x
+
+    return allocate
 
 
 def _launch(bound, grid, args, order):

@@ -1,8 +1,9 @@
 """Shared memory, and the three ways to it: threads, TMA and wgmma. New memory holds NaN.
 
-An access stays on its program's record while another could race with it. That of a wgmma or a TMA store stays until
-it has been waited for, and no write may overlap it. That of threads stays until they fence. Before then, TMA and wgmma
-may not conflict with it, unless the partition that starts them has fenced since.
+Two accesses conflict if they overlap and one of them writes. Each program keeps a record of them, to enforce two rules:
+
+- Nothing may conflict with an access by TMA or wgmma until that has been waited for.
+- TMA and wgmma may not conflict with an access by threads until either side's partition has fenced.
 """
 
 import ctypes
@@ -153,14 +154,14 @@ class Descriptor:
         base, tile = host.base, tuple(host.block_shape)
         self.dtype = triton_interpreter._implicit_cvt(base).dtype.element_ty
         self.layout, self.block_type = host.layout, SimpleNamespace(shape=tile, nbytes=math.prod(tile) * base.itemsize)
-        self._shape, self._strides, self._first = tuple(host.shape), tuple(host.strides), base.storage_offset()
+        self._shape, self._strides = tuple(host.shape), tuple(host.strides)
         pitches = [stride * base.itemsize for stride in self._strides[:-1]]
         if base.data_ptr() % 16 or self._strides[-1] != 1 or any(x % 16 or not 0 <= x < 2**40 for x in pitches):
             raise Fault(f"TMA cannot follow strides {self._strides} from byte {base.data_ptr() % 16} of 16")
         if not all(0 < size <= 2**32 for size in self._shape):
             raise Fault(f"TMA takes no shape {self._shape}")
-        storage = base.untyped_storage()
-        raw = (ctypes.c_uint8 * (storage.nbytes() // base.itemsize * base.itemsize)).from_address(storage.data_ptr())
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(base.shape, base.stride())) if base.numel() else 0
+        raw = (ctypes.c_uint8 * (extent * base.itemsize)).from_address(base.data_ptr())
         self.elements = np.frombuffer(raw, triton_interpreter._get_np_dtype(self.dtype))
 
     def locate(self, coordinates):
@@ -170,7 +171,7 @@ class Descriptor:
             raise Fault(f"TMA cannot start at column {starts[-1]}")
         corner = sum(start * stride for start, stride in zip(starts, self._strides, strict=True)) * itemsize
         corner = (corner + 2**63) % 2**64 - 2**63  # addresses wrap round, which `describe_ragged` relies on
-        inside, places = True, self._first + corner // itemsize
+        inside, places = True, corner // itemsize
         axes = np.indices(self.block_type.shape, sparse=True)
         for steps, start, size, stride in zip(axes, starts, self._shape, self._strides):
             inside, places = inside & (start + steps >= 0) & (start + steps < size), places + steps * stride
@@ -189,11 +190,15 @@ class Descriptor:
 def _start_load(buffer, values, by):
     """Returns the function that lands `values` in `buffer`. Until then it holds NaN."""
     assert values.dtype == buffer.dtype and values.handle.data.shape == buffer.shape
-    key = _begin(buffer, writes=True, by=by)
-    if by == "TMA":  # whoever does not wait for it reads the NaN
-        _end([key])
+    key, record = _begin(buffer, writes=True, by=by), current().program.accesses
     buffer.cells[...] = _unset(buffer.shape, buffer.dtype)
-    return lambda: np.copyto(buffer.cells, values.handle.data)
+
+    def land():
+        buffer.cells[...] = values.handle.data
+        if by == "TMA":  # a write by threads stays on the record until a fence
+            del record[key]
+
+    return land
 
 
 def tma_load(desc, coordinates, place, buffer):

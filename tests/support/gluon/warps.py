@@ -77,6 +77,8 @@ class _Grid:
         self.failure, self.idle = None, threading.Semaphore(0)
 
     def start(self, function, program, name, warps):
+        if self.failure is not None:  # an interrupt came while this partition's parent ran
+            raise _Abandoned
         partition = Partition(self, program, name, warps)
         self.partitions.append(partition)
         self.threads.append(threading.Thread(target=self._run, args=(partition, function), daemon=True))
@@ -137,7 +139,9 @@ def run_grid(kernel, programs, resident, warps, order):
         while waiting or grid.partitions:
             running = [partition for partition in running if not partition.done]
             while waiting and len(running) < resident:
-                running.append(grid.start(lambda: _whole(kernel), Program(waiting.popleft()), "the kernel", warps))
+                running.append(
+                    grid.start(lambda: _whole_program(kernel), Program(waiting.popleft()), "the kernel", warps)
+                )
             grid.step()
     finally:
         grid.abandon()
@@ -148,6 +152,12 @@ def _whole(function):
     function()
     if current().products or current().stores:
         raise Fault(f"{current()} ends with a wgmma or a TMA store in flight")
+
+
+def _whole_program(kernel):
+    _whole(kernel)
+    if any(barrier.copies for barrier in current().program.barriers.values()):
+        raise Fault(f"{current()} ends with a load in flight")
 
 
 def wait_until(is_ready, what):
@@ -169,8 +179,6 @@ def specialize(functions_and_args, worker_warps, _registers):
         run = lambda function=function, args=args: _whole(lambda: function(*args))
         children.append(parent.grid.start(run, parent.program, function.__name__, warps))
     wait_until(lambda: all(child.done for child in children), "its partitions")
-    if any(barrier.copies for barrier in parent.program.barriers.values()):
-        raise Fault(f"{parent} ends with a load in flight")
 
 
 def named_barrier(operation, number):
