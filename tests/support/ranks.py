@@ -117,7 +117,7 @@ def _serve(rank, pipe):
 
 def _run(rank, path, name, args, count, folder):
     """A rank that fails closes its connections, which wakes those that wait for it."""
-    from ottava.pytorch.scaling import schedule
+    from ottava.pytorch.scaling import roster, schedule
 
     try:
         store, patience = Path(folder, "store").as_uri(), datetime.timedelta(seconds=COLLECTIVE_LIMIT)
@@ -132,3 +132,4 @@ def _run(rank, path, name, args, count, folder):
     finally:
         dist.destroy_process_group()
         schedule.reset()  # the next world reuses the names of groups
+        roster.living.clear()  # DeepSpeed never frees a model, and the next world would list its layers
