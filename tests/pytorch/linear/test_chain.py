@@ -191,9 +191,7 @@ def test_a_users_quantizer_sees_each_expert_alone(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 @pytest.mark.parametrize("name", ["none", "delayed", "current", "block"])
-def test_a_dense_layer_can_use_epilogues(device, name, activation):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs Hopper")
+def test_a_dense_layer_can_use_epilogues(hopper_device, device, name, activation):
     options = {"activation": activation, "bias": False, "params_dtype": torch.bfloat16, "device": device}
     layer, x = te.LayerNormMLP(512, 1408, **options), torch.randn(37 * 128, 512, device=device, dtype=torch.bfloat16)
     twin, grad = copy.deepcopy(layer), output_grad(x)

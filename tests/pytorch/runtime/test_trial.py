@@ -252,9 +252,7 @@ def test_other_attention_passes_its_trial(afresh, monkeypatch, device, backend):
 
 
 @pytest.mark.gpu
-def test_the_real_kernels_pass_their_trials(afresh, monkeypatch, device):
-    if hardware_of(device).capability != 90:
-        pytest.skip("needs Hopper")
+def test_the_real_kernels_pass_their_trials(afresh, monkeypatch, hopper_device, device):
     monkeypatch.setattr(trial, "PROVEN", {})
     x = torch.randn(512, 256, device=device, dtype=torch.bfloat16)
     heads = x.view(256, 2, 2, 128).detach().requires_grad_()
