@@ -274,7 +274,7 @@ class _Operands(NamedTuple):
 
 
 @functools.cache
-def _plan(spec: Spec, deterministic: bool, gradient: Element | None) -> _Plan:
+def _plan(spec: Spec, ordered: bool, gradient: Element | None) -> _Plan:
     """The rings get as many stages as shared memory holds, up to the number that pays."""
     (width, value_width), room = layouts.widths_of(spec), None if gradient is None else headroom(gradient)
     tile: hopper_narrow.Tile | hopper_wide.Tile
@@ -283,7 +283,7 @@ def _plan(spec: Spec, deterministic: bool, gradient: Element | None) -> _Plan:
         queries = 128 if width.channels == 64 and plain else 64
         small = width.channels == queries == 64
         stages, dq_stages = (4, 2) if small else (2, 1) if spec.fp8 else (2, 2)
-        tile = hopper_narrow.Tile(stages, dq_stages, deterministic, queries)
+        tile = hopper_narrow.Tile(stages, dq_stages, ordered, queries)
         kernel = hopper_narrow.narrow_backward_kernel
         finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, TRANSPOSED=small, num_warps=8)
     else:
@@ -335,7 +335,9 @@ def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tup
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     """Heads of up to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
     gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
-    plan, grad = _plan(spec_of(call), call.plan.switches.deterministic, gradient), layouts.aligned(grad)
+    # With one tile of keys nothing waits for its turn, and ordered sums are stored without being cleared or read.
+    in_order = call.plan.switches.deterministic or call.longest[1] <= 128
+    plan, grad = _plan(spec_of(call), in_order, gradient), layouts.aligned(grad)
     x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
     dq, dk, dv = map(call.by_sequence, (grads.q, grads.k, grads.v))
     (count, _, heads, _), key_heads, device = x.q.shape, x.k.shape[2], grad.device
