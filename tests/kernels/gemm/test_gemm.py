@@ -187,9 +187,20 @@ def test_a_promoted_sum_with_an_addend_takes_the_square_tile():
     offers = first, square = [SimpleNamespace(tile=tile) for tile in (29, 20)]
     adding = cublaslt._Product(0, (), (TENSOR, TENSOR), False, True, True, cublaslt.Work.SHORT_SUMS, False)
     assert adding.pick(offers) is adding._replace(work=cublaslt.Work.LONG_SUMS).pick(offers) is square
-    assert adding.workspace  # without one, tiles are dealt in fixed shares
     for change in {"accumulate": False}, {"blocks": ()}, {"work": cublaslt.Work.FEW_SUMS}:
         assert adding._replace(**change).pick(offers) is first
+
+
+def test_a_promoted_product_gets_a_workspace_unless_it_is_brief_and_on_one_rank():
+    """Without one, tiles are dealt in fixed shares."""
+
+    def workspace(tokens, distributed):
+        shapes = (tokens, 4096), (2048, 4096), (tokens, 2048)
+        matrices = tuple(cublaslt._Matrix.of(torch.empty(shape, device="meta")) for shape in shapes)
+        work = cublaslt.Work.SHORT_SUMS
+        return cublaslt._Product(0, matrices, (TENSOR, TENSOR), False, True, True, work, distributed).workspace
+
+    assert workspace(9000, False) and workspace(8000, True) and not workspace(8000, False)
 
 
 def test_cublaslt_is_asked_again_with_a_workspace_if_it_has_no_algorithm_without(monkeypatch):

@@ -35,6 +35,7 @@ _OFFERS = 8  # how many algorithms to ask for
 _PING_PONG_TILES = 29, 197, 201  # 128x160, 168x128 and 176x128
 _SQUARE_TILE = 20  # 128x128
 SHORT_SUM = 4096  # terms. Up to here those tiles save as much as 13% of an FP8 GEMM (H100, CUDA 13.0)
+BRIEF = 4096**3  # multiplications. Up to here a layer waits for the host, and not for its GEMMs
 ALIGNMENT, WORKSPACE = 16, 2**25  # bytes
 _ZERO, _ONE = c_float(0), c_float(1)
 
@@ -137,6 +138,11 @@ class _Product(NamedTuple):
     distributed: bool
 
     @property
+    def is_brief(self) -> bool:
+        (rows, columns), (_, outputs) = self.matrices[0].shape, self.matrices[-1].shape
+        return rows * columns * outputs <= BRIEF
+
+    @property
     def promotes(self) -> bool:
         """Whether sums leave the tensor cores now and then for FP32, which takes a second set of registers."""
         return bool(self.blocks) and (self.promote or self.blocks[0] != TENSOR)
@@ -146,10 +152,11 @@ class _Product(NamedTuple):
         """The bytes of workspace to offer the library.
 
         It needs some to split the sums of a small result, and to work around processors that another stream has taken.
-        Without any, it deals its tiles in fixed shares, which saves a memset, and up to 3% in the kernels that do not
-        promote.
+        Without any, it deals its tiles in fixed shares. That saves the host a memset, which counts in a brief product,
+        and up to 3% in the kernels that do not promote.
         """
-        return WORKSPACE if self.work is Work.FEW_SUMS or self.distributed or self.promotes else 0
+        shares_the_gpu = self.distributed or (self.promotes and not self.is_brief)
+        return WORKSPACE if self.work is Work.FEW_SUMS or shares_the_gpu else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
         """The offer to run: the library's first, unless that is known to be slow.
