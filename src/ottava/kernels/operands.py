@@ -175,13 +175,19 @@ class Description(NamedTuple):
 
 def describe(source: Source) -> Description:
     """The matrix that `source` stands for."""
+    if isinstance(source, Tensor):
+        rows, columns = source.shape
+        return Description(rows, columns, source.dtype, source.device)
     if isinstance(source, Grouped):
-        source = source.source
-    x = source if isinstance(source, Tensor) else source.x
-    rows, columns = source.picks.shape[0] if isinstance(source, Gathered) else x.shape[0], x.shape[1]
-    rows += sum([other.shape[0] for other in source.others]) if isinstance(source, Stacked) else 0
-    halved = isinstance(source, Activated) and source.activation.gated
-    return Description(rows, columns // 2 if halved else columns, x.dtype, x.device)
+        return describe(source.source)
+    rows, columns = source.x.shape
+    if isinstance(source, Gathered):
+        rows = source.picks.shape[0]
+    elif isinstance(source, Stacked):
+        rows += sum([other.shape[0] for other in source.others])
+    elif isinstance(source, Activated) and source.activation.gated:
+        columns //= 2
+    return Description(rows, columns, source.x.dtype, source.x.device)
 
 
 # Casts
@@ -243,7 +249,7 @@ class Request(NamedTuple):
 
     @property
     def stochastic(self) -> bool:
-        return any(scheme.stochastic for scheme in self.schemes)
+        return bool((self.rowwise and self.rowwise.stochastic) or (self.columnwise and self.columnwise.stochastic))
 
 
 class CastResult(NamedTuple):

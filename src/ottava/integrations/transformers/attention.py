@@ -25,7 +25,7 @@ from ottava.pytorch.attention import core
 from ottava.pytorch.attention.arguments import broadcastable
 from ottava.pytorch.attention.precision import ATTRIBUTE, Precision, precision_of
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.runtime.checks import FLOATS, autocast_dtype
 from ottava.pytorch.tools.adoption import original_class, written_in
 
 # Arguments by which some models change what attention computes. Models also pass on whatever their callers gave them,
@@ -99,9 +99,8 @@ def forward(
 
 def _heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Views `[batch, tokens, heads, dim]`. Under `torch.autocast` they are cast as torch's own attention would."""
-    kind = query.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
+    if dtype := autocast_dtype(query):
+        query, key, value = (x.to(dtype) for x in (query, key, value))
     if query.dtype not in FLOATS or not query.dtype == key.dtype == value.dtype:
         raise TypeError(
             f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}; "

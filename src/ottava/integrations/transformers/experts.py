@@ -21,7 +21,7 @@ from ottava.pytorch.linear.state import ATTRIBUTE, LayerState, state_of
 from ottava.pytorch.module.holder import Holder
 from ottava.pytorch.parallel.placements import peers_by_dim, spread_of
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.runtime.checks import FLOATS, autocast_dtype
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
 from ottava.pytorch.tensor.frozen import FrozenWeight
@@ -162,7 +162,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     experts = weight.shape[0]
     sharded = internals.under_fsdp(module) or hasattr(weight, "ds_shape")  # ZeRO-3 frees the weights, as FSDP does
     layer = calls.Layer(_state_for(module, experts), sharded=sharded, stores_quantized=isinstance(weight, FrozenWeight))
-    x = hidden_states if _is_autocasting(hidden_states) else hidden_states.to(weight.dtype)
+    x = hidden_states if autocast_dtype(hidden_states) else hidden_states.to(weight.dtype)
     routes, activation = sort_routes(top_k_index, experts), activation_of(module)
     normalizes = getattr(module, "has_post_expert_norm", False)
 
@@ -182,10 +182,6 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
 
 def _stage_inputs(module: Any, name: str) -> StageInputs:
     return StageInputs((getattr(module, name),), (getattr(module, f"{name}_bias"),) if module.has_bias else ())
-
-
-def _is_autocasting(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _check_routing(x: Tensor, index: Tensor, weights: Tensor) -> None:

@@ -28,7 +28,7 @@ from ottava.pytorch.loss.chunks import Head, Settings
 from ottava.pytorch.loss.objective import Objective
 from ottava.pytorch.parallel.placements import Spread, spread_of
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.runtime.checks import FLOATS, autocast_dtype
 from ottava.pytorch.tools import adoption
 from ottava.pytorch.tools.survey import whole_shape
 
@@ -165,8 +165,7 @@ class _Head(adoption.Adopted):
 
 
 def _compute_dtype(hidden: Tensor) -> torch.dtype:
-    kind = hidden.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else hidden.dtype
+    return autocast_dtype(hidden) or hidden.dtype
 
 
 def _multiply(

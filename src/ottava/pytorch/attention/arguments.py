@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava.common.attention import alibi_slopes
 from ottava.pytorch.parallel.collectives import Ranks
 from ottava.pytorch.parallel.tensor import check_grouped
-from ottava.pytorch.runtime.checks import check_choice, check_float
+from ottava.pytorch.runtime.checks import autocast_dtype, check_choice, check_float
 from ottava.pytorch.tensor.quantized import dequantized
 
 BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
@@ -55,8 +55,7 @@ def checked_heads(heads: Heads, layout: str, counts: HeadCounts, dims: tuple[int
     if not device == k.device == v.device:
         raise ValueError(f"the queries, keys and values are on {device}, {k.device} and {v.device}; move them to one")
     check_float("query_layer", q.dtype)
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    if dtype := autocast_dtype(q):
         return q.to(dtype), k.to(dtype), v.to(dtype)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"the queries, keys and values are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one dtype")

@@ -207,10 +207,13 @@ def empty_result(source: Source, request: Request, scale_inputs: ScaleInputs) ->
 def _cast_problem(job: Cast, amax: Tensor | None, into: CastResult | None) -> tuple[CastProblem, torch.device]:
     source, request = job.source, job.request
     _, _, dtype, device = describe(source)
-    copies = () if into is None else (into.rowwise, into.columnwise)
-    strided = any(copy is not None and copy.data.stride(-1) != 1 for copy in copies)
+    strided = into is not None and (_is_strided(into.rowwise) or _is_strided(into.columnwise))
     straddling = not isinstance(source, Grouped) and straddles(source, request)
     return CastProblem(sources.label(source), request, straddling, dtype, strided, amax is not None), device
+
+
+def _is_strided(copy: Quantized | None) -> bool:
+    return copy is not None and copy.data.stride(-1) != 1
 
 
 def _cast_empty(job: Cast, amax: Tensor | None, into: CastResult | None) -> CastResult:

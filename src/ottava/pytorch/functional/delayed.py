@@ -38,7 +38,8 @@ def advance(advances: Sequence[Advance]) -> None:
 
 def _limits(update: Update) -> tuple[float, ...]:
     """For each slot, the code that the amax is to map to."""
-    return tuple(maximum * 2.0**-update.delay.margin for maximum in update.maxima)
+    factor = 2.0**-update.delay.margin
+    return update.maxima if factor == 1 else tuple([maximum * factor for maximum in update.maxima])
 
 
 @torch.no_grad()

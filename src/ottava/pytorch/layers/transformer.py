@@ -21,7 +21,7 @@ from ottava.pytorch.module.parameters import Init
 from ottava.pytorch.module.settings import Configured, delegated
 from ottava.pytorch.parallel import rng
 from ottava.pytorch.parallel.collectives import Ranks
-from ottava.pytorch.runtime.checks import Device, check_choice
+from ottava.pytorch.runtime.checks import Device, autocast_dtype, check_choice
 
 _ATTEND = MultiheadAttention.forward  # as we wrote it
 
@@ -217,8 +217,8 @@ class TransformerLayer(Configured, Loadable):
         softcap: float | None = None,
     ) -> Tensor:
         x, first = hidden_states, is_first_microbatch
-        if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if dtype := autocast_dtype(x):
+            x = x.to(dtype)
         bias = core_attention_bias_type, core_attention_bias, alibi_slopes
         # The six arguments about lengths, in the order of `MultiheadAttention.forward`, for self and cross attention.
         own: Any = cu_seqlens_q, cu_seqlens_q, cu_seqlens_q_padded, cu_seqlens_q_padded, max_seqlen_q, max_seqlen_q

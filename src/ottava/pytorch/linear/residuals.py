@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ottava.pytorch.linear import calls
 from ottava.pytorch.linear.chain import Chain, Inputs
 from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime.checks import autocast_dtype
 
 
 class Residual:
@@ -59,6 +60,6 @@ def _are_alike(x: Tensor, value: Tensor) -> bool:
     # Grad mode counts, since a reentrant checkpoint's first run must round as its second will.
     if torch.is_grad_enabled() and value.requires_grad and not x.requires_grad:
         return False
-    device = x.device.type
-    recast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
-    return not recast and (x.dtype, x.device, x.shape[:-1]) == (value.dtype, value.device, value.shape[:-1])
+    if autocast_dtype(x) not in (None, x.dtype):
+        return False
+    return x is value or (x.dtype, x.device, x.shape[:-1]) == (value.dtype, value.device, value.shape[:-1])

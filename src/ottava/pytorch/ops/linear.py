@@ -28,7 +28,7 @@ from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPU
 from ottava.pytorch.ops.op import BasicOperation, FusedOperation, begin_call
 from ottava.pytorch.parallel.collectives import or_world
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import FLOATS, Device, check_choice, check_sizes, compute_dtype
+from ottava.pytorch.runtime.checks import FLOATS, Device, autocast_dtype, check_choice, check_sizes, compute_dtype
 from ottava.pytorch.scaling import snapshots
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized, dequantized
 
@@ -39,7 +39,7 @@ def in_dtype_of(weight: Tensor, x: Tensor) -> Tensor:
     """`x` in the weight's dtype, unless `torch.autocast` chooses. What is no float is left for the layer to refuse."""
     if not isinstance(x, Tensor) or x.dtype == weight.dtype or x.dtype not in FLOATS or weight.dtype not in FLOATS:
         return x
-    return x if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x.to(weight.dtype)
+    return x if autocast_dtype(x) else x.to(weight.dtype)
 
 
 class BasicLinear(TransformerEngineBaseModule, BasicOperation):

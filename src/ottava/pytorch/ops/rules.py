@@ -16,6 +16,7 @@ from ottava.pytorch.ops.basic import Bias
 from ottava.pytorch.ops.basic.grouped_linear import GRAD_INPUT_BUFFER_KEY, OUTPUT_BUFFER_KEY
 from ottava.pytorch.ops.linear import BasicLinear, GroupedLinear, in_dtype_of
 from ottava.pytorch.parallel.tensor import Split
+from ottava.pytorch.runtime.checks import autocast_dtype
 
 
 class Step(NamedTuple):
@@ -56,7 +57,7 @@ def _stored_weight(op: Any) -> Tensor:
 def _dtypes_decline(first: Step, second: Step) -> str | None:
     """Each linear runs in its weight's dtype, and a chain has one dtype. Under `torch.autocast` all have that one's."""
     earlier, later = _stored_weight(first.op), _stored_weight(second.op)
-    if earlier.dtype == later.dtype or torch.is_autocast_enabled(later.device.type):
+    if earlier.dtype == later.dtype or autocast_dtype(later):
         return None
     return "needs weights of one dtype, or torch.autocast"
 

@@ -62,6 +62,12 @@ def check_float(name: str, dtype: torch.dtype) -> None:
         raise TypeError(f"{name} is {dtype}; use torch.float32, torch.bfloat16 or torch.float16")
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of `torch.autocast` on the device of `x`, or None if it is off there."""
+    kind = "cuda" if x.is_cuda else x.device.type  # torch makes the name anew each time, which is slow
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def compute_dtype(inp: Tensor, shape: tuple[int, ...], parameters: Iterable[Tensor | None]) -> torch.dtype:
     """The dtype in which a layer runs on `inp`, whose last dimensions must be `shape`."""
     if not isinstance(inp, Tensor):
@@ -72,15 +78,15 @@ def compute_dtype(inp: Tensor, shape: tuple[int, ...], parameters: Iterable[Tens
         )
     device, dtype = inp.device, inp.dtype
     check_float("the input", dtype)
-    autocasting = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    recast = autocast_dtype(inp)
     for parameter in parameters:
         if parameter is None:
             continue
         if parameter.device != device:
             cure = "call reset_parameters() or to_empty() first" if parameter.is_meta else "move one with .to()"
             raise ValueError(f"the input is on {device} but the parameters are on {parameter.device}; {cure}")
-        if parameter.dtype != dtype and not autocasting:
+        if parameter.dtype != dtype and recast is None:
             raise TypeError(
                 f"the input is {dtype} but the parameters are {parameter.dtype}; cast one or use torch.autocast"
             )
-    return torch.get_autocast_dtype(device.type) if autocasting else dtype
+    return recast or dtype

@@ -21,7 +21,8 @@ from ottava.pytorch.runtime.recorder import Input, Recorder
 T = TypeVar("T")
 PATIENCE = 8  # recording costs about as much as this many repeats save
 CAPACITY = 1024  # signatures for one function; then it starts afresh
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN = frozenset({type(None), bool, int, float})  # the commonest values that stand for themselves
 
 
 class Taped(Generic[T]):
@@ -92,24 +93,24 @@ def _signature(value: tuple[Any, ...], inputs: dict[int, Input]) -> tuple[Hashab
     """All that a function may read off `value`. Its tensors and functions are put into `inputs`, by id."""
     signature: list[Hashable] = []
     for item in value:
-        if item is None:
-            signature.append(None)
-        elif id(item) in inputs:
-            signature.append((Input, list(inputs).index(id(item))))
-        elif type(item) in _ORDINARY:
+        kind: type = type(item)
+        if kind in _PLAIN:
+            signature.append(item)
+        elif (identity := id(item)) in inputs:
+            signature.append((Input, list(inputs).index(identity)))
+        elif kind in _ORDINARY:
             if item.is_neg() or not (inputs or (_is_on_gpu(item) and item.get_device() == _current_device())):
                 raise _Untapeable
-            inputs[id(item)] = item
+            inputs[identity] = item
             signature.append((item.shape, item.stride(), item.dtype, item.get_device(), item.data_ptr() & 15))
-        elif isinstance(item, tuple):
-            nested = item and tree.may_hold_leaves(type(item))
-            signature.append((type(item), _signature(item, inputs)) if nested else item)
+        elif tree.may_hold_leaves(kind):
+            signature.append(item and (kind, _signature(item, inputs)))
         elif hasattr(item, "as_taped"):  # a tensor subclass that is read only through the tensors inside it
             signature.append(_signature(item.as_taped(), inputs))
         elif isinstance(item, Tensor):
             raise _Untapeable
         elif callable(item):
-            inputs[id(item)] = item
+            inputs[identity] = item
             signature.append(callable)
         else:
             signature.append(item)

@@ -68,12 +68,17 @@ def holds_negated(value: tuple[Any, ...]) -> bool:
         if item is None:
             continue
         kind: type = type(item)
-        if may_hold_leaves(kind):
-            if holds_negated(item):
-                return True
-        elif isinstance(item, Tensor) and item.is_neg():
+        if (is_negated := _negation_test(kind)) and is_negated(item):
             return True
     return False
+
+
+@functools.cache
+def _negation_test(kind: type) -> Callable[[Any], bool] | None:
+    """What `holds_negated` asks of a value of this type, or None if the answer is always no."""
+    if may_hold_leaves(kind):
+        return holds_negated
+    return kind.is_neg if issubclass(kind, Tensor) else None
 
 
 def save(ctx: Any, value: Any) -> None:

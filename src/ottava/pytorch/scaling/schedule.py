@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections.abc import MutableMapping
 from typing import NamedTuple
 
 from ottava.pytorch.functional import delayed
@@ -28,8 +29,8 @@ class Step:
         self.direction, self.graph = direction, graph
         self.compiled = compiled  # then no plan may depend on the data: each change would compile the model again
         self.waiting: dict[int, LayerUpdate] = {}  # by the id of the scale, which the value keeps alive
-        # The layers that ran outside training. Perhaps no other rank has run them.
-        self.evaluated: weakref.WeakKeyDictionary[Member, _Postponed] = weakref.WeakKeyDictionary()
+        # The layers that ran outside training, and so never backward. Perhaps no other rank has run them.
+        self.evaluated: MutableMapping[Member, _Postponed] = weakref.WeakKeyDictionary() if direction == FORWARD else {}
 
     def add(self, layer: LayerUpdate) -> None:
         self.waiting[id(layer.scales.scale)] = layer

@@ -50,28 +50,35 @@ def begin(state: DelayedState, plans: Plans, scope: Scope | None, device: torch.
     delay = delay_of(plans)
     assert delay is not None
     live, step = state.allocate(delay.history_len, device), schedule.forward_step()
-    forward, backward = _updates(plans, state.gemms, delay, scope)
+    forward, backward = _known_updates(plans, state.gemms, delay, _sharing_group(delay, scope))
     step.add(LayerUpdate(state, live.forward, forward, state.unfitted.forward, step.graph))
     scheduled = LayerUpdate(state, live.backward, backward, state.unfitted.backward, step.graph)
     found = Scales(internals.unobserved(Tensor.clone, live.forward.scale), live.forward.amax_history)
     return CallScales(found, live.backward, None if plans[0].calibrating else backward, scheduled)
 
 
-def _updates(plans: Plans, gemms: int, delay: Delay, scope: Scope | None) -> tuple[Update, Update]:
+def _sharing_group(delay: Delay, scope: Scope | None) -> str | None:
+    """The name of the process group whose ranks share their amaxes, if there are several."""
+    if not (delay.reduce_amax and dist.is_available() and dist.is_initialized()):
+        return None
+    ranks = dist.group.WORLD if scope is None or scope.group is None else scope.group
+    return ranks.group_name if dist.get_world_size(ranks) > 1 else None  # type: ignore[union-attr]
+
+
+def _updates(plans: Plans, gemms: int, delay: Delay, process_group: str | None) -> tuple[Update, Update]:
     """How the forward scales advance, and how the backward ones do."""
 
     def maximum(treatment: Treatment) -> float:
         scheme = (treatment.rowwise or treatment.columnwise) if isinstance(treatment, Casts) else None
         return E4M3.max if scheme is None else scheme.element.max
 
-    name = None  # of the process group
-    if delay.reduce_amax and dist.is_available() and dist.is_initialized():
-        ranks = dist.group.WORLD if scope is None or scope.group is None else scope.group
-        name = ranks.group_name if dist.get_world_size(ranks) > 1 else None  # type: ignore[union-attr]
     forward = tuple([maximum(getattr(plan, role)) for plan in plans for role in FORWARD_ROLES])
     backward = tuple([maximum(getattr(plan, role)) for plan in plans for role in BACKWARD_ROLES])
     repeats = gemms // len(plans)
-    return Update(delay, forward * repeats, name), Update(delay, backward * repeats, name)
+    return Update(delay, forward * repeats, process_group), Update(delay, backward * repeats, process_group)
+
+
+_known_updates = functools.lru_cache(256)(_updates)  # for eager calls only: Dynamo warns of a cache
 
 
 class TracedScales(NamedTuple):
@@ -93,7 +100,7 @@ def traced(state: DelayedState, plans: Plans, scope: Scope | None, device: torch
         raise ValueError(f"amax_history_len={delay.history_len} is new to this compiled layer; call ottava.prepare")
     if plans[0].calibrating and not (scope is not None and scope.enabled):
         return TracedScales(state.scaling, None, None)
-    return TracedScales(state.scaling, *_updates(plans, state.gemms, delay, scope))
+    return TracedScales(state.scaling, *_updates(plans, state.gemms, delay, _sharing_group(delay, scope)))
 
 
 @torch.compiler.assume_constant_result

@@ -133,10 +133,11 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 def tensors_of(copies: CastResult) -> list[Tensor]:
     """The inner tensors: the codes, scales and amax of each copy, and any plain matrix."""
-    parts = [
-        part for copy in (copies.rowwise, copies.columnwise) if copy for part in (copy.data, copy.scale, copy.amax)
-    ]
-    return [tensor for tensor in (*parts, copies.plain) if tensor is not None]
+    tensors: list[Tensor] = []
+    for copy in copies.rowwise, copies.columnwise:
+        if copy is not None:
+            tensors += (copy.data, copy.scale) if copy.amax is None else (copy.data, copy.scale, copy.amax)
+    return tensors if copies.plain is None else [*tensors, copies.plain]
 
 
 def element_of(name: str, dtype: Any, bits: int) -> Element:

@@ -1,6 +1,7 @@
 """Quantizers. Transformer Engine's five classes only choose schemes."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Scheme, both_ways, ceil_div
+from ottava.common.formats import HADAMARD_SIGNS, TENSOR, Casts, Rule, Scheme, both_ways, ceil_div
 from ottava.common.plan import Treatment
 from ottava.common.recipe import error_mode, fp8_block
 from ottava.kernels.operands import CastResult, Quantized
@@ -127,6 +128,12 @@ def _one_float(name: str, tensor: object) -> Tensor:
     return tensor
 
 
+@functools.lru_cache(64)
+def _fp8_casts(dtype: DType, block: tuple[int, int], rule: Rule, **options: Any) -> Casts:
+    """Both copies in one FP8 scheme. Attributes may change at any time, so every call of a quantizer asks anew."""
+    return both_ways(Scheme(element_of("fp8_dtype", dtype, 8), block, rule, **options).checked())
+
+
 def _reduction_group(quantizer: "Float8CurrentScalingQuantizer | NVFP4Quantizer") -> ProcessGroup | None:
     if not quantizer.with_amax_reduction:
         return None
@@ -161,7 +168,7 @@ class Float8Quantizer(Quantizer):
         self.method()
 
     def casts(self) -> Casts:
-        return both_ways(Scheme(element_of("fp8_dtype", self.dtype, 8), TENSOR, "delayed"))
+        return _fp8_casts(self.dtype, TENSOR, "delayed")
 
     def method(self) -> Method:
         return super().method()._replace(scale=_one_float("scale", self.scale), amax=_one_float("amax", self.amax))
@@ -197,16 +204,12 @@ class Float8CurrentScalingQuantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        element, epsilon = element_of("fp8_dtype", self.dtype, 8), self.amax_epsilon
-        scheme = Scheme(
-            element, TENSOR, "pow2" if self.force_pow_2_scales else "fp32", epsilon, amax_before_rounding=True
-        )
-        return both_ways(scheme.checked())
+        rule = "pow2" if self.force_pow_2_scales else "fp32"
+        return _fp8_casts(self.dtype, TENSOR, rule, epsilon=self.amax_epsilon, amax_before_rounding=True)
 
     def method(self) -> Method:
-        scale, amax = (
-            t if t is None else _one_float(name, t) for name, t in (("scale", self.scale), ("amax", self.amax))
-        )
+        scale = None if self.scale is None else _one_float("scale", self.scale)
+        amax = None if self.amax is None else _one_float("amax", self.amax)
         known = _one_float("amax", amax) if self.use_existing_amax else None
         method = super().method()
         return method._replace(known_amax=known, process_group=_reduction_group(self), scale_out=scale, amax_out=amax)
@@ -231,10 +234,8 @@ class Float8BlockQuantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        element, block = element_of("fp8_dtype", self.dtype, 8), fp8_block("block_scaling_dim", self.block_scaling_dim)
-        return both_ways(
-            Scheme(element, block, "pow2" if self.force_pow_2_scales else "fp32", self.amax_epsilon).checked()
-        )
+        block = fp8_block("block_scaling_dim", self.block_scaling_dim)
+        return _fp8_casts(self.dtype, block, "pow2" if self.force_pow_2_scales else "fp32", epsilon=self.amax_epsilon)
 
 
 class MXFP8Quantizer(Quantizer):
@@ -248,9 +249,7 @@ class MXFP8Quantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        return both_ways(
-            Scheme(element_of("fp8_dtype", self.dtype, 8), (32 if self.with_2d_quantization else 1, 32), "e8m0")
-        )
+        return _fp8_casts(self.dtype, (32 if self.with_2d_quantization else 1, 32), "e8m0")
 
     def make_empty(
         self,

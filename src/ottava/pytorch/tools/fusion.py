@@ -18,7 +18,7 @@ from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.module.norm import apply_norm
 from ottava.pytorch.parallel.placements import only_fsdp_cuts
 from ottava.pytorch.runtime import internals
-from ottava.pytorch.runtime.checks import FLOATS
+from ottava.pytorch.runtime.checks import FLOATS, autocast_dtype
 from ottava.pytorch.scaling.autocast import current_scope
 from ottava.pytorch.tools.adoption import StandIn, is_exactly
 from ottava.pytorch.tools.conversion import ConvertedLinear
@@ -177,9 +177,8 @@ def run(
 
 def _fits_in_cast(norm: ConvertedNorm, x: Tensor) -> bool:
     """A chain rounds its input to the dtype of `torch.autocast` before the norm, which FP16's range may not bear."""
-    device = x.device.type
-    narrowed = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.half
-    return norm.takes(x) and norm.weight.dtype == x.dtype and not (narrowed and x.dtype != torch.half)
+    narrowed = autocast_dtype(x) == torch.half and x.dtype != torch.half
+    return norm.takes(x) and norm.weight.dtype == x.dtype and not narrowed
 
 
 def _layer(linears: Sequence[ConvertedLinear]) -> calls.Layer:
