@@ -160,18 +160,20 @@ def grouped_gemm_kernel(
 
 
 def dimensions(product: Product) -> Dimensions:
-    a, b = data_of(product.a), data_of(product.b)
-    if product.gemm == "wgrad":
-        return Dimensions(a.shape[-2], b.shape[-2], 0)
-    if product.gemm == "dgrad":
-        weights = product.weight_groups
-        return Dimensions(0, b.shape[-2], weights.rows // weights.experts)
-    return Dimensions(0, product.shape[1], min(a.shape[-1], b.shape[-1]))  # either may be padded
+    """Those of a product with or without groups. Codes that are packed two to a byte count as two terms."""
+    (rows, columns), groups = product.shape, product.groups
+    if groups is not None and product.gemm == "wgrad":
+        return Dimensions(rows // groups.experts, columns, 0)
+    if groups is not None and product.gemm == "dgrad":
+        return Dimensions(0, columns, product.weight_groups.rows // groups.experts)
+    widths = [x.width if isinstance(x, Quantized) else x.shape[-1] for x in (product.a, product.b)]
+    return Dimensions(rows if groups is None else 0, columns, min(widths))  # either operand may be padded
 
 
 def row_tiles(product: Product, size: Dimensions) -> int:
     """The most tiles of 128 rows that the result can have."""
-    assert product.groups is not None
+    if product.groups is None:
+        return ceil_div(size.m, SLAB.value)
     return product.groups.experts * ceil_div(size.m, SLAB.value) if product.gemm == "wgrad" else product.groups.slabs
 
 

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels.gemm import hopper_epilogues, hopper_loader, hopper_mainloop, hopper_tiles
-from ottava.kernels.gemm.grouped import Dimensions, dimensions, row_tiles, scales_of
+from ottava.kernels.gemm.grouped import dimensions, row_tiles, scales_of
 from ottava.kernels.gemm.hopper_epilogues import Fusion, Output
 from ottava.kernels.gemm.hopper_loader import Side, Tokens
 from ottava.kernels.gemm.hopper_tiles import STEPS, Queue, Size, Work, field, slabs_of
@@ -216,12 +216,6 @@ def _config(product: Product, out: Tensor, accumulate: bool, fused: Fused | None
     return Config(a, b, dense, 128 // itemsize, promote, accumulate, staged, None if fused is None else fused.epilogue)
 
 
-def _size(product: Product) -> Dimensions:
-    if product.groups is not None:
-        return dimensions(product)
-    return Dimensions(*product.shape, min(data_of(product.a).shape[1], data_of(product.b).shape[1]))
-
-
 def _tiles(x: Operand, form: Form, lines: int, step: int) -> Any:
     """A descriptor of an operand, for tiles of `lines` by `step` of the contraction."""
     data = data_of(x)
@@ -265,11 +259,10 @@ def gemm(product: Product, out: Tensor, accumulate: bool, fused: Fused | None = 
     Without groups, 16-bit operands must be those of fprop or dgrad, and scales must lie as `empty_quantized` puts them.
     If the epilogue takes a gradient, `out` is not written: it holds the activation's input.
     """
-    config, size, groups = _config(product, out, accumulate, fused), _size(product), product.groups
-    tiles_down = ceil_div(size.m, SLAB) if groups is None else row_tiles(product, size)
+    config, size, groups = _config(product, out, accumulate, fused), dimensions(product), product.groups
     _launch(config)(
         out.device,
-        (min(hardware_of(out.device).processors, tiles_down * ceil_div(size.n, 256)),),
+        (min(hardware_of(out.device).processors, row_tiles(product, size) * ceil_div(size.n, 256)),),
         _tiles(product.a, config.a, 64, config.step),
         _tiles(product.b, config.b, 128, config.step),
         _scale_lines(product.a, 128) if config.a.scaled_in_loop else 0,

@@ -252,24 +252,13 @@ def operand(copy: Quantized) -> tuple[Any, ...]:
     return codes, scales, view(amax) if copy.scheme.row_scaled else (*view(amax)[:2], 0)
 
 
-def dimensions(product: Product) -> grouped.Dimensions:
-    """`grouped.dimensions`, for codes that may be packed two to a byte."""
-    a, b, size = product.a, product.b, grouped.dimensions(product)
-    assert isinstance(a, Quantized) and isinstance(b, Quantized)
-    return size._replace(k=min(a.width, b.width)) if product.gemm == "fprop" else size
-
-
 def gemm(product: Product, out: Tensor, accumulate: bool) -> None:
     """Write the product of two copies in codes to `out`, or with `accumulate` add it."""
     a, b, groups = product.a, product.b, product.groups
     assert isinstance(a, Quantized) and isinstance(b, Quantized)
-    if groups is None:
-        size = grouped.Dimensions(out.shape[0], out.shape[1], min(a.width, b.width))
-        down, table, experts = ceil_div(size.m, SLAB.value), None, 1
-    else:
-        size = dimensions(product)
-        down, table, experts = grouped.row_tiles(product, size), groups.table, groups.experts
+    size = grouped.dimensions(product)
+    table, experts = (None, 1) if groups is None else (groups.table, groups.experts)
     kinds = (kind_of(copy, form.columnwise) for copy, form in zip((a, b), product.forms))
     launch = _launch(*kinds, accumulate)
-    grid = (down * ceil_div(size.n, SLAB.value),)
+    grid = (grouped.row_tiles(product, size) * ceil_div(size.n, SLAB.value),)
     launch(out.device, grid, operand(a), operand(b), strided(out), product.bias, table, experts, *size)

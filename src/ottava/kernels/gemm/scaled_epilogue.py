@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ottava.common.formats import ceil_div
 from ottava.kernels import spans
-from ottava.kernels.gemm import scaled
+from ottava.kernels.gemm import grouped, scaled
 from ottava.kernels.gemm.scaled import Kind, Lines, Views, apart
 from ottava.kernels.operands import Epilogue, Fused, Product, Quantized
 from ottava.kernels.quantize import grouped_cast, sources
@@ -222,7 +222,7 @@ def gemm(product: Product, preactivation: Tensor, fused: Fused) -> None:
     """Run a grouped fprop or dgrad of two MX copies in codes, and fill `fused.into` from its product."""
     a, b, groups, into = product.a, product.b, product.groups, fused.into
     assert isinstance(a, Quantized) and isinstance(b, Quantized) and groups is not None
-    _, n, k = scaled.dimensions(product)
+    _, n, k = grouped.dimensions(product)
     copies = (grouped_cast.pointers(copy) or 0 for copy in (into.rowwise, into.columnwise))
     outputs = *copies, 0 if into.plain is None else strided(into.plain)
     kinds = scaled.kind_of(a, False), scaled.kind_of(b, product.gemm == "dgrad")
