@@ -220,14 +220,19 @@ def _in_slabs(result: CastResult, rows: int) -> CastResult:
     )
 
 
-def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
-    if reason := grouped_gemm.gluon_declines(problem.gemm, hardware):
-        return reason
-    request, measured = problem.epilogue.request, {problem.measured.rowwise, problem.measured.columnwise} - {None}
+def _activation_declines(problem: _Problem, multiple: int) -> str | None:
+    """What both kernels ask of the activation. Each takes widths that are a `multiple` of its own."""
     if problem.gemm.dtype.itemsize != 2 or not problem.aligned:
         return "needs a 16-bit activation, and its input and factors contiguous"
-    if problem.width % 128 or problem.epilogue.activation.interleave not in _INTERLEAVES:
-        return f"needs an activation whose width is a multiple of 128, and whose interleaving is one of {_INTERLEAVES}"
+    fits = problem.width % multiple == 0 and problem.epilogue.activation.interleave in _INTERLEAVES
+    needed = f"whose width is a multiple of {multiple}, and whose interleaving is one of {_INTERLEAVES}"
+    return None if fits else f"needs an activation {needed}"
+
+
+def _gluon_declines(problem: _Problem, hardware: Hardware) -> str | None:
+    if reason := grouped_gemm.gluon_declines(problem.gemm, hardware) or _activation_declines(problem, 128):
+        return reason
+    request, measured = problem.epilogue.request, {problem.measured.rowwise, problem.measured.columnwise} - {None}
     if not problem.epilogue.gradient and problem.schemes and problem.schemes[1].block == (1, 128):
         return "takes a weight's 1x128 scales in backward only"
     if (measured or request.schemes) and not problem.schemes:
@@ -253,17 +258,13 @@ def _gluon_declines_dense(problem: _Problem, hardware: Hardware) -> str | None:
 def _scaled_declines(problem: _Problem, hardware: Hardware) -> str | None:
     if reason := grouped_gemm.SCALED.declines(problem.gemm, hardware):
         return reason
-    activation, _, request = problem.epilogue
+    request = problem.epilogue.request
     takes_amax = problem.records or problem.measured != Casts()
     if takes_amax or any(scheme.rule != "e8m0" for scheme in (*problem.schemes, *request.schemes)):
         return "reads and writes MX formats only"
     if any(scheme.stochastic or scheme.hadamard is not None for scheme in request.schemes):
         return "has no stochastic rounding or Hadamard transform"
-    if problem.gemm.dtype.itemsize != 2 or not problem.aligned:
-        return "needs a 16-bit activation, and its input and factors contiguous"
-    if problem.width % 64 or activation.interleave not in _INTERLEAVES:
-        return f"needs an activation whose width is a multiple of 64, and whose interleaving is one of {_INTERLEAVES}"
-    return None
+    return _activation_declines(problem, 64)
 
 
 def _scaled_yields(problem: _Problem, hardware: Hardware) -> str | None:

@@ -25,6 +25,7 @@ from ottava.pytorch.functional.grouped_gemm import (
     emulation,
     in_fp32,
     kind_of,
+    launching,
     takes_no_codes,
 )
 from ottava.pytorch.runtime import internals
@@ -161,11 +162,6 @@ def _quantized_declines(problem: Problem, hardware: Hardware) -> str | None:
     if len(problem.schemes) < 2:
         return "needs two quantized operands"
     return "takes no empty matrix" if problem.empty else None
-
-
-def _gluon(product: Product, into: Tensor | None, accumulate: bool) -> Tensor:
-    kernels.gemm.hopper_gemm.gemm(product, out := empty_product(product, into, accumulate), accumulate)
-    return out
 
 
 def _gluon_declines(problem: Problem, hardware: Hardware) -> str | None:
@@ -326,7 +322,7 @@ _dense = Op(
     _problem,
     empty_product,
     [
-        *on_trial("GEMM", _attempt, Backend("gluon", _gluon, _gluon_declines, yields=_gluon_yields)),
+        *on_trial("GEMM", _attempt, Backend("gluon", launching("hopper_gemm"), _gluon_declines, yields=_gluon_yields)),
         Backend("cublaslt-direct", _direct, _direct_declines, yields=_direct_yields),
         *_then_residual(
             Backend("torch", _torch, _torch_declines),

@@ -93,7 +93,9 @@ def decoded(product: Product) -> Product:
     return product._replace(a=widened(product.a), b=widened(product.b))
 
 
-def _launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
+def launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
+    """The backend that runs the kernel in this file of `kernels/gemm`."""
+
     def launch(product: Product, _: Tensor | None, accumulate: bool, out: Tensor) -> None:
         getattr(kernels.gemm, family).gemm(decoded(product), out, accumulate)
 
@@ -281,9 +283,9 @@ op = Op(
         *on_trial(
             "grouped GEMM",
             _attempt,
-            *native_and_decoded("gluon", _launching("hopper_gemm"), gluon_declines),
+            *native_and_decoded("gluon", launching("hopper_gemm"), gluon_declines),
             SCALED,
-            *native_and_decoded("triton", _launching("grouped"), needs_triton),
+            *native_and_decoded("triton", launching("grouped"), needs_triton),
         ),
         Backend("torch", in_fp32, takes_no_codes),
         Backend("reference", in_fp32, emulated=True),
