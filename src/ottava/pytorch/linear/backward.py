@@ -11,19 +11,12 @@ from torch import Tensor
 from ottava.kernels.operands import ActivationGrad, Gathered, Grouped, Product, ScaleInputs, Source
 from ottava.pytorch.functional.activation_amax import measure_gradient, sole_amax
 from ottava.pytorch.functional.cast import materialize
-from ottava.pytorch.functional.copies import (
-    ColumnwiseCopy,
-    Copies,
-    Needs,
-    copies,
-    ready,
-)
+from ottava.pytorch.functional.copies import ColumnwiseCopy, Copies, Needs, ready
 from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
 from ottava.pytorch.functional.norm import norm_grads
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.linear import overlap
-from ottava.pytorch.linear.agreement import agreement
-from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
+from ottava.pytorch.linear.gather import GatheredCopies, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, Wgrad, contexts_of
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized
@@ -108,7 +101,7 @@ def _grad_copies(
     linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product
 ) -> Copies | GatheredCopies:
     """The copies of the gradient of the GEMM's result, given that of the stage's output."""
-    activation, groups, split = linear.stage.activation, linear.groups, linear.row_parallel
+    activation, groups, wanted = linear.stage.activation, linear.groups, linear.wanted
     source: Source | ActivatedProduct
     if isinstance(grad, Product):
         assert activation is not None
@@ -118,17 +111,12 @@ def _grad_copies(
     else:
         source = grad if groups is None else Grouped(grad, groups)
     linear.show("grad_output", source)
-    wanted, treatment, slot = linear.wanted, linear.plan.grad_output, linear.slot("grad_output")
     needs = Needs(rowwise=wanted.input, columnwise=wanted.weights, sums=wanted.biases, factor_grad=wanted.factors)
     known = None
     if isinstance(source, ActivationGrad) and saved_stage.slopes is not None:
-        amax = measure_gradient(source, sole_amax(treatment), saved_stage.slopes)
+        amax = measure_gradient(source, sole_amax(linear.plan.grad_output), saved_stage.slopes)
         known = ScaleInputs(amax, amax)
-    if split is not None and split.sequence:
-        assert not isinstance(source, ActivatedProduct)
-        return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known).start()
-    agree = agreement(treatment, linear.spread.tokens, linear.spread.outputs)
-    return copies(source, treatment, needs, linear.dtype, slot, known, agree)
+    return linear.copies("grad_output", source, needs, known)
 
 
 def _dgrad(
@@ -136,10 +124,7 @@ def _dgrad(
 ) -> Tensor | Product:
     """The gradient of the GEMM's input. With `defer`, the unrun `Product`, for the previous stage's epilogue."""
     assert dy.rowwise is not None
-    local = dy.rowwise.local if isinstance(dy.rowwise, InFlight) else dy.rowwise
-    promote, layout = linear.plan.promote.dgrad, linear.layout("dgrad")
-    product = Product(local, ready(weight), linear.dtype, None, promote, linear.groups, layout)
-    product = product._replace(a_picks=dy.picks) if isinstance(dy, Copies) else product
+    product = linear.product("dgrad", dy, ready(weight))
     return product if defer else overlap.after_gather(product, dy.rowwise, out)
 
 

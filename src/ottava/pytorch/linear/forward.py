@@ -17,7 +17,6 @@ from ottava.kernels.operands import (
     Grouped,
     Groups,
     Normalized,
-    Product,
     Quantized,
     ScaleInputs,
     Source,
@@ -45,7 +44,7 @@ from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Inputs, StageInputs
-from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, start_gather
+from ottava.pytorch.linear.gather import GatheredCopies, InFlight, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
 from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.runtime import internals
@@ -148,22 +147,16 @@ def _input_copies(
     linear: StageContext, source: Source | ActivatedProduct, known: ScaleInputs | None
 ) -> Copies | GatheredCopies:
     """The input's copies. Under sequence parallelism their all-gather is in flight."""
-    treatment, slot = linear.plan.input, linear.slot("input")
-    split, for_wgrad = linear.column_parallel, linear.wanted.weights
+    treatment, split, for_wgrad = linear.plan.input, linear.column_parallel, linear.wanted.weights
     gathers = split is not None and split.sequence
     if isinstance(source, QuantizedTensor) and not gathers and source.satisfies(treatment, for_wgrad):
         return Copies(source.copies.rowwise, source.copies.columnwise if for_wgrad else None)
     source = as_matrix(source) if isinstance(source, Tensor) else source
-    if split is not None and gathers:
-        assert not isinstance(source, ActivatedProduct)
-        needs = Needs(rowwise=True, columnwise=for_wgrad)
-        return GatherArgs(source, treatment, needs, linear.dtype, slot, split.ranks, known, saved=True).start()
-    deferred = for_wgrad and linear.stage.saves_input
-    needs = Needs(rowwise=True, columnwise=for_wgrad and not deferred)
-    agree = agreement(treatment, linear.spread.tokens, linear.spread.inputs)
-    made = copies(source, treatment, needs, linear.dtype, slot, known, agree)
+    deferred = for_wgrad and linear.stage.saves_input and not gathers
+    made = linear.copies("input", source, Needs(rowwise=True, columnwise=for_wgrad and not deferred), known)
     if not deferred:
         return made
+    assert isinstance(made, Copies)
     if isinstance(source, ActivatedProduct):
         assert made.preactivation is not None
         source = source.with_result(made.preactivation)
@@ -229,22 +222,16 @@ def _fprop(
     """The stage's output, as the source of the next cast; and the activation's input, if the GEMM has run."""
     x, dtype, activation, groups = made.rowwise, linear.dtype, linear.stage.activation, linear.groups
     assert x is not None and weight.rowwise is not None
-    picks = made.picks if isinstance(made, Copies) else None
     if linear.plan.calibrating:
-        _calibrate(linear, "input", start_gather(x)(), groups, picks)
+        _calibrate(linear, "input", start_gather(x)(), groups, made.picks)
         stored = data_of(weight.rowwise).T if linear.swapped else data_of(weight.rowwise)
         _calibrate(linear, "weight", stored, groups and Groups(None, groups.experts, stored.shape[0]))
-    local, bias = x.local if isinstance(x, InFlight) else x, None
+    product, bias = linear.product("fprop", made, weight.rowwise), None
     if tensors.biases:
-        quantized = (
-            isinstance(local, Quantized) and isinstance(weight.rowwise, Quantized) and linear.row_parallel is None
-        )
+        quantized = linear.row_parallel is None and all(isinstance(copy, Quantized) for copy in (product.a, product.b))
         bias = joined(tensors.biases) if groups is None else stacked(tensors.biases)
         bias = bias.to(bias_dtype(dtype, quantized, torch)).contiguous()
-    promote, layout = linear.plan.promote.fprop, linear.layout("fprop")
-    product = Product(local, weight.rowwise, dtype, bias, promote, groups, layout, a_picks=picks)
-    if residual is not None:
-        product = product._replace(residual=as_matrix(residual))
+    product = product._replace(bias=bias, residual=None if residual is None else as_matrix(residual))
     if activation is not None and linear.has_epilogue:
         return ActivatedProduct(product, activation, tensors.factors), None
     if linear.row_parallel is None:

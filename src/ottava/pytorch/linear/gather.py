@@ -46,6 +46,7 @@ class GatheredCopies(NamedTuple):
     sums: Tensor | None
     factor_grad: None = None
     preactivation: None = None
+    picks: None = None
 
 
 def start_gather(copy: ColumnwiseCopy | InFlight | LocalShard | None) -> Callable[[], ColumnwiseCopy]:

@@ -1,26 +1,31 @@
 """What the two passes of a chain are told, and what the first leaves for the second."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
-from ottava.kernels.operands import Gemm, Groups, Normalized, Product, Quantized, Routes, Source, data_of
-from ottava.pytorch.functional import epilogue
-from ottava.pytorch.functional.copies import (
-    ColumnwiseCopy,
-    Copies,
-    Slot,
-    can_swap,
-    ready_or_listed,
+from ottava.kernels.operands import (
+    Groups,
+    Normalized,
+    Operand,
+    Product,
+    Quantized,
+    Routes,
+    ScaleInputs,
+    Source,
+    data_of,
 )
+from ottava.pytorch.functional import epilogue
+from ottava.pytorch.functional.copies import ColumnwiseCopy, Copies, Needs, Slot, can_swap, copies, ready_or_listed
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.epilogue import ActivatedProduct
 from ottava.pytorch.functional.gemm import gemm
+from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Chain, Stage
-from ottava.pytorch.linear.gather import LocalShard
+from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, LocalShard
 from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.parallel.tensor import Split
 from ottava.pytorch.runtime import tape
@@ -106,9 +111,25 @@ class StageContext(NamedTuple):
         """Whether the weight's copies are those of a transposed weight, as it is stored."""
         return self.stage.transposed and can_swap(self.plan.weight)
 
-    def layout(self, gemm: Gemm) -> Gemm:
-        """The `Product.gemm` of this stage's fprop or dgrad."""
-        return gemm if not self.swapped else "dgrad" if gemm == "fprop" else "fprop"
+    def copies(
+        self, role: str, source: Source | ActivatedProduct, needs: Needs, known: ScaleInputs | None
+    ) -> Copies | GatheredCopies:
+        """The copies of the "input" or the "grad_output". Under sequence parallelism their all-gather is in flight."""
+        treatment, slot, is_input = getattr(self.plan, role), self.slot(role), role == "input"
+        split = self.column_parallel if is_input else self.row_parallel
+        if split is not None and split.sequence:
+            assert not isinstance(source, ActivatedProduct)
+            return GatherArgs(source, treatment, needs, self.dtype, slot, split.ranks, known, saved=is_input).start()
+        agree = agreement(treatment, self.spread.tokens, self.spread.inputs if is_input else self.spread.outputs)
+        return copies(source, treatment, needs, self.dtype, slot, known, agree)
+
+    def product(self, gemm: Literal["fprop", "dgrad"], tokens: Copies | GatheredCopies, weight: Operand) -> Product:
+        """One of this stage's GEMMs with the weight, on this rank's rows of `tokens`."""
+        local = tokens.rowwise.local if isinstance(tokens.rowwise, InFlight) else tokens.rowwise
+        assert local is not None
+        layout = gemm if not self.swapped else "dgrad" if gemm == "fprop" else "fprop"
+        promote = getattr(self.plan.promote, gemm)
+        return Product(local, weight, self.dtype, None, promote, self.groups, layout, a_picks=tokens.picks)
 
     def slot(self, role: str) -> Slot | None:
         return self.extras.slots and self.extras.slots.of(role)
