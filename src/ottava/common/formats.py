@@ -76,6 +76,11 @@ class Scheme(NamedTuple):
         return self.block == ROW or self.row_scaled
 
     @property
+    def needs_sole_amax(self) -> bool:
+        """Whether that pass takes one amax, of the matrix as it is. The same amax then serves its transpose."""
+        return self.needs_amax and not self.by_row and self.hadamard is None
+
+    @property
     def two_level_max(self) -> float:
         """The product of a code and its factor that stands for NVFP4's amax."""
         return self.element.max * self.factor_max

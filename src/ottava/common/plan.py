@@ -52,6 +52,7 @@ class LinearPlan(NamedTuple):
     calibrating: bool = False  # record the amaxes of operands that stay in high precision
 
 
+Plans = tuple[LinearPlan, ...]  # one for each linear of a layer, or of a chain
 HIGH_PRECISION = LinearPlan()
 # The roles of a linear's tensors, in the order of their delayed-scaling slots.
 FORWARD_ROLES = ("input", "weight", "output")

@@ -23,7 +23,7 @@ def sole_amax(treatment: Treatment) -> Scheme | None:
     """The scheme of both copies, if it needs the amax of the matrix as it is, and no other."""
     if not isinstance(treatment, Casts) or (scheme := treatment.rowwise) is None or scheme != treatment.columnwise:
         return None
-    return scheme if scheme.needs_amax and not scheme.by_row and scheme.hadamard is None else None
+    return scheme if scheme.needs_sole_amax else None
 
 
 def _amax(source: Activated | ActivationGrad, scheme: Scheme) -> Tensor:

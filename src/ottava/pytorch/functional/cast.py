@@ -68,7 +68,7 @@ def _needed(take: Callable[..., ScaleInputs], source: Source, *schemes: Scheme |
     rowwise, columnwise = needing_amax(*schemes)
     if rowwise is None and columnwise is None:
         return ScaleInputs()
-    if rowwise is not None and rowwise == columnwise and not rowwise.by_row and rowwise.hadamard is None:
+    if rowwise is not None and rowwise == columnwise and rowwise.needs_sole_amax:
         amax = take(source, rowwise, None).rowwise
         return ScaleInputs(amax, amax)
     return take(source, rowwise, columnwise)

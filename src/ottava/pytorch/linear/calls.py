@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ottava.common.formats import Casts
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, undelayed
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, Plans, undelayed
 from ottava.kernels.operands import Source
 from ottava.pytorch.functional import slabs
 from ottava.pytorch.functional.copies import Slot
 from ottava.pytorch.linear import dtensor, kept, node, weights
 from ottava.pytorch.linear.chain import Chain, Inputs
 from ottava.pytorch.linear.node import Call, Hooks, Outputs
-from ottava.pytorch.linear.state import LayerState, Plans
+from ottava.pytorch.linear.state import LayerState
 from ottava.pytorch.runtime.checks import compute_dtype
 from ottava.pytorch.scaling import schedule, snapshots
 from ottava.pytorch.scaling.autocast import current_scope

@@ -129,8 +129,7 @@ def _normalize(
     casts = linear.plan.input if isinstance(linear.plan.input, Casts) else Casts()
     schemes = [scheme for scheme in (casts.rowwise, casts.columnwise) if scheme is not None]
     stores = returned or casts.rowwise is None
-    one_amax = bool(schemes) and all(s.needs_amax and not s.by_row and s.hadamard is None for s in schemes)
-    measures = one_amax and linear.groups is None
+    measures = linear.groups is None and bool(schemes) and all(scheme.needs_sole_amax for scheme in schemes)
     gamma, beta = (p if p is None else p.contiguous() for p in (tensors.gamma, tensors.beta))
     normalized, out, amax = normalize(as_matrix(x), gamma, beta, linear.stage.norm, stores, measures)
     source = normalized if out is None else out

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, LinearPlan, Plans
 from ottava.kernels.operands import (
     Groups,
     Normalized,
@@ -87,7 +87,7 @@ class Job(NamedTuple):
     """The settings of both passes. Backward reads no other."""
 
     chain: Chain
-    plans: tuple[LinearPlan, ...]
+    plans: Plans
     wanted: tuple[Wanted, ...]
     sharded: bool  # FSDP frees the weights between the passes, so no copy of them may stay either
 

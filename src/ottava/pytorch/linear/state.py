@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ottava.common.plan import HIGH_PRECISION, LinearPlan, calibration, unquantized
+from ottava.common.plan import HIGH_PRECISION, Plans, calibration, unquantized
 from ottava.common.recipe import CustomRecipe, Recipe
 from ottava.pytorch.linear.weights import WeightCache, WgradQueue
 from ottava.pytorch.parallel.placements import Spread
@@ -16,7 +16,6 @@ from ottava.pytorch.scaling.delayed_state import DelayedState, delay_of
 from ottava.pytorch.scaling.replay import ReplayLog
 from ottava.pytorch.scaling.scopes import Scope
 
-Plans = tuple[LinearPlan, ...]
 ATTRIBUTE = "_ottava"  # under which a module holds its state
 
 
@@ -79,7 +78,7 @@ class LayerState:
         if recipe is None:
             self.bound = None
             return
-        plans = self._custom_plans(recipe) if isinstance(recipe, CustomRecipe) else (recipe.plan(),) * len(self.linears)
+        plans = self.ask(recipe) if isinstance(recipe, CustomRecipe) else (recipe.plan(),) * len(self.linears)
         self.bound = Binding(copy.copy(recipe), plans)
         if (delay := delay_of(plans)) is not None:
             self.delayed.allocate(delay.history_len, device)
@@ -89,10 +88,6 @@ class LayerState:
         if self.keeps_casts:
             self.cache.clear()
         self.keeps_casts = keeps
-
-    def ask(self, recipe: CustomRecipe) -> None:
-        """Call the recipe's factory now, which may raise, so that `bind` need not."""
-        self._custom_plans(recipe)
 
     def take_answers(self, stand_in: "LayerState") -> None:
         """Keep what a factory has told a state with the same names, since it is asked only once for each tensor."""
@@ -122,13 +117,14 @@ class LayerState:
         elif scope is not None and scope.plan is not None:
             plans = (scope.plan,) * len(self.linears)
         elif scope is not None and isinstance(scope.recipe, CustomRecipe):
-            plans = self._custom_plans(scope.recipe)
+            plans = self.ask(scope.recipe)
         if scope is not None and scope.calibrating:
             plans = tuple([calibration(plan) for plan in plans])
         kept = self.unquantized
         return plans if kept is None else tuple([unquantized(plan, kept) for plan in plans])
 
-    def _custom_plans(self, recipe: CustomRecipe) -> Plans:
+    def ask(self, recipe: CustomRecipe) -> Plans:
+        """The plans from the recipe's factory, which may raise. They are kept, so that a later `bind` need not."""
         settings = recipe.qfactory, recipe.backward_override, recipe.override_linear_precision
         if self._custom is None or self._custom.settings != settings:
             plans = tuple([recipe.plan(self.module_type, name) for name in self.linear_names(self.name)])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, from_the_data
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, Plans, from_the_data
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.scaling.roster import FITTED, Member, Unfitted, living
@@ -93,7 +93,7 @@ class DelayedState(Member):
         self.allocated = True
         return self.scaling
 
-    def while_unfitted(self, plans: tuple[LinearPlan, ...]) -> tuple[LinearPlan, ...]:
+    def while_unfitted(self, plans: Plans) -> Plans:
         """`plans`, but after a load that brought no scales, the first ones come from the data."""
         forward, backward = FITTED if delay_of(plans) is None else self.unfitted  # or Dynamo would guard on it
         return tuple([from_the_data(plan, forward, backward) for plan in plans]) if forward or backward else plans

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ottava.common.dispatch import Backend
 from ottava.common.formats import E4M3, Casts
-from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, LinearPlan, Treatment
+from ottava.common.plan import BACKWARD_ROLES, FORWARD_ROLES, Delay, Plans, Treatment
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.runtime import internals
 from ottava.pytorch.runtime.op import Op
@@ -26,7 +26,6 @@ from ottava.pytorch.scaling.roster import BACKWARD, FORWARD, Direction, LayerUpd
 from ottava.pytorch.scaling.scopes import Scope
 
 T = TypeVar("T")
-Plans = tuple[LinearPlan, ...]
 
 
 class CallScales(NamedTuple):
