@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
 from ottava.common.functions import Heads
 from ottava.pytorch.functional.sources import multiplier
-from ottava.pytorch.runtime.op import Op, needs_triton
+from ottava.pytorch.runtime.op import Op, triton_or_reference
 
 
 class Projection(NamedTuple):
@@ -123,12 +122,12 @@ to_heads = Op(
     "heads",
     lambda projection: (str(projection), projection.cos.device),
     _empty,
-    [Backend("triton", _triton, needs_triton), Backend("reference", _reference)],
+    triton_or_reference(_triton, _reference),
 )
 # heads_grads(projection, grads): the gradients of the projection's output and of the norms' weights
 heads_grads = Op(
     "heads_grad",
     lambda projection, grads: (str(projection), projection.cos.device),
     _empty_grads,
-    [Backend("triton", _grads_triton, needs_triton), Backend("reference", _grads_reference)],
+    triton_or_reference(_grads_triton, _grads_reference),
 )

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
-from ottava.pytorch.runtime.op import Op, needs_triton, short
+from ottava.pytorch.runtime.op import Op, filling, short, triton_or_reference
 
 # `(out, lse)`, or `(gradient,)`. Values are `[..., heads, dim]`, and log-sum-exps `[..., heads]`.
 Partial = tuple[Tensor, ...]
@@ -26,10 +25,7 @@ merge = Op(
     "attention_merge",
     lambda total, parts: (f"{short(total[0].dtype)} {'outputs' if len(total) > 1 else 'gradients'}", total[0].device),
     lambda *_: None,
-    [
-        Backend("triton", lambda *args: kernels.attention.merge.merge(*args), needs_triton),
-        Backend("reference", _reference),
-    ],
+    triton_or_reference(lambda *args: kernels.attention.merge.merge(*args), _reference),
     mutates=("total",),
 )
 
@@ -56,10 +52,7 @@ add_sinks = Op(
     "attention_sinks",
     _sinks_problem,
     lambda *_: None,
-    [
-        Backend("triton", lambda *args: kernels.attention.merge.add_sinks(*args), needs_triton),
-        Backend("reference", add_sinks_reference),
-    ],
+    triton_or_reference(lambda *args: kernels.attention.merge.add_sinks(*args), add_sinks_reference),
     mutates=("total",),
 )
 
@@ -68,10 +61,7 @@ def _empty_shares(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
     return grad.new_empty(grad.shape[:-1], dtype=torch.float32)
 
 
-def _sink_shares_triton(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
-    shares = _empty_shares(total, grad, sinks)
-    kernels.attention.merge.sink_shares(total, grad, sinks, shares)
-    return shares
+_sink_shares_triton = filling(_empty_shares, lambda *args: kernels.attention.merge.sink_shares(*args))
 
 
 def _sink_shares_reference(total: Partial, grad: Tensor, sinks: Tensor) -> Tensor:
@@ -85,5 +75,5 @@ sink_shares = Op(
     "attention_sinks_grad",
     _sinks_problem,
     _empty_shares,
-    [Backend("triton", _sink_shares_triton, needs_triton), Backend("reference", _sink_shares_reference)],
+    triton_or_reference(_sink_shares_triton, _sink_shares_reference),
 )

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from ottava import kernels
-from ottava.common.dispatch import Backend
 from ottava.kernels.operands import Routes
 from ottava.pytorch.runtime import internals, tree
-from ottava.pytorch.runtime.op import Op, needs_triton, short
+from ottava.pytorch.runtime.op import Op, short, triton_or_reference
 
 
 def _op(name: str, empty: Callable[..., Any], inputs: int, reference: Callable[..., Any]) -> Op:
@@ -25,8 +24,7 @@ def _op(name: str, empty: Callable[..., Any], inputs: int, reference: Callable[.
         getattr(kernels.permute, name)(*args[:inputs], out := empty(*args))
         return out
 
-    backends = [Backend("triton", launch, needs_triton), Backend("reference", reference)]
-    return Op(f"route_{name}", lambda x, *_: (short(x.dtype), x.device), empty, backends)
+    return Op(f"route_{name}", lambda x, *_: (short(x.dtype), x.device), empty, triton_or_reference(launch, reference))
 
 
 def _compact_reference(targets: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ottava import kernels
 from ottava.common.formats import TENSOR, round_up
 from ottava.kernels.operands import Quantized
-from ottava.pytorch.runtime.op import Op, triton_or_reference
+from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
 
 SYMMETRIC = (TENSOR, (128, 128))  # the blocks that a transposition keeps
 
@@ -28,18 +28,13 @@ def _empty(codes: Tensor, width: int) -> Tensor:
     return codes.new_empty(codes.shape[0], codes.shape[2], width)
 
 
-def _triton(codes: Tensor, width: int) -> Tensor:
-    out = _empty(codes, width)
-    kernels.quantize.transpose.transpose(codes, out)
-    return out
-
-
 def _reference(codes: Tensor, width: int) -> Tensor:
     out = _empty(codes, width).zero_()
     out[..., : codes.shape[1]] = codes.mT
     return out
 
 
+_triton = filling(_empty, lambda codes, width, out: kernels.quantize.transpose.transpose(codes, out))
 # _transpose(codes, width): bytes `[slabs, rows, columns]` as `[slabs, columns, width]`, padded with zeros.
 _transpose = Op(
     "transpose", lambda codes, width: ("codes", codes.device), _empty, triton_or_reference(_triton, _reference)
