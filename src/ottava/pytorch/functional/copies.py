@@ -28,7 +28,6 @@ from ottava.kernels.operands import (
     ScaleInputs,
     Source,
     Stacked,
-    data_of,
     describe,
 )
 from ottava.kernels.runtime.device import hardware_of
@@ -300,9 +299,10 @@ def _values(operand: Operand, columns: int, dtype: torch.dtype) -> Tensor:
 
 
 def ready(lazy: ColumnwiseCopy) -> Operand:
-    """The columnwise copy, which is made now if that was still to do."""
+    """The columnwise copy, which is made now if that was still to do. It must not stand for gathered rows."""
     copy, picks = ready_or_listed(lazy)
-    return copy if picks is None else materialize(Gathered(data_of(copy).T, picks)).T
+    assert picks is None
+    return copy
 
 
 def ready_or_listed(lazy: ColumnwiseCopy) -> tuple[Operand, Tensor | None]:

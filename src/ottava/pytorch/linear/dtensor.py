@@ -31,7 +31,6 @@ from ottava.pytorch.parallel.tensor import Split
 class _Axis(NamedTuple):
     """The placements along one dimension of the mesh."""
 
-    role: str
     x: Placement
     x_grad: Placement
     output: Placement
@@ -46,14 +45,14 @@ def _axis(role: str, x: Placement, last: int) -> _Axis:
     """`x` is the input's placement as it comes, and `last` its dimension of features."""
     whole, partial, outputs = Replicate(), Partial(), Shard(0)
     if role == "replica":
-        return _Axis(role, whole, whole, whole, whole, whole, whole, whole, whole)
+        return _Axis(whole, whole, whole, whole, whole, whole, whole, whole)
     if role == "tokens":
-        return _Axis(role, x, x, x, whole, partial, whole, partial, partial)
+        return _Axis(x, x, x, whole, partial, whole, partial, partial)
     if role == "column":
-        return _Axis(role, whole, partial, Shard(last), outputs, outputs, outputs, outputs, partial)
+        return _Axis(whole, partial, Shard(last), outputs, outputs, outputs, outputs, partial)
     if role == "sequence":
-        return _Axis(role, x, x, Shard(last), outputs, outputs, outputs, outputs, partial)
-    return _Axis(role, Shard(last), Shard(last), partial, Shard(1), Shard(1), whole, whole, whole)
+        return _Axis(x, x, Shard(last), outputs, outputs, outputs, outputs, partial)
+    return _Axis(Shard(last), Shard(last), partial, Shard(1), Shard(1), whole, whole, whole)
 
 
 def _run_of(placement: Placement, ndim: int) -> int | None:
