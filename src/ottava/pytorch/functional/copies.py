@@ -33,12 +33,13 @@ from ottava.kernels.operands import (
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import epilogue, grouped_gemm
 from ottava.pytorch.functional.cast import cast, dequantize, materialize, measure
-from ottava.pytorch.functional.epilogue import ActivatedProduct, Finished
+from ottava.pytorch.functional.epilogue import ActivatedProduct, Castable, Finished
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.functional.transpose import transposed
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op
 
+Agree = Callable[[ScaleInputs], ScaleInputs]  # from this rank's amaxes to those of the whole matrix
 _MOST_OTHERS = 3  # parts that a cast reads beside the first. Each costs every row a comparison
 
 
@@ -141,13 +142,13 @@ def can_swap(treatment: Treatment) -> bool:
 
 
 def copies(
-    source: Source | ActivatedProduct | Parts,
+    source: Castable | Parts,
     treatment: Treatment,
     needs: Needs,
     dtype: torch.dtype,
     slot: Slot | None = None,
     known: ScaleInputs | None = None,
-    agree: Callable[[ScaleInputs], ScaleInputs] | None = None,
+    agree: Agree | None = None,
 ) -> Copies:
     """The needed copies of `source`, in one pass where the schemes allow. Those left in high precision have `dtype`.
 
@@ -205,7 +206,7 @@ def copies(
     return Copies(rowwise_copy, columnwise_copy, made.scale_inputs, sums, result.factor_grad, made.preactivation)
 
 
-def _left_to_gemm(source: Source | ActivatedProduct, casts: Casts, needs: Needs, dtype: torch.dtype) -> Gathered | None:
+def _left_to_gemm(source: Castable, casts: Casts, needs: Needs, dtype: torch.dtype) -> Gathered | None:
     """The gathered rows that `source` stands for, if nothing but grouped GEMMs read them, and in high precision."""
     if not isinstance(source, Grouped) or not isinstance(source.source, Gathered) or source.factors is not None:
         return None
@@ -221,7 +222,7 @@ class _Outline(NamedTuple):
     stored: Tensor | None  # the matrix, if it is in memory as it is
 
 
-def _outline(source: Source | ActivatedProduct) -> _Outline:
+def _outline(source: Castable) -> _Outline:
     if isinstance(source, ActivatedProduct):
         return _Outline(source.product.groups, source.product.device, source.columns, None)
     _, columns, _, device = describe(source)
@@ -230,12 +231,7 @@ def _outline(source: Source | ActivatedProduct) -> _Outline:
 
 
 def _cast(
-    source: Source | ActivatedProduct,
-    casts: Casts,
-    request: Request,
-    slot: Slot | None,
-    known: ScaleInputs | None,
-    agree: Callable[[ScaleInputs], ScaleInputs] | None,
+    source: Castable, casts: Casts, request: Request, slot: Slot | None, known: ScaleInputs | None, agree: Agree | None
 ) -> Finished:
     """Measure amaxes or read delayed scales, for both copies even if one is made later. Then cast as `request` says."""
     scheme, amax = casts.rowwise or casts.columnwise, None
@@ -262,9 +258,7 @@ def _sums_by_group(matrix: Tensor, groups: Groups) -> Tensor:
     return gemm(Product(ones.T, matrix.T, torch.float32, groups=groups, gemm="wgrad"))[::8]
 
 
-def _custom_copies(
-    source: Source | ActivatedProduct, quantizer: Callable[[Tensor], Tensor], needs: Needs, dtype: torch.dtype
-) -> Copies:
+def _custom_copies(source: Castable, quantizer: Callable[[Tensor], Tensor], needs: Needs, dtype: torch.dtype) -> Copies:
     """A user's own quantizer returns one of our quantized tensors, or anything that can dequantize itself."""
     tape.abandon()
     uncast = copies(source, Casts(), needs._replace(rowwise=True, columnwise=False), dtype)

@@ -59,6 +59,9 @@ class ActivatedProduct(NamedTuple):
         return activated(result, self.activation, self.product.groups, self.factors, self.preactivation)
 
 
+Castable = Source | ActivatedProduct  # a matrix, its description, or the GEMM that is still to give it
+
+
 def activated(
     x: Tensor, activation: Activation, groups: Groups | None, factors: Tensor | None, preactivation: Tensor | None
 ) -> Source:

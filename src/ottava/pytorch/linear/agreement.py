@@ -1,7 +1,6 @@
 """Ranks that each cast a part of one matrix agree on every scale that spans their parts."""
 
 import functools
-from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
@@ -9,10 +8,9 @@ from torch import Tensor
 from ottava.common.formats import Casts, Scheme
 from ottava.common.plan import Treatment
 from ottava.kernels.operands import ScaleInputs
+from ottava.pytorch.functional.copies import Agree
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.parallel.placements import Peers
-
-Agree = Callable[[ScaleInputs], ScaleInputs]  # from this rank's amaxes to those of the whole matrix
 
 
 def agreement(treatment: Treatment, rows: Peers, columns: Peers, swapped: bool = False) -> Agree | None:

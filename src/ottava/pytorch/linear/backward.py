@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ottava.kernels.operands import ActivationGrad, Gathered, Grouped, Product, ScaleInputs, Source
+from ottava.kernels.operands import ActivationGrad, Gathered, Grouped, Product, ScaleInputs
 from ottava.pytorch.functional.activation_amax import measure_gradient, sole_amax
 from ottava.pytorch.functional.cast import materialize
-from ottava.pytorch.functional.copies import ColumnwiseCopy, Copies, Needs, ready
-from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
+from ottava.pytorch.functional.copies import ColumnwiseCopy, Needs, ready
+from ottava.pytorch.functional.epilogue import ActivatedProduct, Castable, activated
 from ottava.pytorch.functional.norm import norm_grads
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.linear import overlap
-from ottava.pytorch.linear.gather import GatheredCopies, start_gather
+from ottava.pytorch.linear.gather import TokenCopies, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, Wgrad, contexts_of
 from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.tensor.quantized import as_matrix, as_quantized
@@ -97,12 +97,10 @@ def _let_go(free: Free | None, tensor: Tensor | None) -> None:
         tape.call_out(free, tensor)
 
 
-def _grad_copies(
-    linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product
-) -> Copies | GatheredCopies:
+def _grad_copies(linear: StageContext, saved_stage: SavedStage, grad: Tensor | Gathered | Product) -> TokenCopies:
     """The copies of the gradient of the GEMM's result, given that of the stage's output."""
     activation, groups, wanted = linear.stage.activation, linear.groups, linear.wanted
-    source: Source | ActivatedProduct
+    source: Castable
     if isinstance(grad, Product):
         assert activation is not None
         source = ActivatedProduct(grad, activation, saved_stage.factors, saved_stage.preactivation)
@@ -120,7 +118,7 @@ def _grad_copies(
 
 
 def _dgrad(
-    linear: StageContext, dy: Copies | GatheredCopies, weight: ColumnwiseCopy, defer: bool, out: Tensor | None
+    linear: StageContext, dy: TokenCopies, weight: ColumnwiseCopy, defer: bool, out: Tensor | None
 ) -> Tensor | Product:
     """The gradient of the GEMM's input. With `defer`, the unrun `Product`, for the previous stage's epilogue."""
     assert dy.rowwise is not None

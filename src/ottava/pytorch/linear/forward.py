@@ -37,14 +37,14 @@ from ottava.pytorch.functional.copies import (
     joined,
     stacked,
 )
-from ottava.pytorch.functional.epilogue import ActivatedProduct, activated
+from ottava.pytorch.functional.epilogue import ActivatedProduct, Castable, activated
 from ottava.pytorch.functional.norm import normalize
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
 from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Inputs, StageInputs
-from ottava.pytorch.linear.gather import GatheredCopies, InFlight, start_gather
+from ottava.pytorch.linear.gather import InFlight, TokenCopies, start_gather
 from ottava.pytorch.linear.job import Extras, Job, SavedChain, SavedStage, StageContext, contexts_of
 from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.runtime import internals
@@ -62,7 +62,7 @@ def forward(job: Job, inputs: Inputs, extras: tuple[Extras, ...]) -> Forwarded:
     """Run the chain. `extras` has an entry for each stage, or none at all."""
     chain, x, routes = job.chain, inputs.x, inputs.routes
     shape = x.shape if chain.split is None else chain.split.output_shape(x.shape)
-    source: Source | ActivatedProduct = x
+    source: Castable = x
     groups = None
     if inputs.sizes is not None:
         rows = as_matrix(x) if routes is None else Gathered(as_matrix(x), routes.tokens)
@@ -142,9 +142,7 @@ def _scheme_with_slopes(before: StageContext, after: StageContext) -> Scheme | N
     return sole_amax(after.plan.input) if after.wanted.input and sole_amax(before.plan.grad_output) else None
 
 
-def _input_copies(
-    linear: StageContext, source: Source | ActivatedProduct, known: ScaleInputs | None
-) -> Copies | GatheredCopies:
+def _input_copies(linear: StageContext, source: Castable, known: ScaleInputs | None) -> TokenCopies:
     """The input's copies. Under sequence parallelism their all-gather is in flight."""
     treatment, split, for_wgrad = linear.plan.input, linear.column_parallel, linear.wanted.weights
     gathers = split is not None and split.sequence
@@ -213,11 +211,11 @@ def _parts_of(weights: tuple[Tensor, ...], experts: int | None, transposed: bool
 def _fprop(
     linear: StageContext,
     tensors: StageInputs,
-    made: Copies | GatheredCopies,
+    made: TokenCopies,
     weight: Copies,
     out: Tensor | None,
     residual: Tensor | None,
-) -> tuple[Source | ActivatedProduct, Tensor | None]:
+) -> tuple[Castable, Tensor | None]:
     """The stage's output, as the source of the next cast; and the activation's input, if the GEMM has run."""
     x, dtype, activation, groups = made.rowwise, linear.dtype, linear.stage.activation, linear.groups
     assert x is not None and weight.rowwise is not None

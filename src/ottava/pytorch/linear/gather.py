@@ -14,7 +14,7 @@ from ottava.common.plan import Treatment
 from ottava.kernels.operands import Operand, Quantized, ScaleInputs, Source, data_of, describe
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional.cast import materialize
-from ottava.pytorch.functional.copies import ColumnwiseCopy, Deferred, Needs, Slot, copies
+from ottava.pytorch.functional.copies import ColumnwiseCopy, Copies, Deferred, Needs, Slot, copies
 from ottava.pytorch.linear import codes
 from ottava.pytorch.linear.agreement import agreed
 from ottava.pytorch.parallel import collectives
@@ -47,6 +47,9 @@ class GatheredCopies(NamedTuple):
     factor_grad: None = None
     preactivation: None = None
     picks: None = None
+
+
+TokenCopies = Copies | GatheredCopies  # of a GEMM's input or of its result's gradient, on one rank or across several
 
 
 def start_gather(copy: ColumnwiseCopy | InFlight | LocalShard | None) -> Callable[[], ColumnwiseCopy]:

@@ -21,11 +21,11 @@ from ottava.kernels.operands import (
 from ottava.pytorch.functional import epilogue
 from ottava.pytorch.functional.copies import ColumnwiseCopy, Copies, Needs, Slot, can_swap, copies, ready_or_listed
 from ottava.pytorch.functional.delayed import Scales
-from ottava.pytorch.functional.epilogue import ActivatedProduct
+from ottava.pytorch.functional.epilogue import ActivatedProduct, Castable
 from ottava.pytorch.functional.gemm import gemm
 from ottava.pytorch.linear.agreement import agreement
 from ottava.pytorch.linear.chain import Chain, Stage
-from ottava.pytorch.linear.gather import GatherArgs, GatheredCopies, InFlight, LocalShard
+from ottava.pytorch.linear.gather import GatherArgs, InFlight, LocalShard, TokenCopies
 from ottava.pytorch.parallel.placements import Spread
 from ottava.pytorch.parallel.tensor import Split
 from ottava.pytorch.runtime import tape
@@ -111,9 +111,7 @@ class StageContext(NamedTuple):
         """Whether the weight's copies are those of a transposed weight, as it is stored."""
         return self.stage.transposed and can_swap(self.plan.weight)
 
-    def copies(
-        self, role: str, source: Source | ActivatedProduct, needs: Needs, known: ScaleInputs | None
-    ) -> Copies | GatheredCopies:
+    def copies(self, role: str, source: Castable, needs: Needs, known: ScaleInputs | None) -> TokenCopies:
         """The copies of the "input" or the "grad_output". Under sequence parallelism their all-gather is in flight."""
         treatment, slot, is_input = getattr(self.plan, role), self.slot(role), role == "input"
         split = self.column_parallel if is_input else self.row_parallel
@@ -123,7 +121,7 @@ class StageContext(NamedTuple):
         agree = agreement(treatment, self.spread.tokens, self.spread.inputs if is_input else self.spread.outputs)
         return copies(source, treatment, needs, self.dtype, slot, known, agree)
 
-    def product(self, gemm: Literal["fprop", "dgrad"], tokens: Copies | GatheredCopies, weight: Operand) -> Product:
+    def product(self, gemm: Literal["fprop", "dgrad"], tokens: TokenCopies, weight: Operand) -> Product:
         """One of this stage's GEMMs with the weight, on this rank's rows of `tokens`."""
         local = tokens.rowwise.local if isinstance(tokens.rowwise, InFlight) else tokens.rowwise
         assert local is not None
@@ -134,7 +132,7 @@ class StageContext(NamedTuple):
     def slot(self, role: str) -> Slot | None:
         return self.extras.slots and self.extras.slots.of(role)
 
-    def show(self, role: str, source: Source | ActivatedProduct) -> None:
+    def show(self, role: str, source: Castable) -> None:
         """Pass an operand to the monitor, if there is one. A GEMM that is still to run is run an extra time for it."""
         if self.extras.watch is not None:
             tape.abandon()
