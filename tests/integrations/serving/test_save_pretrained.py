@@ -281,6 +281,18 @@ def test_an_interruption_leaves_the_old_folder_and_success_leaves_no_old_weights
     assert not hasattr(model.config, "quantization_config")
 
 
+def test_codes_never_replace_the_weights_that_the_model_came_from(tmp_path):
+    source, coded = tmp_path / "source", tmp_path / "coded"
+    (original := built("Llama")).save_pretrained(source)
+    model, before = type(original).from_pretrained(source), as_bytes(source)
+    with pytest.raises(ValueError, match="unquantized weights, which would be lost"):
+        ottava.save_pretrained(model, source / ".." / "source", "block")
+    assert as_bytes(source) == before
+    ottava.save_pretrained(model, source, "bf16")
+    for _ in range(2):  # any other model may be replaced
+        assert ottava.save_pretrained(model, coded, "block") == config_in(coded)["quantization_config"]
+
+
 def test_bad_input_writes_nothing(tmp_path):
     model = built("Llama")
     with pytest.raises(ValueError, match="format='fp8' is unknown"):

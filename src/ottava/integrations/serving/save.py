@@ -1,5 +1,6 @@
 """The two ways to export: a folder for inference engines, and a bare file of block FP8."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterator
@@ -75,6 +76,14 @@ def save_pretrained(
     return config
 
 
+def _holds_originals(folder: Path, model: Any) -> bool:
+    """Whether `model` was loaded from `folder`, and its weights there have no codes."""
+    source, config = Path(model.name_or_path), folder / "config.json"
+    if not (model.name_or_path and source.is_dir() and config.exists() and source.samefile(folder)):
+        return False
+    return "quantization_config" not in json.loads(config.read_bytes())
+
+
 def _write_folder(
     export: Export, folder: Path, config: dict[str, Any] | None, dtype: torch.dtype, max_bytes: int
 ) -> None:
@@ -90,6 +99,8 @@ def _write_folder(
     def write() -> None:
         if (folder / "adapter_config.json").exists():
             raise ValueError(f"{folder} holds an adapter, which loaders would add to the weights; use another folder")
+        if config is not None and _holds_originals(folder, model):
+            raise ValueError(f"{folder} holds the model's unquantized weights, which would be lost; use another folder")
         with files.replacing_model(folder) as staging:
             pretrained.save_configs(model, export.contents, staging, dtype, config)
             files.write_shards(export.tensors(gathered, narrowed), staging, max_bytes)
