@@ -1,6 +1,7 @@
 """One suite for every backend, each forced in turn: chosen edge cases, then seeded random mixes of its features."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -161,6 +162,23 @@ def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
 def test_workspace_in_many_rounds(case, hopper_device, monkeypatch):
     monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
     conforms(case, hopper_device, "hopper")
+
+
+@pytest.mark.parametrize(
+    ("case", "ordered"),
+    [
+        (Case((128, 128), dims=(128, 128)), True),
+        (Case((129,), dims=(128, 128)), False),
+        (Case((300, 0, 70), (128, 5, 0), layout="thd", mask="padding_causal_bottom_right", dims=(64, 64)), True),
+    ],
+    ids=str,
+)
+def test_one_tile_of_keys_stores_the_gradient_of_its_queries(case, ordered, hopper_device):
+    from ottava.kernels.attention import hopper_backward
+
+    with mock.patch.object(hopper_backward, "_plan", wraps=hopper_backward._plan) as plan:
+        conforms(case, hopper_device, "hopper")
+    assert {hopper_backward._plan(*call.args).tile.ordered for call in plan.call_args_list} == {ordered}
 
 
 def test_hopper_decodes_the_codes_that_it_cannot_load(hopper_device):

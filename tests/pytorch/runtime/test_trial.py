@@ -242,10 +242,11 @@ def test_the_portable_kernels_pass_their_trials(afresh, monkeypatch, device, nam
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cudnn", "triton"])
-def test_other_attention_passes_its_trial(afresh, monkeypatch, device, backend):
+@pytest.mark.parametrize("length", [100, 256])
+def test_other_attention_passes_its_trial(afresh, monkeypatch, device, backend, length):
     """A forced backend that failed would raise."""
     monkeypatch.setattr(trial, "PROVEN", {})
-    heads = torch.randn(256, 2, 2, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    heads = torch.randn(length, 2, 2, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
     with ottava.force(attention=backend, attention_grad=backend), ottava.explain() as report:
         te.DotProductAttention(2, 64)(heads, heads, heads).sum().backward()
     assert report.backends("attention_grad") == {backend}

@@ -95,8 +95,9 @@ def normed_heads(batch: int, length: int) -> Workload:
     return Workload(split, (noise(batch, length, 1280), noise(128), noise(128)), {})
 
 
-def _attention(dim: int, packed: bool = False, **options: Any) -> Workload:
-    tokens, keywords = (300, 2), {}
+def _attention(dim: int, packed: bool = False, length: int = 300, **options: Any) -> Workload:
+    """`length` is that of dense sequences."""
+    tokens, keywords = (length, 2), {}
     if packed:
         bounds = torch.tensor([0, 190, 600], dtype=torch.int32)
         tokens, keywords = (600,), {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}  # type: ignore[assignment]
@@ -152,6 +153,7 @@ def recipe_named(name: str, **options: bool) -> Recipe | None:
 def all_cases() -> Iterator[Case]:
     for dim in (192, 256):
         yield Case(f"attention, {dim} wide", _passes(_attention, dim))
+    yield Case("attention, short", _passes(_attention, 128, length=100))
     yield Case("attention, packed, in a window", _passes(_attention, 128, True, window_size=(70, 0)))
     for dim in (64, 128):
         yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))

@@ -336,7 +336,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     """Heads of up to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
     gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
     # With one tile of keys nothing waits for its turn, and ordered sums are stored without being cleared or read.
-    in_order = call.plan.switches.deterministic or call.longest[1] <= 128
+    in_order = call.plan.switches.deterministic or call.has_few_keys
     plan, grad = _plan(spec_of(call), in_order, gradient), layouts.aligned(grad)
     x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
     dq, dk, dv = map(call.by_sequence, (grads.q, grads.k, grads.v))

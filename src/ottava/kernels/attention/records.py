@@ -92,6 +92,11 @@ class Call(NamedTuple):
         return self.q.shape[axis], self.k.shape[axis]
 
     @property
+    def has_few_keys(self) -> bool:
+        """Whether each sequence's keys fit in one tile of 128."""
+        return self.longest[1] <= 128
+
+    @property
     def has_idle_tokens(self) -> bool:
         """Whether some query may see no key, or some key no query. Kernels need not write their results."""
         queries, keys = self.longest

@@ -56,8 +56,9 @@ def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Pro
     grouped, aligned = q.shape[-2] != k.shape[-2], _aligned(q) and _aligned(k) and _aligned(v)
     if backward and scales is not None:  # any backend may decode the heads
         aligned = dims[0] % 8 == dims[1] % 8 == 0
+    few_keys = backward and call.has_few_keys
     problem = Problem(
-        dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches
+        dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches, few_keys
     )
     return problem, q.device
 
@@ -151,14 +152,16 @@ def _hopper_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -
 def _sample(problem: Problem, noise: Noise) -> Call:
     """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask or cache."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
-    layout, tokens, groups = "bshd" if dense else "thd", (2, 300) if dense else (600,), 2 - problem.grouped
+    first, second = (70, 110) if problem.few_keys else (190, 410)  # the lengths of two packed sequences
+    layout, tokens = ("bshd", (2, (first + second) // 2)) if dense else ("thd", (first + second,))
+    groups = 2 - problem.grouped
     q, k, v = (noise(*tokens, *head, dtype=dtype) for head in ((2, dim), (groups, dim), (groups, value_dim)))
     softcap, max_logit = 3.0 * ("softcap" in problem.features), "max logit" in problem.features
     slopes = torch.tensor([[0.1, 0.01]], dtype=torch.float32, device=q.device) if "ALiBi" in problem.features else None
     seed = torch.tensor([12345, 67890], dtype=torch.int32, device=q.device) if "dropout" in problem.features else None
     plan = AttentionPlan(layout, problem.band, dim**-0.5, softcap, 0.0 if seed is None else 0.2, max_logit=max_logit)
     plan = plan._replace(switches=problem.switches)
-    lengths = Lengths(torch.tensor([0, 190, 600], device=q.device), None, 410)
+    lengths = Lengths(torch.tensor([0, first, first + second], device=q.device), None, second)
     sequences = None if dense else packed(q, k, lengths, lengths, problem.band, None)
     call = Call(q, k, v, plan, sequences, Terms(slopes=slopes, seed=seed))
     return fp8.encoded(call._replace(plan=plan._replace(fp8=Fp8(E5M2)))) if "FP8" in problem.features else call
