@@ -1,6 +1,7 @@
 """Delayed scales stay right after loads and overflows, among threads, and across ranks."""
 
 import copy
+import dataclasses
 import gc
 import math
 import threading
@@ -118,6 +119,19 @@ def test_scales_follow_the_data_after_a_value_that_is_not_finite(device, bad, al
             layer.amax_history_fwd[-2] = layer.amax_history_bwd[-2] = bad
         got = step(layer, x, chosen, grad=grad)
     assert error(got["out"], x @ layer.weight.T) < 0.1 and error(got["x"], grad @ layer.weight) < 0.15
+
+
+def test_a_callback_needs_no_hash(device):
+    @dataclasses.dataclass
+    class Largest:
+        def __call__(self, history):
+            return history.amax(0)
+
+    layer, x = linear(device), torch.randn(24, 32, device=device)
+    twin, chosen = copy.deepcopy(layer), recipe.DelayedScaling(amax_compute_algo=Largest())
+    for _ in range(PATIENCE + 2):
+        got, want = step(layer, x, chosen, grad=x), step(twin, x, recipe.DelayedScaling(), grad=x)
+    assert_identical(got, want)
 
 
 def test_an_autocast_on_another_thread_does_not_end_this_step(device):

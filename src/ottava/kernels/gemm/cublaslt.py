@@ -155,8 +155,8 @@ class _Product(NamedTuple):
         Without any, it deals its tiles in fixed shares. That saves the host a memset, which counts in a brief product,
         and up to 3% in the kernels that do not promote.
         """
-        shares_the_gpu = self.distributed or (self.promotes and not self.is_brief)
-        return WORKSPACE if self.work is Work.FEW_SUMS or shares_the_gpu else 0
+        deals_freely = self.distributed or (self.promotes and not self.is_brief)
+        return WORKSPACE if self.work is Work.FEW_SUMS or deals_freely else 0
 
     def pick(self, offers: list[_Heuristic]) -> _Heuristic:
         """The offer to run: the library's first, unless that is known to be slow.

@@ -44,9 +44,11 @@ class Taped(Generic[T]):
         inputs: dict[int, Input] = {}
         try:
             key = static, _signature(arguments, inputs)
-        except _Untapeable:
+            tape = self.tapes.get(key, 0)
+        except (_Untapeable, TypeError):  # a user's callback or quantizer may have no hash
+            tape = None
+        if tape is None:
             return self.function(static, *arguments)
-        tape = self.tapes.get(key, 0)
         if not isinstance(tape, int):
             with internals.without_autocast():
                 return tape(*inputs.values())

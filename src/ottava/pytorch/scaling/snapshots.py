@@ -49,7 +49,11 @@ def begin(state: DelayedState, plans: Plans, scope: Scope | None, device: torch.
     delay = delay_of(plans)
     assert delay is not None
     live, step = state.allocate(delay.history_len, device), schedule.forward_step()
-    forward, backward = _known_updates(plans, state.gemms, delay, _sharing_group(delay, scope))
+    settings = plans, state.gemms, delay, _sharing_group(delay, scope)
+    try:
+        forward, backward = _known_updates(*settings)
+    except TypeError:  # a user's callback or quantizer may have no hash
+        forward, backward = _updates(*settings)
     step.add(LayerUpdate(state, live.forward, forward, state.unfitted.forward, step.graph))
     scheduled = LayerUpdate(state, live.backward, backward, state.unfitted.backward, step.graph)
     found = Scales(internals.unobserved(Tensor.clone, live.forward.scale), live.forward.amax_history)

@@ -128,10 +128,17 @@ def _one_float(name: str, tensor: object) -> Tensor:
     return tensor
 
 
-@functools.lru_cache(64)
 def _fp8_casts(dtype: DType, block: tuple[int, int], rule: Rule, **options: Any) -> Casts:
     """Both copies in one FP8 scheme. Attributes may change at any time, so every call of a quantizer asks anew."""
-    return both_ways(Scheme(element_of("fp8_dtype", dtype, 8), block, rule, **options).checked())
+    make = _new_casts if torch.compiler.is_compiling() else _known_casts  # Dynamo warns of a cache
+    return make(element_of("fp8_dtype", dtype, 8), block, rule, **options)
+
+
+def _new_casts(*fields: Any, **options: Any) -> Casts:
+    return both_ways(Scheme(*fields, **options).checked())
+
+
+_known_casts = functools.lru_cache(64)(_new_casts)
 
 
 def _reduction_group(quantizer: "Float8CurrentScalingQuantizer | NVFP4Quantizer") -> ProcessGroup | None:
@@ -204,7 +211,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        rule = "pow2" if self.force_pow_2_scales else "fp32"
+        rule: Rule = "pow2" if self.force_pow_2_scales else "fp32"
         return _fp8_casts(self.dtype, TENSOR, rule, epsilon=self.amax_epsilon, amax_before_rounding=True)
 
     def method(self) -> Method:

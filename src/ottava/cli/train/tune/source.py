@@ -90,7 +90,7 @@ class Source:
             raise UsageError(f"--model {self.name} is a {self.config.model_type}; pass a causal language model")
 
     def has_our_attention(self, recipe: str) -> bool:
-        """Whether `convert` takes over the model's attention."""
+        """Whether `convert` takes over the model's attention. This converts `outline`, to see."""
         outline = self.outline
         try:
             return "attention" in ottava.convert(outline, recipe).fused
