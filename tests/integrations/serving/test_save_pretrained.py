@@ -287,7 +287,7 @@ def test_codes_never_replace_the_weights_that_the_model_came_from(tmp_path):
     model, before = type(original).from_pretrained(source), as_bytes(source)
     with pytest.raises(ValueError, match="unquantized weights, which would be lost"):
         ottava.save_pretrained(model, source / ".." / "source", "block")
-    assert as_bytes(source) == before
+    assert_identical(as_bytes(source), before)
     ottava.save_pretrained(model, source, "bf16")
     for _ in range(2):  # any other model may be replaced
         assert ottava.save_pretrained(model, coded, "block") == config_in(coded)["quantization_config"]
