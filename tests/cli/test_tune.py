@@ -174,7 +174,7 @@ def test_lora_exports_the_merged_model_and_the_adapter(flags, folder, tmp_path):
 
 
 def test_lora_leaves_routers_and_stacked_experts_alone(flags, tmp_path):
-    peft = pytest.importorskip("peft")
+    peft = pytest.importorskip("peft", minversion="0.22")  # as the extra asks: 0.21 retargets MLPs to the experts
     sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]}
     model = model_folder(tmp_path / "model", "qwen3_moe", num_hidden_layers=5, **sizes)
     losses(f"{flags} --model {model} --lora 4 --steps 1")
