@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -26,6 +27,7 @@ from ottava.cli.train.tune.source import Source  # noqa: E402
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 HELD_OUT = sentences(9, seed=1)
+needs_peft = partial(pytest.importorskip, "peft", minversion="0.22")
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +142,7 @@ def test_a_step_reads_nothing_from_the_device(flags):
 @pytest.mark.parametrize("method", ["--recipe delayed", "--recipe block --lora 4 --frozen-fp8"])
 def test_resuming_gives_the_same_bits(flags, folder, tmp_path, method):
     if "--lora" in method:
-        pytest.importorskip("peft")
+        needs_peft()
     flags += f" --model {folder}/wide {method} --steps 4 --checkpoint {tmp_path}/out/saved --checkpoint-every 2"
     curve, exported = losses(flags), load(tmp_path / "out").state_dict()
     assert losses(flags) == curve
@@ -164,7 +166,7 @@ def test_a_finished_run_takes_more_steps_and_no_other_change(flags, folder, tmp_
 
 
 def test_lora_exports_the_merged_model_and_the_adapter(flags, folder, tmp_path):
-    peft = pytest.importorskip("peft")
+    peft = needs_peft()
     first, *_, last = losses(f"{flags} --lora 4 --steps 4")
     base, merged = load(folder / "tiny"), load(tmp_path / "out")
     assert torch.equal(merged.lm_head.weight, base.lm_head.weight) and last < first - 0.05
@@ -174,7 +176,7 @@ def test_lora_exports_the_merged_model_and_the_adapter(flags, folder, tmp_path):
 
 
 def test_lora_leaves_routers_and_stacked_experts_alone(flags, tmp_path):
-    peft = pytest.importorskip("peft", minversion="0.22")  # as the extra asks: 0.21 retargets MLPs to the experts
+    peft = needs_peft()
     sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "mlp_only_layers": [0]}
     model = model_folder(tmp_path / "model", "qwen3_moe", num_hidden_layers=5, **sizes)
     losses(f"{flags} --model {model} --lora 4 --steps 1")
@@ -196,7 +198,7 @@ def test_an_export_in_fp8_has_codes_and_trains_on(flags, folder, tmp_path):
 
 
 def test_frozen_weights_are_stored_in_fp8_and_train_the_same_adapters(flags, folder, tmp_path):
-    pytest.importorskip("peft")
+    needs_peft()
     flags += f" --model {folder}/wide --lora 4 --steps 2"
     with mock.patch.object(Learner, "learn", autospec=True, side_effect=Learner.learn) as learn:
         curve = losses(f"{flags} --recipe block --frozen-fp8")
@@ -238,7 +240,7 @@ def tuned(flags):
 @pytest.mark.parametrize("method", ["", "--lora 4 --recipe block --frozen-fp8"])
 def test_two_ranks_follow_one_process_and_resume_exactly(flags, folder, tmp_path, method):
     if method:
-        pytest.importorskip("peft")
+        needs_peft()
         flags += f" --model {folder}/wide {method}"
     flags += f" --steps 4 --accumulate 2 --checkpoint {tmp_path}/saved --checkpoint-every 2"
     tolerance = 0.02 if method else 2e-3
@@ -306,6 +308,14 @@ def test_a_missing_extra_is_named(flags):
     find_spec = importlib.util.find_spec
     with mock.patch("importlib.util.find_spec", lambda name: None if name == "peft" else find_spec(name)):
         assert "needs peft; install Ottava with its [transformers] extra" in run(f"{flags} --lora")[2]
+
+
+def test_a_peft_that_misplaces_adapters_is_refused(flags, tmp_path):
+    needs_peft()
+    with mock.patch("importlib.metadata.version", return_value="0.21.1"):
+        status, _, err = run(f"{flags} --lora")
+    assert status == 2 and "needs peft 0.22 or later, and this is 0.21.1" in err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow

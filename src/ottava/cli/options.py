@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.metadata
 import importlib.util
 import math
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ottava.common.recipe import RECIPES, Recipe
+from ottava.common.releases import installed
 
 
 class Preset(NamedTuple):
@@ -112,6 +114,9 @@ def check_train_flags(arguments: argparse.Namespace) -> None:
     for package in ("transformers", "peft") if arguments.lora else ("transformers",):
         if importlib.util.find_spec(package) is None:
             raise UsageError(f"this run needs {package}; install Ottava with its [transformers] extra")
+    if arguments.lora and installed("peft") < (0, 22):  # earlier ones move a dense MLP's adapters onto stacked experts
+        found = importlib.metadata.version("peft")
+        raise UsageError(f"--lora needs peft 0.22 or later, and this is {found}; run pip install --upgrade peft")
 
 
 def check_fp8_attention(names: list[str]) -> None:

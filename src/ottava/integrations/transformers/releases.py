@@ -2,12 +2,14 @@
 
 import transformers
 
+from ottava.common.releases import release_of
+
 OLDEST = 5, 17  # whose registries of attention and experts we know. Later ones keep these public
 NEWEST = 5, 27  # whose decoder layers `families.py` describes
 
 
 def _installed() -> tuple[int, ...]:
-    return tuple(map(int, transformers.__version__.split(".")[:2]))
+    return release_of(transformers.__version__)
 
 
 def too_old() -> str | None:

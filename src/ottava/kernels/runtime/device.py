@@ -3,7 +3,6 @@
 The two private names of torch that kernels use are here, and are looked up on first use.
 """
 
-import importlib.metadata
 import importlib.util
 import threading
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import torch
 
 from ottava import kernels
 from ottava.common.hardware import Hardware
+from ottava.common.releases import installed, release_of
 
 
 class LaunchRecorder(Protocol):
@@ -75,23 +75,12 @@ def _probe(device: torch.device) -> Hardware:
         capability=10 * gpu.major + gpu.minor,
         processors=gpu.multi_processor_count,
         shared_memory=gpu.shared_memory_per_block_optin,
-        cuda=_version(torch.version.cuda),
+        cuda=release_of(torch.version.cuda),
         cudnn=(cudnn // 10000, cudnn // 100 % 100, cudnn % 100),  # 91002 is (9, 10, 2)
-        triton=_version(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
-        cudnn_frontend=_installed("nvidia-cudnn-frontend"),
+        triton=release_of(importlib.import_module("triton").__version__) if importlib.util.find_spec("triton") else (),
+        cudnn_frontend=installed("nvidia-cudnn-frontend"),
         cublaslt=kernels.gemm.cublaslt.library() is not None,
     )
-
-
-def _installed(distribution: str) -> tuple[int, ...]:
-    try:
-        return _version(importlib.metadata.version(distribution))
-    except importlib.metadata.PackageNotFoundError:
-        return ()
-
-
-def _version(text: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in text.split(".")[:2])
 
 
 def is_capturing() -> bool:
