@@ -88,13 +88,13 @@ def _dense_attention(dim: int, **options: Any) -> Workload:
     return Workload(te.DotProductAttention(2, dim, qkv_format="bshd", **options), heads, {})
 
 
-def _packed_attention(dim: int, value_dim: int | None = None, **options: Any) -> Workload:
-    ends = list(itertools.accumulate(_lengths(36, 20, 900)))
+def _packed_attention(dim: int, value_dim: int | None = None, longest: int = 900, **options: Any) -> Workload:
+    ends = list(itertools.accumulate(_lengths(32400 // longest, 20, longest)))
     bounds = torch.tensor([0, *ends], dtype=torch.int32)
     dims = dim, value_dim or dim
     heads = tuple(noise(ends[-1], *head) for head in ((16, dim), (4, dim), (4, dims[1])))
     layer = te.DotProductAttention(16, dims, 4, qkv_format="thd", attn_mask_type="padding_causal", **options)
-    lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": 900, "max_seqlen_kv": 900}
+    lengths = {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds, "max_seqlen_q": longest, "max_seqlen_kv": longest}
     return Workload(layer, heads, lengths)
 
 
@@ -218,6 +218,8 @@ def _attention_reruns() -> Iterator[Rerun]:
         ),
         ("128 wide, packed, deterministic", partial(_deterministic, _packed_attention, 128), None),
         ("128 wide, in a window, deterministic, FP8", partial(_deterministic, _scored_attention, 128), fp8),
+        ("64 wide, few keys", partial(_packed_attention, 64, longest=128), None),
+        ("128 wide, few keys", partial(_packed_attention, 128, longest=128), None),
         ("192 and 128 wide, packed", partial(_packed_attention, 192, 128), None),
         ("192 and 128 wide, packed, FP8", partial(_packed_attention, 192, 128), fp8),
     ):
