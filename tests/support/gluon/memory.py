@@ -80,7 +80,7 @@ class Shared:
 
     def __init__(self, cells, dtype):
         self.cells, self.dtype, self.shape = cells, dtype, cells.shape
-        self.address = cells.ctypes.data
+        self.address, self.numel = cells.ctypes.data, cells.size
 
     def index(self, i):
         if not 0 <= int(i) < len(self.cells):
@@ -115,7 +115,7 @@ def allocate(dtype, shape, _layout, value=None):
 def reinterpreted(buffer, dtype, shape, _layout):
     assert buffer.cells.flags.c_contiguous
     cells = buffer.cells.reshape(-1).view(triton_interpreter._get_np_dtype(dtype))
-    return Shared(cells[: math.prod(shape)].reshape(shape), dtype)
+    return Shared(cells.reshape(shape), dtype)
 
 
 # Barriers.

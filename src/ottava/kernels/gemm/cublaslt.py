@@ -139,6 +139,7 @@ class _Product(NamedTuple):
 
     @property
     def is_brief(self) -> bool:
+        """Whether the host takes longer to launch it than the GPU to multiply."""
         (rows, columns), (_, outputs) = self.matrices[0].shape, self.matrices[-1].shape
         return rows * columns * outputs <= BRIEF
 

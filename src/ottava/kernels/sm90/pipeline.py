@@ -65,9 +65,11 @@ def tile_buffers(desc: Descriptor, COUNT: gl.constexpr) -> Shared:
 
 @gluon.jit
 def reused(buffer: Shared, desc: Descriptor) -> Shared:
-    """The memory of `buffer`, as one `[rows, columns]` tile of another descriptor."""
+    """The start of the matrix `buffer`, as one `[rows, columns]` tile of another descriptor."""
     shape: gl.constexpr = desc.block_type.shape
-    return hopper.reinterpreted(buffer, desc.dtype, [shape[-2], shape[-1]], _as_matrix(desc.layout))
+    # Triton 3.8 reinterprets only a whole buffer.
+    COUNT: gl.constexpr = buffer.numel * buffer.dtype.primitive_bitwidth // (8 * desc.block_type.nbytes)
+    return hopper.reinterpreted(buffer, desc.dtype, [COUNT, shape[-2], shape[-1]], _as_matrix(desc.layout)).index(0)
 
 
 @gluon.jit
