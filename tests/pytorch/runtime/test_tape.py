@@ -17,7 +17,7 @@ from ottava.common import recipe
 from ottava.pytorch.functional import gemm
 from ottava.pytorch.linear.taped import run_forward
 from ottava.pytorch.ops import activation
-from ottava.pytorch.runtime import tape
+from ottava.pytorch.runtime import recorder, tape
 from ottava.pytorch.runtime.tape import PATIENCE, Taped
 
 
@@ -119,6 +119,26 @@ def test_scalars_of_one_repeat_are_not_those_of_another(device):
     taped, calls = counted(lambda _, x: [x.new_empty(1).copy_(x * factor) for factor in (2, 3)])
     kept = [taped(None, torch.full((1,), float(number), device=device)) for number in range(5)]
     assert len(calls) == 2 and [[x.item() for x in pair] for pair in kept] == [[2 * n, 3 * n] for n in range(5)]
+
+
+def test_small_buffers_that_only_launches_use_share_one_allocation(device, monkeypatch):
+    monkeypatch.setattr(recorder, "SCRATCH", 4096)
+    lengths, launches = [3000, 700, 5000, 3, 40], []
+
+    def function(_, x):
+        buffers = [x.new_empty(length, dtype=torch.uint8) for length in lengths]
+        if tape.thread_state.recorder:
+            tape.thread_state.recorder.launch(lambda _, *starts: launches.append(starts), (), tuple(buffers))
+        return buffers[-1][1:]
+
+    taped, _ = counted(function)
+    for _ in range(3):
+        returned = taped(None, torch.zeros(1, device=device))
+    (starts,) = launches
+    spans = sorted((start, start + length) for start, length in zip(starts, lengths))
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(spans))
+    assert starts[1] - starts[3] == 512 and starts[3] % 64 == 0
+    assert returned.data_ptr() == starts[-1] + 1 and returned.untyped_storage().nbytes() == 40
 
 
 def test_descriptors_follow_their_tensors(device):

@@ -1,7 +1,11 @@
 """Records a tape: each torch call and kernel launch becomes a line of a Python function.
 
-Three things make the tape cheaper than the calls that it repeats. Launches get addresses, so views made only for them
-vanish. Allocations skip torch's dispatcher. Zeroed FP32 buffers and FP32 scalars share a pool, which one launch clears.
+Four things make the tape cheaper than the calls that it repeats:
+
+- Launches get addresses, so views made only for them vanish.
+- Small buffers that only launches use are no tensors either, but parts of one allocation, the *scratch*.
+- Allocations skip torch's dispatcher.
+- Zeroed FP32 buffers and FP32 scalars share a *pool*, which one launch clears.
 """
 
 import functools
@@ -28,6 +32,9 @@ _METADATA = frozenset(
     {"__get__", "__len__", "data_ptr", "dim", "element_size", "is_contiguous", "is_neg", "numel", "size", "stride"}
 )
 
+SCRATCH = 32 * 2**20  # bytes at most. All of it lives as long as the call, so large buffers come and go on their own
+_ALIGNMENT = 512  # as torch's allocator gives
+
 Input = Tensor | Callable[..., object]  # what a tape takes anew on every call
 
 
@@ -36,6 +43,7 @@ class _Line(NamedTuple):
 
     code: str
     reads: list[str]
+    addresses: list[str]  # the variables of which it reads only the address
     defines: list[str]
     pure: bool = False  # can be dropped if nothing reads what it defines
 
@@ -63,7 +71,9 @@ class Recorder(TorchFunctionMode):
         self.pooled, self.zeroed = 0, False  # the pool's elements, and whether any must be 0
         self.constants: dict[str, Any] = {}
         self.lines: list[_Line] = []
-        self.reads: list[str] = []
+        self.reads: list[str] = []  # by the line that is being written
+        self.addresses: list[str] = []
+        self.allocated: dict[str, int] = {}  # the bytes of each variable that is a new, blank buffer
         self.parameters = [self._define(tensor) for tensor in inputs]
         self.functions = {id(each): name for each, name in zip(inputs, self.parameters) if not isinstance(each, Tensor)}
         self.device = next(each.device for each in inputs if isinstance(each, Tensor))
@@ -93,19 +103,20 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Tensor) -> None:
-        layout, source, pure = (tuple(result.shape), result.stride()), None, True
+        layout = tuple(result.shape), result.stride()
         poolable = func in _ZEROS or (func in _ALLOCATORS and result.numel() == 1)
         if poolable and result.dtype == torch.float32 and result.device == self.device:
             return self._take_from_pool(result, func in _ZEROS)
         if func in _ALLOCATORS and result.device == self.device:
-            call = self._allocation(*layout, result.dtype)
-        elif func is internals.unsafe_view:
-            call, source = self._call(internals.alias, args[0], *layout, 0), args[0]
+            name = self._define(result)
+            self.allocated[name] = result.untyped_storage().nbytes()
+            return self._write(f"{name} = {self._allocation(*layout, result.dtype)}", [name], pure=True)
+        if func is internals.unsafe_view:
+            call, pure = self._call(internals.alias, args[0], *layout, 0), True
         else:
             call = self._call(func, *args, **kwargs)
             pure = func.__name__ in _VIEWS and _shares_storage(result, args[0])
-            source = args[0] if pure else None
-        name = self._define(result, source)
+        name = self._define(result, args[0] if pure else None)
         self._write(f"{name} = {call}", [name], pure)
 
     def _allocation(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> str:
@@ -141,19 +152,30 @@ class Recorder(TorchFunctionMode):
         if self.abandoned:
             return None
         pool = self._allocation((self.pooled,), (1,), torch.float32) + ".zero_()" * self.zeroed
-        body: list[str] = []
-        live: set[str] = set()
-        for line in reversed([_Line(f"pool = {pool}", [], ["pool"], pure=True), *self.lines]):
-            if not line.pure or live.intersection(line.defines):
-                body += [*(f"del {name}" for name in {*line.reads, *line.defines} - live), line.code]
-                live.update(line.reads)
+        lines = self._with_scratch(_needed([_Line(f"pool = {pool}", [], [], ["pool"], pure=True), *self.lines]))
         header = f"def tape({', '.join(self.parameters)}):", f"stream = {self._call(current_stream)}"
-        exec("\n    ".join([*header, *reversed(body)]), self.constants)
+        exec("\n    ".join([*header, *_with_deletions(lines)]), self.constants)
         return self.constants["tape"]
 
+    def _with_scratch(self, lines: list[_Line]) -> list[_Line]:
+        """`lines`, in which the smallest buffers that are known only by address are parts of one allocation."""
+        tensors = {name for line in lines for name in line.reads}
+        buffers = {name for line in lines for name in line.defines if name in self.allocated and name not in tensors}
+        offsets, size = {}, 0
+        for length, name in sorted((self.allocated[name], name) for name in buffers):
+            if size + length <= SCRATCH:
+                offsets[name], size = size, size + round_up(length, _ALIGNMENT)
+        if not offsets:
+            return lines
+        # As a plain local, the scratch is freed when the tape returns.
+        opening = f"scratch = {self._allocation((size,), (1,), torch.uint8)}; start = scratch.data_ptr()"
+        parts = "".join(f"; {name} = {self._code(_Address)}(start + {offset})" for name, offset in offsets.items())
+        others = [line for line in lines if offsets.keys().isdisjoint(line.defines)]
+        return [_Line(opening + parts, [], [], list(offsets)), *others]
+
     def _write(self, code: str, defines: list[str], pure: bool = False) -> None:
-        self.lines.append(_Line(code, self.reads, defines, pure))
-        self.reads = []
+        self.lines.append(_Line(code, self.reads, self.addresses, defines, pure))
+        self.reads, self.addresses = [], []
 
     def _define(self, tensor: Any, source: Tensor | None = None) -> str:
         """The name of a new variable for `tensor`. If `source` is given, `tensor` is a view of it."""
@@ -174,8 +196,11 @@ class Recorder(TorchFunctionMode):
         if isinstance(value, Tensor):
             self.abandoned |= value not in self.places
             name, root, offset = self.places.get(value, _Place("unknown", "unknown", 0))
-            self.reads.append(root if address else name)
-            return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}" if address else name
+            if address:
+                self.addresses.append(root)
+                return f"{root}.data_ptr(){f' + {offset}' * bool(offset)}"
+            self.reads.append(name)
+            return name
         if isinstance(getattr(value, "base", None), Tensor):  # a TMA descriptor
             return f"{self._code(_relocator(value))}({self._code(value.base, address=True)})"
         if isinstance(value, (tuple, list)) and _holds_tensors(value):
@@ -184,6 +209,27 @@ class Recorder(TorchFunctionMode):
         name = f"c{len(self.constants)}"
         self.constants[name] = value
         return name
+
+
+def _needed(lines: list[_Line]) -> list[_Line]:
+    """`lines`, without the pure ones whose results nothing uses."""
+    needed: list[_Line] = []
+    used: set[str] = set()
+    for line in reversed(lines):
+        if not line.pure or used.intersection(line.defines):
+            needed.append(line)
+            used.update(line.reads, line.addresses)
+    return needed[::-1]
+
+
+def _with_deletions(lines: list[_Line]) -> list[str]:
+    """Their code, with each variable deleted after its last use, so that memory is freed as early as without a tape."""
+    body: list[str] = []
+    live: set[str] = set()
+    for line in reversed(lines):
+        body += [*(f"del {name}" for name in {*line.reads, *line.addresses, *line.defines} - live), line.code]
+        live.update(line.reads, line.addresses)
+    return body[::-1]
 
 
 def _shares_storage(a: Tensor, b: Tensor) -> bool:

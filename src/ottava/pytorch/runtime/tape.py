@@ -22,7 +22,7 @@ T = TypeVar("T")
 PATIENCE = 8  # recording costs about as much as this many repeats save
 CAPACITY = 1024  # signatures for one function; then it starts afresh
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter})
-_PLAIN = frozenset({type(None), bool, int, float})  # the commonest values that stand for themselves
+_PLAIN = frozenset({bool, int, float})  # the commonest values that stand for themselves
 
 
 class Taped(Generic[T]):
@@ -94,9 +94,9 @@ class _Untapeable(Exception):
 def _signature(value: tuple[Any, ...], inputs: dict[int, Input]) -> tuple[Hashable, ...]:
     """All that a function may read off `value`. Its tensors and functions are put into `inputs`, by id."""
     signature: list[Hashable] = []
+    kind: type
     for item in value:
-        kind: type = type(item)
-        if kind in _PLAIN:
+        if item is None or (kind := type(item)) in _PLAIN:
             signature.append(item)
         elif (identity := id(item)) in inputs:
             signature.append((Input, list(inputs).index(identity)))
