@@ -51,7 +51,8 @@ class Method(NamedTuple):
             _blank_amax(scheme, rows, device)
             for scheme, rows in zip((request.rowwise, request.columnwise), template.shape)
         )
-        return _in_te_layout(empty_result(template, request, ScaleInputs(rowwise, columnwise)))
+        scale_inputs = ScaleInputs(rowwise, columnwise)
+        return _untransposed(template, request, scale_inputs) or empty_result(template, request, scale_inputs)
 
     def padded(self, copies: CastResult, shape: Sequence[int]) -> CastResult:
         """These copies of a tensor of this shape, in new memory if kernels cannot take them where they lie."""
@@ -73,7 +74,7 @@ class Method(NamedTuple):
         if self.scale_out is not None or self.amax_out is not None:
             self._report(scale_inputs)
         if into is None:
-            return cast(x, request, scale_inputs, self.amax, _in_te_layout(empty_result(x, request, scale_inputs)))
+            return cast(x, request, scale_inputs, self.amax, _untransposed(x, request, scale_inputs))
         for copy, amax in zip((into.rowwise, into.columnwise), (scale_inputs.rowwise, scale_inputs.columnwise)):
             if copy is not None and copy.amax is not None and amax is not None:
                 copy.amax.copy_(amax)
@@ -169,10 +170,12 @@ def _blank_amax(scheme: Scheme | None, rows: int, device: torch.device) -> Tenso
     return torch.zeros(rows if scheme.row_scaled else 1, dtype=torch.float32, device=device)
 
 
-def _in_te_layout(result: CastResult) -> CastResult:
-    """Transformer Engine leaves MXFP8's columnwise data and scales in the orientation of the original."""
-    copy: Quantized | None = result.columnwise
-    if copy is None or copy.scheme.rule != "e8m0" or copy.scheme.element.bits != 8 or copy.swizzled:
-        return result
-    data, scale = (t.as_strided(t.shape, (1, t.shape[0])) for t in (copy.data, copy.scale))
-    return CastResult(result.rowwise, Quantized(data, scale, None, copy.scheme), result.plain)
+def _untransposed(x: Tensor, request: Request, scale_inputs: ScaleInputs) -> CastResult | None:
+    """Storage whose columnwise copy lies as `x` does, where Transformer Engine has it so: for unswizzled MXFP8."""
+    scheme = request.columnwise
+    if scheme is None or scheme.rule != "e8m0" or scheme.element.bits != 8 or request.swizzled:
+        return None
+    result = empty_result(x, request, scale_inputs)
+    assert result.columnwise is not None
+    data, scale = (t.as_strided(t.shape, (1, t.shape[0])) for t in (result.columnwise.data, result.columnwise.scale))
+    return CastResult(result.rowwise, Quantized(data, scale, None, scheme), result.plain)

@@ -128,17 +128,15 @@ def _one_float(name: str, tensor: object) -> Tensor:
     return tensor
 
 
-def _fp8_casts(dtype: DType, block: tuple[int, int], rule: Rule, **options: Any) -> Casts:
-    """Both copies in one FP8 scheme. Attributes may change at any time, so every call of a quantizer asks anew."""
-    make = _new_casts if torch.compiler.is_compiling() else _known_casts  # Dynamo warns of a cache
-    return make(element_of("fp8_dtype", dtype, 8), block, rule, **options)
-
-
-def _new_casts(*fields: Any, **options: Any) -> Casts:
+@functools.lru_cache(64)
+def _cached_casts(*fields: Any, **options: Any) -> Casts:
     return both_ways(Scheme(*fields, **options).checked())
 
 
-_known_casts = functools.lru_cache(64)(_new_casts)
+def _casts(dtype: DType, bits: int, *fields: Any, **options: Any) -> Casts:
+    """Both copies in one `Scheme`. Attributes may change at any time, so every call of a quantizer asks anew."""
+    make = _cached_casts.__wrapped__ if torch.compiler.is_compiling() else _cached_casts  # Dynamo warns of a cache
+    return make(element_of(f"fp{bits}_dtype", dtype, bits), *fields, **options)
 
 
 def _reduction_group(quantizer: "Float8CurrentScalingQuantizer | NVFP4Quantizer") -> ProcessGroup | None:
@@ -175,7 +173,7 @@ class Float8Quantizer(Quantizer):
         self.method()
 
     def casts(self) -> Casts:
-        return _fp8_casts(self.dtype, TENSOR, "delayed")
+        return _casts(self.dtype, 8, TENSOR, "delayed")
 
     def method(self) -> Method:
         return super().method()._replace(scale=_one_float("scale", self.scale), amax=_one_float("amax", self.amax))
@@ -212,7 +210,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
 
     def casts(self) -> Casts:
         rule: Rule = "pow2" if self.force_pow_2_scales else "fp32"
-        return _fp8_casts(self.dtype, TENSOR, rule, epsilon=self.amax_epsilon, amax_before_rounding=True)
+        return _casts(self.dtype, 8, TENSOR, rule, epsilon=self.amax_epsilon, amax_before_rounding=True)
 
     def method(self) -> Method:
         scale = None if self.scale is None else _one_float("scale", self.scale)
@@ -242,7 +240,7 @@ class Float8BlockQuantizer(Quantizer):
 
     def casts(self) -> Casts:
         block = fp8_block("block_scaling_dim", self.block_scaling_dim)
-        return _fp8_casts(self.dtype, block, "pow2" if self.force_pow_2_scales else "fp32", epsilon=self.amax_epsilon)
+        return _casts(self.dtype, 8, block, "pow2" if self.force_pow_2_scales else "fp32", epsilon=self.amax_epsilon)
 
 
 class MXFP8Quantizer(Quantizer):
@@ -256,7 +254,7 @@ class MXFP8Quantizer(Quantizer):
         self.casts()
 
     def casts(self) -> Casts:
-        return _fp8_casts(self.dtype, (32 if self.with_2d_quantization else 1, 32), "e8m0")
+        return _casts(self.dtype, 8, (32 if self.with_2d_quantization else 1, 32), "e8m0")
 
     def make_empty(
         self,
@@ -351,12 +349,13 @@ class NVFP4Quantizer(Quantizer):
         if self.with_rht and not self.with_post_rht_amax:
             raise NotImplementedError("with_rht=True takes its amax after the transform; pass with_post_rht_amax=True")
         signs = (HADAMARD_SIGNS if self.with_random_sign_mask else 0) if self.with_rht else None
-        element, block = element_of("fp4_dtype", self.dtype, 4), (16 if self.with_2d_quantization else 1, 16)
+        block = 16 if self.with_2d_quantization else 1, 16
         if self.row_scaled_nvfp4 and self.with_amax_reduction:
             raise ValueError("row_scaled_nvfp4=True has no amax that ranks could share; pass with_amax_reduction=False")
         mode = error_mode(self.nvfp4_4over6_err_mode)
-        scheme = Scheme(
-            element,
+        return _casts(
+            self.dtype,
+            4,
             block,
             "e4m3",
             hadamard=signs,
@@ -366,7 +365,6 @@ class NVFP4Quantizer(Quantizer):
             factor_max=float(self.nvfp4_e4m3_max or 448),
             row_scaled=bool(self.row_scaled_nvfp4),
         )
-        return both_ways(scheme.checked())
 
     def method(self) -> Method:
         return super().method()._replace(process_group=_reduction_group(self))
