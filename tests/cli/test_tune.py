@@ -23,7 +23,7 @@ from support.tuning import WIDE, chat, json_lines, losses, model_folder, run, se
 
 from ottava.cli.train.tune.learner import Learner  # noqa: E402
 from ottava.cli.train.tune.optimizer import Optimizer  # noqa: E402
-from ottava.cli.train.tune.source import Source  # noqa: E402
+from ottava.cli.train.tune.source import ModelSource  # noqa: E402
 
 load = transformers.AutoModelForCausalLM.from_pretrained
 HELD_OUT = sentences(9, seed=1)
@@ -71,7 +71,7 @@ def contents(folder):
 )
 def test_it_learns_documents_apart_and_plain_transformers_loads_the_result(flags, tmp_path, kind, changes, packs):
     model = model_folder(tmp_path / "model", kind, initializer_range=0.2, **changes)
-    assert Source(str(model)).packs("bf16") == packs
+    assert ModelSource(str(model)).packs("bf16") == packs
     first, *_, last = losses(f"{flags} --model {model} --steps 4")
     assert first == pytest.approx(one_by_one(load(model)), rel=2e-3)
     assert last == pytest.approx(one_by_one(load(tmp_path / "out")), rel=2e-3) and last < 0.9 * first
@@ -276,7 +276,7 @@ def test_two_ranks_follow_one_process_and_resume_exactly(flags, folder, tmp_path
     ],
 )
 def test_bad_flags_get_one_line_before_the_model_loads(flags, folder, tmp_path, change, message):
-    with mock.patch.object(Source, "load") as loads:
+    with mock.patch.object(ModelSource, "load") as loads:
         status, out, err = run(f"{flags} {change.format(folder=folder)}")
     assert status == 2 and not out and err.count("\n") == 1 and message in err
     assert not loads.called and not any(tmp_path.iterdir())

@@ -21,7 +21,7 @@ from ottava.cli.train.tune import out, rows
 from ottava.cli.train.tune.history import History
 from ottava.cli.train.tune.learner import Learner, Method
 from ottava.cli.train.tune.rows import Rows
-from ottava.cli.train.tune.source import Source
+from ottava.cli.train.tune.source import ModelSource
 from ottava.cli.train.tune.tokens import Encoder
 from ottava.common.recipe import RECIPES
 from ottava.kernels.runtime.device import default_device
@@ -33,7 +33,7 @@ FULL_RATE, LORA_RATE, RANDOM_RATE = 2e-5, 2e-4, 3e-4
 
 
 class Job(NamedTuple):
-    source: Source
+    source: ModelSource
     method: Method
     train: Rows
     held_out: Rows
@@ -85,7 +85,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _job(arguments: argparse.Namespace, batch: int, rows_at_once: int, scratch: Path) -> Job:
-    source = Source(arguments.model)
+    source = ModelSource(arguments.model)
     method = _method(arguments, source, rows_at_once)
     train, held_out = _data(arguments, source, method.packs, scratch)
     usual_rate = RANDOM_RATE if source.is_random else LORA_RATE if arguments.lora else FULL_RATE
@@ -101,7 +101,7 @@ def _job(arguments: argparse.Namespace, batch: int, rows_at_once: int, scratch: 
     )
 
 
-def _method(arguments: argparse.Namespace, source: Source, rows_at_once: int) -> Method:
+def _method(arguments: argparse.Namespace, source: ModelSource, rows_at_once: int) -> Method:
     if arguments.recipe:
         (recipe,) = arguments.recipe
     elif arguments.frozen_fp8 or source.quantization == "fp8":
@@ -132,7 +132,7 @@ def _method(arguments: argparse.Namespace, source: Source, rows_at_once: int) ->
     )
 
 
-def _data(arguments: argparse.Namespace, source: Source, packs: bool, scratch: Path) -> tuple[Rows, Rows]:
+def _data(arguments: argparse.Namespace, source: ModelSource, packs: bool, scratch: Path) -> tuple[Rows, Rows]:
     """For training, and held out."""
     limit = getattr(source.text_config, "max_position_embeddings", None) or sys.maxsize
     context = arguments.context or min(CONTEXT, limit)

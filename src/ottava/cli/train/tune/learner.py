@@ -13,7 +13,7 @@ from ottava.cli.options import training_recipe
 from ottava.cli.train.mesh import Mesh
 from ottava.cli.train.tune.optimizer import Optimizer
 from ottava.cli.train.tune.rows import Batch, Rows
-from ottava.cli.train.tune.source import Source
+from ottava.cli.train.tune.source import ModelSource
 from ottava.integrations.transformers import masks
 from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tools.survey import is_linear
@@ -32,7 +32,7 @@ class Method(NamedTuple):
 
 
 class Learner:
-    def __init__(self, source: Source, method: Method, mesh: Mesh, device: torch.device) -> None:
+    def __init__(self, source: ModelSource, method: Method, mesh: Mesh, device: torch.device) -> None:
         self.mesh, self.device, self.packs, self.rows_at_once = mesh, device, method.packs, method.rows_at_once
         self.balances = _balances_experts(source)
         self.model = source.load(device, keeps_codes=method.frozen_fp8)
@@ -91,7 +91,7 @@ class Learner:
         return self.model(**inputs).loss
 
 
-def _balances_experts(source: Source) -> bool:
+def _balances_experts(source: ModelSource) -> bool:
     """Whether training adds the model's own balance loss. Random routers need it, and others get it if they ask."""
     config = source.text_config
     return hasattr(config, "router_aux_loss_coef") and (

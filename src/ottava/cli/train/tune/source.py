@@ -21,7 +21,7 @@ _WEIGHTS = ".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-class Source:
+class ModelSource:
     """A causal language model on the Hub or in a folder. No code of its own is run."""
 
     def __init__(self, name: str) -> None:
