@@ -224,6 +224,20 @@ def test_experts(device, name):
 
 
 @pytest.mark.gpu
+def test_experts_in_fp32_follow_torchs_precision(device, monkeypatch):
+    layer, x = expert_mlp(2, 128, 128, device, torch.float32), torch.randn(400, 128, device=device)
+    inputs = x, torch.tensor([270, 130], device=device), x[:, 0].clone(), "none"
+    for _ in range(PATIENCE + 4):
+        exact = copy.deepcopy(expert_step(layer, *inputs))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    got = copy.deepcopy(expert_step(layer, *inputs))
+    with ottava.explain() as report:
+        assert_identical(got, expert_step(layer, *inputs))
+    assert report.backends("grouped_gemm") == {"triton"}
+    assert not any(torch.equal(got[name], exact[name]) for name in got if "bias" not in name)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["none", "block"])
 def test_routed_experts(device, name):
     layer = te.MoE(128, 128, 4, 2, params_dtype=torch.bfloat16, device=device)

@@ -18,7 +18,7 @@ from ottava.kernels.operands import Gemm, Grouped, Groups, Operand, Product, Qua
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import reference, slabs
 from ottava.pytorch.functional.cast import sample_copy
-from ottava.pytorch.runtime import internals
+from ottava.pytorch.runtime import internals, tape
 from ottava.pytorch.runtime.op import Op, filling, needs_triton, short
 from ottava.pytorch.runtime.trial import Noise, Run, on_trial
 
@@ -97,6 +97,8 @@ def launching(family: str) -> Callable[[Product, Tensor | None, bool], Tensor]:
     """The backend that runs the kernel in this file of `kernels/gemm`."""
 
     def launch(product: Product, _: Tensor | None, accumulate: bool, out: Tensor) -> None:
+        if torch.float32 in (kind_of(product.a), kind_of(product.b)):
+            tape.abandon()  # the kernel follows torch's `fp32_precision`, which may change at any time
         getattr(kernels.gemm, family).gemm(decoded(product), out, accumulate)
 
     return filling(empty_product, launch)

@@ -144,10 +144,7 @@ def contexts_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups
     stages, split, spreads = job.chain.stages, job.chain.split, job.chain.spreads
     last, contexts = len(job.plans) - 1, []
     for index, stage in enumerate(stages):
-        column_parallel = split if split is not None and split.column and index == 0 else None
-        row_parallel = split if split is not None and split.row and index == last else None
         feeds_a_cast = stage.activation is not None and index < last and stages[index + 1].norm is None
-        has_epilogue = feeds_a_cast and split is None and not spreads and epilogue.should_fuse(groups)
         context = StageContext(
             stage=stage,
             plan=job.plans[index],
@@ -155,10 +152,10 @@ def contexts_of(job: Job, extras: tuple[Extras, ...], dtype: torch.dtype, groups
             extras=extras[index] if extras else Extras(),
             dtype=dtype,
             groups=groups,
-            column_parallel=column_parallel,
-            row_parallel=row_parallel,
+            column_parallel=split if split is not None and split.column and index == 0 else None,
+            row_parallel=split if split is not None and split.row and index == last else None,
             spread=spreads[index] if spreads else Spread(),
-            has_epilogue=has_epilogue,
+            has_epilogue=feeds_a_cast and split is None and not spreads and epilogue.should_fuse(groups),
         )
         contexts.append(context)
     return contexts

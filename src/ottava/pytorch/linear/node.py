@@ -17,6 +17,7 @@ from ottava.pytorch.functional.copies import Slot, side_by_side
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.rows import all_ordinary
 from ottava.pytorch.linear import taped
+from ottava.pytorch.linear.backward import OutputGrads
 from ottava.pytorch.linear.chain import Chain, Inputs, Layout, StageInputs, by_stage
 from ottava.pytorch.linear.forward import WeightCast, cast_weight
 from ottava.pytorch.linear.job import Extras, Slots, Wgrad
@@ -112,13 +113,12 @@ class _Node(torch.autograd.Function):
     ) -> Outputs:
         """`x` and `rest` are `inputs.differentiable()`. The three arguments before `residual` get no gradient."""
         needs_grad = ctx.needs_input_grad[4:] if grad_enabled else (False,) * (1 + len(rest))
-        joined, precision = inputs, ""
+        joined = inputs
         layout = joined_layout = inputs.layout()
         if inputs.sizes is not None:
             joined = inputs._replace(stages=tuple(map(_joined, inputs.stages)))
             joined_layout, rest = joined.layout(), tuple(joined.differentiable()[1:])
-            precision = torch.backends.cuda.matmul.fp32_precision  # only our grouped GEMM reads it
-        settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout, precision)
+        settings = taped.Settings(call.chain, call.plans, call.sharded, layout, needs_grad, joined_layout)
         extras = _forward_extras(call, joined) if call.delayed or call.hooks else ()
         output, norm, saved, intermediates, run_backward = taped.run_forward(
             settings, internals.arrived(x), inputs.sizes, inputs.routes, inputs.out, residual, extras, *rest
@@ -138,15 +138,15 @@ class _Node(torch.autograd.Function):
         if kept.intermediates and not (internals.dispatch_modes() or any(hooks.sink for hooks in call.hooks)):
             saved, free = _taken_over(ctx, saved, kept.intermediates), _free
         norm_grad, residual_grad = (None, second_grad) if call.chain.returns_input else (second_grad, None)
-        incoming = grad, norm_grad, kept.dgrad_out, grad if kept.spanned else residual_grad, free
+        incoming = OutputGrads(grad, norm_grad, kept.dgrad_out, grad if kept.spanned else residual_grad)
         leading = None, None, None, grad if ctx.needs_input_grad[3] and not kept.spanned else None
         if not (call.delayed or call.hooks):
-            return *leading, *kept.run(None, *incoming, (), *saved)  # the None is `Taped`'s static key
+            return *leading, *kept.run(None, incoming, free, (), *saved)  # the None is `Taped`'s static key
 
         def gradients(scales: Sequence[Scales | None]) -> list[Tensor | None]:
             delivered: dict[int, Grads] = {}
             extras = _backward_extras(call, scales, delivered)
-            grads = list(kept.run(None, *incoming, extras, *saved))
+            grads = list(kept.run(None, incoming, free, extras, *saved))
             for index, weight_grads in delivered.items():
                 for position, weight_grad in zip(_weight_positions(kept.layout)[index], weight_grads):
                     grads[position] = weight_grad
@@ -161,10 +161,7 @@ def _taken_over(ctx: Any, saved: tuple[Tensor, ...], positions: tuple[int, ...])
     Whoever else holds such a tensor keeps it whole: a retained graph, or a hook on saved tensors.
     """
     ctx.maybe_clear_saved_tensors()
-    owned = list(saved)
-    for position in positions:
-        owned[position] = saved[position].data
-    return tuple(owned)
+    return tuple([tensor.data if position in positions else tensor for position, tensor in enumerate(saved)])
 
 
 def _free(alias: Tensor) -> None:

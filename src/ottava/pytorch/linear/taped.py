@@ -31,7 +31,6 @@ class Settings(NamedTuple):
     layout: Layout  # of the parameters, as autograd has them
     needs_grad: tuple[bool, ...]  # for each of `Inputs.differentiable`
     joined_layout: Layout  # of the tensors that are passed, in which experts' parameters may be joined
-    fp32_precision: str  # torch's setting. Never read: it is here so that a change records a new tape
 
 
 class Result(NamedTuple):
@@ -42,9 +41,8 @@ class Result(NamedTuple):
     backward: Taped[Grads]  # `_run_backward`, which takes the arguments from `_static` on
 
 
-_Splitter = Callable[
-    [Tensor | None], tuple[Any, ...]
-]  # from the concatenated gradient of some parameters to each one's
+# From the concatenated gradient of some parameters to each one's.
+_Splitter = Callable[[Tensor | None], tuple[Any, ...]]
 
 
 def _splitter(passed: tuple[Tensor, ...], count: int) -> _Splitter:
@@ -93,16 +91,12 @@ def _run_backward(
     skeleton: SavedChain,
     splitters: list[tuple[_Splitter, _Splitter]],  # of each stage's weights, and of its biases
     _static: None,  # `Taped`'s static key. Each forward tape has a backward of its own, so none is needed
-    grad: Tensor,
-    norm_grad: Tensor | None,
-    dgrad_out: Tensor | None,
-    residual_grad: Tensor | None,
+    incoming: OutputGrads,
     free: Free | None,
     extras: tuple[Extras, ...],
     *saved: Tensor,
 ) -> Grads:
     """The gradients, in the order of `Inputs.differentiable`."""
-    incoming = OutputGrads(grad, norm_grad, dgrad_out, residual_grad)
     grads = backward(job, tree.fill(skeleton, saved), incoming, extras, free)
     stages = tuple(
         StageInputs(split_weights(own.weights), split_biases(own.biases), own.gamma, own.beta, own.factors)

@@ -53,14 +53,8 @@ class _Target(NamedTuple):
     backwards: bool = False  # it has the last expert first
 
 
-def _compute(dtype: torch.dtype, wgrad: Wgrad, target: _Target) -> Tensor:
-    precision = None if wgrad.groups is None else torch.backends.cuda.matmul.fp32_precision
-    return _taped_wgrad(precision, dtype, wgrad, target)
-
-
 @Taped
-def _taped_wgrad(fp32_precision: str | None, dtype: torch.dtype, wgrad: Wgrad, target: _Target) -> Tensor:
-    """Our grouped GEMM reads `fp32_precision` from torch. It is an argument so that a change records a new tape."""
+def _compute(dtype: torch.dtype, wgrad: Wgrad, target: _Target) -> Tensor:
     if target.backwards and wgrad.groups is not None:
         wgrad = wgrad._replace(groups=_numbered_backwards(wgrad.groups))
     return wgrad.run(dtype, target.joined, target.accumulate)
