@@ -1,6 +1,8 @@
 """Triton's private names are bound on first use, and then cost a launch no Python."""
 
 import functools
+import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,3 +58,40 @@ def test_signatures_tell_dtypes_alignment_and_special_integers_apart():
     assert signature((x, 32), 5) == signature((x[4:], 48), 7)
     assert len({signature(*args) for args in ((x, 32), (x[1:], 32), (x.half(), 32), (x, 1), (x, 3))}) == 5
     assert isinstance(triton_internals.specialize, functools.partial)
+
+
+def test_kept_encodings_give_the_launcher_what_triton_would(monkeypatch):
+    import triton
+    from triton.backends.nvidia import driver
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    from ottava.kernels.runtime import triton_internals
+
+    if not triton.__version__.startswith("3.6."):
+        pytest.skip("later releases launch through Triton's own Python")
+
+    def fill(address, swizzle, size, dtype, tile, shape, strides, padding):
+        encoded.append(address)
+        return address, swizzle, size, dtype, tuple(tile), tuple(shape), tuple(strides), padding
+
+    encoded, launches, rng = [], [], random.Random(0)
+    utils = SimpleNamespace(fill_tma_descriptor=fill)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=utils)))
+    signature = dict(enumerate(["tensordesc<fp32[4, 4]>", ("i32", "i32"), "constexpr", "tensordesc<fp32[8, 4]>"]))
+    common = {"elem_size": 4, "elem_type": 7, "fp4_padded": False}
+    layouts = [common | {"swizzle": 0, "block_size": [4, 4]}, common | {"swizzle": 3, "block_size": [8, 4]}]
+    theirs = driver.wrap_handle_tensordesc(lambda *args: launches.append(args), signature, layouts)
+    ours, x = triton_internals._keeping_encodings(theirs), torch.empty(64, 16)
+
+    def descriptor():
+        shape, strides = [rng.choice((8, 12)), 8], [rng.choice((8, 16)), 1]
+        return TensorDescriptor(x[rng.randrange(2) :], shape, strides, [4, 4], rng.choice(("zero", "nan")))
+
+    calls = [(*range(13), descriptor(), (1, 2), None, descriptor()) for _ in range(200)]
+    for arguments in calls:
+        ours(*arguments)
+    assert len(encoded) == 2 * 16
+    for arguments in calls:
+        theirs(*arguments)
+    assert launches[:200] == launches[200:]
+    assert triton_internals._keeping_encodings(print) is print

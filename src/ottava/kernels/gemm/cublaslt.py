@@ -211,8 +211,9 @@ class _Plan:
     def _point(self, addresses: Sequence[int]) -> None:
         """Put the addresses of the scales and of the bias, as far as the product has them, in its descriptor."""
         for (cell, assign), address in zip(self.pointers, addresses):
-            cell.value = address
-            _check(assign())
+            if cell.value != address:  # torch's allocator repeats itself
+                cell.value = address
+                _check(assign())
 
     def _offers(self, workspace: int) -> list[_Heuristic]:
         """The library's algorithms, in its order of preference."""

@@ -4,12 +4,16 @@ Each is looked up on first use, so a release that moves one cannot break the imp
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import triton
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_BEFORE_ARGUMENTS = 13  # what Triton 3.6's C launcher takes before the kernel's own: the grid, the stream and so on
+_KEPT_ENCODINGS = 256  # of one TMA descriptor of one kernel: enough for every layer of a model
 
 
 class Entry(NamedTuple):
@@ -63,8 +67,39 @@ def entry_of(compiled: Any) -> Entry:
     unhooked = compiled.packed_metadata, None, None, None
     if triton.__version__.startswith("3.6.") and not (launcher.global_scratch_size or launcher.profile_scratch_size):
         options = launcher.launch_cooperative_grid, launcher.launch_pdl, None, None  # straight to the C function
-        return Entry(launcher.launch, (compiled.function, *options, *unhooked))
+        return Entry(_keeping_encodings(launcher.launch), (compiled.function, *options, *unhooked))
     return Entry(launcher, (compiled.function, *unhooked))
+
+
+def _keeping_encodings(launch: Callable[..., None]) -> Callable[..., None]:
+    """Triton 3.6's `launch`, less its encoding of every TMA descriptor on every call. Addresses and shapes recur."""
+    wrapped = inspect.getclosurevars(launch).nonlocals if inspect.isfunction(launch) else None
+    if wrapped is None or None in wrapped["tensordesc_meta"]:  # it has no descriptor, or the GPU has no TMA
+        return launch
+    run, places = wrapped["launcher"], sorted(_BEFORE_ARGUMENTS + index for index in wrapped["tensordesc_indices"])
+    encoders = [(place, _encoder(layout)) for place, layout in zip(places, wrapped["tensordesc_meta"], strict=True)]
+    encoders.reverse()  # a descriptor becomes several arguments, which moves the later ones
+
+    def launch_encoded(*given: Any) -> None:
+        arguments = list(given)
+        for place, encode in encoders:
+            it = given[place]
+            arguments[place : place + 1] = encode(it.base.data_ptr(), tuple(it.shape), tuple(it.strides), it.padding)
+        run(*arguments)
+
+    return launch_encoded
+
+
+def _encoder(layout: Mapping[str, Any]) -> Callable[..., list[Any]]:
+    """The launcher's arguments for a descriptor with this layout of tiles. They hold no tensor."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    @functools.lru_cache(_KEPT_ENCODINGS)
+    def encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], padding: str) -> list[Any]:
+        base = SimpleNamespace(data_ptr=lambda: address)
+        return make_tensordesc_arg(SimpleNamespace(base=base, shape=shape, strides=strides, padding=padding), layout)
+
+    return encode
 
 
 def gluon_builtin(function: Function) -> Function:
