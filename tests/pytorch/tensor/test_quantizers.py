@@ -4,6 +4,7 @@ import copy
 import io
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from support.common import assert_identical, error
@@ -141,6 +142,12 @@ def test_nvfp4_takes_the_keywords_of_2_21(device):
         te.NVFP4Quantizer(te.DType.kFloat4E2M1, E4M3, True, False)
     with pytest.raises(ValueError, match=r"scale_dtype=.* must be DType\.kFloat8E4M3"):
         te.NVFP4Quantizer(scale_dtype=E5M2)
+
+
+def test_numpy_settings_do_not_reach_the_schemes_that_quantizers_share():
+    nvfp4 = te.NVFP4Quantizer(stochastic_rounding=np.array(True))
+    block = te.Float8BlockQuantizer(te.DType.kFloat8E4M3, rowwise=True, columnwise=True, amax_epsilon=np.float32(0.25))
+    assert nvfp4.casts().rowwise.stochastic is True and type(block.casts().rowwise.epsilon) is float
 
 
 def test_out_must_match(device):

@@ -171,7 +171,7 @@ def _blank_amax(scheme: Scheme | None, rows: int, device: torch.device) -> Tenso
 
 
 def _untransposed(x: Tensor, request: Request, scale_inputs: ScaleInputs) -> CastResult | None:
-    """Storage whose columnwise copy lies as `x` does, where Transformer Engine has it so: for unswizzled MXFP8."""
+    """Storage whose columnwise copy lies as `x` does, as Transformer Engine has unswizzled MXFP8. Otherwise None."""
     scheme = request.columnwise
     if scheme is None or scheme.rule != "e8m0" or scheme.element.bits != 8 or request.swizzled:
         return None

@@ -210,7 +210,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
 
     def casts(self) -> Casts:
         rule: Rule = "pow2" if self.force_pow_2_scales else "fp32"
-        return _casts(self.dtype, 8, TENSOR, rule, epsilon=self.amax_epsilon, amax_before_rounding=True)
+        return _casts(self.dtype, 8, TENSOR, rule, epsilon=float(self.amax_epsilon), amax_before_rounding=True)
 
     def method(self) -> Method:
         scale = None if self.scale is None else _one_float("scale", self.scale)
@@ -240,7 +240,8 @@ class Float8BlockQuantizer(Quantizer):
 
     def casts(self) -> Casts:
         block = fp8_block("block_scaling_dim", self.block_scaling_dim)
-        return _casts(self.dtype, 8, block, "pow2" if self.force_pow_2_scales else "fp32", epsilon=self.amax_epsilon)
+        rule = "pow2" if self.force_pow_2_scales else "fp32"
+        return _casts(self.dtype, 8, block, rule, epsilon=float(self.amax_epsilon))
 
 
 class MXFP8Quantizer(Quantizer):
@@ -359,7 +360,7 @@ class NVFP4Quantizer(Quantizer):
             block,
             "e4m3",
             hadamard=signs,
-            stochastic=self.stochastic_rounding,
+            stochastic=bool(self.stochastic_rounding),
             amax_before_rounding=not self.with_rht,
             four_over_six=mode if self.nvfp4_use_4over6 else None,
             factor_max=float(self.nvfp4_e4m3_max or 448),
