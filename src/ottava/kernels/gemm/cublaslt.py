@@ -197,6 +197,7 @@ class _Plan:
         self.operation = operation = _operation(product)
         cells = {name: c_void_p() for name in (_B_SCALE, _A_SCALE) * bool(product.blocks) + (_BIAS,) * product.biased}
         self.pointers = [(cell, operation.setter(attribute, cell)) for attribute, cell in cells.items()]
+        self.pointed: Sequence[int] = ()  # what the descriptor is known to hold
         self._point([ALIGNMENT] * 3)  # stand-ins, for the heuristic
         offers = self._offers(product.workspace) or self._offers(WORKSPACE)
         if not offers:
@@ -210,10 +211,12 @@ class _Plan:
 
     def _point(self, addresses: Sequence[int]) -> None:
         """Put the addresses of the scales and of the bias, as far as the product has them, in its descriptor."""
-        for (cell, assign), address in zip(self.pointers, addresses):
-            if cell.value != address:  # torch's allocator repeats itself
+        if addresses != self.pointed:  # torch's allocator repeats itself
+            self.pointed = ()
+            for (cell, assign), address in zip(self.pointers, addresses):
                 cell.value = address
                 _check(assign())
+            self.pointed = addresses
 
     def _offers(self, workspace: int) -> list[_Heuristic]:
         """The library's algorithms, in its order of preference."""

@@ -73,6 +73,7 @@ def entry_of(compiled: Any) -> Entry:
 
 def _keeping_encodings(launch: Callable[..., None]) -> Callable[..., None]:
     """Triton 3.6's `launch`, less its encoding of every TMA descriptor on every call. Addresses and shapes recur."""
+    # Where a kernel has descriptors, `launch` is a closure of `wrap_handle_tensordesc` around the C launcher.
     wrapped = inspect.getclosurevars(launch).nonlocals if inspect.isfunction(launch) else None
     if wrapped is None or None in wrapped["tensordesc_meta"]:  # it has no descriptor, or the GPU has no TMA
         return launch
