@@ -38,6 +38,10 @@ def under(chosen, call, **resources):
         return call()
 
 
+def one_expert(**options):
+    return grouped_dense(ones(2, 8), ones(1, 8, 4), np.array([2]), **options)
+
+
 def apply_without_state():
     module = te.flax.DenseGeneral(4, use_bias=False)
     return under(recipe.DelayedScaling(), lambda: module.apply({"params": {"kernel": ones(8, 4)}}, ones(2, 8)))
@@ -71,11 +75,9 @@ def assert_refused(call, kind, message):
             ValueError,
             "create it with n_groups=2",
         ),
-        (
-            lambda: grouped_dense(ones(2, 8), ones(1, 8, 4), np.array([2]), group_offset=ones(1)),
-            NotImplementedError,
-            "group_offset",
-        ),
+        (lambda: one_expert(group_offset=ones(1)), NotImplementedError, "group_offset"),
+        (lambda: one_expert(precision="highest"), NotImplementedError, "precision=highest"),
+        (lambda: one_expert(kernel_fsdp_info=("fsdp", 1)), NotImplementedError, "kernel_fsdp_info"),
         (lambda: token_dispatch(ones(3, 8), ones(3, 2), 4, shards=2), ValueError, "shards=2 must divide the 3 tokens"),
         (lambda: fused_topk_with_score_function(ones(2, 4), 5), ValueError, "topk=5 is more than"),
         (lambda: fused_topk_with_score_function(ones(2, 4), 1, expert_bias=ones(4)), ValueError, "does not apply"),

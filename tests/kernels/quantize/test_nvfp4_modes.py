@@ -81,6 +81,16 @@ def test_the_recipe_gives_each_operand_its_mode(monkeypatch):
     assert plan.weight.rowwise.four_over_six and plan.input == NVFP4BlockScaling().plan().input
 
 
+def test_the_environment_chooses_the_modes(monkeypatch):
+    chosen = NVFP4BlockScaling(nvfp4_4over6="weights", nvfp4_4over6_e4m3_use_256="none").plan()
+    monkeypatch.setenv("NVTE_NVFP4_4OVER6", "weights")
+    assert NVFP4BlockScaling().plan().weight.rowwise.factor_max == 256
+    monkeypatch.setenv("NVTE_NVFP4_4OVER6_E4M3_USE_256", "none")
+    assert NVFP4BlockScaling().plan() == chosen and not chosen.input.rowwise.row_scaled
+    monkeypatch.setenv("NVTE_NVFP4_ROW_SCALED_ACTIVATION", "1")
+    assert NVFP4BlockScaling(disable_rht=True).plan().input.rowwise.row_scaled
+
+
 def test_a_layer_multiplies_what_its_quantizers_give(kernel_device):
     recipe = NVFP4BlockScaling(**EVERYTHING, disable_stochastic_rounding=True)
     layer, x = te.Linear(48, 32, bias=False, device=kernel_device), spread(40, 48, kernel_device).float()
