@@ -12,7 +12,7 @@ import score
 
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
-# One run of `ottava bench --json`. The cases under "earlier", if any, are kept from a run before it.
+# One run of `ottava bench --json`. The tables show some of its cases.
 RUN = json.loads((ROOT / "benchmarks/recorded/ottava.json").read_text())
 OTHERS = json.loads((ROOT / "benchmarks/recorded/others.json").read_text("utf-8"))  # the other scripts' tables, by name
 PEERS = {library: score.recorded(library) for library in ("transformer_engine", "torch", "specialists")}
@@ -37,11 +37,6 @@ def specialist(case, field="ms"):
     return PEERS["specialists"].get(f"{case.rpartition('/')[0]}/bf16", {}).get(field, math.nan)
 
 
-def marked(label, *cases):
-    """`label`, with a dagger if any of these cases is from the earlier run."""
-    return label + " †" * any(case in RUN.get("earlier", ()) for case in cases)
-
-
 def cell(value):
     """Three significant digits, unless it is text already."""
     if isinstance(value, str):
@@ -62,10 +57,7 @@ def matching(pattern):
 
 def cases(pattern, field="ms", **more_peers):
     peers = {"TE": te, "Eager PyTorch, BF16": eager} | more_peers
-    rows = [
-        (marked(f"`{case}`", case), *(figure(case, field) for figure in (ours, *peers.values())))
-        for case in matching(pattern)
-    ]
+    rows = [(f"`{case}`", *(figure(case, field) for figure in (ours, *peers.values()))) for case in matching(pattern)]
     return table(["Case", "Ottava", *peers], rows)
 
 
@@ -125,20 +117,21 @@ def headline():
 
 
 RECIPES = {recipe: f"Ottava, `{recipe}`" for recipe in ("current", "block", "bf16")}
+USUAL = "(bf16|current|block)"
 TABLES = {
     "steps": models({"current": "Ottava"}),
     "models": models(RECIPES),
     "model_memory": models(RECIPES, "peak_gib"),
     "heads": losses_of_heads(),
     "headline": headline(),
-    "dense": cases("quantize/|linear/16384|mlp/|layer/llama8b"),
+    "dense": cases("quantize/|mlp/|(linear/16384|layer/llama8b).*/(bf16|delayed|current|block)"),
     "memory": cases("(mlp|layer)/llama8b/(bf16|current)", "peak_gib"),
-    "untuned": cases("linear/(12345|8192|4096x4096)|layer/(llama70b|odd)|moe/(mixtral|fine)"),
-    "small": cases("linear/(host|4096x2048)|layer/small"),
-    "attention": cases("attention/", Specialist=specialist),
+    "untuned": cases(f"(linear/(12345|8192|4096x4096)|layer/(llama70b|odd)|moe/(mixtral|fine256)-ragged).*/{USUAL}"),
+    "small": cases(f"(linear/(host|4096x2048)|layer/small).*/{USUAL}"),
+    "attention": cases("attention/(?!.*1024-forward)", Specialist=specialist),
     "mixtures": mixtures(),
     "crowded": crowded(),
-    "experts": cases("moe/(deepseek|qwen3)"),
+    "experts": cases("moe/(deepseek|qwen3)(-packed/|-ragged/(bf16|block)|(-modules)?/block)"),
     **{name: table(other["header"], other["rows"]) for name, other in OTHERS.items()},
 }
 
