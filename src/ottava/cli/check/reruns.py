@@ -89,7 +89,8 @@ def _dense_attention(dim: int, **options: Any) -> Workload:
 
 
 def _packed_attention(dim: int, value_dim: int | None = None, longest: int = 900, **options: Any) -> Workload:
-    ends = list(itertools.accumulate(_lengths(32400 // longest, 20, longest)))
+    count = 36 * 900 // longest  # shorter sequences come in greater number, and so still fill the card
+    ends = list(itertools.accumulate(_lengths(count, 20, longest)))
     bounds = torch.tensor([0, *ends], dtype=torch.int32)
     dims = dim, value_dim or dim
     heads = tuple(noise(ends[-1], *head) for head in ((16, dim), (4, dim), (4, dims[1])))

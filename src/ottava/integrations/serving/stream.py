@@ -15,7 +15,7 @@ from ottava.integrations.serving.layouts import Layout
 from ottava.integrations.serving.pretrained import Checkpoint, PreTrainedModel
 from ottava.pytorch.tools.fusion import Sharer
 
-Batch = dict[str, Whole]  # entries of the state dict that are written together
+EntryBatch = dict[str, Whole]  # entries of the state dict that are written together
 
 
 class Export(NamedTuple):
@@ -26,7 +26,7 @@ class Export(NamedTuple):
     checkpoint: Checkpoint
     layout: Layout | None
 
-    def gathered(self) -> Iterator[Batch]:
+    def gathered(self) -> Iterator[EntryBatch]:
         entries = self.contents.entries
         batches = {key: [key] for key in (*self.checkpoint.renamed, *self.checkpoint.coded)}
         for keys in (*self._sharing_a_scale(), *_by_block(self.checkpoint.rearranged)):
@@ -56,7 +56,7 @@ class Export(NamedTuple):
         return next(cast for cast in casts_of(self.contents.modules[name], name) if attribute in cast.attributes)
 
     def tensors(
-        self, gathered: Iterable[Batch], narrowed: Callable[[str, Tensor], Tensor]
+        self, gathered: Iterable[EntryBatch], narrowed: Callable[[str, Tensor], Tensor]
     ) -> Iterator[tuple[str, Tensor]]:
         """The file's keys and tensors. `narrowed(key, values)` gives an entry without codes its dtype."""
         written: set[str] = set()
@@ -74,7 +74,7 @@ class Export(NamedTuple):
             written.update(tensors)
             yield from tensors.items()
 
-    def _coded(self, batch: Batch) -> dict[str, Tensor]:
+    def _coded(self, batch: EntryBatch) -> dict[str, Tensor]:
         assert self.layout is not None
         matrices = encode(self._cast(next(iter(batch))), list(batch.values()), self.layout)
         tensors: dict[str, Tensor] = {}
