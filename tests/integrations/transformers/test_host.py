@@ -15,7 +15,7 @@ import ottava
 
 pytest.importorskip("transformers")
 
-from support.models import assert_close, build, pair, tokens, trained
+from support.models import FUSED, assert_close, build, pair, tokens, trained
 
 FORMS = "plain", "padded", "padded with positions", "packed", "packed with bounds"
 aten = torch.ops.aten
@@ -101,6 +101,24 @@ def test_a_step_reads_no_more_than_with_sdpa(device, kind, recipe, form, counter
                 model(**inputs).loss.backward()
         counts.append(reads)
     assert counts[1] and len(counts[0]) <= len(counts[1]), counts
+
+
+@pytest.mark.parametrize("counter", [reads_by_torch, pytest.param(waits_for_cuda, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("form", ["plain", "packed with bounds"])
+@pytest.mark.parametrize("kind", FUSED)
+def test_a_step_reads_nothing_where_the_host_knows_the_mask(device, kind, form, counter):
+    model, inputs = pair(kind, device)[0].bfloat16(), batch(form, device)
+    for _ in range(2):
+        with counter() as reads:
+            model(**inputs).loss.backward()
+    assert reads == []
+
+
+@pytest.mark.parametrize("implementation", ["ottava", "sdpa"])
+def test_bounds_beside_positions_keep_documents_apart_under_any_attention(device, implementation):
+    (ours, theirs), inputs = pair("gemma3_text", device), batch("packed with bounds", device)
+    ours.set_attn_implementation(implementation)
+    assert_close(trained(ours, **inputs), trained(theirs, **inputs))
 
 
 def shapes(seed, longest):

@@ -25,12 +25,14 @@ class Branch(NamedTuple):
 
 class Family(NamedTuple):
     prefix: str  # of its classes' names: `LlamaRMSNorm`, `LlamaMLP`, `LlamaAttention`, `LlamaDecoderLayer`
+    trunk: str = "Model"  # what follows it in the name of the text model without a head
     options: Callable[[Any], dict[str, Any]] = lambda attention: {}  # what it tells the attention function
     head_norms: bool = False  # `q_norm` and `k_norm`, before RoPE
     latent: bool = False  # keys and values come from a low-rank projection
     half_tables: bool = False  # `cos` and `sin` have an entry for each pair of channels
     gated_mlp: bool = True  # its `MLP` is `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and no mixture of experts
     mlp_returns_scores: bool = False
+    fp32_routing: bool = False  # its softmax router's weights are FP32, whatever its logits are
     attention_branch: Branch = Branch("input_layernorm")
     mlp_branch: Branch = Branch("post_attention_layernorm")
     eps: str = "variance_epsilon"  # the attribute of its norms
@@ -40,18 +42,24 @@ class Family(NamedTuple):
 
 FAMILIES = {
     "llama": Family("Llama"),
-    "mistral": Family("Mistral", _configured_window),
-    "mixtral": Family("Mixtral", _configured_window),
-    "qwen2": Family("Qwen2", _window),
-    "qwen3": Family("Qwen3", _window, head_norms=True),
-    "qwen3_moe": Family("Qwen3Moe", _window, head_norms=True),
+    "mistral": Family("Mistral", options=_configured_window),
+    "mixtral": Family("Mixtral", options=_configured_window, fp32_routing=True),
+    "qwen2": Family("Qwen2", options=_window),
+    "qwen3": Family("Qwen3", options=_window, head_norms=True),
+    "qwen3_moe": Family("Qwen3Moe", options=_window, head_norms=True),
     "deepseek_v3": Family("DeepseekV3", latent=True),
     "gpt_oss": Family(
-        "GptOss", _window_and_sinks, half_tables=True, gated_mlp=False, mlp_returns_scores=True, norms_promote=False
+        "GptOss",
+        options=_window_and_sinks,
+        half_tables=True,
+        gated_mlp=False,
+        mlp_returns_scores=True,
+        norms_promote=False,
     ),
     "gemma3": Family(
         "Gemma3",
-        _window,
+        trunk="TextModel",
+        options=_window,
         head_norms=True,
         attention_branch=Branch("input_layernorm", "post_attention_layernorm"),
         mlp_branch=Branch("pre_feedforward_layernorm", "post_feedforward_layernorm"),
@@ -66,3 +74,9 @@ _BY_MODULE = {f"transformers.models.{name}.modeling_{name}": family for name, fa
 def family_of(kind: type) -> Family | None:
     """The family in whose modeling file this class is defined."""
     return _BY_MODULE.get(kind.__module__)
+
+
+def is_text_trunk(kind: type) -> bool:
+    """Whether this is the class of a family's decoder layers together, from the embedding to the last norm."""
+    family = family_of(kind)
+    return family is not None and kind.__name__ == family.prefix + family.trunk

@@ -18,12 +18,11 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ottava.common.attention import FAR, Band, Span
+from ottava.integrations.transformers import unpadded
 from ottava.integrations.transformers.packing import Documents, Positions
 from ottava.kernels.attention.records import DECODE, Sequences
 from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime import internals
-
-_HIDES_NOTHING = "_ottava_hides_nothing"  # an attribute of the tensors from `without_padding`
 
 
 def _as_tensor(operator: str) -> Callable[..., Any]:
@@ -206,13 +205,14 @@ def watch(model: nn.Module) -> None:
         vars(model)["_ottava_watched"] = True
 
 
-def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     positions, documents = kwargs.get("position_ids"), Documents.given(kwargs)
     may_pack = isinstance(positions, Tensor) and positions.shape[-1] > 1 and documents is None
     may_pack = may_pack and not _has_masks(kwargs)
     said = _fetch(model, positions) if may_pack else None, documents, bool(kwargs.get("output_attentions"))
     _forget_call(model, args, None)  # no hook runs after a `KeyboardInterrupt`
     _running.call = _Call(model, _running.call, *said)
+    return args, unpadded.with_mask(model, args, kwargs)
 
 
 def _has_masks(kwargs: dict[str, Any]) -> bool:
@@ -241,16 +241,6 @@ def _forget_call(model: nn.Module, args: tuple[Any, ...], output: object) -> Non
         call = call.outer
 
 
-def without_padding(tokens: Tensor) -> Tensor:
-    """An `attention_mask` for a batch with `cu_seq_lens_q`, which we know to hide nothing without reading it.
-
-    Given none at all, transformers would wait for the device to see whether the positions restart.
-    """
-    mask = torch.ones_like(tokens, dtype=torch.bool)
-    vars(mask)[_HIDES_NOTHING] = True
-    return mask
-
-
 def create(*, attention_mask: Tensor | Mask | None = None, **arguments: Any) -> Mask | None:
     """The entry of `AttentionMaskInterface`. It takes the arguments of transformers' `sdpa_mask`."""
     if isinstance(attention_mask, Mask):  # `generate` made it ahead of the model
@@ -275,7 +265,7 @@ def _create(
     **hints: Any,  # for other implementations: the mask follows from the arguments above
 ) -> Mask | None:
     blank = Mask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), Band())
-    if hasattr(attention_mask, _HIDES_NOTHING):
+    if unpadded.hides_nothing(attention_mask):
         attention_mask = None
     mask, real, pattern, call = None, None, _pattern(mask_function), _running.call
     if attention_mask is not None and attention_mask.ndim == 2:

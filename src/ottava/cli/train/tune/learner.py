@@ -14,7 +14,7 @@ from ottava.cli.train.mesh import Mesh
 from ottava.cli.train.tune.optimizer import Optimizer
 from ottava.cli.train.tune.rows import Batch, Rows
 from ottava.cli.train.tune.source import ModelSource
-from ottava.integrations.transformers import masks
+from ottava.integrations.transformers import unpadded
 from ottava.pytorch.scaling.delayed_state import KEYS
 from ottava.pytorch.tools.survey import is_linear
 
@@ -83,7 +83,7 @@ class Learner:
         """A row with one document needs no mask: no token sees the padding after it."""
         inputs: dict[str, Any] = {"input_ids": batch.tokens, "labels": batch.labels, "use_cache": False}
         if self.packs:
-            inputs |= {"position_ids": batch.positions, "attention_mask": masks.without_padding(batch.tokens)}
+            inputs |= {"position_ids": batch.positions, "attention_mask": unpadded.mask_for(batch.tokens)}
             inputs |= {"cu_seq_lens_q": batch.bounds, "cu_seq_lens_k": batch.bounds}
             inputs |= {"max_length_q": batch.longest, "max_length_k": batch.longest}
         if self.balances:
