@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ottava.integrations.transformers import layers, projections
+from ottava.integrations.transformers import layers, projections, routers
 from ottava.integrations.transformers.families import family_of
 from ottava.pytorch.tools import adoption
 from ottava.pytorch.tools.adoption import has_plain_forward, original_class, written_in
@@ -19,6 +19,8 @@ _NORM = Kind(layers.RMSNorm, None)
 _MLP = Kind(layers.MLP, "gate and up in one GEMM, the activation in a cast")
 _ATTENTION = Kind(projections.Attention, "q, k and v in one GEMM, then one kernel for the heads")
 _LATENT = Kind(projections.LatentAttention, "queries and latents in one GEMM, then one kernel for the heads")
+_SOFTMAX = Kind(routers.SoftmaxRouter, "one kernel chooses the experts and weighs them")
+_SIGMOID = Kind(routers.SigmoidRouter, _SOFTMAX.fused)
 _LAYER = Kind(layers.DecoderLayer, "each norm in one kernel, or in the cast that follows it")
 
 
@@ -28,6 +30,7 @@ def kind_of(module: nn.Module) -> Kind | None:
     if (family := family_of(original)) is None:
         return None
     kinds = {"RMSNorm": _NORM, "Attention": _LATENT if family.latent else _ATTENTION, "DecoderLayer": _LAYER}
+    kinds |= {"TopKRouter": _SOFTMAX, "TopkRouter": _SIGMOID}  # only DeepSeek spells it the second way
     kinds |= {"MLP": _MLP} if family.gated_mlp else {}
     return kinds.get(original.__name__.removeprefix(family.prefix))
 
