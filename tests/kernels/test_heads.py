@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.common import kernel_error
+from support.common import assert_identical, kernel_error
 
 import ottava
 from ottava.common.functions import Heads, Norm
-from ottava.pytorch.attention.heads import split_heads
+from ottava.pytorch.attention.heads import latent_heads, split_heads
 
 PLAIN, FROM_ZERO = Norm(False, 1e-3, False), Norm(False, 0.0, True)
 CASES = {  # the runs of heads, and the width of the tables
@@ -51,3 +51,20 @@ def test_against_float64(kernel_device, backend, dtype, table_batch, bound, case
         got = results(split_heads, dtype)
     for ours, want in zip(got, results(exact, torch.float64), strict=True):
         assert ours.dtype == dtype and kernel_error(ours, want) < bound
+
+
+@pytest.mark.parametrize("backend", ["triton", "reference"])
+@pytest.mark.parametrize(("heads", "own", "shared", "value"), [(3, 128, 64, 128), (5, 20, 8, 12), (1, 1, 2, 3)])
+def test_latent_heads_are_a_split_and_a_concatenation(kernel_device, backend, heads, own, shared, value):
+    def noise(heads, dim):
+        """Small integers, whose sums are exact in any order."""
+        return (
+            torch.randint(-9, 9, (7, heads, 2, dim + 1), device=kernel_device).bfloat16().permute(2, 0, 1, 3)[..., 1:]
+        )
+
+    leaves = expanded, rotated = noise(heads, own + value).requires_grad_(), noise(1, shared).requires_grad_()
+    grads = noise(heads, own + shared), noise(heads, value)
+    want = torch.cat((expanded[..., :own], rotated.expand(-1, -1, heads, -1)), 3), expanded[..., own:]
+    with ottava.force(join_heads=backend):
+        got = latent_heads(expanded, rotated, own)
+        assert_identical(*[(*outs, *torch.autograd.grad(outs, leaves, grads)) for outs in (got, want)])

@@ -15,7 +15,7 @@ import ottava.pytorch as te
 from ottava.common.functions import ACTIVATIONS, Heads, Norm
 from ottava.common.recipe import Float8CurrentScaling, Format, NVFP4BlockScaling
 from ottava.kernels.runtime import device
-from ottava.pytorch.attention.heads import split_heads
+from ottava.pytorch.attention.heads import latent_heads, split_heads
 from ottava.pytorch.attention.rope import apply_fused_qkv_rotary_pos_emb
 from ottava.pytorch.functional.permute import sort_routes
 from ottava.pytorch.layers.routed import routed_mlp
@@ -195,6 +195,8 @@ def heads(sm, name):
     with compiling(sm) as built:
         outs = split_heads(packed.requires_grad_(), runs, tuple(r.norm and empty(r.dim) for r in runs), table, table)
         torch.autograd.backward(outs, [torch.empty_like(out) for out in outs])
+        latent_heads(empty(2, 99, 16, 256), empty(2, 99, 1, 64), 128)
+    assert built[-1].name == "join_kernel"
     assert [kernel.name for kernel in built[:2]] == ["heads_kernel", "heads_grad_kernel"]
     assert not any(kernel.stack for kernel in built)
     return set()

@@ -11,7 +11,7 @@ from ottava.kernels.operands import Product
 from ottava.pytorch import DType, QuantizedTensor
 from ottava.pytorch.constants import TE_DType
 from ottava.pytorch.functional.gemm import gemm
-from ottava.pytorch.functional.norm import normalize
+from ottava.pytorch.functional.norm import NormRequest, normalize
 from ottava.pytorch.runtime.checks import check_choice, check_eps, check_float, refuse_given
 
 _MISSING = "is not implemented in cpp_extensions; leave it out, or use a layer"
@@ -109,7 +109,8 @@ def rmsnorm_fwd(
     if otype != TE_DType[x.dtype]:
         raise NotImplementedError(f"{otype=}, but the input is {x.dtype}; cast the input to the dtype of the result")
     _check_like("weight", weight, x.shape[1:], weight.dtype, x.device)
-    normalized, out, _ = normalize(x, gamma[0], None, Norm(False, check_eps(eps), zero_centered_gamma), True, False)
+    norm = Norm(False, check_eps(eps), zero_centered_gamma)
+    normalized, out, _ = normalize(x, gamma[0], None, norm, NormRequest(out=True))
     return out.view(input.shape), None, normalized.rstd
 
 

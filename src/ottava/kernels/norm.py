@@ -25,9 +25,18 @@ from ottava.kernels.runtime.views import Strided
 _MOST_TILES = 32  # of a program in backward, so that none is left with much to do where another stream delays it
 
 
+@triton.jit
+def _plus(x: tl.tensor, addends: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """A rounded tile plus that of any `addends`, with the bits that a separate addition would give."""
+    if addends is not None:
+        x = (x.to(tl.float32) + views.load(Strided(*addends), row, column, mask).to(tl.float32)).to(x.dtype)
+    return x
+
+
 @triton.jit(do_not_specialize=["rows"])
 def norm_kernel(
     source: tl.tuple,
+    addends: tl.tuple,
     gamma: tl.tensor,
     beta: tl.tensor,
     means: tl.tensor,
@@ -40,7 +49,10 @@ def norm_kernel(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Writes `rstds`, and `means` if the norm is centered, both `[rows]`. `out` and `amax` may each be None."""
+    """Writes `rstds`, and `means` if the norm is centered, both `[rows]`. `out` and `amax` may each be None.
+
+    `addends` is None, or a matrix to add to `out`.
+    """
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     mask = (row < rows) & (column < width)
@@ -57,7 +69,7 @@ def norm_kernel(
         y += tl.load(beta + column, column < width).to(tl.float32)
     DTYPE: tl.constexpr = matrix.base.dtype.element_ty
     if out is not None:
-        tl.store(out + row * width + column, y.to(DTYPE), mask)
+        tl.store(out + row * width + column, _plus(y.to(DTYPE), addends, row, column, mask), mask)
     if amax is not None:
         codec.raise_amax(amax, tl.max(tl.max(tl.where(mask, tl.abs(y), 0.0), 1), 0).to(DTYPE).to(tl.float32))
 
@@ -102,9 +114,7 @@ def norm_grad_kernel(
         correction = x * (tl.sum(grad * x, 1, keep_dims=True) / width)
         if NORM.centered:
             correction += tl.sum(grad, 1, keep_dims=True) / width
-        total = ((grad - correction) * rstd).to(DTYPE)
-        if addends is not None:
-            total = (total.to(tl.float32) + views.load(Strided(*addends), row, column, mask).to(tl.float32)).to(DTYPE)
+        total = _plus(((grad - correction) * rstd).to(DTYPE), addends, row, column, mask)
         tl.store(dx + row * width + column, total, mask)
     partials += tl.program_id(0).to(tl.int64) * (1 + NORM.centered) * width + column
     tl.store(partials, tl.sum(dgamma, 0, keep_dims=True), column < width)
@@ -161,12 +171,13 @@ def _backward_launch(norm: Norm, width: int, itemsize: int) -> tuple[Launch, int
     return launch, rows, per_processor
 
 
-def forward(into: Normalized, out: Tensor | None, amax: Tensor | None) -> None:
-    """Fill the row statistics of `into`. If given, `out` gets the norm, and the zeroed `amax` is raised."""
+def forward(into: Normalized, out: Tensor | None, amax: Tensor | None, addend: Tensor | None) -> None:
+    """Fill the row statistics of `into`. Any `out` gets the norm plus any `addend`; any zeroed `amax` is raised."""
     x, gamma, beta, mean, rstd, norm = into
     rows, width = x.shape
     launch, step = _forward_launch(norm, width)
-    launch(x.device, (ceil_div(rows, step),), strided(x), gamma, beta, mean, rstd, out, amax, rows, width)
+    addends = None if addend is None else strided(addend)
+    launch(x.device, (ceil_div(rows, step),), strided(x), addends, gamma, beta, mean, rstd, out, amax, rows, width)
 
 
 def backward(

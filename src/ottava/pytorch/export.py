@@ -19,7 +19,7 @@ from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.cast import Cast
 from ottava.pytorch.functional.delayed import Scales
 from ottava.pytorch.functional.merge import add_sinks_reference
-from ottava.pytorch.functional.norm import NormResult
+from ottava.pytorch.functional.norm import NormRequest, NormResult
 from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime import op
 
@@ -113,9 +113,10 @@ def _gemm(product: Product, *target: Any) -> Tensor:
     return y if product.residual is None else product.residual + y
 
 
-def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, *wanted: bool) -> NormResult:
+def _norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, request: NormRequest) -> NormResult:
     normalized = sources.with_statistics(x, gamma, beta, norm)
-    return NormResult(normalized, sources.compute(normalized).to(x.dtype), None)
+    out = sources.compute(normalized).to(x.dtype)
+    return NormResult(normalized, out if request.addend is None else out + request.addend, None)
 
 
 def _rope(packed: Tensor, parts: tuple[Part, ...], rotation: Rotation) -> tuple[Tensor, ...]:

@@ -16,8 +16,12 @@ transformers = pytest.importorskip("transformers")
 from support.models import FUSED, assert_close, build, padded, pair, tokens, trained  # noqa: E402
 
 QKV, GATE_UP = "q_proj, k_proj, v_proj", "gate_proj, up_proj"
+GROUPS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2}
 VARIANTS = [(kind, {}) for kind in FUSED] + [
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False}),
+    ("deepseek_v3", GROUPS | {"num_experts_per_tok": 4, "routed_scaling_factor": 1.5}),
+    ("deepseek_v3", {"norm_topk_prob": False}),
+    ("qwen3_moe", {"norm_topk_prob": True}),
     ("llama", {"hidden_act": "relu2", "tie_word_embeddings": True, "use_cache": True}),
 ]
 
@@ -38,6 +42,7 @@ def test_a_family_matches_its_own_code(device, kind, changes, padding):
     assert all(report.backends(op) for op in ("attention", "attention_grad", "heads", "heads_grad", "norm"))
     has_experts = any("experts" in name for name, _ in ours.named_modules())
     assert any(decision.op.startswith("grouped") for decision in report) == has_experts
+    assert bool(report.backends("router")) == bool(report.backends("router_grad")) == has_experts
 
 
 @pytest.mark.parametrize("kind", FUSED)
@@ -82,9 +87,9 @@ def test_under_torchs_autocast(device, kind):
     assert all(error(p.grad, exact[name]) < 0.05 for name, p in ours.named_parameters())
 
 
-@pytest.mark.parametrize(("kind", "sums"), [("llama", 0), ("qwen3_moe", 1), ("gemma3_text", 2)])
+@pytest.mark.parametrize(("kind", "sums"), [("llama", 0), ("qwen3_moe", 1), ("gemma3_text", 0)])
 def test_residuals_join_the_chains_where_they_can(device, kind, sums):
-    """Experts, and norms at the end of a branch, leave their sums to autograd."""
+    """Experts leave their sums to autograd."""
     ours, _ = pair(kind, device, RECIPES["current"]())
     seen = []
     ours.model.layers[-1].register_forward_hook(lambda module, args, output: seen.extend((args[0], output)))
@@ -95,6 +100,48 @@ def test_residuals_join_the_chains_where_they_can(device, kind, sums):
         nodes = {earlier for node in nodes for earlier, _ in node.next_functions}
     assert sum(node.name() == "AddBackward0" for node in found) == sums
     assert sum(earlier is seen[0].grad_fn for node in found for earlier, _ in node.next_functions) == 1
+
+
+def routers(kind, device, **changes):
+    """The last layer's router, converted and not. DeepSeek's gets a bias, under which most scores are negative."""
+    theirs = build(kind, device, **changes)
+    for name, buffer in theirs.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(-0.7, 0.2)
+    ours = copy.deepcopy(theirs)
+    report = ottava.convert(ours, "bf16")
+    name = "model.layers.1.mlp." + ("router" if kind == "gpt_oss" else "gate")
+    return ours.get_submodule(name), theirs.get_submodule(name), report.unfused.get(name)
+
+
+def by_expert(logits, weights, experts):
+    """A router's result, in no order of its own."""
+    return {"logits": logits, "weights": torch.zeros_like(logits, dtype=weights.dtype).scatter(1, experts, weights)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [each for each in VARIANTS if each[0] in ("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3")]
+)
+def test_a_router_gives_what_its_own_code_gives(device, kind, changes):
+    (*both, obstacle), x = routers(kind, device, **changes), torch.randn(50, 32, device=device)
+    assert obstacle is None
+    assert_close(*[by_expert(*router(x)) for router in both], 1e-5)
+    ours, theirs = ([(t.dtype, t.shape) for t in router.bfloat16()(x.bfloat16())] for router in both)
+    assert ours == theirs
+
+
+def test_a_router_that_ranks_groups_otherwise_keeps_its_own_code(device):
+    *both, obstacle = routers("deepseek_v3", device, **GROUPS, num_experts_per_tok=6)
+    x = torch.randn(50, 32, device=device)
+    assert "ranks groups" in obstacle
+    assert_identical(*[router(x) for router in both])
+
+
+def test_a_hook_on_the_norm_that_ends_a_branch_sees_no_residual(device):
+    models, ids = pair("gemma3_text", device), tokens(device)
+    for model in models:
+        model.model.layers[0].post_feedforward_layernorm.register_forward_hook(lambda module, args, output: 2 * output)
+    assert_close(*(trained(model, ids) for model in models))
 
 
 def test_hidden_states_router_logits_and_attention_weights(device):

@@ -15,7 +15,7 @@ from ottava.kernels.operands import Activated, ActivationGrad, Request, ScaleInp
 from ottava.kernels.runtime.device import hardware_of
 from ottava.pytorch.functional import reference
 from ottava.pytorch.functional.cast import cast, measure
-from ottava.pytorch.functional.norm import normalize
+from ottava.pytorch.functional.norm import NormRequest, normalize
 
 SCHEMES = {
     "delayed": Scheme(E4M3, TENSOR, "delayed"),
@@ -166,7 +166,7 @@ def producers(device, width):
     x, grad = torch.randn(70, 2 * width, device=device).bfloat16(), torch.randn(70, width, device=device).bfloat16()
     gamma, beta = torch.randn(2, 2 * width, device=device)
     return {
-        "norm": normalize(x, gamma, beta, Norm(True, 1e-5, True), False, False).normalized,
+        "norm": normalize(x, gamma, beta, Norm(True, 1e-5, True), NormRequest()).normalized,
         "activation": Activated(x, ACTIVATIONS["swiglu"]),
         "gradient": ActivationGrad(x, grad, ACTIVATIONS["swiglu"]),
     }

@@ -17,7 +17,7 @@ from ottava.common.functions import Heads, Norm, Routing
 from ottava.common.recipe import Float8BlockScaling, Float8CurrentScaling
 from ottava.kernels.operands import Scoring
 from ottava.kernels.runtime.device import hardware_by_device, hardware_of, thread_state
-from ottava.pytorch.attention.heads import split_heads
+from ottava.pytorch.attention.heads import latent_heads, split_heads
 from ottava.pytorch.functional import cross_entropy, norm, router
 from ottava.pytorch.functional.merge import merge
 from ottava.pytorch.optimizers import FusedAdam
@@ -50,6 +50,7 @@ def heads():
     backward(layer(leaf(6, 2, 32), rotary_pos_emb=te.RotaryPositionEmbedding(16)(6)))
     runs, table = (Heads(2, 16, 16, norm=Norm(False, 1e-6, False)), Heads(1, 16)), torch.randn(1, 3, 16)
     backward(torch.cat(split_heads(leaf(2, 3, 48), runs, (leaf(16), None), table, table), 2))
+    backward(latent_heads(leaf(2, 3, 2, 24), leaf(2, 3, 1, 8), 16))
     total, *parts = ((torch.randn(4, 2, 16), torch.randn(4, 2)) for _ in range(3))
     merge(total, tuple(parts))
 
@@ -259,9 +260,9 @@ def norm_launches(monkeypatch):
     """The rows of each launch of a norm kernel that is right."""
     rows = []
 
-    def forward(normalized, out, amax):
+    def forward(normalized, out, amax, addend):
         rows.append(len(normalized.x))
-        right = norm._reference(*normalized[:3], normalized.norm, True, False)
+        right = norm._reference(*normalized[:3], normalized.norm, norm.NormRequest(out=True, addend=addend))
         out.copy_(right.out), normalized.rstd.copy_(right.normalized.rstd)
 
     monkeypatch.setattr(kernels.norm, "forward", forward)
@@ -269,7 +270,7 @@ def norm_launches(monkeypatch):
 
 
 def rms_norm(x):
-    return norm.normalize(x, torch.ones_like(x[0]), None, Norm(False, 1e-6, False), True, False).out
+    return norm.normalize(x, torch.ones_like(x[0]), None, Norm(False, 1e-6, False), norm.NormRequest(out=True)).out
 
 
 def test_a_verdict_holds_for_any_tokens_and_values_but_one_dtype(new_gpu, afresh, norm_launches):

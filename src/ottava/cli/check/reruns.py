@@ -16,12 +16,15 @@ from torch import Tensor, nn
 import ottava
 import ottava.pytorch as te
 from ottava.cli.check.cases import Workload, noise, normed_heads, recipe_named
+from ottava.common.functions import Norm
 from ottava.common.recipe import Float8CurrentScaling, Recipe
 from ottava.kernels.runtime.device import default_device
+from ottava.pytorch.attention.heads import latent_heads
 from ottava.pytorch.attention.rope import apply_rotary_pos_emb
 from ottava.pytorch.functional.merge import merge
 from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.module import branch
+from ottava.pytorch.module.norm import apply_norm
 from ottava.pytorch.optimizers import FusedAdam
 
 Results = dict[str, Tensor]
@@ -161,6 +164,17 @@ def _rotation() -> Workload:
     return Workload(apply_rotary_pos_emb, (noise(1001, 7, 12, 128),), {"freqs": angles})
 
 
+def _latent_heads() -> Workload:
+    return Workload(latent_heads, (noise(7, 1001, 5, 200), noise(7, 1001, 1, 40)), {"own_dim": 104})
+
+
+def _residual_norm() -> Workload:
+    def add(x: Tensor, gamma: Tensor, residual: Tensor) -> Tensor:
+        return apply_norm(x, gamma, None, Norm(False, 1e-6, True), residual)
+
+    return Workload(add, (noise(9001, 1160), noise(1160), noise(9001, 1160)), {})
+
+
 def _loss() -> Workload:
     logits, target = 4 * noise(1001, 10007), torch.randint(10007, (1001,))
     return Workload(lambda logits, target: te.parallel_cross_entropy(logits.clone(), target), (logits, target), {})
@@ -258,6 +272,8 @@ def all_reruns() -> Iterator[Rerun]:
     yield Rerun("routing, block", partial(_passes, _routing, recipe_named("block")), {"route_sort": "triton"})
     yield Rerun("rotary embedding", partial(_passes, _rotation), {"rope": "triton"})
     yield Rerun("heads", partial(_passes, partial(normed_heads, 7, 1001)), {"heads": "triton"})
+    yield Rerun("latent heads", partial(_passes, _latent_heads), {"join_heads": "triton"})
+    yield Rerun("norm with a residual", partial(_passes, _residual_norm), {"norm": "triton"})
     yield Rerun("cross entropy", partial(_passes, _loss), {"cross_entropy": "triton"})
     for name, backend in ("bf16", "triton"), ("current", "triton"), ("block", "gluon"):
         yield Rerun(f"head with its loss, {name}", partial(_passes, _head, recipe_named(name)), {"cast": backend})

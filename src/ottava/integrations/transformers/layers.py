@@ -104,7 +104,9 @@ class DecoderLayer(Known):
     def _leave(self, branch: Branch, update: Tensor, residual: Residual) -> Tensor:
         if residual.added:
             return update
-        return residual.value + (update if branch.after is None else getattr(self, branch.after)(update))
+        if branch.after is None:
+            return residual.value + update
+        return fusion.add_normalized(residual.value, getattr(self, branch.after), update)
 
 
 def _hides_its_input(module: nn.Module) -> bool:

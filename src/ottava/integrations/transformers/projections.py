@@ -3,12 +3,11 @@
 import inspect
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ottava.common.functions import Heads
 from ottava.integrations.transformers.layers import AfterNorm
-from ottava.pytorch.attention.heads import split_heads
+from ottava.pytorch.attention.heads import latent_heads, split_heads
 from ottava.pytorch.linear.residuals import Residual
 from ottava.pytorch.tools import fusion
 from ottava.pytorch.tools.fusion import ConvertedNorm, Step
@@ -219,9 +218,8 @@ class LatentAttention(Attention):
             latent = self.kv_a_layernorm(latent.squeeze(2)).unsqueeze(1)
             latent, rotated = self._update(cache, latent, rotated.transpose(1, 2), kwargs)
             expanded, rotated = self.kv_b_proj(latent).squeeze(1), rotated.transpose(1, 2)
-        widths = self.qk_nope_head_dim, self.v_head_dim
-        unrotated, values = expanded.unflatten(2, (-1, sum(widths))).split(widths, 3)
-        keys = torch.cat((unrotated, rotated.expand(-1, -1, values.shape[2], -1).to(unrotated.dtype)), 3)
+        by_head = expanded.unflatten(2, (-1, self.qk_nope_head_dim + self.v_head_dim))
+        keys, values = latent_heads(by_head, rotated, self.qk_nope_head_dim)
         return QKV(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2))
 
 

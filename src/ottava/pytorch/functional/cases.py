@@ -18,6 +18,7 @@ from ottava.pytorch.functional import sources
 from ottava.pytorch.functional.delayed import Scales, Update
 from ottava.pytorch.functional.heads import Projection
 from ottava.pytorch.functional.merge import Partial
+from ottava.pytorch.functional.norm import NormRequest
 from ottava.pytorch.functional.rope import Part, Rotation
 from ottava.pytorch.runtime.trial import Args, Noise, case_of
 
@@ -45,8 +46,9 @@ def _shuffled(noise: Noise, *shape: int) -> Tensor:
 
 
 @case_of("norm")
-def _norm(noise: Noise, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> Args:
-    return _like(noise, x, ROWS) + 1, _like(noise, gamma), _like(noise, beta), norm, store, measure
+def _norm(noise: Noise, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, request: NormRequest) -> Args:
+    request = request._replace(addend=_like(noise, request.addend, ROWS))
+    return _like(noise, x, ROWS) + 1, _like(noise, gamma), _like(noise, beta), norm, request
 
 
 @case_of("norm_grad")
@@ -99,6 +101,11 @@ def _heads(noise: Noise, given: Projection) -> Args:
 @case_of("heads_grad")
 def _heads_grad(noise: Noise, given: Projection, grads: tuple[Tensor, ...]) -> Args:
     return *_heads(noise, given), tuple([_like(noise, grad, 2, 5) for grad in grads])
+
+
+@case_of("join_heads")
+def _join_heads(noise: Noise, first: Tensor, second: Tensor) -> Args:
+    return _like(noise, first, 2, 5), _like(noise, second, 2, 5)
 
 
 # Routing

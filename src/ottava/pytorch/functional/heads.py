@@ -1,4 +1,4 @@
-"""From a projection's output to attention's heads: the split, each head's RMSNorm, and RoPE from tables."""
+"""From a projection's output to attention's heads: the split, each head's RMSNorm, RoPE from tables, and joins."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from torch import Tensor
 from ottava import kernels
 from ottava.common.functions import Heads
 from ottava.pytorch.functional.sources import multiplier
-from ottava.pytorch.runtime.op import Op, triton_or_reference
+from ottava.pytorch.runtime.op import Op, filling, short, triton_or_reference
 
 
 class Projection(NamedTuple):
@@ -130,4 +130,20 @@ heads_grads = Op(
     lambda projection, grads: (str(projection), projection.cos.device),
     _empty_grads,
     triton_or_reference(_grads_triton, _grads_reference),
+)
+
+
+def _empty_joined(first: Tensor, second: Tensor) -> Tensor:
+    return first.new_empty(*first.shape[:3], first.shape[3] + second.shape[3])
+
+
+# join_heads(first, second): `torch.cat` of the channels of two `[batch, length, heads, dim]` tensors, contiguous
+join_heads = Op(
+    "join_heads",
+    lambda first, second: (short(first.dtype), first.device),
+    _empty_joined,
+    triton_or_reference(
+        filling(_empty_joined, lambda *args: kernels.join.join(*args)),
+        lambda first, second: torch.cat((first, second), 3).contiguous(),
+    ),
 )

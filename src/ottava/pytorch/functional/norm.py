@@ -15,10 +15,18 @@ from ottava.pytorch.runtime.op import Op, filling, triton_or_reference
 WIDEST = 65536  # the kernels hold a whole row at once
 
 
+class NormRequest(NamedTuple):
+    """What a norm gives besides its row statistics."""
+
+    out: bool = False
+    amax: bool = False  # of the norm alone
+    addend: Tensor | None = None  # such as a residual, in the dtype and shape of `out`, to which it is added
+
+
 class NormResult(NamedTuple):
     normalized: Normalized  # the input with its row statistics, from which a cast can compute the norm
-    out: Tensor | None  # `[rows, columns]`, with `store`
-    amax: Tensor | None  # of the output, `[1]`, with `measure`
+    out: Tensor | None  # `[rows, columns]`
+    amax: Tensor | None  # `[1]`
 
 
 class NormGrads(NamedTuple):
@@ -39,30 +47,34 @@ def _declines(problem: _Problem, hardware: Hardware) -> str | None:
     return hardware.without_triton() or (f"holds rows of at most {WIDEST}" if problem.width > WIDEST else None)
 
 
-def _empty(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> NormResult:
+def _empty(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, request: NormRequest) -> NormResult:
     rstd = torch.empty(x.shape[0], dtype=torch.float32, device=x.device)
     normalized = Normalized(x, gamma, beta, torch.empty_like(rstd) if norm.centered else None, rstd, norm)
-    return NormResult(normalized, x.new_empty(x.shape) if store else None, rstd.new_zeros(1) if measure else None)
+    out, amax = x.new_empty(x.shape) if request.out else None, rstd.new_zeros(1) if request.amax else None
+    return NormResult(normalized, out, amax)
 
 
-def _triton(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> NormResult:
-    result = _empty(x, gamma, beta, norm, store, measure)
-    kernels.norm.forward(*result)
+def _triton(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, request: NormRequest) -> NormResult:
+    result = _empty(x, gamma, beta, norm, request)
+    kernels.norm.forward(*result, request.addend)
     return result
 
 
-def _reference(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, store: bool, measure: bool) -> NormResult:
+def _reference(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, request: NormRequest) -> NormResult:
     normalized = sources.with_statistics(x, gamma, beta, norm)
-    if not (store or measure):
+    if not (request.out or request.amax):
         return NormResult(normalized, None, None)
     out = x.new_empty(x.shape).copy_(sources.compute(normalized))
-    return NormResult(normalized, out if store else None, reference.amax(out.float()) if measure else None)
+    amax = reference.amax(out.float()) if request.amax else None
+    if request.addend is not None:
+        out += request.addend
+    return NormResult(normalized, out if request.out else None, amax)
 
 
-# normalize(x, gamma, beta, norm, store, measure): the row statistics, and if asked the result and its amax
+# normalize(x, gamma, beta, norm, request): the row statistics, and what else is requested
 normalize = Op(
     "norm",
-    lambda x, gamma, beta, norm, store, measure: (_Problem(norm.centered, x.shape[1]), x.device),
+    lambda x, gamma, beta, norm, request: (_Problem(norm.centered, x.shape[1]), x.device),
     _empty,
     triton_or_reference(_triton, _reference, _declines),
 )

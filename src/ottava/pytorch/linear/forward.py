@@ -38,7 +38,7 @@ from ottava.pytorch.functional.copies import (
     stacked,
 )
 from ottava.pytorch.functional.epilogue import ActivatedProduct, Castable, activated
-from ottava.pytorch.functional.norm import normalize
+from ottava.pytorch.functional.norm import NormRequest, normalize
 from ottava.pytorch.functional.permute import summed
 from ottava.pytorch.functional.slabs import groups_of
 from ottava.pytorch.linear import overlap
@@ -131,7 +131,7 @@ def _normalize(
     stores = returned or casts.rowwise is None
     measures = linear.groups is None and bool(schemes) and all(scheme.needs_sole_amax for scheme in schemes)
     gamma, beta = (p if p is None else p.contiguous() for p in (tensors.gamma, tensors.beta))
-    normalized, out, amax = normalize(as_matrix(x), gamma, beta, linear.stage.norm, stores, measures)
+    normalized, out, amax = normalize(as_matrix(x), gamma, beta, linear.stage.norm, NormRequest(stores, measures))
     source = normalized if out is None else out
     source = source if linear.groups is None else Grouped(source, linear.groups)
     return normalized, source, ScaleInputs(amax, amax) if measures else None

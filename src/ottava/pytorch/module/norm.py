@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ottava.common.functions import Norm
-from ottava.pytorch.functional.norm import norm_grads, normalize
+from ottava.pytorch.functional.norm import NormRequest, norm_grads, normalize
 from ottava.pytorch.linear import dtensor
 from ottava.pytorch.module.parameters import Initialized, placement
 from ottava.pytorch.module.settings import Configured, retag
@@ -20,10 +20,11 @@ from ottava.pytorch.tensor.quantized import dequantized
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, addend: Tensor | None) -> Tensor:
         matrix = internals.arrived(x).reshape(math.prod(x.shape[: -gamma.ndim]), gamma.numel())
         flat_gamma, flat_beta = (p if p is None else p.contiguous().view(-1) for p in (gamma, beta))
-        normalized, out, _ = normalize(matrix, flat_gamma, flat_beta, norm, True, False)
+        request = NormRequest(out=True, addend=None if addend is None else addend.reshape(matrix.shape))
+        normalized, out, _ = normalize(matrix, flat_gamma, flat_beta, norm, request)
         tree.save(ctx, normalized)
         ctx.shape = gamma.shape
         return internals.reshaped(out, x.shape)
@@ -33,13 +34,17 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         normalized = tree.load(ctx)
         dx, dgamma, dbeta = norm_grads(normalized, dequantized(grad).reshape(normalized.x.shape), None)
-        return dx.view(grad.shape), dgamma.view(ctx.shape), None if dbeta is None else dbeta.view(ctx.shape), None
+        dgamma, dbeta = dgamma.view(ctx.shape), None if dbeta is None else dbeta.view(ctx.shape)
+        return dx.view(grad.shape), dgamma, dbeta, None, grad if ctx.needs_input_grad[4] else None
 
 
 @torch.compiler.allow_in_graph
-def apply_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm) -> Tensor:
-    """`x`, normalized over the dimensions of `gamma`. The result has its dtype, whatever that of the parameters."""
-    return _Normalize.apply(x, gamma, beta, norm)
+def apply_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, norm: Norm, addend: Tensor | None = None) -> Tensor:
+    """`x`, normalized over the dimensions of `gamma`, plus any `addend` of its shape and dtype.
+
+    The result has that dtype too, whatever that of the parameters.
+    """
+    return _Normalize.apply(x, gamma, beta, norm, addend)
 
 
 class _Norm(Configured, Initialized):

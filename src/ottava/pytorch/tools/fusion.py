@@ -74,6 +74,15 @@ def can_bypass_norm(norm: Any) -> bool:
     return _bypass_obstacle(norm, ConvertedNorm) is None and norm.is_current() and _has_plain_weight(norm)
 
 
+def add_normalized(residual: Tensor, norm: Any, x: Tensor) -> Tensor:
+    """`residual + norm(x)`, in one kernel if nobody can tell."""
+    if can_bypass_norm(norm) and norm.takes(x) and is_plain(residual):
+        alike = (x.dtype, x.device, x.shape) == (residual.dtype, residual.device, residual.shape)
+        if alike and (x.dtype, x.device) == (norm.weight.dtype, norm.weight.device):
+            return apply_norm(x, norm.weight, None, norm.settings(), residual)
+    return residual + norm(x)
+
+
 def linear_obstacle(linear: Any) -> str | None:
     """Why a parent must call this linear. None if it may be part of the parent's chain."""
     if reason := _bypass_obstacle(linear, ConvertedLinear):
