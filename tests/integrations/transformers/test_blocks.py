@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from support.common import QUANTIZED, RECIPES, assert_identical, error, scaling_of
+from torch.nn.utils import parametrizations
 
 import ottava
 import ottava.pytorch as te
@@ -130,11 +131,64 @@ def test_a_router_gives_what_its_own_code_gives(device, kind, changes):
     assert ours == theirs
 
 
-def test_a_router_that_ranks_groups_otherwise_keeps_its_own_code(device):
-    *both, obstacle = routers("deepseek_v3", device, **GROUPS, num_experts_per_tok=6)
-    x = torch.randn(50, 32, device=device)
-    assert "ranks groups" in obstacle
+@pytest.mark.parametrize(
+    "changes",
+    [{"num_experts_per_tok": 6}, {"n_routed_experts": 8, "num_experts_per_tok": 5}, {"topk_group": 0}],
+    ids=str,
+)
+def test_a_router_that_ranks_groups_otherwise_keeps_its_own_code(device, changes):
+    (*both, obstacle), x = routers("deepseek_v3", device, **GROUPS | changes), torch.randn(50, 32, device=device)
+    assert "topk_group" in obstacle
     assert_identical(*[router(x) for router in both])
+
+
+def test_deepseeks_router_follows_torchs_autocast(device):
+    (*both, _), x = routers("deepseek_v3", device), torch.randn(50, 32, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_identical(*[router(x) for router in both])
+
+
+@pytest.mark.parametrize("how", ["hook", "parametrization", "learned factor"])
+def test_whoever_meddles_with_a_router_is_heard(device, how):
+    models, results = pair("deepseek_v3", device), []
+    for model in models:
+        torch.manual_seed(0)
+        router = model.model.layers[1].mlp.gate
+        if how == "hook":
+            router.register_forward_hook(lambda module, args, output: (output[0].mul_(2), *output[1:]))
+        elif how == "parametrization":
+            parametrizations.spectral_norm(router)  # each read of the weight is a step of its iteration
+        else:
+            router.routed_scaling_factor = torch.nn.Parameter(torch.tensor(2.0, device=device))
+        results.append(trained(model, tokens(device)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("part", ["model.layers.1.mlp.gate", "model.norm", "lm_head"])
+def test_a_parametrization_outlasts_a_lower_depth(device, part):
+    models = pair("mixtral", device)
+    for model in models:
+        parametrizations.weight_norm(model.get_submodule(part))
+    ottava.convert(models[0], "bf16", depth=1)
+    assert_close(*(trained(model, tokens(device)) for model in models))
+
+
+def pads_by_default(kwargs):
+    return kwargs | {"attention_mask": kwargs["input_ids"] % 3 > 0} if kwargs["attention_mask"] is None else kwargs
+
+
+@pytest.mark.parametrize("how", ["pre-hook", "forward", "longer embeddings"])
+def test_nobody_meets_a_mask_that_was_not_given(device, how):
+    models, ids = pair("llama", device), tokens(device)
+    ids[:, 0] = 4  # every query sees a key
+    for trunk in (model.model for model in models):
+        if how == "pre-hook":
+            trunk.register_forward_pre_hook(lambda _, args, kwargs: (args, pads_by_default(kwargs)), with_kwargs=True)
+        elif how == "forward":
+            trunk.forward = lambda _forward=trunk.forward, **kwargs: _forward(**pads_by_default(kwargs))
+        else:
+            trunk.embed_tokens.register_forward_hook(lambda module, args, output: output.repeat(1, 2, 1))
+    assert error(*(model(ids).logits for model in models)) < 1e-4
 
 
 def test_a_hook_on_the_norm_that_ends_a_branch_sees_no_residual(device):

@@ -30,7 +30,7 @@ def kind_of(module: nn.Module) -> Kind | None:
     if (family := family_of(original)) is None:
         return None
     kinds = {"RMSNorm": _NORM, "Attention": _LATENT if family.latent else _ATTENTION, "DecoderLayer": _LAYER}
-    kinds |= {"TopKRouter": _SOFTMAX, "TopkRouter": _SIGMOID}  # only DeepSeek spells it the second way
+    kinds |= {family.router: _SIGMOID if family.scoring.sigmoid else _SOFTMAX}
     kinds |= {"MLP": _MLP} if family.gated_mlp else {}
     return kinds.get(original.__name__.removeprefix(family.prefix))
 

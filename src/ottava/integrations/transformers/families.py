@@ -23,6 +23,15 @@ class Branch(NamedTuple):
     after: str | None = None
 
 
+class Scoring(NamedTuple):
+    """How a family's router turns its input into weights."""
+
+    sigmoid: bool = False  # DeepSeek's way. The other fields describe a softmax
+    biased: bool = False  # its linear has a `bias`
+    always_chosen: bool = True  # the softmax is over the chosen experts, whatever `norm_topk_prob` says
+    fp32: bool = False  # the weights are FP32, whatever the logits are
+
+
 class Family(NamedTuple):
     prefix: str  # of its classes' names: `LlamaRMSNorm`, `LlamaMLP`, `LlamaAttention`, `LlamaDecoderLayer`
     trunk: str = "Model"  # what follows it in the name of the text model without a head
@@ -32,7 +41,8 @@ class Family(NamedTuple):
     half_tables: bool = False  # `cos` and `sin` have an entry for each pair of channels
     gated_mlp: bool = True  # its `MLP` is `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and no mixture of experts
     mlp_returns_scores: bool = False
-    fp32_routing: bool = False  # its softmax router's weights are FP32, whatever its logits are
+    router: str = "TopKRouter"  # what follows the prefix in the name of its class, if it has experts
+    scoring: Scoring = Scoring()
     attention_branch: Branch = Branch("input_layernorm")
     mlp_branch: Branch = Branch("post_attention_layernorm")
     eps: str = "variance_epsilon"  # the attribute of its norms
@@ -43,17 +53,18 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family("Llama"),
     "mistral": Family("Mistral", options=_configured_window),
-    "mixtral": Family("Mixtral", options=_configured_window, fp32_routing=True),
+    "mixtral": Family("Mixtral", options=_configured_window, scoring=Scoring(fp32=True)),
     "qwen2": Family("Qwen2", options=_window),
     "qwen3": Family("Qwen3", options=_window, head_norms=True),
-    "qwen3_moe": Family("Qwen3Moe", options=_window, head_norms=True),
-    "deepseek_v3": Family("DeepseekV3", latent=True),
+    "qwen3_moe": Family("Qwen3Moe", options=_window, head_norms=True, scoring=Scoring(always_chosen=False)),
+    "deepseek_v3": Family("DeepseekV3", latent=True, router="TopkRouter", scoring=Scoring(sigmoid=True)),
     "gpt_oss": Family(
         "GptOss",
         options=_window_and_sinks,
         half_tables=True,
         gated_mlp=False,
         mlp_returns_scores=True,
+        scoring=Scoring(biased=True),
         norms_promote=False,
     ),
     "gemma3": Family(

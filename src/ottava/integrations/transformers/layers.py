@@ -110,11 +110,12 @@ class DecoderLayer(Known):
 
 
 def _hides_its_input(module: nn.Module) -> bool:
-    """Whether the module takes a `leading_norm`, and nobody else sees what it is called with.
+    """Whether the module takes a `leading_norm`, and nobody else sees what it is called with."""
+    ours = isinstance(module, AfterNorm) and is_exactly(module) and "forward" not in vars(module)
+    return ours and is_only_recorded(module)
 
-    Transformers collects attention weights with a hook that stays for good, and looks at the output alone.
-    """
-    if not (isinstance(module, AfterNorm) and is_exactly(module)) or "forward" in vars(module):
-        return False
+
+def is_only_recorded(module: nn.Module) -> bool:
+    """Whether the module has no hooks but that by which transformers collects outputs, which stays for good."""
     hooks = internals.output_hooks(module)
     return hooks is not None and all(getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks)

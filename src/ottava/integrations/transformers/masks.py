@@ -194,7 +194,7 @@ _running = _Running()
 
 
 def watch(model: nn.Module) -> None:
-    """Let the masks of `model` see how its caller packed the batch.
+    """Let the masks of `model` see how its caller packed the batch, and tell the model if nothing is padded.
 
     transformers tells a mask function of packed `position_ids` only where there is no cache, not even the empty one
     of `use_cache=True`, and some models never do.
@@ -212,7 +212,9 @@ def _note_call(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     said = _fetch(model, positions) if may_pack else None, documents, bool(kwargs.get("output_attentions"))
     _forget_call(model, args, None)  # no hook runs after a `KeyboardInterrupt`
     _running.call = _Call(model, _running.call, *said)
-    return args, unpadded.with_mask(model, args, kwargs)
+    if torch.compiler.is_compiling() or not internals.is_last_to_see_keywords(model, _note_call):
+        return args, kwargs
+    return args, unpadded.keywords_with_mask(model, args, kwargs)
 
 
 def _has_masks(kwargs: dict[str, Any]) -> bool:
@@ -264,9 +266,9 @@ def _create(
     use_vmap: bool = False,
     **hints: Any,  # for other implementations: the mask follows from the arguments above
 ) -> Mask | None:
+    if unpadded.is_ours(attention_mask):  # transformers counts the keys by it, but an embedding may have added tokens
+        attention_mask, kv_length = None, q_length
     blank = Mask((batch_size, 1, q_length, kv_length), dtype, torch.device(device), Band())
-    if unpadded.hides_nothing(attention_mask):
-        attention_mask = None
     mask, real, pattern, call = None, None, _pattern(mask_function), _running.call
     if attention_mask is not None and attention_mask.ndim == 2:
         real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)

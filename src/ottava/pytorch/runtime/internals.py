@@ -379,6 +379,12 @@ def output_hooks(module: torch.nn.Module) -> list[Callable[..., Any]] | None:
     return None if others or torch.nn.modules.module._has_any_global_hook() else list(module._forward_hooks.values())
 
 
+def is_last_to_see_keywords(module: torch.nn.Module, pre_hook: Callable[..., Any]) -> bool:
+    """Whether no other hook of `module` runs between `pre_hook` and `forward`, or gets the keywords afterwards."""
+    last = next(reversed(module._forward_pre_hooks.values()), None)
+    return last is pre_hook and not module._forward_hooks_with_kwargs
+
+
 def is_compiled_apart(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` has been called."""
     return module._compiled_call_impl is not None

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.utils import parametrize
 
 _PARALLEL_STYLES = "transformers.distributed."  # whose wrappers of `forward` only move tensors between ranks
 
@@ -90,7 +91,10 @@ def adopt(module: nn.Module, mixin: type) -> None:
 
 def release(module: nn.Module) -> None:
     """Give an adopted module its original class again."""
-    _change_class(module, original_class(module))
+    kind, now = original_class(module), _unsharded_class(module)
+    if len(now.__bases__) == 1 and parametrize.is_parametrized(module):  # torch has derived a class from ours since
+        kind = type(now.__name__, (kind,), dict(vars(now)))
+    _change_class(module, kind)
 
 
 def reset(module: nn.Module, kind: type) -> None:
