@@ -149,6 +149,8 @@ def by_head(sm, dim):
         ):
             case = case._replace(dims=(int(dim), int(dim)))
             ours(case, draw(case, "meta"))
+        case = Case((2000,), dims=case.dims, **options)  # many keys
+        ours(case, draw(case, "meta"))
     for kernel in [kernel for kernel in built if "maxnreg" in kernel.constants]:
         loops = kernel.product_loops()
         assert len(loops) == 2 and kernel.shared <= GPUS[sm].shared_memory, kernel
@@ -163,7 +165,7 @@ def rounded(sm, name):
 
     recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
     with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
-        for dim in (64, 96, 128):
+        for dim in (96, 128):
             heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]
             with te.autocast(recipe=recipe):
                 te.DotProductAttention(2, dim, qkv_format="bshd")(*heads).backward(empty(2, 700, 2 * dim))

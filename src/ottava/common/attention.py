@@ -178,7 +178,7 @@ class Problem(NamedTuple):
     aligned: bool = True  # each head is contiguous, and starts at a multiple of 16 bytes
     backward: bool = False
     switches: Switches = Switches()
-    few_keys: bool = False  # in backward: they fit in one tile, for which a backend may have another kernel
+    many_keys: bool = False  # in backward, with heads of up to 128: a backend may have another kernel for those
 
     @property
     def shifted(self) -> bool:

@@ -160,29 +160,68 @@ def test_reference_is_the_same_in_many_tiles(case, device, monkeypatch):
     ids=str,
 )
 def test_workspace_in_many_rounds(case, hopper_device, monkeypatch):
-    monkeypatch.setattr("ottava.kernels.attention.hopper_backward._stripes", lambda *_: (192, 192))
+    from ottava.kernels.attention import hopper_backward
+
+    monkeypatch.setattr(hopper_backward, "rounds_of", lambda *_: hopper_backward.Rounds(192, 192))
     conforms(case, hopper_device, "hopper")
 
 
+@slow_without_gpu
 @pytest.mark.parametrize(
-    ("case", "ordered"),
+    ("case", "triangle"),
     [
-        (Case((128, 128), dims=(128, 128)), True),
-        (Case((129,), dims=(128, 128)), False),
-        (Case((300, 0, 70), (128, 5, 0), layout="thd", mask="padding_causal_bottom_right", dims=(64, 64)), True),
+        (Case((520, 520), **WIDE), True),
+        (Case((400,), (700,), **WIDE), True),
+        (Case((500,), (390,), mask="causal_bottom_right", **WIDE), True),
+        (Case((385, 0, 129, 300), **PACKED, dims=(192, 128), window=(300, 0), gap=3), True),
+        (Case((400,), (401,), mask="causal_bottom_right", **WIDE), False),
+        (Case((300, 100), (100, 300), "thd", "padding_causal_bottom_right", **WIDE), False),
+        (Case((400,), mask="no_mask", window=(500, 1), **WIDE), False),
     ],
     ids=str,
 )
-def test_one_tile_of_keys_stores_the_gradient_of_its_queries(case, ordered, hopper_device):
+def test_a_causal_workspace_is_a_triangle(case, triangle, hopper_device, monkeypatch):
+    from ottava.kernels.attention import hopper_backward
+
+    made, rounds_of = [], hopper_backward.rounds_of
+    monkeypatch.setattr(hopper_backward, "rounds_of", lambda *args: made.append(rounds_of(*args)) or made[-1])
+    conforms(case, hopper_device, "hopper")
+    assert made[-1].triangle == triangle
+
+
+def orders_in(case, device):
+    """Check a case, and return the orders in which Hopper's backward pass has summed."""
     from ottava.kernels.attention import hopper_backward
 
     with mock.patch.object(hopper_backward, "_plan", wraps=hopper_backward._plan) as plan:
-        conforms(case, hopper_device, "hopper")
-    assert {hopper_backward._plan(*call.args).tile.ordered for call in plan.call_args_list} == {ordered}
+        conforms(case, device, "hopper")
+    return {call.args[1] for call in plan.call_args_list}
+
+
+@pytest.mark.parametrize(
+    ("case", "order"),
+    [
+        (Case((20,), (1024,), mask="no_mask", heads=(1, 1), dims=(96, 96)), "first"),
+        (Case((20,), (1025,), mask="no_mask", heads=(1, 1), dims=(96, 96)), "none"),
+        (Case((20,), (1025,), mask="causal_bottom_right", window=(300, 0)), "first"),
+        (Case((300, 0, 70), (128, 5, 0), layout="thd", mask="padding_causal_bottom_right", dims=(64, 64)), "first"),
+        (Case((20,), deterministic=True), "all"),
+    ],
+    ids=str,
+)
+def test_the_sums_for_few_keys_are_not_cleared(case, order, hopper_device):
+    assert orders_in(case, hopper_device) == {order}
+
+
+@slow_without_gpu
+@pytest.mark.parametrize("case", [c for c in PLAIN + BANDED + RAGGED + BY_HEAD if max(c.dims) <= 128], ids=str)
+def test_the_sums_for_many_keys_conform(case, hopper_device, monkeypatch):
+    monkeypatch.setattr("ottava.kernels.attention.records.Call.sees_many_keys", True)
+    assert orders_in(case, hopper_device) == {"none"}
 
 
 def test_hopper_decodes_the_codes_that_it_cannot_load(hopper_device):
-    case = Case((200,), dims=(40, 40), fp8=True)
+    case = Case((200,), dims=(72, 72), fp8=True)
     tensors = draw(case, hopper_device)
     with ottava.force(attention_grad="hopper"), ottava.explain() as report:
         check(case, tensors, ours(case, tensors))

@@ -85,9 +85,9 @@ def _lengths(count: int, shortest: int, longest: int) -> list[int]:
     return [draw.randint(shortest, longest) for _ in range(count)]
 
 
-def _dense_attention(dim: int, **options: Any) -> Workload:
+def _dense_attention(dim: int, length: int = 700, **options: Any) -> Workload:
     """The second half of each sequence's last tile of 128 queries lies past its end."""
-    heads = tuple(noise(32, 700, 2, dim) for _ in range(3))
+    heads = tuple(noise(32, length, 2, dim) for _ in range(3))
     return Workload(te.DotProductAttention(2, dim, qkv_format="bshd", **options), heads, {})
 
 
@@ -233,12 +233,19 @@ def _attention_reruns() -> Iterator[Rerun]:
         ),
         ("128 wide, packed, deterministic", partial(_deterministic, _packed_attention, 128), None),
         ("128 wide, in a window, deterministic, FP8", partial(_deterministic, _scored_attention, 128), fp8),
-        ("64 wide, few keys", partial(_packed_attention, 64, longest=128), None),
-        ("128 wide, few keys", partial(_packed_attention, 128, longest=128), None),
+        ("64 wide, two tiles of keys", partial(_packed_attention, 64, longest=256), None),
+        ("96 wide, two tiles of keys", partial(_packed_attention, 96, longest=256), None),
         ("192 and 128 wide, packed", partial(_packed_attention, 192, 128), None),
         ("192 and 128 wide, packed, FP8", partial(_packed_attention, 192, 128), fp8),
     ):
         yield Rerun(f"attention, {label}", partial(_passes, build, recipe), hopper)
+    for label, build, recipe in (
+        ("64 wide, many keys", partial(_packed_attention, 64, longest=1500), None),
+        ("128 wide, many keys", partial(_dense_attention, 128, 1340), None),
+        ("128 wide, many keys, FP8", partial(_packed_attention, 128, longest=1500), fp8),
+        ("128 wide, unmasked", partial(_dense_attention, 128, attn_mask_type="no_mask"), None),
+    ):
+        yield Rerun(f"attention, {label}", partial(_passes, build, recipe), hopper, (QUERY_GRADIENT,))
     windowed = partial(_passes, partial(_packed_attention, 128, window_size=(200, 0)))
     yield Rerun("attention, in a window", windowed, hopper, (QUERY_GRADIENT,))
     yield Rerun("attention, in a window, portable", windowed, portable)

@@ -14,13 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ottava.common.attention import FAR, KEYS
-from ottava.common.formats import E4M3, Element, ceil_div, round_up
+from ottava.common.formats import E4M3, Element, ceil_div
 from ottava.kernels.attention import fp8, hopper_narrow, hopper_wide
 from ottava.kernels.attention import hopper_layouts as layouts
 from ottava.kernels.attention.backward import load_lse
 from ottava.kernels.attention.dropout import rescaled_delta
 from ottava.kernels.attention.hopper_gradients import DELTA, GRAD_SCALE, LSE, SCORE_SCALE
 from ottava.kernels.attention.hopper_layouts import Heads, Width, key_origin, scratch_row
+from ottava.kernels.attention.hopper_narrow import Order
+from ottava.kernels.attention.hopper_workspace import Round, Rounds, rounds_of, row_of_key_0
 from ottava.kernels.attention.records import Call, Grads, Result, empty_grads, headroom
 from ottava.kernels.attention.scores import (
     LOG2E,
@@ -43,8 +45,6 @@ from ottava.kernels.runtime.launch import Launch, strided
 from ottava.kernels.sm90 import scheduler
 from ottava.kernels.sm90.hopper import describe_matrix
 
-WORKSPACE = 2**31  # bytes of dS in one round, unless that would leave multiprocessors idle
-NARROWEST_STRIPE = 1024  # keys in one round, below which the partial sums of dQ cost more than dS
 _SIZES = ["queries", "keys", "heads"]
 
 
@@ -174,8 +174,10 @@ def finish_kernel(
     """dQ from its sums, which are in register order, and `TRANSPOSED` if a step is 64 queries of 64 channels."""
     n, head, first, span, row = _query_tile(table, queries, keys, heads, step, pitch, 64, SPEC)
     low, high = keys_seen(span, first, 64)
-    if low < high:  # otherwise dQ is blank already, and ordered sums were never written
-        tile = tl.load(sums + row.to(tl.int64) * WIDTH + tl.arange(0, 64 * WIDTH)) * SPEC.plan.scale
+    if low < high:  # otherwise dQ is blank already, and the sums may never have been written
+        cell = tl.arange(0, 64 * WIDTH)
+        needed = cell < 64 * (WIDTH if TRANSPOSED else SPEC.dim)  # the channels of padding come last
+        tile = tl.load(sums + row.to(tl.int64) * WIDTH + cell, needed, other=0.0) * SPEC.plan.scale
         tile = tile.to(View(*dq).base.dtype.element_ty).reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
         i, tile = first + tl.arange(0, 64), tile.reshape(64, WIDTH)
         store_heads(
@@ -189,7 +191,7 @@ def _from_channel(x: View, FIRST: tl.constexpr) -> View:
     return View(x.base + FIRST, x.sequence_stride, x.token_stride, x.head_stride, x.channel_stride)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "start", "stop", "stripe_rows"])
+@triton.jit(do_not_specialize=[*_SIZES, "start", "stop", "rows", "triangle"])
 def product_kernel(
     DS: tl.tensor_descriptor,
     K: tl.tensor_descriptor,
@@ -204,7 +206,8 @@ def product_kernel(
     pitch: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    stripe_rows: tl.tensor,
+    rows: tl.tensor,
+    triangle: tl.tensor,
     SPEC: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -213,14 +216,14 @@ def product_kernel(
     low, high = keys_seen(span, first, 128)
     if tl.maximum(low, start) < tl.minimum(high, stop):
         origin = key_origin(Heads(K, *strides), n, head // SPEC.group, span)
-        seen = tl.maximum(low // 64 * 64, start)
+        seen, run = tl.maximum(low // 64 * 64, start), row_of_key_0(row, first, span, Round(start, rows, triangle))
         PARTS: tl.constexpr = WIDTH.parts
         COLUMNS: tl.constexpr = WIDTH.part
         parts: tl.tuple = ()
         for _ in tl.static_range(PARTS):
             parts += (tl.zeros((128, COLUMNS), tl.float32),)
         for key in range(seen, tl.minimum(high, stop), 64):
-            ds = DS.load([row // 128 * stripe_rows + key - seen, 0]).T
+            ds = DS.load([run + key, 0]).T
             added: tl.tuple = ()
             for p in tl.static_range(PARTS):
                 key_part = K.load([origin.far, origin.end, origin.head, origin.row + key, p * COLUMNS])
@@ -274,16 +277,16 @@ class _Operands(NamedTuple):
 
 
 @functools.cache
-def _plan(spec: Spec, ordered: bool, gradient: Element | None) -> _Plan:
+def _plan(spec: Spec, order: Order, gradient: Element | None) -> _Plan:
     """The rings get as many stages as shared memory holds, up to the number that pays."""
     (width, value_width), room = layouts.widths_of(spec), None if gradient is None else headroom(gradient)
     tile: hopper_narrow.Tile | hopper_wide.Tile
     if width.channels <= 128:
-        plain = spec.proportional and not spec.plan.dropout and not spec.fp8  # anything else needs the room
+        plain = spec.proportional and not spec.plan.dropout  # anything else needs the room
         queries = 128 if width.channels == 64 and plain else 64
         small = width.channels == queries == 64
         stages, dq_stages = (4, 2) if small else (2, 1) if spec.fp8 else (2, 2)
-        tile = hopper_narrow.Tile(stages, dq_stages, ordered, queries)
+        tile = hopper_narrow.Tile(stages, dq_stages, order, queries)
         kernel = hopper_narrow.narrow_backward_kernel
         finish = Launch(finish_kernel, SPEC=spec, WIDTH=width.channels, TRANSPOSED=small, num_warps=8)
     else:
@@ -305,17 +308,6 @@ def _operands(call: Call, grad: Tensor, gradient: Element | None) -> _Operands:
     return _Operands(view(decoded_q), view(decoded_k), view(rounded), q, k, v, view(grad_codes))
 
 
-def _stripes(call: Call, row_bytes: int, processors: int) -> tuple[int, int]:
-    """The keys of each sequence in one round, and the workspace's rows for 128 queries. It is linear in length."""
-    keys, band = round_up(call.longest[1], 64), call.plan.band
-    one_wave = 64 * processors * call.longest[1] * call.k.shape[-1] // call.k.numel()
-    widest = round_up(max(WORKSPACE // row_bytes, NARROWEST_STRIPE, one_wave), 64)
-    if (window := round_up(band.behind + band.ahead + 128, 64) + 64) <= widest:
-        return keys, min(keys, window)
-    stripe = round_up(ceil_div(keys, ceil_div(keys, widest)), 64)
-    return stripe, stripe
-
-
 def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tuple[Any, ...]:
     """The main kernels' descriptors of heads with their strides: those of every call, then those of narrow FP8."""
     queries, keys, part, value_part = plan.tile.queries, plan.tile.keys, plan.width.part, plan.value_width.part
@@ -332,23 +324,28 @@ def _operand_arguments(x: _Operands, dk: Tensor, dv: Tensor, plan: _Plan) -> tup
     return always + layouts.described((x.q_codes, queries, part), (x.grad_codes, queries, part), (x.k, keys, part))
 
 
+def _order(call: Call) -> Order:
+    """Clearing the sums of dQ costs a pass over them. Waiting for the first program costs a little in every step."""
+    if call.plan.switches.deterministic:
+        return "all"
+    return "none" if call.sees_many_keys else "first"
+
+
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    """Heads of up to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
+    """Heads of 65 to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
     gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
-    # With one tile of keys nothing waits for its turn, and ordered sums are stored without being cleared or read.
-    in_order = call.plan.switches.deterministic or call.has_few_keys
-    plan, grad = _plan(spec_of(call), in_order, gradient), layouts.aligned(grad)
+    plan, grad = _plan(spec_of(call), _order(call), gradient), layouts.aligned(grad)
     x, grads = _operands(call, grad, gradient), empty_grads(call, False, call.has_idle_tokens)
     dq, dk, dv = map(call.by_sequence, (grads.q, grads.k, grads.v))
     (count, _, heads, _), key_heads, device = x.q.shape, x.k.shape[2], grad.device
     (queries, keys), (step, pitch) = call.longest, layouts.scratch_rows(call, x.q)
     sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
     processors, per_step = hardware_of(device).processors, plan.tile.queries
-    ordered = plan.narrow and plan.tile.ordered
+    ordered = plan.narrow and plan.tile.order != "none"
     staggered = call.plan.band.bounded and not call.plan.band.windowed and heads > key_heads
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
-    stripe, rows = (keys, 0) if plan.narrow else _stripes(call, 2 * heads * pitch, processors)
+    stripe, rows, triangle = Rounds(keys, 0) if plan.narrow else rounds_of(call, 2 * heads * pitch, processors)
     summed = plan.narrow or stripe < keys
     sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if summed else None
     counts = stats.new_empty(2 * heads * pitch // per_step, dtype=torch.int32) if ordered else None
@@ -376,6 +373,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     ds = grad.new_empty(heads * pitch // 128 * rows, 128)
     factors = describe_matrix(ds, 64, 128, plain=True), *layouts.describe_heads(x.k, 64, plan.width.part, plain=True)
     for start in range(0, keys, stripe):
-        run(describe_matrix(ds, 64, 64), start, start, rows)
-        plan.finish(device, (query_tiles,), *factors, strided(dq), sums, *sizes, start, start + stripe, rows)
+        run(describe_matrix(ds, 64, 64), start, start, rows, int(triangle))
+        extent = start, start + stripe, rows, int(triangle)
+        plan.finish(device, (query_tiles,), *factors, strided(dq), sums, *sizes, *extent)
     return grads

@@ -15,12 +15,12 @@ Shared memory
 
 Who waits for whom
     The producer waits for stages to be released, and the others for them to be full. dQ needs the dS of both consumers,
-    so it lags a little, and they need not keep pace. If the sums are `ordered`, a relay also waits for the programs
+    so it lags a little, and they need not keep pace. If the sums have an `Order`, a relay also waits for programs
     that hold earlier keys, by a counter for each half of a step. Programs take their jobs from the scheduler, so those
     are running already.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ottava.kernels.attention.dropout import score_grads
 from ottava.kernels.attention.hopper_gradients import (
@@ -47,13 +47,17 @@ from ottava.kernels.sm90 import hopper, pipeline, scheduler
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, make_ring, release, send, stage_of, tile_buffers, write_tile
 
+# Which of the programs with earlier keys one waits for, before it adds to a query's dQ. With "none" the sums must have
+# been cleared; otherwise the first program stores. "all" makes them deterministic.
+Order = Literal["none", "first", "all"]
+
 
 class Tile(NamedTuple):
     """How a launch cuts up its work. It is a compile-time constant."""
 
     stages: int  # of the ring of steps
     dq_stages: int
-    ordered: bool  # each query's dQ is added in the order of the keys
+    order: Order
     queries: int  # in a step
     keys: int = 128
 
@@ -104,7 +108,7 @@ class Sums(NamedTuple):
     """The FP32 sums of dQ. Each half of a step is a tile of the descriptor, in the order of a consumer's registers."""
 
     desc: Descriptor
-    counts: Any  # if they are ordered: for each half, how many programs have added to it
+    counts: Any  # if they have an order: for each half, how many of the programs that others wait for are done
 
 
 class KeyGrads(NamedTuple):
@@ -149,23 +153,23 @@ def _produce(inputs: Inputs, k: Heads, rings: Rings, job: Job, SPEC: gl.constexp
 
 @gluon.jit
 def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.constexpr, SIDE: gl.constexpr) -> None:
-    """Add one consumer's dQ to the sums. If they are ordered the first program stores, so nothing has to clear them."""
+    """Add one consumer's dQ to the sums."""
     for n in range(job.steps):
         step = step_of(job, n, SPEC)
         half = 2 * (step.row.to(gl.uint32) // TILE.queries).to(gl.int32) + SIDE
         at = half * ring.buffers.shape[1], 0
         # How many tiles of 128 keys before this one these queries see. Each of those adds to the half first.
         earlier = (job.key >> 7) - (gl.maximum(step.query + job.span.lowest, 0) >> 7)
-        if not TILE.ordered:
+        if TILE.order == "none":
             pipeline.add(sums.desc, at, acquire(ring, n))
         elif earlier == 0:
             pipeline.store(sums.desc, at, acquire(ring, n))
         else:
-            pipeline.await_count(sums.counts + half, earlier)
+            pipeline.await_count(sums.counts + half, earlier if TILE.order == "all" else gl.to_tensor(1))
             pipeline.add(sums.desc, at, acquire(ring, n))
         pipeline.drain()
         release(ring, n)
-        if TILE.ordered:
+        if TILE.order == "all" or (TILE.order == "first" and earlier == 0):
             pipeline.set_count(sums.counts + half, earlier + 1)
 
 
@@ -347,8 +351,9 @@ def narrow_backward_kernel(
     if SPEC.fp8:
         q_codes, do_codes = Heads(Q_CODES, *fp8_strides[0]), Heads(DO_CODES, *fp8_strides[1])
         k = Heads(K, *fp8_strides[2])
-    inputs, sums = Inputs(q, do, q_codes, do_codes, k_codes, v_codes, STATS), Sums(SUMS, counts if TILE.ordered else 0)
-    number = scheduler.take(counter) if TILE.ordered else gl.program_id(0)
+    ORDERED: gl.constexpr = TILE.order != "none"
+    inputs, sums = Inputs(q, do, q_codes, do_codes, k_codes, v_codes, STATS), Sums(SUMS, counts if ORDERED else 0)
+    number = scheduler.take(counter) if ORDERED else gl.program_id(0)
     job = job_of(number, table, Sizes(queries, keys, key_heads, tiles, section, wave, step, pitch), 0, SPEC, TILE)
     if job.steps > 0:
         rings = _rings(inputs, k, sums, SPEC, TILE)

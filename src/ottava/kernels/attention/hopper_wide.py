@@ -49,6 +49,7 @@ from ottava.kernels.attention.hopper_layouts import (
     mma_layout,
     parts_of,
 )
+from ottava.kernels.attention.hopper_workspace import Round, row_of_key_0
 from ottava.kernels.sm90 import hopper, pipeline
 from ottava.kernels.sm90.hopper import Descriptor, Shared, gl, gluon
 from ottava.kernels.sm90.pipeline import Ring, acquire, release, stage_of, write_tile
@@ -92,12 +93,11 @@ class Rings(NamedTuple):
 
 
 class Workspace(NamedTuple):
-    """Where dS goes. Every 128 queries have `rows` rows of it, from the first key of this round that they see."""
+    """Where dS goes."""
 
     desc: Descriptor
     staging: Shared
-    start: gl.tensor  # the first key of this round
-    rows: gl.tensor
+    round: Round
 
 
 @gluon.jit
@@ -201,14 +201,14 @@ def _consume_keys(target: Heads, work: Workspace, rings: Rings, job: Job, SPEC: 
         started = _start_adding(dk, ds, acquire_parts(rings.q, n))
         pipeline.dismiss(rings.p, n)
         step = step_of(job, n, SPEC)
-        first_seen = gl.maximum((step.query & -128) + job.span.lowest & -64, work.start)
-        write_tile(work.desc, ((step.row >> 7) * work.rows - first_seen, step.query & 64), job.key, 0, work.staging, ds)
+        origin = row_of_key_0(step.row, step.query, job.span, work.round), step.query & 64
+        write_tile(work.desc, origin, job.key, 0, work.staging, ds)
         dk = _added(started, ds)
         release(rings.q, n)
     _write(target, dk, SPEC.plan.scale, rings.q, job)
 
 
-@gluon.jit(do_not_specialize=["queries", "keys", "key_heads", "tiles", "section", "start", "stripe_rows"])
+@gluon.jit(do_not_specialize=["queries", "keys", "key_heads", "tiles", "section", "start", "rows", "triangle"])
 def wide_backward_kernel(
     DS: Descriptor,
     STATS: Descriptor,
@@ -230,7 +230,8 @@ def wide_backward_kernel(
     step: gl.tensor,
     pitch: gl.tensor,
     start: gl.tensor,
-    stripe_rows: gl.tensor,
+    rows: gl.tensor,
+    triangle: gl.tensor,
     SPEC: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
@@ -249,7 +250,7 @@ def wide_backward_kernel(
             statistic_buffers(STATS, TILE.stages, SPEC),
             pipeline.make_ring(gl.allocate_shared_memory(gl.float32, [64, 64], P_LAYOUT), 1, WRITERS=1, READERS=1),
         )
-        work = Workspace(DS, pipeline.tile_buffers(DS, 1).index(0), start, stripe_rows)
+        work = Workspace(DS, pipeline.tile_buffers(DS, 1).index(0), Round(start, rows, triangle))
         gl.warp_specialize(
             [
                 (_consume_values, (dv, rings, job, by_head, SPEC)),

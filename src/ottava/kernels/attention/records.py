@@ -14,6 +14,7 @@ from ottava.common.attention import AttentionPlan
 from ottava.common.formats import Element
 
 DECODE = 16  # queries in a sequence, up to which the keys are split
+MANY_KEYS = 1024  # past which Hopper's backward pass sums the gradient of narrow queries in another way
 SMALLEST_SCALE = 2.0**-50  # the product of two scales must not underflow
 BAD_LENGTHS = "cu_seqlens must ascend, and each sequence must fit max_seqlen, its padded slot and the tensor"
 
@@ -92,9 +93,9 @@ class Call(NamedTuple):
         return self.q.shape[axis], self.k.shape[axis]
 
     @property
-    def has_few_keys(self) -> bool:
-        """Whether each sequence's keys fit in one tile of 128."""
-        return self.longest[1] <= 128
+    def sees_many_keys(self) -> bool:
+        """Whether both a sequence's keys and the band's reach may be over `MANY_KEYS`."""
+        return min(self.longest[1], self.plan.band.behind + self.plan.band.ahead) > MANY_KEYS
 
     @property
     def has_idle_tokens(self) -> bool:

@@ -15,7 +15,7 @@ from ottava.common.attention import AttentionPlan, Fp8, Problem
 from ottava.common.dispatch import Backend
 from ottava.common.formats import E5M2
 from ottava.common.hardware import Hardware
-from ottava.kernels.attention.records import DECODE, Call, Grads, Result, Terms, empty_grads, empty_result
+from ottava.kernels.attention.records import DECODE, MANY_KEYS, Call, Grads, Result, Terms, empty_grads, empty_result
 from ottava.pytorch.attention import cudnn, fp8, reference
 from ottava.pytorch.attention.sequences import Lengths, packed
 from ottava.pytorch.runtime.op import Op, short
@@ -56,9 +56,9 @@ def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Pro
     grouped, aligned = q.shape[-2] != k.shape[-2], _aligned(q) and _aligned(k) and _aligned(v)
     if backward and scales is not None:  # any backend may decode the heads
         aligned = dims[0] % 8 == dims[1] % 8 == 0
-    few_keys = backward and call.has_few_keys
+    many_keys = backward and max(dims) <= 128 and call.sees_many_keys
     problem = Problem(
-        dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches, few_keys
+        dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches, many_keys
     )
     return problem, q.device
 
@@ -142,9 +142,9 @@ def _decoding(backend: Backend) -> Backend:
 
 
 def _hopper_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
-    """FP8 heads are decoded first if they are too wide for FP8 products to pay, or if TMA cannot read their codes."""
-    backward, wide = kernels.attention.hopper_backward.backward, max(call.q.shape[-1], call.v.shape[-1]) > 128
-    if call.scales is not None and (wide or not (_aligned(call.q) and _aligned(call.v))):
+    """FP8 heads are decoded first if they have a width at which FP8 products do not pay, or if TMA cannot read them."""
+    backward, pays = kernels.attention.hopper_backward.backward, 64 < max(call.q.shape[-1], call.v.shape[-1]) <= 128
+    if call.scales is not None and not (pays and _aligned(call.q) and _aligned(call.v)):
         return _in_16_bits(backward, call, result, grad, for_bias)
     return backward(call, result, grad, for_bias)
 
@@ -152,7 +152,7 @@ def _hopper_backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -
 def _sample(problem: Problem, noise: Noise) -> Call:
     """A small call of this kind, on which a backend checks itself. It has no bias, tensor mask or cache."""
     dtype, dense, (dim, value_dim) = getattr(torch, problem.dtype), problem.storage == "dense", problem.dims
-    first, second = (70, 110) if problem.few_keys else (190, 410)  # the lengths of two packed sequences
+    first, second = (MANY_KEYS - 90, MANY_KEYS + 130) if problem.many_keys else (190, 410)  # two packed sequences
     layout, tokens = ("bshd", (2, (first + second) // 2)) if dense else ("thd", (first + second,))
     groups = 2 - problem.grouped
     q, k, v = (noise(*tokens, *head, dtype=dtype) for head in ((2, dim), (groups, dim), (groups, value_dim)))
