@@ -115,7 +115,7 @@ def parse(argv):
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dims", type=sizes, default=[64, 96, 128, 192, 256], help="head sizes")
-    parser.add_argument("--lengths", type=sizes, default=[128, 512, 2048, 8192, 32768])
+    parser.add_argument("--lengths", type=sizes, default=[128, 256, 512, 1024, 2048, 8192, 32768])
     parser.add_argument("--settings", type=names, default=list(SETTINGS), help=f"of {', '.join(SETTINGS)}")
     parser.add_argument("--backends", type=names, default=[], help="also time each of these, forced; - if it declines")
     parser.add_argument("--tokens", type=int, default=16384, help="in a batch, unless one sequence has more")

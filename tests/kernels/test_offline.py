@@ -42,7 +42,10 @@ EXPECTED[120] = EXPECTED[100]
 PACKED = {"layout": "thd", "mask": "padding_causal"}
 SCORED = Case(mask="arbitrary", bias="pre_scale_bias", softcap=3.0, dropout=0.1, max_logit=True)
 ATTENTION = {
-    "hopper": [Case(dims=(128, 128), fp8=True), Case(**PACKED, dims=(256, 256), window=(9, 0), dtype=torch.float16)],
+    "hopper": [
+        *(Case((tokens,), dims=(128, 128), fp8=True) for tokens in (200, 2000)),
+        Case(**PACKED, dims=(256, 256), window=(9, 0), dtype=torch.float16),
+    ],
     "ordered": [Case(deterministic=True), Case(dims=(192, 128)), Case(dims=(192, 192), fp8=True)],
     "wide": [
         *(SCORED._replace(dims=(dim, dim)) for dim in (128, 512)),

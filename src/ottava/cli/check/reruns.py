@@ -102,9 +102,10 @@ def _packed_attention(dim: int, value_dim: int | None = None, longest: int = 900
     return Workload(layer, heads, lengths)
 
 
-def _scored_attention(dim: int) -> Workload:
+def _scored_attention(dim: int, longest: int = 900, window: int = 200) -> Workload:
     """Packed, in a window, with softcap, ALiBi and dropout."""
-    layer, heads, lengths = _packed_attention(dim, window_size=(200, 0), softcap=3.0, attention_dropout=0.1)
+    options = {"window_size": (window, 0), "softcap": 3.0, "attention_dropout": 0.1}
+    layer, heads, lengths = _packed_attention(dim, dim, longest, **options)
     return Workload(layer, heads, {**lengths, "core_attention_bias_type": "alibi"})
 
 
@@ -243,6 +244,7 @@ def _attention_reruns() -> Iterator[Rerun]:
         ("64 wide, many keys", partial(_packed_attention, 64, longest=1500), None),
         ("128 wide, many keys", partial(_dense_attention, 128, 1340), None),
         ("128 wide, many keys, FP8", partial(_packed_attention, 128, longest=1500), fp8),
+        ("64 wide, many keys, softcap, ALiBi and dropout", partial(_scored_attention, 64, 1500, 1100), None),
         ("128 wide, unmasked", partial(_dense_attention, 128, attn_mask_type="no_mask"), None),
     ):
         yield Rerun(f"attention, {label}", partial(_passes, build, recipe), hopper, (QUERY_GRADIENT,))

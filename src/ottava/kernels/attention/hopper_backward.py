@@ -1,7 +1,7 @@
 """Attention's backward pass for Hopper: the launches, and the plain Triton kernels before and after the main ones.
 
 Up to 128 channels, `hopper_narrow` adds dQ into FP32 sums, which `finish_kernel` scales and rounds. Above that,
-`hopper_wide` writes dS to a workspace, and `product_kernel` multiplies that by the keys. To bound the workspace, those
+`hopper_wide` writes dS to `hopper_workspace`, and `product_kernel` multiplies that by the keys. To bound its size, the
 two may run in several rounds, each over one stripe of every sequence's keys.
 """
 
@@ -282,6 +282,7 @@ def _plan(spec: Spec, order: Order, gradient: Element | None) -> _Plan:
     (width, value_width), room = layouts.widths_of(spec), None if gradient is None else headroom(gradient)
     tile: hopper_narrow.Tile | hopper_wide.Tile
     if width.channels <= 128:
+        assert width.channels == 128 or not spec.fp8  # 128 queries in both forms would not fit
         plain = spec.proportional and not spec.plan.dropout  # anything else needs the room
         queries = 128 if width.channels == 64 and plain else 64
         small = width.channels == queries == 64

@@ -15,7 +15,7 @@ Shared memory
 
 Who waits for whom
     The producer waits for stages to be released, and the others for them to be full. dQ needs the dS of both consumers,
-    so it lags a little, and they need not keep pace. If the sums have an `Order`, a relay also waits for programs
+    so it lags a little, and they need not keep pace. Unless the `Order` is "none", a relay also waits for programs
     that hold earlier keys, by a counter for each half of a step. Programs take their jobs from the scheduler, so those
     are running already.
 """
@@ -108,7 +108,7 @@ class Sums(NamedTuple):
     """The FP32 sums of dQ. Each half of a step is a tile of the descriptor, in the order of a consumer's registers."""
 
     desc: Descriptor
-    counts: Any  # if they have an order: for each half, how many of the programs that others wait for are done
+    counts: Any  # unless the order is "none": for each half, how many of the awaited programs are done
 
 
 class KeyGrads(NamedTuple):
@@ -158,7 +158,7 @@ def _relay(sums: Sums, ring: Ring, job: Job, SPEC: gl.constexpr, TILE: gl.conste
         step = step_of(job, n, SPEC)
         half = 2 * (step.row.to(gl.uint32) // TILE.queries).to(gl.int32) + SIDE
         at = half * ring.buffers.shape[1], 0
-        # How many tiles of 128 keys before this one these queries see. Each of those adds to the half first.
+        # How many tiles of 128 keys before this one these queries see.
         earlier = (job.key >> 7) - (gl.maximum(step.query + job.span.lowest, 0) >> 7)
         if TILE.order == "none":
             pipeline.add(sums.desc, at, acquire(ring, n))

@@ -14,7 +14,7 @@ from ottava.common.attention import AttentionPlan
 from ottava.common.formats import Element
 
 DECODE = 16  # queries in a sequence, up to which the keys are split
-MANY_KEYS = 1024  # past which Hopper's backward pass sums the gradient of narrow queries in another way
+MANY_KEYS = 1024  # past which Hopper's backward pass sums dQ in another way, for heads of up to 128
 SMALLEST_SCALE = 2.0**-50  # the product of two scales must not underflow
 BAD_LENGTHS = "cu_seqlens must ascend, and each sequence must fit max_seqlen, its padded slot and the tensor"
 
@@ -94,7 +94,7 @@ class Call(NamedTuple):
 
     @property
     def sees_many_keys(self) -> bool:
-        """Whether both a sequence's keys and the band's reach may be over `MANY_KEYS`."""
+        """Whether a sequence may have over `MANY_KEYS` keys, and the band's two ends lie further apart than that."""
         return min(self.longest[1], self.plan.band.behind + self.plan.band.ahead) > MANY_KEYS
 
     @property

@@ -56,7 +56,7 @@ def _problem(call: Call, backward: bool, summed_bias: bool = False) -> tuple[Pro
     grouped, aligned = q.shape[-2] != k.shape[-2], _aligned(q) and _aligned(k) and _aligned(v)
     if backward and scales is not None:  # any backend may decode the heads
         aligned = dims[0] % 8 == dims[1] % 8 == 0
-    many_keys = backward and max(dims) <= 128 and call.sees_many_keys
+    many_keys = backward and max(dims) <= 128 and not plan.switches.deterministic and call.sees_many_keys
     problem = Problem(
         dtype, dims, plan.band, storage, lengths, size, features, grouped, aligned, backward, plan.switches, many_keys
     )
@@ -163,6 +163,7 @@ def _sample(problem: Problem, noise: Noise) -> Call:
     plan = plan._replace(switches=problem.switches)
     lengths = Lengths(torch.tensor([0, first, first + second], device=q.device), None, second)
     sequences = None if dense else packed(q, k, lengths, lengths, problem.band, None)
+    sequences = sequences and sequences._replace(own_bands="bands by sequence" in problem.features)
     call = Call(q, k, v, plan, sequences, Terms(slopes=slopes, seed=seed))
     return fp8.encoded(call._replace(plan=plan._replace(fp8=Fp8(E5M2)))) if "FP8" in problem.features else call
 
