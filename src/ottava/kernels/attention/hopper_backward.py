@@ -344,6 +344,8 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     processors, per_step = hardware_of(device).processors, plan.tile.queries
     ordered = plan.narrow and plan.tile.order != "none"
     staggered = call.plan.band.bounded and not call.plan.band.windowed and heads > key_heads
+    # Two waves of programs are enough to balance, and few enough to share L2. With few keys they span too many heads.
+    together = processors // 2 if plan.narrow and not call.sees_many_keys else 2 * processors
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
     stripe, rows, triangle = Rounds(keys, 0) if plan.narrow else rounds_of(call, 2 * heads * pitch, processors)
@@ -358,7 +360,7 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
 
     def run(work: Any, start: int, *own: Any) -> None:
         tiles = ceil_div(min(stripe, keys - start), plan.tile.keys)
-        section = max(1, 2 * processors // tiles)  # about two waves: enough to balance, few enough to share L2
+        section = max(1, together // tiles)
         # A wave that turns round would wait for the ordered sums of the last one, unless its programs end far apart, as
         # they do if each causal tile is shorter than the last by the steps of a whole group of heads.
         wave = FAR if ordered and not staggered else processors
