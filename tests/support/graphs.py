@@ -38,7 +38,7 @@ class Graph(TorchDispatchMode):
 def install(patch):
     cuda = SimpleNamespace(
         CUDAGraph=Graph,
-        graph=lambda graph, handle, stream: graph,
+        graph=lambda graph, handle, stream, capture_error_mode: graph,
         stream=contextlib.nullcontext,
         **dict.fromkeys(("is_available", "graph_pool_handle", "Stream", "synchronize"), object),
     )

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -228,6 +229,24 @@ def test_a_dead_graph_is_not_collected_during_a_capture(device):
         assert_identical(te.make_graphed_callables(collecting, (x,))(x), 2 * x)
     finally:
         gc.enable()
+
+
+def test_the_collector_rests_during_a_capture_and_no_longer(device):
+    collecting, x = [], noise(device)
+    te.make_graphed_callables(lambda x: collecting.append(gc.isenabled()) or 2 * x, (x,), 1)
+    assert collecting == [True, False] and gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_another_thread_may_use_the_gpu_during_a_capture(device):
+    event, x = torch.cuda.current_stream().record_event(), noise(device)
+
+    def asking(x):
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(event.query).result()
+        return 2 * x
+
+    assert_identical(te.make_graphed_callables(asking, (x,), 1)(x), 2 * x)
 
 
 def test_fused_gradients_raise_their_flag(device):

@@ -1,6 +1,7 @@
 """CUDA graphs that share their memory, and what each replay does to the others'."""
 
 import contextlib
+import gc
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -48,13 +49,27 @@ class Pool:
         for tracker in rng.trackers.values():
             for generator in tracker.states_.values():
                 recording.register_generator_state(generator)
-        with torch.cuda.graph(recording, self.handle, self.stream):
+        # By default, a call from any other thread could spoil the capture, such as a data loader's that pins memory.
+        capture = torch.cuda.graph(recording, self.handle, self.stream, capture_error_mode="thread_local")
+        with _without_collection(), capture:
             yield Graph(recording, self.captured)
         self.captured += 1
 
     def replay(self, graph: Graph) -> None:
         self.intact = {result: harmless for result, harmless in self.intact.items() if graph.position in harmless}
         graph.recording.replay()
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A graphed module that is dropped waits for Python's collector, and freeing its graphs would spoil a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def unowned(tensor: Any) -> Any:
