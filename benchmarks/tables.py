@@ -12,7 +12,7 @@ import score
 
 ROOT = Path(__file__).parent.parent
 PAGES = ROOT / "docs/performance.md", ROOT / "README.md"
-# One run of `ottava bench --json`. The tables show some of its cases.
+# Figures of `ottava bench --json`. The tables show some of the cases.
 RUN = json.loads((ROOT / "benchmarks/recorded/ottava.json").read_text())
 OTHERS = json.loads((ROOT / "benchmarks/recorded/others.json").read_text("utf-8"))  # the other scripts' tables, by name
 PEERS = {library: score.recorded(library) for library in ("transformer_engine", "torch", "specialists")}
