@@ -1,6 +1,11 @@
 """`torch.compile(fullgraph=True)` and CUDA graphs give the bits of eager mode."""
 
 import copy
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,6 +102,27 @@ def test_custom_recipe(device):
     assert_follows_eager(
         ours, torch.compile(ours, fullgraph=True, backend="aot_eager"), custom, [tokens(device, 16)] * 2
     )
+
+
+@pytest.mark.slow
+def test_a_graph_that_another_release_has_cached_is_not_used(tmp_path):
+    """The second release is a copy of the first whose norm has another epsilon."""
+    program = """
+import torch, ottava.pytorch as te
+norm = te.RMSNorm(16, device="cpu")
+compiled = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=False), fullgraph=True)
+x = torch.ones(2, 16, requires_grad=True)
+y = compiled(x)
+y.sum().backward()  # which completes the cache's entry
+torch.testing.assert_close(y, norm(x))
+"""
+    package = shutil.copytree(Path(ottava.__file__).parent, tmp_path / "ottava")
+    places = {"PYTHONPATH": str(tmp_path), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | places, check=True)
+    file, line = package / "pytorch/module/norm.py", "flat_beta, norm, request)"
+    assert line in file.read_text()
+    file.write_text(file.read_text().replace(line, "flat_beta, norm._replace(eps=3.0), request)"))
+    subprocess.run([sys.executable, "-c", program], env=os.environ | places, check=True)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

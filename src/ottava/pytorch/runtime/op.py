@@ -10,10 +10,11 @@ from torch import Tensor
 from ottava.common.dispatch import Backend, Dispatcher, Objection
 from ottava.common.hardware import Hardware
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.runtime import internals, tree, trial
+from ottava.pytorch.runtime import internals, source, tree, trial
 
 _library = torch.library.Library("ottava", "DEF")
 stand_ins: list[Callable[..., Any]] = []  # while a model is exported, `stand_in(name, *args)` is traced for each op
+source.tag_compiled_graphs()
 
 
 class Op:

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from ottava.common import settings
+from ottava.pytorch.runtime import source
 
 
 def recall(case: str) -> str | None:
@@ -41,8 +42,5 @@ def _path(case: str) -> Path:
 
 @functools.cache
 def _software() -> str:
-    source = hashlib.sha256()
-    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
-        source.update(file.read_bytes())
     triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
-    return f"{source.hexdigest()} {torch.__version__} {triton}"
+    return f"{source.digest()} {torch.__version__} {triton}"
