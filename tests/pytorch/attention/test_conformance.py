@@ -206,6 +206,7 @@ def orders_in(case, device):
         (Case((20,), (1025,), mask="causal_bottom_right", window=(300, 0)), "first"),
         (Case((300, 0, 70), (128, 5, 0), layout="thd", mask="padding_causal_bottom_right", dims=(64, 64)), "first"),
         (Case((20,), deterministic=True), "all"),
+        (Case((20,), dims=(128, 128), fp8=True), "all"),
     ],
     ids=str,
 )

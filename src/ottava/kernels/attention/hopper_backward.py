@@ -329,7 +329,9 @@ def _order(call: Call) -> Order:
     """Clearing the sums of dQ costs a pass over them. Waiting for the first program costs a little in every step."""
     if call.plan.switches.deterministic:
         return "all"
-    return "none" if call.sees_many_keys else "first"
+    if call.sees_many_keys:
+        return "none"
+    return "first" if call.scales is None else "all"  # in FP8, "first" spills more under Triton 3.9
 
 
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
