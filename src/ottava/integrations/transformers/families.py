@@ -23,7 +23,7 @@ class Branch(NamedTuple):
     after: str | None = None
 
 
-class Scoring(NamedTuple):
+class RouterScoring(NamedTuple):
     """How a family's router turns its input into weights."""
 
     sigmoid: bool = False  # DeepSeek's way. The other fields describe a softmax
@@ -42,7 +42,7 @@ class Family(NamedTuple):
     gated_mlp: bool = True  # its `MLP` is `down_proj(act_fn(gate_proj(x)) * up_proj(x))`, and no mixture of experts
     mlp_returns_scores: bool = False
     router: str = "TopKRouter"  # what follows the prefix in the name of its class, if it has experts
-    scoring: Scoring = Scoring()
+    scoring: RouterScoring = RouterScoring()
     attention_branch: Branch = Branch("input_layernorm")
     mlp_branch: Branch = Branch("post_attention_layernorm")
     eps: str = "variance_epsilon"  # the attribute of its norms
@@ -53,18 +53,18 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family("Llama"),
     "mistral": Family("Mistral", options=_configured_window),
-    "mixtral": Family("Mixtral", options=_configured_window, scoring=Scoring(fp32=True)),
+    "mixtral": Family("Mixtral", options=_configured_window, scoring=RouterScoring(fp32=True)),
     "qwen2": Family("Qwen2", options=_window),
     "qwen3": Family("Qwen3", options=_window, head_norms=True),
-    "qwen3_moe": Family("Qwen3Moe", options=_window, head_norms=True, scoring=Scoring(always_chosen=False)),
-    "deepseek_v3": Family("DeepseekV3", latent=True, router="TopkRouter", scoring=Scoring(sigmoid=True)),
+    "qwen3_moe": Family("Qwen3Moe", options=_window, head_norms=True, scoring=RouterScoring(always_chosen=False)),
+    "deepseek_v3": Family("DeepseekV3", latent=True, router="TopkRouter", scoring=RouterScoring(sigmoid=True)),
     "gpt_oss": Family(
         "GptOss",
         options=_window_and_sinks,
         half_tables=True,
         gated_mlp=False,
         mlp_returns_scores=True,
-        scoring=Scoring(biased=True),
+        scoring=RouterScoring(biased=True),
         norms_promote=False,
     ),
     "gemma3": Family(

@@ -33,11 +33,9 @@ def is_ours(mask: object) -> bool:
 
 def keywords_with_mask(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The keywords on their way into `model.forward`, with such a mask if that spares the wait and changes no more."""
-    if len(args) > 1 or not _gives_it_to_us_alone(model):
-        return kwargs
     has_mask_or_cache = any(kwargs.get(name) is not None for name in ("attention_mask", *_CACHES))
     packs_by_positions = kwargs.get("position_ids") is not None and Documents.given(kwargs) is None
-    if has_mask_or_cache or packs_by_positions:
+    if len(args) > 1 or has_mask_or_cache or packs_by_positions or not _gives_it_to_us_alone(model):
         return kwargs
     for tokens in (*args, kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
         if isinstance(tokens, Tensor) and tokens.ndim >= 2:
