@@ -34,6 +34,11 @@ class Band(NamedTuple):
         """Whether it is neither unbounded nor plainly causal."""
         return self.behind < FAR or 0 < self.ahead < FAR
 
+    @property
+    def causal(self) -> bool:
+        """Whether it is plainly causal, with no window."""
+        return self.behind == FAR and self.ahead == 0
+
     def __str__(self) -> str:
         reach = tuple(-1 if extent == FAR else extent for extent in (self.behind, self.ahead))
         return f"window {reach}" if self.windowed else "causal" if self.bounded else "unmasked"
@@ -112,11 +117,13 @@ class Fp8(NamedTuple):
     """FP8 attention. With a gradient format, the FP8 operands are what is saved, and the gradient is quantized too."""
 
     gradient: Element | None
+    always: bool = False  # even where 16 bits are faster
 
 
 def fp8_of(recipe: Any, bf16_backward: bool) -> Fp8 | None:
     """How `recipe` runs attention in FP8, or None for 16 bits. Only FP8 attention reads the environment here."""
-    if not (getattr(recipe, "fp8_dpa", False) or getattr(recipe, "fp8_mha", False)):
+    asked = getattr(recipe, "fp8_dpa", False)
+    if not (asked or getattr(recipe, "fp8_mha", False)):
         return None
     chosen = settings.text("DPA_FP8_RECIPE")
     if chosen not in (None, "F16"):
@@ -124,8 +131,8 @@ def fp8_of(recipe: Any, bf16_backward: bool) -> Fp8 | None:
     if chosen == "F16":
         return None
     if bf16_backward or recipe.backward_override is not None or not settings.flag("FP8_DPA_BWD", True):
-        return Fp8(None)
-    return Fp8(E5M2 if recipe.fp8_format.name == "HYBRID" else E4M3)
+        return Fp8(None, asked == "always")
+    return Fp8(E5M2 if recipe.fp8_format.name == "HYBRID" else E4M3, asked == "always")
 
 
 class Switches(NamedTuple):

@@ -263,6 +263,11 @@ class _Plan(NamedTuple):
     def narrow(self) -> bool:
         return isinstance(self.tile, hopper_narrow.Tile)
 
+    @property
+    def ordered(self) -> bool:
+        """Whether programs wait for others before they add to dQ."""
+        return self.narrow and self.tile.order != "none"
+
 
 class _Operands(NamedTuple):
     """What the main kernels multiply, as `[sequences, tokens, heads, dim]`. In 16 bits, a tensor is its own codes."""
@@ -334,6 +339,23 @@ def _order(call: Call) -> Order:
     return "first" if call.scales is None else "all"  # in FP8, "first" spills more under Triton 3.9
 
 
+def _section(call: Call, plan: _Plan, tiles: int, processors: int) -> int:
+    """How many key heads run together, if each has so many `tiles`."""
+    if plan.narrow and not (call.sees_many_keys and call.plan.band.causal):
+        return max(1, processors // 2 // tiles)
+    return max(1, 2 * processors // tiles)
+
+
+def _wave(call: Call, plan: _Plan, processors: int) -> int:
+    """How many programs sweep in one direction.
+
+    A wave that turns round would wait for the ordered sums of the last one, unless its programs end far apart, as they
+    do if each causal tile is shorter than the last by the steps of a whole group of heads.
+    """
+    staggered = call.plan.band.causal and call.q.shape[-2] > call.k.shape[-2]
+    return FAR if plan.ordered and not staggered else processors
+
+
 def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     """Heads of 65 to 128 channels may be FP8 codes. `grad` is then rounded to the format that its plan names."""
     gradient = call.plan.fp8.gradient if call.scales is not None and call.plan.fp8 is not None else None
@@ -344,34 +366,27 @@ def backward(call: Call, result: Result, grad: Tensor, for_bias: bool) -> Grads:
     (queries, keys), (step, pitch) = call.longest, layouts.scratch_rows(call, x.q)
     sizes, query_tiles = (call.table, queries, keys, heads, step, pitch), count * heads * ceil_div(queries, 128)
     processors, per_step = hardware_of(device).processors, plan.tile.queries
-    ordered = plan.narrow and plan.tile.order != "none"
-    staggered = call.plan.band.bounded and not call.plan.band.windowed and heads > key_heads
-    # Two waves of programs are enough to balance, and few enough to share L2. With few keys they span too many heads.
-    together = processors // 2 if plan.narrow and not call.sees_many_keys else 2 * processors
 
     stats = result.lse.new_empty((2 if gradient is None else 4) * heads * pitch)
     stripe, rows, triangle = Rounds(keys, 0) if plan.narrow else rounds_of(call, 2 * heads * pitch, processors)
     summed = plan.narrow or stripe < keys
     sums: Any = stats.new_empty(heads * pitch * plan.width.channels // 256, 256) if summed else None
-    counts = stats.new_empty(2 * heads * pitch // per_step, dtype=torch.int32) if ordered else None
+    counts = stats.new_empty(2 * heads * pitch // per_step, dtype=torch.int32) if plan.ordered else None
     given = map(strided, (call.by_sequence(result.out), call.by_sequence(grad), call.rows(result.lse)))
     forms = None if gradient is None else tuple(map(strided, (x.q_codes, x.q, x.grad_codes, x.grad)))
-    cleared = sums if plan.narrow and not ordered else None, counts
+    cleared = sums if plan.narrow and not plan.ordered else None, counts
     plan.prepare(device, (128 // per_step * query_tiles,), *given, forms, strided_scales(call), stats, *cleared, *sizes)
     tensors = describe_matrix(stats, per_step, swizzled=False), *_operand_arguments(x, dk, dv, plan)
 
     def run(work: Any, start: int, *own: Any) -> None:
         tiles = ceil_div(min(stripe, keys - start), plan.tile.keys)
-        section = max(1, together // tiles)
-        # A wave that turns round would wait for the ordered sums of the last one, unless its programs end far apart, as
-        # they do if each causal tile is shorter than the last by the steps of a whole group of heads.
-        wave = FAR if ordered and not staggered else processors
+        section, wave = _section(call, plan, tiles, processors), _wave(call, plan, processors)
         schedule = queries, keys, key_heads, tiles, section, wave, step, pitch
         grid = (count * key_heads * tiles,)
         plan.main(device, grid, work, *tensors, call.table, strided_head_terms(call), *schedule, *own)
 
     if plan.narrow:
-        counter = scheduler.new_counter(device) if ordered else None
+        counter = scheduler.new_counter(device) if plan.ordered else None
         run(describe_matrix(sums, plan.width.channels * per_step // 512, 256, swizzled=False), 0, counter, counts)
         plan.finish(device, (2 * query_tiles,), sums, strided(dq), *sizes)
         return grads

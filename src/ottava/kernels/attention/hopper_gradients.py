@@ -106,12 +106,14 @@ def job_of(
     """The job of this `number`, whose keys lie at or after `start`. In each head, earlier keys have lower numbers.
 
     Key heads run a section at a time, longest tiles first. Waves sweep in alternating directions, to meet in L2.
+    The last section also takes the heads that are left over. As a short one of their own they would leave a tail at the
+    end, and anywhere else they would put all later waves out of step.
     """
     tiles, section = sizes.tiles, sizes.section
-    short = section - 1 - (gl.num_programs(0) // tiles - 1) % section  # the first: a short last one would leave a tail
-    end = (number // tiles + short) // section * section + section - short
-    done = gl.maximum(end - section, 0)
-    place, width = number - done * tiles, end - done
+    heads = gl.num_programs(0) // tiles
+    last = gl.maximum(heads // section - 1, 0) * section
+    done = gl.minimum(number // tiles // section * section, last)
+    place, width = number - done * tiles, gl.where(done == last, heads - last, section)
     head, key = done + place % width, start + place // width * TILE.keys
     sequence, key_head = head // sizes.key_heads, head % sizes.key_heads
     span = span_of(table, sequence, sizes.queries, sizes.keys, SPEC)
