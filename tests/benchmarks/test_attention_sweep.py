@@ -43,6 +43,13 @@ def test_it_fails_unless_every_case_is_within_five_percent(ours, status, sweep, 
     assert sweep.main(TINY.split()) == status
 
 
+@pytest.mark.parametrize(("default", "status"), [(1.04, 0), (1.06, 1)])
+def test_with_fp8_it_holds_the_default_to_bf16(default, status, sweep, monkeypatch):
+    times = {None: 1.0, True: default, "always": 2.0}
+    monkeypatch.setattr(sweep, "timed", lambda build: times[build.keywords.get("fp8_dpa")])
+    assert sweep.main(f"{TINY} --fp8 --group 2".split()) == status
+
+
 @pytest.mark.slow
 def test_it_times_the_default_torch_and_forced_backends(sweep, capsys):
     sweep.main(f"{TINY} --settings dropout,deterministic --backends triton --jobs 2".split())

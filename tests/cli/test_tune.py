@@ -96,7 +96,8 @@ def test_fp8_attention_runs_or_is_refused(flags, folder, tmp_path):
     flags += " --recipe current --fp8-attention --steps 1"
     with ottava.explain() as report:
         losses(f"{flags} --model {folder}/wide")
-    assert {"FP8" in decision.problem for decision in report if decision.op == "attention"} == {True}
+    in_fp8 = {"FP8" in decision.problem for decision in report if decision.op == "attention"}
+    assert in_fp8 == {not report.backends("attention_precision")}  # Hopper runs so short a context in 16 bits
     assert "--fp8-attention" in (tmp_path / "out/ottava-train.json").read_text()
     status, _, err = run(f"{flags} --model {model_folder(tmp_path / 'bloom', 'bloom', weights=False, **WIDE)}")
     assert status == 2 and "cannot take over the attention" in err

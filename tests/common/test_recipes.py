@@ -49,6 +49,7 @@ def run(device):
         (lambda: te.NVFP4Quantizer(row_scaled_nvfp4=True, with_amax_reduction=True), ValueError, "ranks could share"),
         (lambda: recipe.CustomRecipe(print, quantization_alignment=0), ValueError, "quantization_alignment=0"),
         (lambda: Float8CurrentScaling(Format.E4M3), TypeError, "use_power_2_scales=.* must be of type bool"),
+        (lambda: DelayedScaling(fp8_dpa="yes"), ValueError, "fp8_dpa='yes' must be False, True or 'always'"),
         (lambda: te.autocast(True, DelayedScaling()), TypeError, "calibrating is a DelayedScaling"),
         (lambda: te.autocast(recipe="fp8"), TypeError, "recipe='fp8' is not a recipe"),
         (lambda: te.autocast(DelayedScaling()), TypeError, r"pass a recipe as recipe="),

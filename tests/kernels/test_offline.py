@@ -133,7 +133,7 @@ def cached(sm, name):
     layer = te.DotProductAttention(8, 128, 2, qkv_format="bshd", attn_mask_type="padding_causal", layer_number=1)
     for tokens in (200, 1):
         cache.pre_step({0: tokens, 1: tokens})
-        with te.autocast(recipe=Float8CurrentScaling(fp8_dpa=True)):
+        with te.autocast(recipe=Float8CurrentScaling(fp8_dpa="always")):
             layer(*(empty(2, tokens, heads, 128) for heads in (8, 2, 2)), inference_params=cache)
     return {"cast", "forward"}
 
@@ -166,7 +166,7 @@ def rounded(sm, name):
     """The FP8 backward pass writes the output's gradient both as codes and decoded."""
     from support.offline import compiling
 
-    recipe = Float8CurrentScaling(fp8_dpa=True, fp8_format=Format[name])
+    recipe = Float8CurrentScaling(fp8_dpa="always", fp8_format=Format[name])
     with compiling(sm) as built, ottava.force(attention="hopper", attention_grad="hopper"):
         for dim in (96, 128):
             heads = [empty(2, 700, 2, dim).requires_grad_() for _ in range(3)]

@@ -118,7 +118,7 @@ def ours(case, tensors, wrap=lambda module: module):
     if "sinks" in leaves:
         module.softmax_offset = leaves["sinks"] = torch.nn.Parameter(leaves["sinks"].detach())
     torch.manual_seed(1)
-    with switches(case), te.autocast(case.fp8, recipe=Float8CurrentScaling(fp8_dpa=True)):
+    with switches(case), te.autocast(case.fp8, recipe=Float8CurrentScaling(fp8_dpa="always")):
         out = wrap(module)(
             leaves["q"], leaves["k"], leaves["v"], tensors.get("hidden"), **length_arguments(case, device),
             core_attention_bias_type=case.bias, core_attention_bias=leaves.get("bias"),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from ottava.common.recipe import RECIPES, Recipe
+from ottava.common.recipe import RECIPES, Fp8Attention, Recipe
 from ottava.common.releases import installed
 
 
@@ -127,10 +127,10 @@ def check_fp8_attention(names: list[str]) -> None:
             raise UsageError(f"--fp8-attention does not apply to the recipe {name}; choose --recipe from {choices}")
 
 
-def training_recipe(name: str, fp8_attention: bool) -> Recipe | None:
+def training_recipe(name: str, fp8_dpa: Fp8Attention) -> Recipe | None:
     """The recipe of one name in `--recipe`, which is None for bf16."""
     recipe: Any = RECIPES[name]()
-    return dataclasses.replace(recipe, fp8_dpa=True) if fp8_attention and recipe is not None else recipe
+    return dataclasses.replace(recipe, fp8_dpa=fp8_dpa) if fp8_dpa and recipe is not None else recipe
 
 
 def add_bench_options(parser: argparse.ArgumentParser) -> None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
 from ottava.common import settings
 from ottava.common.formats import (
@@ -52,6 +52,7 @@ __all__ = [
     "Recipe",
 ]
 _Class = TypeVar("_Class", bound=type)
+Fp8Attention = bool | Literal["always"]  # True leaves a call in 16 bits if Hopper runs it faster so
 
 
 class _FormatHelper(NamedTuple):
@@ -180,6 +181,8 @@ class Recipe:
 
     def __post_init__(self, interval: int, params_dtype: Any, device: Any) -> None:
         _require(interval == 1, "interval", interval, "is not supported: scales update every step, so pass 1")
+        asked = getattr(self, "fp8_dpa", False)
+        _require(asked in (False, True, "always"), "fp8_dpa", asked, "must be False, True or 'always'")
         if not self.custom():
             self.plan()
 
@@ -258,7 +261,7 @@ class DelayedScaling(Recipe):
     amax_compute_algo: str | Callable[..., Any] = "max"
     scaling_factor_compute_algo: Callable[..., Any] | None = None
     reduce_amax: bool = True
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = None
 
@@ -279,7 +282,7 @@ class Float8CurrentScaling(Recipe):
     fp8_gemm_fprop: MMParams = MMParams(True)
     fp8_gemm_dgrad: MMParams = MMParams(True)
     fp8_gemm_wgrad: MMParams = MMParams(True)
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
 
@@ -323,7 +326,7 @@ class Float8BlockScaling(Recipe):
     fp8_gemm_fprop: MMParams = MMParams(True)
     fp8_gemm_dgrad: MMParams = MMParams(True)
     fp8_gemm_wgrad: MMParams = MMParams(True)
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
 
@@ -360,7 +363,7 @@ class MXFP8BlockScaling(Recipe):
 
     margin: int = 0
     fp8_format: Format = Format.E4M3
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
     enable_2d_quantization: bool = False
@@ -409,7 +412,7 @@ class NVFP4BlockScaling(Recipe, _FP4Operands):
     nvfp4_4over6_err_mode: str = _text_from_environment("NVFP4_4OVER6_ERR_MODE", "MAE")
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
 
@@ -477,7 +480,7 @@ class CustomRecipe(Recipe):
 
     qfactory: Callable[[QuantizerRole], Any]
     fp8_format: Format = Format.HYBRID
-    fp8_dpa: bool = False
+    fp8_dpa: Fp8Attention = False
     fp8_mha: bool = False
     backward_override: str | None = field(default_factory=_default_override)
     quantization_alignment: int = 128  # the multiple to which `Fp8Padding` pads

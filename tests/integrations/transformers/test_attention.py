@@ -259,7 +259,11 @@ def test_autocast_chooses_the_dtype(device):
 
 def test_fp8_follows_the_recipe(device):
     model = build("llama", device, head_dim=64).bfloat16()
-    for fp8_dpa, skipped, count in ((True, (), 2), (True, set(model.model.layers[0].modules()), 1), (False, (), 0)):
+    for fp8_dpa, skipped, count in (
+        ("always", (), 2),
+        ("always", set(model.model.layers[0].modules()), 1),
+        (False, (), 0),
+    ):
         assert attention.adopt(model, Float8CurrentScaling(fp8_dpa=fp8_dpa), skipped) is None
         with ottava.explain() as report:
             model(tokens(device), attention_mask=padding("both", device)).logits.sum().backward()
@@ -268,7 +272,7 @@ def test_fp8_follows_the_recipe(device):
 
 
 def test_fp8_follows_prepare_and_autocast_also_in_a_checkpoint(device):
-    model, fp8 = build("llama", device, head_dim=64).bfloat16(), Float8CurrentScaling(fp8_dpa=True)
+    model, fp8 = build("llama", device, head_dim=64).bfloat16(), Float8CurrentScaling(fp8_dpa="always")
     attention.adopt(model, fp8)
     model.gradient_checkpointing_enable()
 

@@ -16,7 +16,7 @@ from ottava.kernels.runtime.device import hardware_of
 # Sequence 0 finishes early, 3 takes its place, and the order of the batch changes.
 STEPS = [{0: 5, 1: 19, 2: 1}, {0: 1, 1: 1, 2: 1}, {2: 1, 3: 7, 1: 2}, {1: 1, 3: 1}]
 PAGED = {"is_paged": True, "total_num_pages": 10, "page_size": 4}
-FP8 = Float8CurrentScaling(fp8_dpa=True)
+FP8 = Float8CurrentScaling(fp8_dpa="always")
 
 
 def batched(pieces, layout):

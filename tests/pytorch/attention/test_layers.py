@@ -177,6 +177,7 @@ def fp8_step(tensors, recipe, **arguments):
 
 @pytest.mark.parametrize("switch", [None, "0", "1"])
 def test_fp8_has_three_states(switch, device, monkeypatch):
+    monkeypatch.setattr("ottava.pytorch.attention.core.in_faster_precision", lambda call: call)  # for `fp8_mha`
     torch.use_deterministic_algorithms(True)
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
     try:
@@ -188,7 +189,11 @@ def test_fp8_has_three_states(switch, device, monkeypatch):
     finally:
         torch.use_deterministic_algorithms(False)
     assert not in_fp8 and all(map(torch.equal, results, plain))
-    for recipe in (DelayedScaling(fp8_dpa=True), Float8CurrentScaling(fp8_mha=True), MXFP8BlockScaling(fp8_dpa=True)):
+    for recipe in (
+        DelayedScaling(fp8_dpa="always"),
+        Float8CurrentScaling(fp8_mha=True),
+        MXFP8BlockScaling(fp8_dpa="always"),
+    ):
         results, in_fp8 = fp8_step(tensors, recipe)
         assert in_fp8 == ({"attention"} if switch == "0" else {"attention", "attention_grad"})
         assert all(0.01 < error(a, b) < 0.15 for a, b in zip(results, plain))
@@ -198,14 +203,14 @@ def test_fp8_has_three_states(switch, device, monkeypatch):
 def test_fp8_scales_leak_no_later_token(kernel_device):
     q, k, v = heads(kernel_device, 1, 80, dim=64, dtype=torch.bfloat16)
     v = v.sign() * (0.25 + v.abs())
-    before = fp8_step((q, k, v), DelayedScaling(fp8_dpa=True))[0][0]
+    before = fp8_step((q, k, v), DelayedScaling(fp8_dpa="always"))[0][0]
     v[:, 64] *= 100
-    assert_identical(fp8_step((q, k, v), DelayedScaling(fp8_dpa=True))[0][0][:, :64], before[:, :64])
+    assert_identical(fp8_step((q, k, v), DelayedScaling(fp8_dpa="always"))[0][0][:, :64], before[:, :64])
 
 
 def test_fp8_keeps_a_gradient_non_finite(kernel_device):
     q, k, v = (x.requires_grad_() for x in heads(kernel_device, 20, 1, dim=64, dtype=torch.bfloat16))
-    with te.autocast(recipe=DelayedScaling(fp8_dpa=True)):
+    with te.autocast(recipe=DelayedScaling(fp8_dpa="always")):
         out = te.DotProductAttention(2, 64)(q, k, v)
     out.backward(torch.ones_like(out).index_fill(0, ints(kernel_device, 5).long(), torch.inf))
     assert not any(x.grad.isfinite().all() for x in (q, k, v))
@@ -214,7 +219,7 @@ def test_fp8_keeps_a_gradient_non_finite(kernel_device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_fp8_and_dropout_survive_a_stock_checkpoint(reentrant, device):
     layer, x = te.MultiheadAttention(64, 2, attention_dropout=0.2), torch.randn(24, 2, 64, device=device)
-    recipe, results = Float8CurrentScaling(fp8_dpa=True), []
+    recipe, results = Float8CurrentScaling(fp8_dpa="always"), []
     for call in (layer, functools.partial(checkpoint, layer, use_reentrant=reentrant)):
         torch.manual_seed(3)
         results.append(step(layer, x, recipe, call))
@@ -222,7 +227,7 @@ def test_fp8_and_dropout_survive_a_stock_checkpoint(reentrant, device):
 
 
 def test_prepare_binds_fp8_attention(device):
-    layer = ottava.prepare(te.MultiheadAttention(64, 2), Float8CurrentScaling(fp8_dpa=True))
+    layer = ottava.prepare(te.MultiheadAttention(64, 2), Float8CurrentScaling(fp8_dpa="always"))
     with ottava.explain() as report:
         layer(torch.randn(24, 2, 64, device=device))
     assert report.backends("attention_encode")
@@ -245,7 +250,7 @@ def test_131072_tokens_train(dim, fp8, device):
         te.DotProductAttention(2, dim, qkv_format="bshd"),
     )
     torch.cuda.reset_peak_memory_stats()
-    got = run(te.autocast(fp8, recipe=DelayedScaling(fp8_dpa=True))(layer), *tensors)
+    got = run(te.autocast(fp8, recipe=DelayedScaling(fp8_dpa="always"))(layer), *tensors)
     assert torch.cuda.max_memory_allocated() < 5 * 2**30
     q, k, v = (x[0].transpose(0, 1).double().requires_grad_() for x in tensors)
     future = torch.ones(64, 131072, dtype=torch.bool, device=device).triu(131072 - 63)
@@ -254,7 +259,9 @@ def test_131072_tokens_train(dim, fp8, device):
     assert error(got[0][0, -64:], out) < (0.08 if fp8 else 0.004)
     for x, want in zip(got[1:], (q, k, v)):
         assert error(x[0, -64:], want.grad.transpose(0, 1)[-64:]) < (0.15 if fp8 else 0.01)
-    with te.autocast(fp8, recipe=DelayedScaling(fp8_dpa=True)):  # a sum that never cancels shows a short accumulator
+    with te.autocast(
+        fp8, recipe=DelayedScaling(fp8_dpa="always")
+    ):  # a sum that never cancels shows a short accumulator
         ones = layer(*tensors[:2], torch.ones_like(tensors[2]))
     assert (ones[0, -4096:].float().mean() - 1).abs() < 0.01
 

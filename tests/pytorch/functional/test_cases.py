@@ -58,7 +58,7 @@ def heads():
 def fp8_attention():
     bounds, x = torch.tensor([0, 2, 6], dtype=torch.int32), leaf(6, 2, 64)
     layer = te.DotProductAttention(2, 64, qkv_format="thd", attn_mask_type="padding_causal")
-    with te.autocast(recipe=Float8CurrentScaling(fp8_dpa=True)):
+    with te.autocast(recipe=Float8CurrentScaling(fp8_dpa="always")):
         backward(layer(x, x, x, cu_seqlens_q=bounds, cu_seqlens_kv=bounds))
 
 

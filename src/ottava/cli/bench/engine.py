@@ -41,6 +41,7 @@ class Engine:
     def __init__(self, library: str) -> None:
         self.te = importlib.import_module(f"{library}.pytorch")
         self.recipes = importlib.import_module(f"{library}.common.recipe")
+        self.forced_fp8 = "always" if library == "ottava" else True  # `fp8_dpa`, so that FP8 rows time FP8
 
     def cases(self) -> Cases:
         for columns in (2048, 4096):
@@ -66,10 +67,10 @@ class Engine:
                 yield f"loss/{label}/{recipe}", partial(self.loss, recipe, loss)
         for label, attention in shapes.ATTENTION.items():
             yield f"attention/{label}/bf16", partial(self.attention, attention)
-            yield f"attention/{label}-forward/bf16", partial(self.attention, attention, "forward")
+            yield f"attention/{label}-forward/bf16", partial(self.attention, attention, backward=False)
             if attention.window < 0:
                 yield f"attention/{label}-thd/bf16", partial(self.attention, attention._replace(packed=shapes.PACKED))
-                yield f"attention/{label}/fp8", partial(self.attention, attention, "fp8")
+                yield f"attention/{label}/fp8", partial(self.attention, attention, fp8_dpa=self.forced_fp8)
         for label, attention in shapes.ATTENTION_OPTIONS.items():
             yield f"attention/{label}/bf16", partial(self.attention, attention)
         yield "attention/d128-crowded/bf16", lambda: Crowded(self.attention(shapes.ATTENTION["d128"]))
@@ -154,11 +155,10 @@ class Engine:
         x, weight, target = shape.tensors()
         return training_step(partial(self.te.linear_cross_entropy, x, weight, target), [x, weight], self._scope(recipe))
 
-    def attention(self, shape: Attention, variant: str = "") -> Step:
-        """`variant` is "forward", "fp8", or nothing for both passes in BF16."""
-        return shape.built(partial(self._attention, shape, variant))
+    def attention(self, shape: Attention, *, backward: bool = True, fp8_dpa: bool | str = False) -> Step:
+        return shape.built(partial(self._attention, shape, backward, fp8_dpa))
 
-    def _attention(self, shape: Attention, variant: str) -> Step:
+    def _attention(self, shape: Attention, backward: bool, fp8_dpa: bool | str) -> Step:
         heads, layout, mask = shape.leaves(), "bshd", "causal" if shape.causal else "no_mask"
         arguments: dict[str, Any] = {"core_attention_bias_type": "alibi"} if shape.alibi else {}
         if shape.packed:
@@ -170,7 +170,12 @@ class Engine:
         options |= {"softcap": shape.softcap} if shape.softcap else {}
         module = self.te.DotProductAttention(shape.heads, shape.dims, num_gqa_groups=shape.kv_heads, **options)
         forward = partial(module, *heads, **arguments)
-        if variant == "forward":
-            return torch.no_grad()(forward)
-        scope = self._scope("delayed", fp8_dpa=True) if variant == "fp8" else contextlib.nullcontext
-        return training_step(forward, heads, scope)
+        scope = self._scope("delayed", fp8_dpa=fp8_dpa) if fp8_dpa else contextlib.nullcontext
+        if backward:
+            return training_step(forward, heads, scope)
+
+        def step() -> Tensor:
+            with torch.no_grad(), scope():
+                return forward()
+
+        return step

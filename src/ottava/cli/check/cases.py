@@ -156,7 +156,7 @@ def all_cases() -> Iterator[Case]:
     yield Case("attention, short", _passes(_attention, 128, length=100))
     yield Case("attention, packed, in a window", _passes(_attention, 128, True, window_size=(70, 0)))
     for dim in (64, 128):
-        yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa=True))
+        yield Case(f"attention, FP8, {dim} wide", _passes(_attention, dim), Float8CurrentScaling(fp8_dpa="always"))
     yield Case("attention, capped, with sinks", _passes(_attention, 64, softcap=3.0, softmax_type="off-by-one"))
     yield Case("attention, with ALiBi and dropout", _passes(_scored_attention))
     yield Case("attention, rotary", _passes(_rotary_attention))

@@ -214,7 +214,7 @@ def _attention_reruns() -> Iterator[Rerun]:
     hopper, portable = ({"attention": name, "attention_grad": name} for name in ("hopper", "triton"))
     for dim in (64, 128, 256):
         unordered = (QUERY_GRADIENT,) if dim <= 128 else ()
-        packed, fp8 = partial(_packed_attention, dim), Float8CurrentScaling(fp8_dpa=True)
+        packed, fp8 = partial(_packed_attention, dim), Float8CurrentScaling(fp8_dpa="always")
         yield Rerun(f"attention, {dim} wide", partial(_passes, partial(_dense_attention, dim)), hopper, unordered)
         yield Rerun(f"attention, {dim} wide, packed", partial(_passes, packed), hopper, unordered)
         yield Rerun(f"attention, {dim} wide, packed, FP8", partial(_passes, packed, fp8), hopper, unordered)

@@ -22,6 +22,7 @@ from ottava.cli.train.loop import Loop, device_name, peak_gib
 from ottava.cli.train.mesh import Mesh, checked_sizes, joined
 from ottava.cli.train.model import ByteModel, build
 from ottava.cli.train.results import Result
+from ottava.common.recipe import Fp8Attention
 from ottava.kernels.runtime.device import default_device
 
 
@@ -81,7 +82,8 @@ def train(job: Job, recipe: str, show: Callable[[int, Tensor], None]) -> Result:
     if job.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     torch.manual_seed(job.seed)
-    model = ottava.prepare(build(job.preset, job.device, job.mesh), training_recipe(recipe, job.fp8_attention))
+    fp8_dpa: Fp8Attention = "always" if job.fp8_attention else False  # this run is to show what FP8 does to the loss
+    model = ottava.prepare(build(job.preset, job.device, job.mesh), training_recipe(recipe, fp8_dpa))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     losses = torch.zeros(job.steps, device=job.device)
     done, save = (0, None) if job.checkpoint is None else _resume(job, recipe, model, optimizer, losses)

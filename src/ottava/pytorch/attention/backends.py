@@ -95,8 +95,12 @@ def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
         return "does not split the keys"
     if cudnn.op_declines(_decoded_problem(problem) if problem.backward else problem, hardware) is not None:
         return None
-    exact = problem.dims in ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256))
-    return None if exact else "would fill these heads up with zeros, and cuDNN need not"
+    dim, value_dim = problem.dims
+    if problem.backward:  # with few keys, memory sets the pace, and these heads use it badly
+        wins = problem.many_keys or max(dim, value_dim) > 128 or (dim % 16 == value_dim % 16 == 0 and dim >= 32)
+    else:
+        wins = problem.dims == (192, 128) or (dim == value_dim and (64 <= dim <= 128 or dim >= 192))
+    return None if wins else "would fill these heads up with zeros, and is then slower than cuDNN"
 
 
 def _triton_declines(problem: Problem, hardware: Hardware) -> str | None:

@@ -14,6 +14,7 @@ from ottava.common.attention import AttentionPlan
 from ottava.kernels.attention.records import Call, Result
 from ottava.pytorch.attention import fp8
 from ottava.pytorch.attention.backends import attend, attend_grad
+from ottava.pytorch.attention.payoff import in_faster_precision
 from ottava.pytorch.functional.merge import add_sinks, sink_shares
 from ottava.pytorch.runtime import internals, tree
 from ottava.pytorch.runtime.tape import Taped
@@ -29,7 +30,7 @@ def run(call: Call, sinks: Tensor | None) -> Output:
     """Attention with a gradient. The output is `[..., heads * dim]`, and `sinks` is a score for each head."""
     (q, k, v, plan, sequences, terms, _), deterministic = call, torch.are_deterministic_algorithms_enabled()
     plan = AttentionPlan(*plan[:-1], attention.switches(deterministic))  # a faster `_replace` of the last field
-    return _Attention.apply(q, k, v, terms.bias, sinks, Call(q, k, v, plan, sequences, terms))
+    return _Attention.apply(q, k, v, terms.bias, sinks, in_faster_precision(Call(q, k, v, plan, sequences, terms)))
 
 
 class _Attention(torch.autograd.Function):

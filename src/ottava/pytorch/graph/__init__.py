@@ -187,7 +187,7 @@ def _capture(rounds: list[Round], pipeline: order.Order) -> list[WeightCache]:
 
     A layer with an empty cache quantizes afresh.
     """
-    gc.collect()  # a dead graph that was collected during a capture would spoil it
+    gc.collect()  # the collector rests during a capture, but a module may call it, and must find no dead graph
     layers = list(state.living)
     try:
         for layer in layers:

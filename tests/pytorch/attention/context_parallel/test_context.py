@@ -19,7 +19,7 @@ import ottava
 import ottava.pytorch as te
 from ottava.common.recipe import Float8CurrentScaling
 from ottava.kernels.runtime.device import hardware_of
-from ottava.pytorch.attention import core
+from ottava.pytorch.attention import core, payoff
 from ottava.pytorch.attention.context_parallel import keys as across_keys
 from ottava.pytorch.attention.context_parallel import partials
 from ottava.pytorch.distributed import shard_tokens, unshard_tokens
@@ -108,7 +108,7 @@ def across(case, tensors, mode, groups, recipe=None, wrap=lambda module: module)
     )  # fmt: skip
     if "sinks" in own:
         module.softmax_offset = own["sinks"] = torch.nn.Parameter(own["sinks"].detach())
-    with te.autocast(case.fp8 or recipe is not None, recipe=recipe or Float8CurrentScaling(fp8_dpa=True)):
+    with te.autocast(case.fp8 or recipe is not None, recipe=recipe or Float8CurrentScaling(fp8_dpa="always")):
         out = wrap(module)(
             own["q"], own["k"], own["v"], own.get("hidden"), **lengths, core_attention_bias_type=case.bias,
             core_attention_bias=own.get("bias"), checkpoint_core_attention=case.recompute,
@@ -211,6 +211,23 @@ def on_hopper(mode, number):
 def test_the_hopper_kernels_take_the_subcalls(hopper_device, mode, number):
     """One case at a time, since each rank compiles a dozen kernels for it, and `on_ranks` has a time limit."""
     on_ranks(4, on_hopper, mode, number)
+
+
+def in_mixed_precision():
+    """Only the subcalls that have no mask are long enough for FP8."""
+    chosen, scores = LONG._replace(queries=(216,), fp8=True), lambda call, *_: 0 if call.plan.band.bounded else 2**40
+    tensors = draw(chosen)
+    with hopper_or_its_model(), mock.patch.object(payoff, "_scores", scores), ottava.explain() as report:
+        got = across(chosen, tensors, "p2p", groups_for("p2p"), recipe=Float8CurrentScaling(fp8_dpa=True))
+    for op in ("attention", "attention_grad"):
+        kinds = {("causal" in found.problem, "FP8" in found.problem) for found in report if found.op == op}
+        assert kinds == {(True, False), (False, True)}
+    check(chosen, tensors, got)
+
+
+@slow_without_gpu
+def test_each_subcall_takes_the_same_precision_in_both_passes(hopper_device):
+    on_ranks(2, in_mixed_precision)
 
 
 def random_cases(seed, mode):

@@ -13,6 +13,7 @@ from ottava.pytorch.attention.backends import attend, attend_grad
 from ottava.pytorch.attention.context_parallel.partials import Partials
 from ottava.pytorch.attention.context_parallel.routes import AddGrad, Route, Step, prefetched
 from ottava.pytorch.attention.context_parallel.shard import Shard
+from ottava.pytorch.attention.payoff import in_faster_precision
 from ottava.pytorch.functional.merge import accumulate
 from ottava.pytorch.parallel import collectives
 from ottava.pytorch.runtime import internals, tree
@@ -59,7 +60,7 @@ def forward(shard: Shard, route: Route, sinks: Tensor | None) -> Result:
         total.peaks.fill_(-torch.inf)
     for step, keys_and_values in prefetched(shard, route(shard)):
         for subcall in step.subcalls:
-            call = shard.call_of(subcall, keys_and_values, step.held)
+            call = in_faster_precision(shard.call_of(subcall, keys_and_values, step.held))
             part = attend(fp8.encoded(call) if call.plan.fp8 else call)
             partials.add(subcall.queries, part.out, call.in_layout(part.lse))
             if total.peaks is not None:
@@ -77,7 +78,8 @@ def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias:
 
     def differentiate(subcall: Subcall, keys_and_values: Tensor, held: Chunks) -> Tensor:
         """Adds to the gradients that stay on this rank, and returns that of the subcall's keys and values."""
-        call, rows = shard.call_of(subcall, keys_and_values, held), _cut_result(shard, result, subcall.queries)
+        call = in_faster_precision(shard.call_of(subcall, keys_and_values, held))
+        rows = _cut_result(shard, result, subcall.queries)
         grads = _subcall_grads(call, rows, shard.cut(grad, shard.own, subcall.queries), for_bias)
         partials.add(subcall.queries, grads.q)
         if dbias is not None and grads.bias is not None:
