@@ -52,7 +52,11 @@ def add_train_options(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, metavar="FILE", help="UTF-8 text (default: the sources of Python's standard library)")
     recipes = f"of {', '.join(RECIPES)} (default: bf16,current; with --model, the one that suits the device)"
     add("--recipe", type=_recipes, metavar="A,B", help=recipes)
-    add("--fp8-attention", action="store_true", help="run attention in FP8 too, in every recipe but bf16")
+    add(
+        "--fp8-attention",
+        action="store_true",
+        help="run attention in FP8 too, but not for bf16; with --model, on Hopper only where that is faster",
+    )
     add("--size", choices=PRESETS, help="the model (default: base on a GPU, else tiny)")
     add("--steps", type=_integer(1, 10**7), help="optimizer steps for each recipe (default: the size's, or one pass)")
     add("--seed", type=_integer(0, 2**32 - 1), default=0, help="of the weights and the order of batches")

@@ -334,9 +334,8 @@ class Float8BlockScaling(Recipe):
 
     def schemes(self) -> tuple[Scheme, Scheme, Scheme]:
         forward, backward = _fp8_elements(self.fp8_format)
-        _require(
-            not (self.fp8_dpa or self.fp8_mha), "fp8_dpa or fp8_mha", True, "needs a per-tensor, MXFP8 or NVFP4 recipe"
-        )
+        asked = self.fp8_dpa or self.fp8_mha
+        _require(not asked, "fp8_dpa or fp8_mha", asked, "needs a per-tensor, MXFP8 or NVFP4 recipe")
         x = fp8_block("x_block_scaling_dim", self.x_block_scaling_dim)
         w = fp8_block("w_block_scaling_dim", self.w_block_scaling_dim)
         dy = fp8_block("grad_block_scaling_dim", self.grad_block_scaling_dim)

@@ -98,7 +98,7 @@ def _hopper_yields(problem: Problem, hardware: Hardware) -> str | None:
     dim, value_dim = problem.dims
     if problem.backward:  # with few keys, memory sets the pace, and these heads use it badly
         wins = problem.many_keys or max(dim, value_dim) > 128 or (dim % 16 == value_dim % 16 == 0 and dim >= 32)
-    else:
+    else:  # elsewhere cuDNN's forward is level, or up to 15% faster
         wins = problem.dims == (192, 128) or (dim == value_dim and (64 <= dim <= 128 or dim >= 192))
     return None if wins else "would fill these heads up with zeros, and is then slower than cuDNN"
 

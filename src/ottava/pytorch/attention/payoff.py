@@ -9,17 +9,25 @@ The choice never depends on whether a gradient is wanted, since a checkpoint's t
 import functools
 import warnings
 
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
 from ottava.common import report
 from ottava.kernels.attention.records import Call
 from ottava.kernels.runtime.device import hardware_of
 
 
-def in_faster_precision(call: Call) -> Call:
-    """`call`, but without FP8 if that would slow it down and the recipe does not insist. Only Hopper is measured."""
+def in_faster_precision(call: Call, tokens: tuple[int, int] | None = None) -> Call:
+    """`call`, but without FP8 if that would slow it down and the recipe does not insist. Only Hopper is measured.
+
+    `tokens` counts the packed queries and keys in use, if the call's table picks only a part of its tensors.
+    """
     fp8 = call.plan.fp8
     if fp8 is None or fp8.always or call.q.itemsize != 2 or hardware_of(call.q.device).without_gluon():
         return call
-    reason = _never_pays(call) or _too_short(call)
+    if torch.compiler.is_exporting():  # the program must serve every length, on any device
+        return call
+    reason = _never_pays(call) or _too_short(call, tokens or (call.q.shape[0], call.k.shape[0]))
     if reason is None:
         return call
     decision = _announced(reason)
@@ -31,7 +39,7 @@ def in_faster_precision(call: Call) -> Call:
 @functools.cache
 def _announced(reason: str) -> report.Decision:
     """The decision that `explain` shows. The first call for each reason warns."""
-    cure = "pass fp8_dpa='always' to run such calls in FP8 too"
+    cure = "a recipe with fp8_dpa='always' runs such calls in FP8 too"
     warnings.warn(f"some attention runs in 16 bits, since FP8 {reason}; {cure}", stacklevel=2)
     return report.Decision("attention_precision", "FP8 where faster", "16-bit", False, {"FP8": reason})
 
@@ -44,22 +52,22 @@ def _never_pays(call: Call) -> str | None:
     if not plan.switches.kernels or any(x is not None for x in (call.terms.bias, call.terms.hidden, call.pages)):
         return "is faster only on the backend hopper, which takes no bias tensor, full mask or cache"
     if sequences is not None and (sequences.own_bands or plan.layout != "thd"):
-        return "is faster only on long sequences, and the host does not know the lengths or masks of these"
+        return "is faster only on long sequences, and the lengths or masks of these are in a table on the device"
     if plan.switches.deterministic and max(dims) <= 128:
         return "is no faster in deterministic mode, with heads of up to 128"
     return None
 
 
-def _too_short(call: Call) -> str | None:
+def _too_short(call: Call, tokens: tuple[int, int]) -> str | None:
     """Why the call is too short for FP8, or None.
 
     Packed sequences must pay at their mean length, since uneven lengths would only give more scores. They must also pay
-    at their longest, since their tensors may be mostly padding.
+    at their longest, since their tensors may be mostly padding. A length that `torch.compile` cannot see does not pay.
     """
     lengths = [call.longest]
     if call.table is not None and (count := call.table.shape[0]):
-        lengths.insert(0, (call.q.shape[0] // count, call.k.shape[0] // count))
-    if all(_scores(call, queries, keys) > _cost_of_casts(call, queries, keys) for queries, keys in lengths):
+        lengths.insert(0, (tokens[0] // count, tokens[1] // count))
+    if all(guard_or_false(_scores(call, *sizes) > _cost_of_casts(call, *sizes)) for sizes in lengths):
         return None
     return "is faster only where a query sees more keys, so that its products save what its casts cost"
 
@@ -81,7 +89,7 @@ def _scores(call: Call, queries: int, keys: int) -> int:
     def below(diagonal: int) -> int:
         """Twice the area of the keys up to `diagonal` past each query, as a sum of four triangles."""
         sides = queries + diagonal, diagonal, queries + diagonal - keys, diagonal - keys
-        whole, above, beyond, both = (max(side, 0) ** 2 for side in sides)
+        whole, above, beyond, both = (torch.sym_max(side, 0) ** 2 for side in sides)
         return whole - above - beyond + both
 
     diagonal = (keys - queries) * bottom_right

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from support import attention
 from support.attention import BF16, Case
 from support.common import assert_identical, error
-from support.hardware import ON_GPU, hopper_or_its_model, slow_without_gpu
+from support.hardware import GPUS, ON_GPU, hopper_or_its_model, slow_without_gpu
 from support.ranks import DEVICE, on_ranks, timeline
 
 import ottava
@@ -228,6 +228,23 @@ def in_mixed_precision():
 @slow_without_gpu
 def test_each_subcall_takes_the_same_precision_in_both_passes(hopper_device):
     on_ranks(2, in_mixed_precision)
+
+
+def sizes_that_are_weighed():
+    seen = []
+    for chosen in (case((48 + SLOT,)), case((48,), layout="thd", mask="padding_causal")):  # tensors of one size
+        chosen = chosen._replace(dtype=BF16, dims=(128, 128))
+        with (
+            mock.patch.object(payoff, "hardware_of", lambda device: GPUS[90]),
+            mock.patch.object(payoff, "_scores", wraps=payoff._scores) as scores,
+        ):
+            across(chosen, draw(chosen), "p2p", groups_for("p2p"), recipe=Float8CurrentScaling(fp8_dpa=True))
+        seen.append({found.args[1:] for found in scores.call_args_list if not found.args[0].plan.band.bounded})
+    assert seen[0] == seen[1] and seen[0] in ({(18, 36)}, {(36, 18)})
+
+
+def test_a_packed_subcall_counts_only_its_own_chunks():
+    on_ranks(2, sizes_that_are_weighed)
 
 
 def random_cases(seed, mode):

@@ -60,7 +60,7 @@ def forward(shard: Shard, route: Route, sinks: Tensor | None) -> Result:
         total.peaks.fill_(-torch.inf)
     for step, keys_and_values in prefetched(shard, route(shard)):
         for subcall in step.subcalls:
-            call = in_faster_precision(shard.call_of(subcall, keys_and_values, step.held))
+            call = _call_of(shard, subcall, keys_and_values, step.held)
             part = attend(fp8.encoded(call) if call.plan.fp8 else call)
             partials.add(subcall.queries, part.out, call.in_layout(part.lse))
             if total.peaks is not None:
@@ -78,8 +78,7 @@ def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias:
 
     def differentiate(subcall: Subcall, keys_and_values: Tensor, held: Chunks) -> Tensor:
         """Adds to the gradients that stay on this rank, and returns that of the subcall's keys and values."""
-        call = in_faster_precision(shard.call_of(subcall, keys_and_values, held))
-        rows = _cut_result(shard, result, subcall.queries)
+        call, rows = _call_of(shard, subcall, keys_and_values, held), _cut_result(shard, result, subcall.queries)
         grads = _subcall_grads(call, rows, shard.cut(grad, shard.own, subcall.queries), for_bias)
         partials.add(subcall.queries, grads.q)
         if dbias is not None and grads.bias is not None:
@@ -97,6 +96,14 @@ def backward(shard: Shard, route: Route, result: Result, grad: Tensor, for_bias:
         add_grad(dkv)
     dk, dv = (x.to(k.dtype) for x in dkv.split((k.shape[-1], v.shape[-1]), -1))
     return Grads(dq, dk, dv, dbias)
+
+
+def _call_of(shard: Shard, subcall: Subcall, keys_and_values: Tensor, held: Chunks) -> Call:
+    """`Shard.call_of`, in the precision that suits this subcall's size. Packed tensors hold other chunks too."""
+    call = shard.call_of(subcall, keys_and_values, held)
+    queries = call.q.shape[0] * len(subcall.queries) // len(shard.own)
+    keys = call.k.shape[0] * len(subcall.keys) // len(held)
+    return in_faster_precision(call, None if shard.offsets is None else (queries, keys))
 
 
 def _step_grad(shard: Shard, step: Step, keys_and_values: Tensor, parts: Iterator[Tensor]) -> Tensor:
