@@ -340,10 +340,16 @@ def _order(call: Call) -> Order:
 
 
 def _section(call: Call, plan: _Plan, tiles: int, processors: int) -> int:
-    """How many key heads run together, if each has so many `tiles`."""
-    if plan.narrow and not (call.sees_many_keys and call.plan.band.causal):
+    """How many key heads run together, if each has so many `tiles`.
+
+    A wave of long causal tiles and a wave of short ones end together, so the next section starts in step, and its
+    programs share L2. If whole heads leave much of two waves empty, four do better. Narrow heads also keep sums of dQ
+    in L2, so where nothing keeps programs in step, as with few keys or in a window, they get only half a wave.
+    """
+    if plan.narrow and not (call.sees_many_keys and (call.plan.band.causal or plan.ordered)):
         return max(1, processors // 2 // tiles)
-    return max(1, 2 * processors // tiles)
+    section = 2 * processors // tiles
+    return section if section * tiles >= 1.7 * processors else max(1, 4 * processors // tiles)
 
 
 def _wave(call: Call, plan: _Plan, processors: int) -> int:
