@@ -22,6 +22,7 @@ from ottava.pytorch.attention import payoff
 
 pytestmark = pytest.mark.filterwarnings("ignore:some attention runs in 16 bits")
 META, CAUSAL = torch.device("meta"), Band(FAR, 0)
+WIDE = {"queries": 32768, "dims": (256, 256)}
 SOME = torch.empty(1, device=META)
 
 
@@ -51,7 +52,8 @@ def packed(count, longest, **fields):
         (dense(4096, band=Band()), dense(2048, band=Band()), "sees more keys"),
         (dense(16384, key_heads=32), dense(key_heads=32), "sees more keys"),
         (dense(6144, dims=(256, 256)), dense(6144, dims=(192, 128)), "sees more keys"),
-        (dense(32768, band=Band(8192, 0)), dense(32768, band=Band(1024, 0)), "sees more keys"),
+        (dense(**WIDE, band=Band(4096, 0)), dense(**WIDE, band=Band(1024, 0)), "sees more keys"),
+        (dense(32768), dense(32768, band=Band(16384, 0)), "in a window"),
         (dense(4096, 32768, band=Band(FAR, 0, True)), dense(4096, 32768), "sees more keys"),
         (dense(4096, 32768, band=Band()), dense(16, 32768, band=Band()), "sees more keys"),
         (dense(16384, softcap=30.0), dense(softcap=30.0), "sees more keys"),
@@ -61,9 +63,9 @@ def packed(count, longest, **fields):
         (packed(1, 32768), packed(0, 0), "sees more keys"),
         (packed(1, 32768), packed(1, 32768, own_bands=True), "table on the device"),
         (dense(), dense()._replace(sequences=Sequences(SOME, 8192, 8192)), "table on the device"),
-        (dense(16384, dims=(80, 80)), dense(131072, dims=(64, 64)), "heads of 80 to 256"),
-        (dense(16384, dims=(112, 112)), dense(16384, dims=(120, 120)), "multiples of 16"),
-        (dense(dims=(256, 256)), dense(dims=(272, 272)), "heads of 80 to 256"),
+        (dense(), dense(131072, dims=(112, 112)), "heads of 128 to 256"),
+        (dense(16384, dims=(144, 144)), dense(16384, dims=(136, 136)), "multiples of 16"),
+        (dense(dims=(256, 256)), dense(dims=(272, 272)), "heads of 128 to 256"),
         (dense(), dense()._replace(terms=Terms(bias=SOME)), "backend hopper"),
         (dense(), dense()._replace(terms=Terms(hidden=SOME)), "backend hopper"),
         (packed(1, 32768), packed(1, 32768, pages=SOME), "backend hopper"),
@@ -184,7 +186,7 @@ def test_an_exported_program_runs_fp8_at_any_length(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dim", [96, 128, 256])
+@pytest.mark.parametrize("dim", [128, 192, 256])
 def test_a_long_call_runs_in_fp8_also_in_a_checkpoint(dim, hopper_device):
     layer = te.DotProductAttention(4, dim, 1)
     heads = [torch.randn(9001, 1, count, dim, dtype=BF16, device=hopper_device) for count in (4, 1, 1)]

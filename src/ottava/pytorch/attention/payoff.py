@@ -47,14 +47,14 @@ def _announced(reason: str) -> report.Decision:
 def _never_pays(call: Call) -> str | None:
     """Why no length would make FP8 the faster, as far as the host can tell; or None."""
     plan, sequences, dims = call.plan, call.sequences, (call.q.shape[-1], call.v.shape[-1])
-    if not 64 < max(dims) <= 256 or dims[0] % 16 or dims[1] % 16:
-        return "is faster only with heads of 80 to 256, in multiples of 16"
+    if not (dims == (128, 128) or 128 < max(dims) <= 256) or dims[0] % 16 or dims[1] % 16:
+        return "is faster only with heads of 128 to 256, in multiples of 16"
     if not plan.switches.kernels or any(x is not None for x in (call.terms.bias, call.terms.hidden, call.pages)):
         return "is faster only on the backend hopper, which takes no bias tensor, full mask or cache"
     if sequences is not None and (sequences.own_bands or plan.layout != "thd"):
         return "is faster only on long sequences, and the lengths or masks of these are in a table on the device"
-    if plan.switches.deterministic and max(dims) <= 128:
-        return "is no faster in deterministic mode, with heads of up to 128"
+    if dims == (128, 128) and (plan.switches.deterministic or plan.band.windowed):
+        return "is no faster with heads of 128, in a window or in deterministic mode"
     return None
 
 
@@ -75,7 +75,7 @@ def _too_short(call: Call, tokens: tuple[int, int]) -> str | None:
 def _cost_of_casts(call: Call, queries: int, keys: int) -> int:
     """How many scores must be multiplied in FP8 to pay for the casts, in one query head of a sequence."""
     (heads, dim), (key_heads, value_dim) = call.q.shape[-2:], call.v.shape[-2:]
-    per_query = 2500 if max(dim, value_dim) <= 128 else 2200 if dim <= 192 and value_dim <= 128 else 1500
+    per_query = 2500 if dim == value_dim == 128 else 2200 if dim <= 192 and value_dim <= 128 else 1500
     if call.plan.softcap or call.terms.slopes is not None:  # the softmax then hides more of the products
         per_query *= 2
     per_key = per_query * key_heads * (dim + value_dim) // (heads * dim)  # the casts cost the same for each channel
