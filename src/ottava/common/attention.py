@@ -16,14 +16,15 @@ QUERIES, KEYS = 0, 1  # the two sides of a call, where a kernel takes one as a n
 
 
 class Band(NamedTuple):
-    """Query i sees the keys from `i + diagonal - behind` to `i + diagonal + ahead`, both included.
-
-    The diagonal is 0, or with `bottom_right` the number of keys less the number of queries.
-    """
+    """Query i sees the keys from `i + diagonal - behind` to `i + diagonal + ahead`, both included."""
 
     behind: int = FAR
     ahead: int = FAR
     bottom_right: bool = False
+
+    def diagonal(self, queries: int, keys: int) -> int:
+        """The key that lies level with the first query, in a sequence with so many of each."""
+        return keys - queries if self.bottom_right else 0  # torch 2.11 cannot multiply a symbolic length by a bool
 
     @property
     def bounded(self) -> bool:

@@ -145,7 +145,7 @@ def _attention(call: Call) -> Result:
     q, k, v = (x.transpose(1, 2).float() for x in call.heads())
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     i, j = (torch.arange(x.shape[2], device=q.device) for x in (q, k))
-    distance = j - i[:, None] - (k.shape[2] - q.shape[2] if plan.band.bottom_right else 0)
+    distance = j - i[:, None] - plan.band.diagonal(q.shape[2], k.shape[2])
     z = (q @ k.mT + bias if bias is not None and plan.bias_first else q @ k.mT) * plan.scale
     z = (z / plan.softcap).tanh() * plan.softcap if plan.softcap else z
     z = z if bias is None or plan.bias_first else z + bias

@@ -50,7 +50,7 @@ class Mask:
     def hidden_scores(self) -> Tensor:
         """All that the mask hides, as one tensor that broadcasts to `shape`."""
         batch, _, queries, keys = self.shape
-        span: Any = Span(0, queries, 0, keys, (keys - queries) * self.band.bottom_right, *self.band[:2])
+        span: Any = Span(0, queries, 0, keys, self.band.diagonal(queries, keys), *self.band[:2])
         if self.sequences is not None and self.documents is None:
             span = Span(*self.sequences.table.T[..., None, None, None])
         i = torch.arange(queries, device=self.device).view(1, 1, -1, 1) + span.diagonal

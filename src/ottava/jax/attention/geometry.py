@@ -24,8 +24,7 @@ def located(
     if side.segment_ids is not None:
         queries, keys = (_collected(tokens, band, split) for tokens in (queries, keys))
     if descriptor is None:
-        diagonal = (k.shape[1] - q.shape[1]) * band.bottom_right
-        queries = queries._replace(position=queries.position + diagonal)
+        queries = queries._replace(position=queries.position + band.diagonal(q.shape[1], k.shape[1]))
         return queries, keys, Geometry("dense", relation(q.shape[1], k.shape[1]), 1, band)
     if other is not None and band.bounded and band.bottom_right:
         queries = aligned_at_the_end(queries, keys)

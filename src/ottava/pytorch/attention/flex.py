@@ -34,7 +34,7 @@ def _block_mask(band: Band, queries: int, keys: int, device: torch.device) -> An
         return (j - i >= lowest) & (j - i <= highest)
 
     with torch.inference_mode(False):
-        diagonal = torch.full((), (keys - queries) * band.bottom_right, dtype=torch.int32, device=device)
+        diagonal = torch.full((), band.diagonal(queries, keys), dtype=torch.int32, device=device)
         lowest, highest = diagonal - band.behind, diagonal + band.ahead
         apart = torch.arange(0, keys, 128, device=device) - torch.arange(0, queries, 128, device=device)[:, None]
         full = (apart - 127 >= lowest) & (apart + 127 <= highest)

@@ -84,7 +84,7 @@ def _cost_of_casts(call: Call, queries: int, keys: int) -> int:
 
 def _scores(call: Call, queries: int, keys: int) -> int:
     """About how many scores of one head of a sequence lie in the band: its area in their rectangle."""
-    behind, ahead, bottom_right = call.plan.band
+    band = call.plan.band
 
     def below(diagonal: int) -> int:
         """Twice the area of the keys up to `diagonal` past each query, as a sum of four triangles."""
@@ -92,5 +92,5 @@ def _scores(call: Call, queries: int, keys: int) -> int:
         whole, above, beyond, both = (torch.sym_max(side, 0) ** 2 for side in sides)
         return whole - above - beyond + both
 
-    diagonal = (keys - queries) * bottom_right
-    return (below(diagonal + ahead) - below(diagonal - behind)) // 2
+    diagonal = band.diagonal(queries, keys)
+    return (below(diagonal + band.ahead) - below(diagonal - band.behind)) // 2

@@ -67,8 +67,8 @@ def spans(call: Call) -> list[tuple[slice, Span]]:
     """Each run of sequences that lie alike, and where they lie."""
     if call.table is not None:
         return [(slice(n, n + 1), Span(*row)) for n, row in enumerate(call.table.tolist())]
-    (queries, keys), (behind, ahead, bottom_right) = call.longest, call.plan.band
-    span = Span(0, queries, 0, keys, (keys - queries) * bottom_right, behind, ahead)
+    (queries, keys), band = call.longest, call.plan.band
+    span = Span(0, queries, 0, keys, band.diagonal(queries, keys), band.behind, band.ahead)
     return [(slice(0, len(call.by_sequence(call.q))), span)]
 
 

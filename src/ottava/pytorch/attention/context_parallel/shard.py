@@ -57,7 +57,7 @@ class Shard(NamedTuple):
             queries, keys = map(int, self.chunk_sizes())
             sizes = queries, keys
             if sequences is None:
-                diagonal = 2 * self.ranks.size * (keys - queries) * band.bottom_right
+                diagonal = 2 * self.ranks.size * band.diagonal(queries, keys)
         if sequences is not None and (sequences.own_bands or (band.bounded and not self._aligned(sequences))):
             diagonal = None
         return KnownMask(band, sizes, diagonal, positional)
@@ -107,8 +107,8 @@ class Shard(NamedTuple):
         table, band = self.call.table, self.call.plan.band
         query_chunk, key_chunk = self.chunk_sizes()
         if table is None:
-            queries, keys = 2 * self.ranks.size * query_chunk, 2 * self.ranks.size * key_chunk
-            fields: Any = 0, queries, 0, keys, (keys - queries) * band.bottom_right, band.behind, band.ahead
+            queries, keys = (2 * self.ranks.size * int(chunk) for chunk in (query_chunk, key_chunk))
+            fields: Any = 0, queries, 0, keys, band.diagonal(queries, keys), band.behind, band.ahead
         else:
             fields = table.T
         whole = Span(*fields)
