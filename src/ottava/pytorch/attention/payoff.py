@@ -48,7 +48,7 @@ def _never_pays(call: Call) -> str | None:
     """Why no length would make FP8 the faster, as far as the host can tell; or None."""
     plan, sequences, dims = call.plan, call.sequences, (call.q.shape[-1], call.v.shape[-1])
     if not (dims == (128, 128) or 128 < max(dims) <= 256) or dims[0] % 16 or dims[1] % 16:
-        return "is faster only with heads of 128 to 256, in multiples of 16"
+        return "is reliably faster only with heads of 128 to 256, in multiples of 16"
     if not plan.switches.kernels or any(x is not None for x in (call.terms.bias, call.terms.hidden, call.pages)):
         return "is faster only on the backend hopper, which takes no bias tensor, full mask or cache"
     if sequences is not None and (sequences.own_bands or plan.layout != "thd"):
